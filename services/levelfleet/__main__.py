@@ -1,0 +1,3 @@
+from levelfleet.client.cli import main
+
+main()

@@ -1,0 +1,97 @@
+"""What every agent has: an acting step, an update, and state that goes into checkpoints."""
+
+from abc import ABC, abstractmethod
+from importlib import import_module
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.engine import Engine, Loss, Metrics, Piece
+from levelfleet.algorithms.rewards import RewardShaper
+from levelfleet.envs.base import Arrays
+from levelfleet.networks.actor_critic import ActorCritic, sample_actions, to_array
+from levelfleet.spec.agents import AgentSpec
+from levelfleet.tensor_files import prefixed, under
+
+SpecT = TypeVar("SpecT", bound=AgentSpec)
+
+
+class Agent(ABC, Generic[SpecT]):
+    def __init__(self, spec: SpecT, engine: Engine) -> None:
+        self.spec, self.engine = spec, engine
+        self.network = engine.network
+        self.optimizer = self.make_optimizer()
+        self._shape_rewards = RewardShaper(spec)
+
+    @staticmethod
+    def act(network: ActorCritic, features: Tensor, rng: np.random.Generator) -> Arrays:
+        """Runs on actors. Returns `actions`, and what else the unroll records for each step."""
+        logits, values = network.heads(features)
+        log_probs = logits.log_softmax(dim=1).numpy()
+        actions = sample_actions(log_probs, rng)
+        return {
+            "actions": actions.astype(np.int32),
+            "log_probs": log_probs[np.arange(len(actions)), actions],
+            "values": values.numpy(),
+        }
+
+    @abstractmethod
+    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
+        """Learns from the batch that the engine holds. `progress` is the budget's spent share."""
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.network.parameters(), eps=1e-5, fused=True)
+
+    def rewards_and_discounts(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Shaped rewards, with the value beyond a time limit folded in where the spec says so."""
+        tensor, first = self.engine.tensor, batch["first"]
+        rewards = tensor(self._shape_rewards(batch["rewards"], first[:, :-1], batch.envs))
+        if self.spec.bootstrap_time_limits and len(batch.final_observations):
+            beyond = self.engine.values(batch.final_observations)
+            beyond = beyond * tensor(~batch["life_lost"][batch["truncated"]])
+            rewards.view(-1)[tensor(np.flatnonzero(batch["truncated"]))] += self.spec.gamma * beyond
+        goes_on = ~(first[:, 1:] | batch["life_lost"])
+        return rewards, self.spec.gamma * tensor(goes_on).float()
+
+    def descend(
+        self, pieces: list[Piece], loss: Loss, progress: float, rng: np.random.Generator
+    ) -> Metrics:
+        """One optimiser step on the loss, summed over the pieces."""
+        metrics = self.engine.backward(pieces, loss, rng)
+        norm = torch.nn.utils.clip_grad_norm_(self.network.parameters(), self.spec.max_grad_norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.spec.learning_rate.at(progress)
+        self.optimizer.step()
+        return metrics | {"grad_norm": norm}
+
+    def state(self) -> Arrays:
+        """A copy of everything that training changes."""
+        state = prefixed("network", self.network.weights())
+        state |= prefixed("rewards", self._shape_rewards.state())
+        for name, parameter in self.network.named_parameters():
+            moments = self.optimizer.state.get(parameter, {})
+            state |= {f"optimizer/{name}/{key}": to_array(v) for key, v in moments.items()}
+        return state
+
+    def load_state(self, state: Arrays) -> None:
+        self.network.load_weights(under("network", state))
+        self._shape_rewards.load_state(under("rewards", state))
+        moments = {}
+        for index, (name, parameter) in enumerate(self.network.named_parameters()):
+            if saved := under(f"optimizer/{name}", state):
+                moments[index] = {key: _laid_out_like(parameter, a) for key, a in saved.items()}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+
+
+def agent_class(spec: AgentSpec) -> type[Agent]:
+    module, _, name = spec.implementation.partition(":")
+    return getattr(import_module(module), name)
+
+
+def _laid_out_like(parameter: Tensor, array: np.ndarray) -> Tensor:
+    """Fused optimisers assume that a moment has its parameter's memory layout."""
+    tensor = torch.tensor(array)
+    return torch.empty_like(parameter).copy_(tensor) if array.ndim else tensor

@@ -1,0 +1,54 @@
+"""IMPALA (Espeholt et al., 2018): an actor-critic that corrects for policy lag with V-trace."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from levelfleet.algorithms import losses
+from levelfleet.algorithms.agent import Agent
+from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.engine import Metrics
+from levelfleet.algorithms.returns import vtrace
+from levelfleet.spec.agents import ImpalaSpec
+
+
+class Impala(Agent[ImpalaSpec]):
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        if self.spec.optimizer == "rmsprop":
+            return torch.optim.RMSprop(self.network.parameters(), alpha=0.99, eps=0.1)
+        return super().make_optimizer()
+
+    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
+        spec, engine = self.spec, self.engine
+        rewards, discounts = self.rewards_and_discounts(batch)
+        actions = engine.tensor(batch["actions"])
+        acting_log_probs = engine.tensor(batch["log_probs"])
+
+        def loss(rows: Tensor, logits: Tensor, all_values: Tensor) -> tuple[Tensor, Metrics]:
+            values, next_values = all_values[:, :-1], all_values[:, 1:]
+            log_probs, entropy = losses.log_prob_and_entropy(logits[:, :-1], actions[rows])
+            log_ratios = log_probs - acting_log_probs[rows]
+            targets, advantages = vtrace(
+                rewards[rows],
+                discounts[rows],
+                values,
+                next_values,
+                log_ratios,
+                spec.rho_limit,
+                spec.trace_limit,
+            )
+            sums = {
+                "policy_loss": -(advantages * log_probs).sum(),
+                "value_loss": 0.5 * (targets - values).square().sum(),
+                "entropy": entropy.sum(),
+                "approx_kl": (log_ratios.exp() - 1 - log_ratios).sum(),
+            }
+            # The loss is a sum, as the published rates assume; the metrics are means.
+            total = (
+                sums["policy_loss"]
+                + spec.value_coef * sums["value_loss"]
+                - spec.entropy.at(progress) * sums["entropy"]
+            )
+            return total, {name: value / actions.numel() for name, value in sums.items()}
+
+        return self.descend(engine.split_trajectories(batch.observations), loss, progress, rng)

@@ -1,0 +1,55 @@
+"""Value targets and advantages. Every tensor is [envs, steps], and no gradient flows through.
+
+`discounts` is gamma, or 0 where the episode ends at that step. `next_values` is the value of the
+observation after each step.
+"""
+
+import torch
+from torch import Tensor
+
+
+@torch.no_grad()
+def gae(
+    rewards: Tensor, discounts: Tensor, values: Tensor, next_values: Tensor, gae_lambda: float
+) -> Tensor:
+    """Generalised advantage estimates (Schulman et al., 2016)."""
+    _check_shapes(rewards, discounts, values, next_values)
+    errors = rewards + discounts * next_values - values
+    return _discounted_sums(errors, discounts * gae_lambda)
+
+
+@torch.no_grad()
+def vtrace(
+    rewards: Tensor,
+    discounts: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    log_ratios: Tensor,
+    rho_limit: float = 1.0,
+    trace_limit: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """V-trace targets and advantages (Espeholt et al., 2018).
+
+    `log_ratios` is log(learning policy / acting policy). The advantages already include rho.
+    """
+    _check_shapes(rewards, discounts, values, next_values, log_ratios)
+    ratios = log_ratios.exp()
+    rhos, traces = ratios.clamp(max=rho_limit), ratios.clamp(max=trace_limit)
+    errors = rhos * (rewards + discounts * next_values - values)
+    targets = values + _discounted_sums(errors, discounts * traces)
+    next_targets = torch.cat([targets[:, 1:], next_values[:, -1:]], dim=1)
+    return targets, rhos * (rewards + discounts * next_targets - values)
+
+
+def _discounted_sums(terms: Tensor, factors: Tensor) -> Tensor:
+    """sums[t] = terms[t] + factors[t] * sums[t + 1]."""
+    sums = terms.clone()
+    for t in reversed(range(terms.shape[1] - 1)):
+        sums[:, t] += factors[:, t] * sums[:, t + 1]
+    return sums
+
+
+def _check_shapes(*tensors: Tensor) -> None:
+    shapes = [tuple(tensor.shape) for tensor in tensors]
+    if len(set(shapes)) != 1 or len(shapes[0]) != 2:
+        raise ValueError(f"expected equal [envs, steps] shapes, not {shapes}")

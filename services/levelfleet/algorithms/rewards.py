@@ -1,0 +1,50 @@
+"""Turns the games' raw rewards into the ones that are trained on."""
+
+import numpy as np
+
+from levelfleet.envs.base import Arrays
+from levelfleet.spec.agents import AgentSpec
+
+
+class RewardShaper:
+    """`normalize` divides by the running deviation of discounted returns, pooled over all envs."""
+
+    def __init__(self, spec: AgentSpec) -> None:
+        self._spec = spec
+        self._returns = np.zeros(spec.envs)
+        self._count, self._mean, self._variance = 1e-4, 0.0, 1.0
+
+    def __call__(self, rewards: np.ndarray, first: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        """Shapes [envs, steps] rewards. `envs` says which of the job's envs each row is."""
+        if self._spec.reward == "normalize":
+            rewards = self._normalise(rewards, first, envs)
+        elif self._spec.reward == "sign":
+            rewards = np.sign(rewards)
+        elif self._spec.reward == "clip":
+            rewards = rewards.clip(-1, 1)
+        return (rewards * self._spec.reward_scale).astype(np.float32)
+
+    def _normalise(self, rewards: np.ndarray, first: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        variances = np.empty(rewards.shape[1])
+        returns = self._returns[envs]
+        for t in range(rewards.shape[1]):
+            returns = np.where(first[:, t], 0, returns * self._spec.gamma) + rewards[:, t]
+            self._observe(returns)
+            variances[t] = self._variance
+        self._returns[envs] = returns
+        return (rewards / np.sqrt(variances + 1e-8)).clip(-10, 10)
+
+    def _observe(self, samples: np.ndarray) -> None:
+        total = self._count + len(samples)
+        shift, share = samples.mean() - self._mean, len(samples) / total
+        self._variance = (1 - share) * (self._variance + share * shift**2) + share * samples.var()
+        self._mean += share * shift
+        self._count = total
+
+    def state(self) -> Arrays:
+        moments = np.array([self._count, self._mean, self._variance])
+        return {"returns": self._returns.copy(), "moments": moments}
+
+    def load_state(self, state: Arrays) -> None:
+        self._returns = state["returns"].copy()
+        self._count, self._mean, self._variance = state["moments"].tolist()

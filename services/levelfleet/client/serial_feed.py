@@ -1,0 +1,32 @@
+"""Actors without a cluster: the learner's own thread plays the shards in turn."""
+
+from collections.abc import Callable, Sequence
+from itertools import cycle, islice
+
+from levelfleet.actor.actor import Actor
+from levelfleet.envs.base import Arrays
+from levelfleet.learner.ports import Collected
+from levelfleet.task import Task
+from levelfleet.unroll import Episode, ShardPosition
+
+
+class SerialFeed:
+    def __init__(self, task: Task, check_stop: Callable[[], None]) -> None:
+        spec = task.spec
+        self._actor = Actor(task, check_stop)
+        self._turns = cycle(range(spec.shards))
+        self._unrolls_per_update = spec.algorithm.envs_per_update // spec.resources.shard_size
+
+    def start(self, positions: Sequence[ShardPosition]) -> None:
+        for shard, position in enumerate(positions):
+            self._actor.open(shard, position)
+
+    def publish(self, version: int, weights: Arrays) -> None:
+        self._actor.adopt(version, weights)
+
+    def collect(self) -> Collected:
+        shards = sorted(islice(self._turns, self._unrolls_per_update))
+        return Collected([self._actor.roll_out(shard) for shard in shards])
+
+    def try_level(self) -> Episode:
+        return self._actor.try_level()

@@ -1,0 +1,1 @@
+"""Learners turn unrolls into new weights, checkpoints and metrics."""

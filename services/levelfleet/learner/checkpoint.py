@@ -1,0 +1,53 @@
+"""A task's whole state between two updates."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from levelfleet.envs.base import Arrays
+from levelfleet.tensor_files import TensorFormat, prefixed, under
+from levelfleet.unroll import ShardPosition
+
+CHECKPOINT_FORMAT = TensorFormat("checkpoint", 1)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    updates: int
+    episodes: int
+    recent_returns: tuple[float, ...]
+    promising: bool
+    """The last update saw the level completed, so an expert's greedy policy is worth a try."""
+    env_build: str
+    positions: tuple[ShardPosition, ...]
+    agent: Arrays
+
+    def dumps(self) -> bytes:
+        header = {
+            "updates": self.updates,
+            "episodes": self.episodes,
+            "recent_returns": self.recent_returns,
+            "promising": self.promising,
+            "env_build": self.env_build,
+            "sequences": [position.sequence for position in self.positions],
+        }
+        states = {str(i): np.frombuffer(p.state, np.uint8) for i, p in enumerate(self.positions)}
+        arrays = prefixed("agent", self.agent) | prefixed("shards", states)
+        return CHECKPOINT_FORMAT.dumps(header, arrays)
+
+    @classmethod
+    def loads(cls, data: bytes) -> "Checkpoint":
+        header, arrays = CHECKPOINT_FORMAT.loads(data)
+        positions = tuple(
+            ShardPosition(sequence, arrays[f"shards/{shard}"].tobytes())
+            for shard, sequence in enumerate(header["sequences"])
+        )
+        return cls(
+            updates=header["updates"],
+            episodes=header["episodes"],
+            recent_returns=tuple(header["recent_returns"]),
+            promising=header["promising"],
+            env_build=header["env_build"],
+            positions=positions,
+            agent=under("agent", arrays),
+        )

@@ -1,0 +1,1 @@
+"""Sets of levels, and the order in which they are played."""

@@ -1,0 +1,66 @@
+"""An encoder shared by a policy head and a value head."""
+
+import threading
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from levelfleet.envs.base import Arrays, Spaces
+from levelfleet.networks.encoders import make_encoder, orthogonal
+from levelfleet.spec.networks import NetworkSpec
+
+# Layers draw their first weights from torch's one global generator.
+_initialisation = threading.Lock()
+
+
+class ActorCritic(nn.Module):
+    """Observations are stacks, [batch, stack, *frame_shape], in the env's own dtype."""
+
+    def __init__(self, spec: NetworkSpec, spaces: Spaces, frame_stack: int, seed: int = 0) -> None:
+        super().__init__()
+        self.spec, self.spaces, self.frame_stack = spec, spaces, frame_stack
+        self._images = len(spaces.frame_shape) == 3
+        shape = (frame_stack, *spaces.frame_shape)
+        if self._images:
+            height, width, channels = spaces.frame_shape
+            shape = (frame_stack * channels, height, width)
+        with _initialisation, torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.encoder = make_encoder(spec, shape)
+            self.policy = orthogonal(nn.Linear(spec.hidden, spaces.actions), gain=0.01)
+            self.value = orthogonal(nn.Linear(spec.hidden, 1), gain=1.0)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def encode(self, stacks: Tensor) -> Tensor:
+        if self._images:
+            planes = stacks.permute(0, 1, 4, 2, 3).flatten(1, 2)
+            inputs = planes.to(torch.float32, memory_format=torch.channels_last)
+        else:
+            inputs = stacks.float()
+        if stacks.dtype == torch.uint8:
+            inputs = inputs.mul_(1 / 255)
+        return self.encoder(inputs)
+
+    def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits and values."""
+        return self.policy(features), self.value(features).squeeze(-1)
+
+    def forward(self, stacks: Tensor) -> tuple[Tensor, Tensor]:
+        return self.heads(self.encode(stacks))
+
+    def weights(self) -> Arrays:
+        """A copy, which later updates do not touch."""
+        return {name: to_array(tensor) for name, tensor in self.state_dict().items()}
+
+    def load_weights(self, weights: Arrays) -> None:
+        self.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+
+
+def to_array(tensor: Tensor) -> np.ndarray:
+    return np.array(tensor.detach().cpu().numpy(), order="C")
+
+
+def sample_actions(logits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draws from each row's softmax, by the Gumbel-max trick."""
+    return (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)

@@ -1,0 +1,188 @@
+"""The `algorithm` section: each agent's options and presets."""
+
+import math
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, model_validator
+
+from levelfleet.errors import SpecError
+from levelfleet.spec.envs import EnvSpec, ProcgenSpec
+from levelfleet.spec.schedules import Schedule
+from levelfleet.spec.values import (
+    FieldProblem,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Whole,
+    blame,
+    check,
+    choose,
+    one_of,
+    whole_number,
+)
+
+Size = Annotated[Whole, Field(ge=1, le=65_536)]
+
+
+class AgentSpec(Section):
+    implementation: ClassVar[str]
+    """`module:Class` of the agent. It is imported only by workers."""
+    presets: ClassVar[dict[str, dict[str, Any]]]
+    """Defaults by env family, and under "expert" what changes for a single level."""
+
+    name: str
+    envs: Size
+    rollout: Size
+    learning_rate: Schedule
+    entropy: Schedule
+    gamma: Fraction
+    value_coef: NonNegative = 0.5
+    max_grad_norm: Positive
+    reward: Annotated[str, one_of("normalize", "sign", "clip", "raw")]
+    reward_scale: Positive = 1.0
+    bootstrap_time_limits: bool = True
+
+    @property
+    def lag_limit(self) -> int:
+        """How many updates old an unroll's weights may be. At 0, the agent is synchronous."""
+        return 0
+
+    @property
+    def envs_per_update(self) -> int:
+        return self.envs
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.envs_per_update * self.rollout
+
+    @classmethod
+    def preset(cls, env: EnvSpec, expert: bool, written: dict[str, Any]) -> dict[str, Any]:
+        preset = cls.presets[env.family] | (cls.presets["expert"] if expert else {})
+        if isinstance(env, ProcgenSpec) and env.max_episode_steps is None:
+            # Published Procgen results take the game's own timeout for a true ending.
+            preset["bootstrap_time_limits"] = False
+        return preset
+
+
+class AsyncSpec(AgentSpec):
+    batch_envs: Size
+    max_lag: Size
+
+    @property
+    def lag_limit(self) -> int:
+        return self.max_lag
+
+    @property
+    def envs_per_update(self) -> int:
+        return self.batch_envs
+
+    @classmethod
+    def preset(cls, env: EnvSpec, expert: bool, written: dict[str, Any]) -> dict[str, Any]:
+        preset = super().preset(env, expert, written)
+        try:
+            envs = whole_number(written.get("envs", preset["envs"]))
+            preset["batch_envs"] = max(1, min(preset["batch_envs"], envs))
+            batch_envs = whole_number(written.get("batch_envs", preset["batch_envs"]))
+            # An unroll may wait for every other shard's before its turn comes.
+            return preset | {"max_lag": max(8, 2 * math.ceil(envs / batch_envs))}
+        except (ValueError, ArithmeticError):
+            return preset | {"max_lag": 8}  # the field's own check names the bad value
+
+    @model_validator(mode="after")
+    def _check_batch(self) -> "AsyncSpec":
+        if self.batch_envs > self.envs:
+            raise FieldProblem("batch_envs", f"must be at most envs, which is {self.envs}")
+        return self
+
+
+_PPO_PROCGEN = {
+    "envs": 64, "rollout": 256, "epochs": 3, "minibatches": 8, "learning_rate": 5e-4,
+    "entropy": 0.01, "gamma": 0.999, "clip_range": 0.2, "max_grad_norm": 0.5, "reward": "normalize",
+}  # fmt: skip
+_ONE_LEVEL = {"envs": 16, "rollout": 64, "learning_rate": 5e-4, "gamma": 0.99}
+
+
+class PPOSpec(AgentSpec):
+    implementation: ClassVar[str] = "levelfleet.algorithms.ppo:PPO"
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "procgen": _PPO_PROCGEN,
+        "atari": _PPO_PROCGEN | {
+            "envs": 8, "rollout": 128, "epochs": 4, "minibatches": 4, "gamma": 0.99,
+            "learning_rate": {"start": 2.5e-4, "end": 0}, "clip_range": 0.1, "reward": "sign",
+        },
+        "gym": _PPO_PROCGEN | {
+            "envs": 8, "rollout": 128, "epochs": 4, "minibatches": 4, "gamma": 0.99,
+            "learning_rate": {"start": 1e-3, "end": 0},
+        },
+        "expert": _ONE_LEVEL | {"epochs": 4, "minibatches": 2},
+    }  # fmt: skip
+
+    epochs: Size
+    minibatches: Size
+    gae_lambda: Fraction = 0.95
+    clip_range: Schedule
+    value_clip: Schedule | None = None
+    """Follows `clip_range` unless given."""
+
+    @model_validator(mode="after")
+    def _check_minibatches(self) -> "PPOSpec":
+        if 2 * self.minibatches > self.steps_per_update:
+            raise FieldProblem(
+                "minibatches",
+                f"an update of {self.steps_per_update} steps cannot fill {self.minibatches} "
+                "minibatches with two steps each; lower it, or raise envs or rollout",
+            )
+        return self
+
+
+_ASYNC_SHAPE = {"envs": 64, "batch_envs": 32, "rollout": 32}
+
+
+class APPOSpec(AsyncSpec, PPOSpec):
+    implementation: ClassVar[str] = "levelfleet.algorithms.appo:APPO"
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "procgen": _PPO_PROCGEN | _ASYNC_SHAPE | {"epochs": 1, "minibatches": 1},
+        "atari": _ASYNC_SHAPE | {
+            "epochs": 1, "minibatches": 1, "learning_rate": 1e-4, "entropy": 0.003, "gamma": 0.99,
+            "clip_range": 0.1, "value_clip": 1.0, "max_grad_norm": 4.0, "reward": "normalize",
+        },
+        "gym": PPOSpec.presets["gym"] | {"envs": 16, "batch_envs": 8, "rollout": 64},
+        "expert": PPOSpec.presets["expert"] | {"batch_envs": 16},
+    }  # fmt: skip
+
+
+_IMPALA_ADAM = _ASYNC_SHAPE | {
+    "optimizer": "adam", "learning_rate": 5e-4, "entropy": 0.01, "gamma": 0.99,
+    "max_grad_norm": 40.0, "reward": "normalize",
+}  # fmt: skip
+
+
+class ImpalaSpec(AsyncSpec):
+    implementation: ClassVar[str] = "levelfleet.algorithms.impala:Impala"
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "procgen": _IMPALA_ADAM,
+        "atari": _IMPALA_ADAM | {
+            "rollout": 100, "optimizer": "rmsprop", "learning_rate": {"start": 4.8e-4, "end": 0},
+            "entropy": 2.5e-4, "reward": "clip",
+        },
+        "gym": _IMPALA_ADAM | {"envs": 16, "batch_envs": 8, "learning_rate": 1e-3},
+        "expert": _ONE_LEVEL | {"rollout": 32, "batch_envs": 16},
+    }  # fmt: skip
+
+    optimizer: Annotated[str, one_of("adam", "rmsprop")]
+    rho_limit: Positive = 1.0
+    trace_limit: Positive = 1.0
+
+
+AGENTS: dict[str, type[AgentSpec]] = {"ppo": PPOSpec, "appo": APPOSpec, "impala": ImpalaSpec}
+
+
+def resolve_agent(written: Any, env: EnvSpec, expert: bool) -> AgentSpec:
+    if not isinstance(written, dict):
+        written = {} if written is None else {"name": written}
+    with blame("algorithm.name"):
+        name = choose(written.get("name", "ppo"), AGENTS, "agent")
+    section = AGENTS[name]
+    preset = section.preset(env, expert, written)
+    return check(section, preset | written | {"name": name}, "algorithm")

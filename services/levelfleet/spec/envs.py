@@ -1,0 +1,188 @@
+"""The `env` section."""
+
+import re
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, model_validator
+
+from levelfleet.errors import SpecError
+from levelfleet.levels.sets import ALL_LEVELS, LevelSet
+from levelfleet.spec.games import ATARI_GAMES, EXPLORATION_LEVELS, PROCGEN_GAMES, PROCGEN_MODES
+from levelfleet.spec.values import (
+    FieldProblem,
+    Fraction,
+    Levels,
+    Section,
+    Steps,
+    Whole,
+    blame,
+    check,
+    choose,
+    one_of,
+    suggest,
+)
+
+_ATARI_PROTOCOLS = {
+    "noop30": {
+        "sticky_actions": 0.0,
+        "noop_max": 30,
+        "full_action_space": False,
+        "fire_on_reset": True,
+        "life_signal": True,
+    },
+    "machado": {
+        "sticky_actions": 0.25,
+        "noop_max": 0,
+        "full_action_space": True,
+        "fire_on_reset": False,
+        "life_signal": False,
+    },
+}
+_ATARI_BY_LETTERS = {game.replace("_", ""): game for game in ATARI_GAMES}
+
+
+class EnvSpec(Section):
+    family: ClassVar[str]
+
+    id: str
+    levels: Levels = ALL_LEVELS
+    frame_stack: Annotated[Whole, Field(ge=1, le=16)] = 1
+    max_episode_steps: Steps | None = None
+
+    @property
+    def game(self) -> str:
+        return self.id.partition("/")[2]
+
+    @classmethod
+    def preset(cls, written: dict[str, Any]) -> dict[str, Any]:
+        """Defaults that depend on the other fields."""
+        return {}
+
+
+class ProcgenSpec(EnvSpec):
+    family: ClassVar[str] = "procgen"
+
+    mode: Annotated[str, one_of(*PROCGEN_MODES)] = "easy"
+    center_agent: bool = True
+    use_backgrounds: bool = True
+    use_monochrome_assets: bool = False
+    use_generated_assets: bool = False
+    restrict_themes: bool = False
+    paint_vel_info: bool = False
+
+    @classmethod
+    def preset(cls, written: dict[str, Any]) -> dict[str, Any]:
+        mode = str(written.get("mode", "easy")).strip().lower()
+        if mode == "exploration":
+            return {"levels": [EXPLORATION_LEVELS.get(written["id"].partition("/")[2], 0)]}
+        return {"levels": "0-199" if mode == "easy" else "0-499"}
+
+    @model_validator(mode="after")
+    def _check_mode(self) -> "ProcgenSpec":
+        if self.game not in PROCGEN_MODES[self.mode]:
+            modes = ", ".join(mode for mode, games in PROCGEN_MODES.items() if self.game in games)
+            raise FieldProblem("mode", f"{self.game} has no {self.mode} mode; choose from {modes}")
+        if self.mode == "exploration" and self.levels != LevelSet.parse(
+            [EXPLORATION_LEVELS[self.game]]
+        ):
+            raise FieldProblem("levels", "exploration mode is one fixed level; leave levels out")
+        return self
+
+
+class AtariSpec(EnvSpec):
+    family: ClassVar[str] = "atari"
+
+    protocol: Annotated[str, one_of(*_ATARI_PROTOCOLS)] = "noop30"
+    mode: Whole | None = None
+    difficulty: Whole | None = None
+    frame_skip: Annotated[Whole, Field(ge=1, le=64)] = 4
+    sticky_actions: Fraction
+    noop_max: Annotated[Whole, Field(ge=0, le=1000)]
+    full_action_space: bool
+    fire_on_reset: bool
+    life_signal: bool
+
+    @property
+    def is_variant(self) -> bool:
+        return self.mode is not None or self.difficulty is not None
+
+    @classmethod
+    def preset(cls, written: dict[str, Any]) -> dict[str, Any]:
+        protocol = str(written.get("protocol")).strip().lower()
+        return {"frame_stack": 4} | _ATARI_PROTOCOLS.get(protocol, _ATARI_PROTOCOLS["noop30"])
+
+    @model_validator(mode="after")
+    def _check_variant(self) -> "AtariSpec":
+        if not self.is_variant:
+            return self
+        from ale_py import ALEInterface, LoggerMode, roms  # only the ROM knows its variants
+
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        console = ALEInterface()
+        console.loadROM(str(roms.get_rom_path(self.game)))
+        for field, value, known in (
+            ("mode", self.mode, console.getAvailableModes()),
+            ("difficulty", self.difficulty, console.getAvailableDifficulties()),
+        ):
+            if value is not None and value not in known:
+                choices = ", ".join(map(str, known))
+                raise FieldProblem(
+                    field, f"{self.game} has no {field} {value}; choose from {choices}"
+                )
+        return self
+
+
+class GymSpec(EnvSpec):
+    family: ClassVar[str] = "gym"
+
+
+_FAMILIES = {spec.family: spec for spec in (ProcgenSpec, AtariSpec, GymSpec)}
+
+
+def resolve_env(written: Any) -> EnvSpec:
+    if isinstance(written, str):
+        written = {"id": written}
+    if not isinstance(written, dict) or not isinstance(written.get("id"), str):
+        raise SpecError("env.id: this field is required; for example, env: {id: procgen/coinrun}")
+    with blame("env.id"):
+        family, game, implied = _read_id(written["id"].strip()[:100])
+    section = _FAMILIES[family]
+    written = implied | written | {"id": f"{family}/{game}"}
+    return check(section, section.preset(written) | written, "env")
+
+
+def _read_id(text: str) -> tuple[str, str, dict[str, Any]]:
+    """The family, the game, and the settings that this spelling of the id implies."""
+    lower = text.lower()
+    family, slash, game = lower.partition("/")
+    if match := re.fullmatch(r"(?:gym/)?(?:procgen:)?procgen-(\w+)-v0", lower):
+        # Procgen's Gym ids take its constructor's defaults, which are not the benchmark's.
+        return "procgen", choose(match[1], PROCGEN_GAMES, "game"), {"mode": "hard", "levels": "all"}
+    if match := re.fullmatch(r"(?:gym/)?ale/(\w+)-v5", lower):
+        return "atari", _atari_game(match[1]), {"protocol": "machado", "full_action_space": False}
+    if match := re.fullmatch(r"(?:gym/|atari/)?(\w+)noframeskip-v([04])", lower):
+        return "atari", _atari_game(match[1]), {"sticky_actions": 0.25} if match[2] == "0" else {}
+    if not slash:
+        if (stem := re.sub(r"(deterministic)?-v\d+$", "", lower)) in _ATARI_BY_LETTERS:
+            raise ValueError(f"unknown env {text!r}; did you mean 'atari/{_atari_game(stem)}'?")
+        ids = [f"procgen/{g}" for g in PROCGEN_GAMES] + [f"atari/{g}" for g in ATARI_GAMES]
+        meant = next((i for i in ids if i.endswith(f"/{lower}")), f"procgen/{lower}")
+        hint = f"did you mean 'gym/{text}'?" if "-v" in lower else suggest(meant, ids)
+        raise ValueError(f"{text!r} names no family (procgen/, atari/ or gym/); {hint}")
+    family = choose("atari" if family == "ale" else family, _FAMILIES, "family")
+    if family == "procgen":
+        return family, choose(game, PROCGEN_GAMES, "game"), {}
+    return family, _atari_game(game) if family == "atari" else _gym_id(game), {}
+
+
+def _atari_game(name: str) -> str:
+    letters = re.sub(r"[-_ ]", "", name)
+    return _ATARI_BY_LETTERS.get(letters) or choose(name, ATARI_GAMES, "game")
+
+
+def _gym_id(name: str) -> str:
+    """Registered ids only: Gymnasium would import the module in `module:Id`."""
+    from gymnasium import registry
+
+    known = {registered.lower(): registered for registered in registry}
+    return known[choose(name, known, "Gymnasium env")]

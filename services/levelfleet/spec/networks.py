@@ -1,0 +1,45 @@
+"""The `network` section."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from levelfleet.errors import SpecError
+from levelfleet.spec.values import Real, Section, Whole, blame, check, choose
+
+Units = Annotated[Whole, Field(ge=1, le=4096)]
+
+
+class NetworkSpec(Section):
+    name: str
+    hidden: Units
+    dropout: Annotated[Real, Field(ge=0, lt=1)] = 0.0
+
+
+class NatureSpec(NetworkSpec):
+    hidden: Units = 512
+
+
+class ImpalaNetworkSpec(NetworkSpec):
+    hidden: Units = 256
+    width: Annotated[Whole, Field(ge=1, le=16)] = 1
+
+
+class MLPSpec(NetworkSpec):
+    hidden: Units = 64
+    layers: Annotated[Whole, Field(ge=1, le=8)] = 2
+
+
+NETWORKS: dict[str, type[NetworkSpec]] = {
+    "nature": NatureSpec,
+    "impala": ImpalaNetworkSpec,
+    "mlp": MLPSpec,
+}
+
+
+def resolve_network(written: Any, default: str = "impala") -> NetworkSpec:
+    if not isinstance(written, dict):
+        written = {} if written is None else {"name": written}
+    with blame("network.name"):
+        name = choose(written.get("name", default), NETWORKS, "network")
+    return check(NETWORKS[name], written | {"name": name}, "network")

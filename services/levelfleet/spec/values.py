@@ -1,0 +1,165 @@
+"""The kinds of value that fields take, and how a refusal is worded."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from decimal import Decimal
+from difflib import get_close_matches
+from typing import Annotated, Any, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
+
+from levelfleet.errors import SpecError
+from levelfleet.levels.sets import LevelSet
+
+_NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?([kmbg]?)", re.ASCII)
+_MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
+# What other libraries call our fields.
+_FOREIGN_NAMES = {
+    "agent": "algorithm",
+    "algo": "algorithm",
+    "clip_coef": "clip_range",
+    "discount": "gamma",
+    "distribution_mode": "mode",
+    "ent_coef": "entropy",
+    "env_name": "id",
+    "game": "id",
+    "lambda": "gae_lambda",
+    "lr": "learning_rate",
+    "n_steps": "rollout",
+    "num_steps": "rollout",
+    "start_level": "levels",
+    "total_timesteps": "steps",
+    "vf_coef": "value_coef",
+}
+
+
+def suggest(word: str, known: Collection[str]) -> str:
+    if close := get_close_matches(word[:100], known, n=1):
+        return f"did you mean {close[0]!r}?"
+    names = list(known)
+    return f"choose from {', '.join(names[:24])}{', ...' if len(names) > 24 else ''}"
+
+
+def choose(value: Any, known: Collection[str], what: str = "value") -> str:
+    word = str(value).strip().lower()
+    if word not in known:
+        raise ValueError(f"unknown {what} {str(value)[:60]!r}; {suggest(word, known)}")
+    return word
+
+
+def one_of(*known: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: choose(value, known))
+
+
+def _decimal(value: Any) -> Decimal:
+    text = str(value).strip().lower().replace("_", "")
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){2,}", text):  # one comma could be a decimal mark
+        text = text.replace(",", "")
+    if len(text) > 60 or not (match := _NUMBER.fullmatch(text)):
+        raise ValueError(
+            f"{str(value)[:60]!r} is not a finite number; write it like 0.5, 5e-4, 25_000 or 25M"
+        )
+    return Decimal(match[1]) * _MULTIPLIERS[match[2]]
+
+
+def whole_number(value: Any) -> int:
+    number = _decimal(value)
+    if number != number.to_integral_value():
+        raise ValueError(f"{value} is not a whole number")
+    return int(number)
+
+
+def real_number(value: Any) -> float:
+    number = float(_decimal(value))
+    if not math.isfinite(number):
+        raise ValueError(f"{value} is too large")
+    return number
+
+
+def or_auto(read: Callable[[Any], Any]) -> BeforeValidator:
+    return BeforeValidator(
+        lambda value: None if value is None or str(value).lower() == "auto" else read(value)
+    )
+
+
+Whole = Annotated[int, BeforeValidator(whole_number)]
+Real = Annotated[float, BeforeValidator(real_number)]
+Steps = Annotated[Whole, Field(ge=1, le=10**15)]
+Fraction = Annotated[Real, Field(ge=0, le=1)]
+Positive = Annotated[Real, Field(gt=0)]
+NonNegative = Annotated[Real, Field(ge=0)]
+Levels = Annotated[LevelSet, PlainValidator(LevelSet.parse), PlainSerializer(str)]
+
+
+class FieldProblem(ValueError):
+    """Raised by a check on a whole section, to put the blame on one of its fields."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class Section(BaseModel):
+    """A part of a spec: frozen, and strict about its keys."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        cls.refuse_unknown_keys(data)
+        return data
+
+    @classmethod
+    def refuse_unknown_keys(cls, data: Any) -> None:
+        for key in data if isinstance(data, Mapping) else ():
+            if key not in cls.model_fields:
+                meant = _FOREIGN_NAMES.get(key, key)
+                meant = meant if meant in cls.model_fields else key
+                raise FieldProblem(key[:60], f"unknown key; {suggest(meant, cls.model_fields)}")
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+def check(section: type[SectionT], data: Any, path: str = "") -> SectionT:
+    """Validates one section, and words each problem as `field: what is wrong`."""
+    try:
+        return section.model_validate(data)
+    except ValidationError as error:
+        raise SpecError("\n".join(_word(p, path) for p in error.errors()[:10])) from None
+
+
+@contextmanager
+def blame(field: str) -> Iterator[None]:
+    """Words a problem found outside a section's own checks in the same way."""
+    try:
+        yield
+    except ValueError as error:
+        raise SpecError(f"{getattr(error, 'field', field)}: {error}") from None
+
+
+def _word(problem: Mapping[str, Any], path: str) -> str:
+    cause = problem.get("ctx", {}).get("error")
+    parts = (path, *problem["loc"], getattr(cause, "field", ""))
+    if cause is not None:
+        message = str(cause)
+    elif problem["type"] == "missing":
+        message = "this field is required"
+    elif problem["type"] == "model_type":
+        message = f"must be a mapping of fields, not {str(problem['input'])[:60]!r}"
+    else:
+        message = problem["msg"].replace("Input should", "must")
+        message += f", not {str(problem['input'])[:60]}"
+    return f"{'.'.join(str(part) for part in parts if part != '')}: {message}"

@@ -1,0 +1,131 @@
+"""What actors send and learners train on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from levelfleet.envs.base import Arrays, Spaces
+
+
+class Episode(NamedTuple):
+    level: int
+    raw_return: float
+    length: int
+    completed: bool
+
+
+class ShardPosition(NamedTuple):
+    """Where a shard goes on from. Without a state, it starts new episodes."""
+
+    sequence: int = 0
+    state: bytes = b""
+
+
+@dataclass(frozen=True)
+class Unroll:
+    """One rollout of one shard: N slots for T steps, env-major, with stacks of S frames.
+
+    frames            [F, ...]      each distinct frame once, a slot's frames side by side
+    stacks            [N, T+1, S]   the rows of `frames` that make each observation
+    first             [N, T+1]      this observation begins an episode
+    actions, log_probs, values, rewards, levels, life_lost, truncated
+                      [N, T]        rewards are raw
+    final_stacks      [K, S]        the last observation of each truncated episode, in row order
+    episode_levels, episode_returns, episode_lengths, episode_completed
+                      [E]           the episodes that ended
+    """
+
+    shard: int
+    sequence: int
+    version: int
+    arrays: Arrays
+    state: bytes = b""
+    """The shard's state after this rollout, where it can be saved and is worth saving."""
+
+    @property
+    def next_position(self) -> ShardPosition:
+        return ShardPosition(self.sequence + 1, self.state)
+
+    def episodes(self) -> list[Episode]:
+        columns = ("levels", "returns", "lengths", "completed")
+        rows = zip(*(self.arrays[f"episode_{name}"].tolist() for name in columns), strict=True)
+        return [Episode(*row) for row in rows]
+
+
+class BadUnroll(ValueError):
+    """An unroll cannot be decoded, or is not what its task expects."""
+
+
+@dataclass(frozen=True)
+class UnrollLayout:
+    """What every unroll of one task looks like."""
+
+    slots: int
+    steps: int
+    frame_stack: int
+    spaces: Spaces
+
+    @property
+    def max_bytes(self) -> int:
+        """The most that an honest unroll's arrays can hold: each step may add two frames."""
+        frame = int(np.prod(self.spaces.frame_shape)) * np.dtype(self.spaces.frame_dtype).itemsize
+        return self.slots * (self.steps + self.frame_stack + 1) * (2 * frame + 256)
+
+    def check(self, arrays: Arrays) -> None:
+        n, t, s = self.slots, self.steps, self.frame_stack
+        frames = len(np.atleast_1d(arrays.get("frames", ())))
+        truncations = np.count_nonzero(arrays.get("truncated", ()))
+        episodes = len(np.atleast_1d(arrays.get("episode_levels", ())))
+        expected = {
+            "frames": (self.spaces.frame_dtype, (frames, *self.spaces.frame_shape)),
+            "stacks": ("int32", (n, t + 1, s)),
+            "first": ("bool", (n, t + 1)),
+            "final_stacks": ("int32", (truncations, s)),
+            "episode_levels": ("int32", (episodes,)),
+            "episode_returns": ("float64", (episodes,)),
+            "episode_lengths": ("int64", (episodes,)),
+            "episode_completed": ("bool", (episodes,)),
+        }
+        expected |= dict.fromkeys(("actions", "levels"), ("int32", (n, t)))
+        expected |= dict.fromkeys(("log_probs", "values", "rewards"), ("float32", (n, t)))
+        expected |= dict.fromkeys(("life_lost", "truncated"), ("bool", (n, t)))
+        if arrays.keys() != expected.keys():
+            raise BadUnroll(f"missing or unknown arrays: {sorted(arrays.keys() ^ expected)[:9]}")
+        for name, (dtype, shape) in expected.items():
+            array = arrays[name]
+            if array.dtype != dtype or array.shape != shape:
+                raise BadUnroll(f"{name} is {array.dtype}{array.shape}, not {dtype}{shape}")
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise BadUnroll(f"{name} holds NaN or infinity")
+        limits = {"stacks": frames, "final_stacks": frames, "actions": self.spaces.actions}
+        for name, limit in limits.items():
+            if ((arrays[name] < 0) | (arrays[name] >= limit)).any():
+                raise BadUnroll(f"{name} holds a value outside 0 to {limit - 1}")
+
+
+class FrameTable:
+    """Numbers frames so that equal ones share a row. It keeps views of them, not copies."""
+
+    def __init__(self) -> None:
+        self._rows: dict[bytes, int] = {}
+        self._frames: list[np.ndarray] = []
+
+    def add(self, frames: np.ndarray) -> np.ndarray:
+        rows = np.empty(len(frames), np.int32)
+        for index, frame in enumerate(np.ascontiguousarray(frames)):
+            rows[index] = row = self._rows.setdefault(xxhash.xxh3_128_digest(frame), len(self))
+            if row == len(self):
+                self._frames.append(frame)
+        return rows
+
+    def __len__(self) -> int:
+        return len(self._frames)
+
+    def gather(self, rows: np.ndarray | Sequence[int]) -> np.ndarray:
+        """The frames at `rows`, in an array of shape (*rows.shape, *frame_shape)."""
+        rows = np.asarray(rows)
+        frames = np.stack([self._frames[row] for row in rows.ravel().tolist()])
+        return frames.reshape(*rows.shape, *frames.shape[1:])
