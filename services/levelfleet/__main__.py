@@ -1,3 +1,3 @@
-from levelfleet.client.cli import main
+from levelfleet.cli import main
 
 main()

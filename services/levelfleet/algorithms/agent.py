@@ -10,7 +10,7 @@ from torch import Tensor
 
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Engine, Loss, Metrics, Piece
-from levelfleet.algorithms.rewards import RewardShaper
+from levelfleet.algorithms.rewards import RewardShaper, novelty
 from levelfleet.envs.base import Arrays
 from levelfleet.networks.actor_critic import ActorCritic, sample_actions, to_array
 from levelfleet.spec.agents import AgentSpec
@@ -49,6 +49,8 @@ class Agent(ABC, Generic[SpecT]):
         """Shaped rewards, with the value beyond a time limit folded in where the spec says so."""
         tensor, first = self.engine.tensor, batch["first"]
         rewards = tensor(self._shape_rewards(batch["rewards"], first[:, :-1], batch.envs))
+        if self.spec.novelty:
+            rewards += self.spec.novelty * tensor(novelty(batch.observations[:, 1:]))
         if self.spec.bootstrap_time_limits and len(batch.final_observations):
             beyond = self.engine.values(batch.final_observations)
             beyond = beyond * tensor(~batch["life_lost"][batch["truncated"]])

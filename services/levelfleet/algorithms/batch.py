@@ -30,5 +30,9 @@ class Batch:
         slots = envs // len(unrolls)
         self.envs = np.concatenate([unroll.shard * slots + np.arange(slots) for unroll in unrolls])
 
+    def sample_stacks(self, count: int) -> np.ndarray:
+        """Up to `count` distinct observations, spread evenly over the batch."""
+        return self.frames.gather(self.stacks[:: -(-len(self.stacks) // count)])
+
     def __getitem__(self, name: str) -> np.ndarray:
         return np.concatenate([unroll.arrays[name] for unroll in self._unrolls])

@@ -161,4 +161,4 @@ class Engine:
             return work(piece, index)
 
         run = self._pool.map if self._pool and len(pieces) > 1 else map
-        return run(checked, pieces, range(len(pieces)))  # type: ignore[operator]
+        return run(checked, pieces, range(len(pieces)))

@@ -6,6 +6,15 @@ from levelfleet.envs.base import Arrays
 from levelfleet.spec.agents import AgentSpec
 
 
+def novelty(observations: np.ndarray) -> np.ndarray:
+    """A bonus for observations that are rare in this batch: 1 / sqrt(count), less its mean.
+
+    With a mean of zero, it neither pays to prolong an episode nor to end one.
+    """
+    bonus = 1 / np.sqrt(np.bincount(observations.ravel())[observations])
+    return (bonus - bonus.mean()).astype(np.float32)
+
+
 class RewardShaper:
     """`normalize` divides by the running deviation of discounted returns, pooled over all envs."""
 

@@ -1,1 +1,1 @@
-"""The client, the command line, and serial runs."""
+"""The Python client, and serial runs."""

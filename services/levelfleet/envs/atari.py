@@ -44,7 +44,7 @@ class AtariEnv(BatchedEnv):
             reward_clipping=False,
         )
         self._first_seeds: np.ndarray | None = rng.integers(2**31 - 1, size=self.slots)
-        return Spaces(FRAME_SHAPE, "uint8", int(self._env.single_action_space.n))
+        return Spaces(FRAME_SHAPE, "uint8", len(self._env.ale.get_action_set()))
 
     def _begin(self, slots: np.ndarray, finished: np.ndarray) -> np.ndarray:
         seeds, unseeded = self.levels, self.levels == UNSEEDED  # ale-py reads -1 the same way

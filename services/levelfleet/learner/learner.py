@@ -119,6 +119,8 @@ class Learner:
         options, unrolls = self._spec.algorithm, collected.unrolls
         waited = time.monotonic() - began
         batch, progress = Batch(unrolls), self._steps / self._spec.budget
+        if self._spec.network.center and not self._state.updates:
+            self._agent.network.center_on(self._engine.tensor(batch.sample_stacks(256)))
         self._engine.load(batch)
         losses = self._agent.update(batch, progress, self._task.rng("update", self._state.updates))
         self._engine.unload()
@@ -191,7 +193,9 @@ class Learner:
 
     def _report(self) -> None:
         if rows := self._rows:
-            rate = len(rows) * self._spec.algorithm.steps_per_update / sum(r["seconds"] for r in rows)
+            rate = (
+                len(rows) * self._spec.algorithm.steps_per_update / sum(r["seconds"] for r in rows)
+            )
             self._archive.report(Progress(self._steps, rows[-1].get("mean_return"), rate, rows))
         self._rows, self._reported_at = [], time.monotonic()
 

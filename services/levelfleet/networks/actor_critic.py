@@ -17,6 +17,9 @@ _initialisation = threading.Lock()
 class ActorCritic(nn.Module):
     """Observations are stacks, [batch, stack, *frame_shape], in the env's own dtype."""
 
+    input_mean: Tensor
+    input_scale: Tensor
+
     def __init__(self, spec: NetworkSpec, spaces: Spaces, frame_stack: int, seed: int = 0) -> None:
         super().__init__()
         self.spec, self.spaces, self.frame_stack = spec, spaces, frame_stack
@@ -30,17 +33,33 @@ class ActorCritic(nn.Module):
             self.encoder = make_encoder(spec, shape)
             self.policy = orthogonal(nn.Linear(spec.hidden, spaces.actions), gain=0.01)
             self.value = orthogonal(nn.Linear(spec.hidden, 1), gain=1.0)
+        if spec.center:
+            self.register_buffer("input_mean", torch.zeros(1, *shape))
+            self.register_buffer("input_scale", torch.ones(()))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def encode(self, stacks: Tensor) -> Tensor:
+        inputs = self._inputs(stacks)
+        if self.spec.center:
+            inputs = (inputs - self.input_mean).mul_(self.input_scale)
+        return self.encoder(inputs)
+
+    def center_on(self, stacks: Tensor) -> None:
+        """Makes what varies among these observations the input, at about unit size.
+
+        One level's frames may differ in a few pixels, which the background would drown out.
+        """
+        inputs = self._inputs(stacks)
+        self.input_mean.copy_(inputs.mean(dim=0, keepdim=True))
+        self.input_scale.copy_(1 / (inputs - self.input_mean).std().clamp(min=0.02))
+
+    def _inputs(self, stacks: Tensor) -> Tensor:
         if self._images:
             planes = stacks.permute(0, 1, 4, 2, 3).flatten(1, 2)
             inputs = planes.to(torch.float32, memory_format=torch.channels_last)
         else:
             inputs = stacks.float()
-        if stacks.dtype == torch.uint8:
-            inputs = inputs.mul_(1 / 255)
-        return self.encoder(inputs)
+        return inputs.mul_(1 / 255) if stacks.dtype == torch.uint8 else inputs
 
     def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Logits and values."""

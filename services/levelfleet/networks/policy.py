@@ -88,7 +88,9 @@ def load_policy(path: str | os.PathLike[str], seed: int | None = None) -> Policy
     """Opens a policy file. It needs no cluster. `seed` fixes the actions that it samples."""
     try:
         header, weights = POLICY_FORMAT.loads(Path(path).expanduser().read_bytes())
-        spaces = Spaces(**header["spaces"] | {"frame_shape": tuple(header["spaces"]["frame_shape"])})
+        spaces = Spaces(
+            **header["spaces"] | {"frame_shape": tuple(header["spaces"]["frame_shape"])}
+        )
         network = ActorCritic(resolve_network(header["network"]), spaces, header["frame_stack"])
         network.load_weights(weights)
         return Policy(network, header, seed)

@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, model_validator
 
-from levelfleet.errors import SpecError
 from levelfleet.spec.envs import EnvSpec, ProcgenSpec
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.values import (
@@ -41,6 +40,7 @@ class AgentSpec(Section):
     max_grad_norm: Positive
     reward: Annotated[str, one_of("normalize", "sign", "clip", "raw")]
     reward_scale: Positive = 1.0
+    novelty: NonNegative = 0.0
     bootstrap_time_limits: bool = True
 
     @property
@@ -100,7 +100,12 @@ _PPO_PROCGEN = {
     "envs": 64, "rollout": 256, "epochs": 3, "minibatches": 8, "learning_rate": 5e-4,
     "entropy": 0.01, "gamma": 0.999, "clip_range": 0.2, "max_grad_norm": 0.5, "reward": "normalize",
 }  # fmt: skip
-_ONE_LEVEL = {"envs": 16, "rollout": 64, "learning_rate": 5e-4, "gamma": 0.99}
+# Tuned on maze, where the reward is rare: a raw reward stays small until it is found, and novelty
+# leads there. The short horizon makes dawdling cost something, so the greedy policy does not loop.
+_ONE_LEVEL = {
+    "envs": 16, "rollout": 64, "learning_rate": 5e-4, "gamma": 0.95, "novelty": 0.1,
+    "reward": "raw", "reward_scale": 0.1,
+}  # fmt: skip
 
 
 class PPOSpec(AgentSpec):

@@ -177,7 +177,7 @@ def _resolve(written: dict[str, Any]) -> JobSpec:
     expert = kind == "experts"
     env = resolve_env(written.get("env"))
     agent = resolve_agent(written.get("algorithm"), env, expert)
-    network = resolve_network(written.get("network"), _default_network(env, expert))
+    network = resolve_network(written.get("network"), _default_network(env, expert), expert)
     preset = {
         "name": f"{env.game}-{'experts' if expert else agent.name}",
         "steps": _default_steps(env, expert),

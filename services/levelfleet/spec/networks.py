@@ -4,7 +4,6 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from levelfleet.errors import SpecError
 from levelfleet.spec.values import Real, Section, Whole, blame, check, choose
 
 Units = Annotated[Whole, Field(ge=1, le=4096)]
@@ -14,6 +13,7 @@ class NetworkSpec(Section):
     name: str
     hidden: Units
     dropout: Annotated[Real, Field(ge=0, lt=1)] = 0.0
+    center: bool = False
 
 
 class NatureSpec(NetworkSpec):
@@ -37,9 +37,9 @@ NETWORKS: dict[str, type[NetworkSpec]] = {
 }
 
 
-def resolve_network(written: Any, default: str = "impala") -> NetworkSpec:
+def resolve_network(written: Any, default: str = "impala", expert: bool = False) -> NetworkSpec:
     if not isinstance(written, dict):
         written = {} if written is None else {"name": written}
     with blame("network.name"):
         name = choose(written.get("name", default), NETWORKS, "network")
-    return check(NETWORKS[name], written | {"name": name}, "network")
+    return check(NETWORKS[name], {"center": expert} | written | {"name": name}, "network")

@@ -111,12 +111,15 @@ def plain(value: Any) -> Any:
     return copy(value, (), 0)
 
 
+def read_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted fields and their values, given as `a.b=value` texts or as a mapping."""
+    if isinstance(overrides, Mapping):
+        return plain(overrides)
+    return dict(map(_pair, [overrides] if isinstance(overrides, str) else overrides))
+
+
 def apply_overrides(data: dict[str, Any], overrides: Iterable[str] | Mapping[str, Any]) -> None:
-    """Sets dotted fields, given as `a.b=value` texts or as a mapping."""
-    if isinstance(overrides, str):
-        overrides = [overrides]
-    pairs = plain(overrides).items() if isinstance(overrides, Mapping) else map(_pair, overrides)
-    for path, value in pairs:
+    for path, value in read_overrides(overrides).items():
         *parents, last = path.split(".")
         if len(parents) > MAX_DEPTH:
             raise SpecError(_TOO_DEEP)

@@ -1,0 +1,185 @@
+"""Commands about specs, and about the jobs of a running cluster."""
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from levelfleet.cli.options import Address, AsJson, HomeDir, JobId, Overrides, SpecPath
+from levelfleet.cli.output import print_job, print_json, print_table, print_warnings, say, score
+from levelfleet.errors import ClusterError
+
+if TYPE_CHECKING:
+    from levelfleet import Client, Job, JobStatus
+
+Wait = Annotated[bool, Option("--wait", help="Shows progress until the job ends.")]
+
+
+def _connect(home: str | None, address: str | None) -> "Client":
+    from levelfleet import Client
+
+    return Client(address, home=home)
+
+
+def follow(job: "Job", timeout: float | None = None) -> "JobStatus":
+    from levelfleet.cli.progress import live_progress
+
+    with live_progress() as show:
+        for status in job.watch(timeout):
+            show(status)
+    return status
+
+
+def conclude(status: "JobStatus", as_json: bool) -> None:
+    print_job(status, as_json)
+    if status.state != "succeeded":
+        say(f"job {status.id} {status.state}{f': {status.error}' if status.error else ''}")
+        raise Exit(1)
+
+
+def validate(
+    spec: SpecPath, overrides: Overrides = None, home: HomeDir = None, as_json: AsJson = False
+) -> None:
+    """Print the resolved spec. Starts nothing and checks no hardware."""
+    import yaml
+
+    from levelfleet import load_spec
+
+    resolved = load_spec(spec, overrides or ())
+    print_warnings(resolved.warnings())
+    if as_json:
+        print_json(resolved.to_dict())
+    else:
+        print(yaml.safe_dump(resolved.to_dict(), sort_keys=False, allow_unicode=True), end="")
+
+
+def submit(
+    spec: SpecPath,
+    overrides: Overrides = None,
+    and_wait: Wait = False,
+    home: HomeDir = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Queue a job, and print its id."""
+    from levelfleet import load_spec
+
+    resolved = load_spec(spec, overrides or ())
+    job = _connect(home, address).submit(resolved)
+    if and_wait:
+        say(f"job {job.id}")
+        conclude(follow(job), as_json)
+        return
+    status = job.status()
+    print_warnings(status.warnings)
+    if as_json:
+        print_json(status.to_dict())
+    else:
+        print(job.id)
+
+
+def jobs(home: HomeDir = None, address: Address = None, as_json: AsJson = False) -> None:
+    """List the jobs."""
+    found = _connect(home, address).jobs()
+    if as_json:
+        print_json([{k: v for k, v in job.to_dict().items() if k != "experts"} for job in found])
+        return
+    header = ("ID", "STATE", "ENV", "STEPS", "RETURN", "SOLVED", "NAME")
+    rows = [
+        (
+            *(job.id, job.state, job.env, f"{job.steps:,}", score(job.mean_return)),
+            *(f"{job.levels_solved}/{job.levels}" if job.levels else None, job.name),
+        )
+        for job in found
+    ]
+    print_table([header, *rows])
+
+
+def status(
+    job_id: JobId, home: HomeDir = None, address: Address = None, as_json: AsJson = False
+) -> None:
+    """Show one job."""
+    print_job(_connect(home, address).job(job_id).status(), as_json)
+
+
+def wait(
+    job_id: JobId,
+    timeout: Annotated[float | None, Option(min=0, help="Gives up after so many seconds.")] = None,
+    home: HomeDir = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a job's progress until it ends. Ctrl-C leaves the job running."""
+    try:
+        conclude(follow(_connect(home, address).job(job_id), timeout), as_json)
+    except TimeoutError as error:
+        raise ClusterError(str(error)) from None
+
+
+def logs(
+    job_id: JobId,
+    keep_on: Annotated[bool, Option("--follow", "-f", help="Goes on until the job ends.")] = False,
+    home: HomeDir = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a job's log."""
+    lines = _connect(home, address).job(job_id).logs(keep_on)
+    if as_json:
+        print_json([vars(line) for line in lines])
+        return
+    for line in lines:
+        time = datetime.fromtimestamp(line.time)
+        print(f"{time:%Y-%m-%d %H:%M:%S} {line.severity:7} {line.message}", flush=True)
+
+
+def cancel(
+    job_id: JobId, home: HomeDir = None, address: Address = None, as_json: AsJson = False
+) -> None:
+    """Stop a job at a checkpoint."""
+    print_job(_connect(home, address).job(job_id).cancel(), as_json)
+
+
+def resume(
+    job_id: JobId,
+    steps: Annotated[str | None, Option(metavar="N", help="A new budget, such as 50M.")] = None,
+    overrides: Overrides = None,
+    and_wait: Wait = False,
+    home: HomeDir = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Go on with a cancelled or failed job, or extend a finished one."""
+    from levelfleet.spec.reading import read_overrides
+
+    job = _connect(home, address).job(job_id)
+    resumed = job.resume(steps, read_overrides(overrides or ()))
+    if and_wait:
+        conclude(follow(job), as_json)
+    else:
+        print_job(resumed, as_json)
+
+
+def download(
+    job_id: JobId,
+    out: Annotated[
+        str | None,
+        Option(
+            "--out",
+            "-o",
+            metavar="PATH",
+            help="A folder, or a .safetensors file for the policy alone. [default: ./ID]",
+        ),
+    ] = None,
+    level: Annotated[int | None, Option(help="Only this level of an experts job.")] = None,
+    checkpoints: Annotated[bool, Option("--checkpoints", help="Checkpoints too.")] = False,
+    home: HomeDir = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Copy a job's policies, metrics and spec. The job may still be running."""
+    paths = _connect(home, address).job(job_id).download(out, level=level, checkpoints=checkpoints)
+    if as_json:
+        print_json({"id": job_id, "files": [str(path) for path in paths]})
+    else:
+        print(*paths, sep="\n")

@@ -1,0 +1,51 @@
+"""Live progress on stderr: a bar in a terminal, and a line now and then in a log."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from levelfleet.cli.output import print_warnings, say, score
+from levelfleet.client.results import JobStatus
+
+_LINE_SECONDS = 5.0
+
+
+def describe(job: JobStatus) -> str:
+    parts = [f"{job.steps:,} steps", f"{job.steps_per_second:,.0f} steps/s"]
+    parts.append(f"mean return {score(job.mean_return)}")
+    if job.levels:
+        parts.append(f"{job.levels_solved}/{job.levels} levels solved")
+    if job.waiting or job.done:
+        parts.append(job.waiting or job.state)
+    elif job.seconds_left is not None:
+        parts.append(f"{timedelta(seconds=min(round(job.seconds_left), 10**12))} left")
+    return ", ".join(parts)
+
+
+@contextmanager
+def live_progress() -> Iterator[Callable[[JobStatus], None]]:
+    console = Console(stderr=True)
+    columns = (BarColumn(bar_width=14), TextColumn("{task.description}", markup=False))
+    warned: set[str] = set()
+    printed_at = float("-inf")
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        row = bar.add_task("", total=1)
+
+        def show(job: JobStatus) -> None:
+            nonlocal printed_at
+            print_warnings(warning for warning in job.warnings if warning not in warned)
+            warned.update(job.warnings)
+            if console.is_terminal:
+                share = job.levels_done / job.levels if job.levels else job.steps / job.budget
+                bar.update(row, completed=share, description=describe(job))
+            elif job.done or time.monotonic() - printed_at >= _LINE_SECONDS:
+                printed_at = time.monotonic()
+                say(describe(job))
+
+        yield show

@@ -1,0 +1,150 @@
+"""`levelfleet run`: one job, on a cluster that exists only for it."""
+
+import json
+import signal
+import warnings
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from levelfleet.cli.jobs import conclude, follow
+from levelfleet.cli.options import AsJson, Cpus, Gpus, HomeDir, Overrides, RedisUrl
+from levelfleet.cli.output import print_job, print_warnings, say
+from levelfleet.errors import BadInput
+
+if TYPE_CHECKING:
+    from levelfleet import JobSpec, JobStatus
+    from levelfleet.cluster.home import Home
+
+
+class _Signals:
+    """Ctrl-C cancels the job. SIGTERM and SIGHUP leave it queued for the next run of its spec."""
+
+    def __init__(self, interrupt: bool) -> None:
+        self.received: int | None = None
+        self._interrupt = interrupt
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._handle)
+
+    @property
+    def cancels(self) -> bool:
+        return self.received == signal.SIGINT
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.received is None:  # later ones must not cut the checkpoint or the clean-up short
+            self.received = number
+            if self._interrupt:
+                raise KeyboardInterrupt
+
+
+def run(
+    spec: Annotated[str | None, Argument(metavar="SPEC", help="A YAML or JSON job spec.")] = None,
+    overrides: Overrides = None,
+    resume: Annotated[
+        str | None, Option(metavar="ID", help="Goes on with this job, in place of a spec.")
+    ] = None,
+    serial: Annotated[
+        bool, Option("--serial", help="Runs in this process, without Ray, gRPC or Redis.")
+    ] = False,
+    cpus: Cpus = None,
+    gpus: Gpus = None,
+    redis_url: RedisUrl = None,
+    home: HomeDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Start a private local cluster, run one job with live progress, and stop."""
+    from levelfleet.cluster.home import Home
+    from levelfleet.spec import load_spec
+    from levelfleet.spec.reading import read_overrides
+
+    if (spec is None) == (resume is None):
+        raise BadInput("give either a spec or --resume ID")
+    work = load_spec(spec, overrides or ()) if spec else str(resume)
+    changes = read_overrides(overrides or ())
+    folder = Home(home) if resume else Home(home).or_free_sibling()
+    signals = _Signals(interrupt=not serial)
+    if serial:
+        status = _run_serially(folder, work, changes, signals)
+    else:
+        sizes = {"cpus": cpus, "gpus": gpus, "redis_url": redis_url}
+        status = _run_on_cluster(folder, work, changes, signals, sizes)
+    if signals.received and status.state != "succeeded":
+        print_job(status, as_json)
+        say(f"to go on: levelfleet run --resume {status.id} --home {folder.path}")
+        raise Exit(128 + signals.received)
+    conclude(status, as_json)
+
+
+def _run_on_cluster(
+    home: "Home",
+    work: "JobSpec | str",
+    changes: dict[str, Any],
+    signals: _Signals,
+    sizes: dict[str, Any],
+) -> "JobStatus":
+    from levelfleet import Client
+
+    say(f"starting a cluster in {home.path}")
+    with warnings.catch_warnings(record=True) as notes:
+        client = Client.local(home.path, **sizes)
+    with client:
+        print_warnings(str(note.message) for note in notes)
+        say(f"Ray dashboard: {client.dashboard} (token: levelfleet token --home {home.path})")
+        if isinstance(work, str):
+            if (job := client.job(work)).status().done:
+                job.resume(changes=changes)
+        elif job_id := _unfinished(work, [job.folder for job in client.jobs() if not job.done]):
+            job = client.job(job_id)
+        else:
+            job = client.submit(work)
+        say(f"job {job.id}")
+        try:
+            return follow(job)
+        except KeyboardInterrupt:
+            say("saving a checkpoint")
+            if signals.cancels:
+                return job.cancel()
+    return _stored_status(home, job.id)
+
+
+def _run_serially(
+    home: "Home", work: "JobSpec | str", changes: dict[str, Any], signals: _Signals
+) -> "JobStatus":
+    from levelfleet.cli.progress import live_progress
+    from levelfleet.client.serial import SerialRunner
+
+    with SerialRunner.open(home) as runner:
+        ledger = runner.ledger
+        if isinstance(work, str):
+            runner.resume(job_id := work, changes)
+        else:
+            folders = [str(ledger.jobs_folder / job["id"]) for job in ledger.open_jobs()]
+            job_id = _unfinished(work, folders) or runner.submit(work)
+        say(f"job {job_id}")
+        with live_progress() as show:
+            show(runner.run(job_id, show, should_stop=lambda: signals.received is not None))
+        if signals.cancels:
+            ledger.cancel(job_id)
+        return runner.status(job_id)
+
+
+def _unfinished(spec: "JobSpec", job_folders: list[str]) -> str | None:
+    """The job that an earlier run of this spec left unfinished, as when Slurm requeues a run."""
+    for folder in map(Path, job_folders):
+        if json.loads((folder / "spec.json").read_text()) == spec.to_dict():
+            say("an earlier run left this spec unfinished; going on with it")
+            return folder.name
+    return None
+
+
+def _stored_status(home: "Home", job_id: str) -> "JobStatus":
+    from levelfleet.client.results import job_status
+    from levelfleet.coordinator.ledger import Ledger
+    from levelfleet.coordinator.views import Activity, describe_job
+    from levelfleet.settings import Settings
+
+    with home.owned():
+        return job_status(describe_job(Ledger(home.path, Settings()), job_id, Activity(), True))

@@ -1,0 +1,215 @@
+"""The Python API. The commands are a thin layer over it."""
+
+import json
+import os
+import uuid
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from levelfleet.client.connection import Connection
+from levelfleet.client.results import JobStatus, LogLine, from_message, job_status
+from levelfleet.cluster.home import Home, PathLike
+from levelfleet.cluster.launch import DEFAULT_PORT, ClusterOptions, split_address
+from levelfleet.cluster.private import PrivateCluster
+from levelfleet.coordinator.folders import POLICY_NAME, task_folder_name
+from levelfleet.errors import BadInput, ClusterError, JobFailed
+from levelfleet.files import atomic_writer
+from levelfleet.spec import SpecSource, load_spec
+from levelfleet.spec.reading import plain
+from levelfleet.transport.rpc import Credentials, token_from_environment
+from levelfleet.transport.v1 import jobs_pb2 as pb
+
+
+class Client:
+    """Talks to the cluster at `address`, or else to the one that runs in `home`."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        token: str | None = None,
+        *,
+        home: PathLike | None = None,
+    ) -> None:
+        self._home = Home(home)
+        self._stop_cluster: Callable[[], object] = lambda: None
+        self._is_running: Callable[[], bool] = lambda: True
+        local = self._home.cluster()
+        if address:
+            host, port = split_address(address)
+            address = f"{host}:{port or DEFAULT_PORT}"
+        elif not local:
+            raise ClusterError(
+                f"no cluster is running in {self._home.path}; start one with `levelfleet up`, or "
+                "give --home or --address"
+            )
+        # The home's token goes only to the home's own cluster.
+        if local and address in (
+            None,
+            local.address,
+            local.address.replace("127.0.0.1", "localhost"),
+        ):
+            self.dashboard: str | None = local.dashboard
+            token = token or self._home.token()
+        else:
+            self.dashboard = None
+            token = token or token_from_environment()
+        locate = (lambda: address) if address else self._locate
+        credentials = Credentials.from_environment(token)
+        self._connection = Connection(locate, credentials, trusted=not address)
+
+    @classmethod
+    def local(
+        cls,
+        home: PathLike | None = None,
+        *,
+        cpus: int | None = None,
+        gpus: int | None = None,
+        redis_url: str | None = None,
+    ) -> "Client":
+        """Starts a cluster on this machine. It ends on `close`, or with this process."""
+        folder = Home(home).or_free_sibling()
+        redis_url = redis_url or os.environ.get("LEVELFLEET_REDIS_URL")
+        cluster = PrivateCluster(folder, ClusterOptions(cpus=cpus, gpus=gpus, redis_url=redis_url))
+        try:
+            for note in cluster.info.notes:
+                warnings.warn(note, stacklevel=2)
+            client = cls(home=folder.path)
+        except BaseException:
+            cluster.stop()
+            raise
+        client._stop_cluster = weakref.finalize(client, cluster.stop)
+        client._is_running = lambda: cluster.is_running
+        return client
+
+    @property
+    def address(self) -> str:
+        return self._connection.address
+
+    @property
+    def home(self) -> Path:
+        return self._home.path
+
+    def submit(
+        self, spec: SpecSource, overrides: Mapping[str, Any] | list[str] | None = None
+    ) -> "Job":
+        """Queues a job. `spec` is a mapping, a `JobSpec`, or the path of a YAML or JSON file."""
+        resolved = load_spec(spec, overrides or ()).model_dump_json()
+        request = pb.SubmitRequest(spec=resolved, request_id=uuid.uuid4().hex)
+        return Job(self, self._connection.call("Submit", request).id)
+
+    def job(self, job_id: str) -> "Job":
+        return Job(self, job_id)
+
+    def jobs(self) -> list[JobStatus]:
+        """Every job, oldest first. Their `experts` are left empty."""
+        return [job_status(job) for job in self._connection.call("List", pb.ListRequest()).jobs]
+
+    def close(self) -> None:
+        self._connection.close()
+        self._stop_cluster()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _locate(self) -> str | None:
+        if not self._is_running():
+            raise ClusterError(f"the local cluster has stopped; its logs are in {self._home.logs}")
+        info = self._home.cluster()
+        return info.address if info else None
+
+
+class Job:
+    """A handle on one job."""
+
+    def __init__(self, client: Client, job_id: str) -> None:
+        self.id = job_id
+        self._client = client  # keeps a local cluster alive
+        self._connection = client._connection
+        self._request = pb.JobRequest(job_id=job_id.encode(errors="replace").decode())
+
+    def __repr__(self) -> str:
+        return f"Job({self.id!r})"
+
+    def status(self) -> JobStatus:
+        return job_status(self._connection.call("Status", self._request))
+
+    def watch(self, timeout: float | None = None) -> Iterator[JobStatus]:
+        """The job whenever it changes, until it ends. Only the last has `experts`."""
+        return map(job_status, self._connection.stream("Watch", lambda: self._request, timeout))
+
+    def wait(self, timeout: float | None = None, *, check: bool = True) -> JobStatus:
+        """The job once it has ended. With `check`, raises `JobFailed` unless it succeeded."""
+        for status in self.watch(timeout):
+            if status.done and check and status.state != "succeeded":
+                cause = f": {status.error}" if status.error else ""
+                raise JobFailed(f"job {self.id} {status.state}{cause}", status)
+        return status
+
+    def logs(self, follow: bool = False) -> Iterator[LogLine]:
+        request = pb.LogsRequest(job_id=self._request.job_id, follow=follow)
+        for line in self._connection.stream("Logs", lambda: request):
+            request.after = line.number
+            yield from_message(LogLine, line)
+
+    def cancel(self) -> JobStatus:
+        """Stops the job at a checkpoint, from which `resume` goes on."""
+        return job_status(self._connection.call("Cancel", self._request))
+
+    def resume(
+        self, steps: int | str | None = None, changes: Mapping[str, Any] | None = None
+    ) -> JobStatus:
+        """Goes on with a job that has ended. `steps` is a new budget; `changes` has dotted keys."""
+        changes = dict(changes or {}) | ({} if steps is None else {"steps": steps})
+        request = pb.ResumeRequest(
+            job_id=self._request.job_id,
+            changes=json.dumps(plain(changes)),
+            request_id=uuid.uuid4().hex,
+        )
+        return job_status(self._connection.call("Resume", request))
+
+    def files(self) -> list[str]:
+        """Paths within the job's folder."""
+        return list(self._connection.call("ListFiles", self._request).paths)
+
+    def download(
+        self, out: PathLike | None = None, *, level: int | None = None, checkpoints: bool = False
+    ) -> list[Path]:
+        """Copies the job's files, or one level's, into the folder `out`. The job may be running.
+
+        If `out` ends in .safetensors, copies just the policy to that file.
+        """
+        target, prefix = Path(out or self.id).expanduser().resolve(), task_folder_name(level)
+        paths = [path for path in self.files() if path.startswith(prefix)]
+        if target.suffix == ".safetensors":
+            if prefix + POLICY_NAME not in paths:
+                hint = "; for an experts job, name a level" if level is None else " for that level"
+                raise BadInput(f"job {self.id} has no policy yet{hint}")
+            return [self._fetch(prefix + POLICY_NAME, target)]
+        if not paths:
+            raise BadInput(f"job {self.id} has no files for level {level}")
+        if any(Path(path).is_absolute() or ".." in Path(path).parts for path in paths):
+            raise ClusterError("the coordinator listed a path outside the job's folder")
+        wanted = (path for path in paths if checkpoints or "checkpoints" not in Path(path).parts)
+        return [self._fetch(path, target / path) for path in wanted]
+
+    def _fetch(self, path: str, target: Path) -> Path:
+        def copy() -> None:
+            request = pb.DownloadRequest(job_id=self.id, path=path)
+            with atomic_writer(target, durable=False) as file:
+                for chunk in self._connection.open_stream("Download", request):
+                    file.write(chunk.data)
+
+        try:
+            self._connection.retry(copy)
+        except OSError as error:
+            raise BadInput(f"cannot write {target}: {error.strerror}") from None
+        return target

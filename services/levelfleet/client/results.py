@@ -1,0 +1,106 @@
+"""What the client returns."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Worker:
+    role: str
+    host: str
+    pid: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Expert:
+    level: int
+    state: str
+    solved: bool
+    greedy_return: float | None
+    """The raw return of one greedy episode; `return` in JSON."""
+    policy: str | None
+    steps: int
+    error: str | None
+
+
+@dataclass(frozen=True)
+class LogLine:
+    number: int
+    time: float
+    severity: str
+    message: str
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """A job at one moment. `protos/levelfleet/v1/jobs.proto` describes each field."""
+
+    id: str
+    name: str
+    kind: str
+    state: str
+    env: str
+    priority: int
+    steps: int
+    checkpoint_steps: int
+    budget: int
+    steps_per_second: float
+    mean_return: float | None
+    seconds_left: float | None
+    policy_lag: float | None
+    error: str | None
+    waiting: str | None
+    warnings: list[str]
+    workers: list[Worker]
+    folder: str
+    policy: str | None
+    levels: int
+    levels_done: int
+    levels_solved: int
+    experts: list[Expert]
+    submitted_at: float
+    started_at: float | None
+    finished_at: float | None
+
+    @property
+    def done(self) -> bool:
+        return self.state in ("succeeded", "failed", "cancelled")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `--json` prints."""
+        document = dict(vars(self), workers=[asdict(worker) for worker in self.workers])
+        document["experts"] = [
+            {"return" if name == "greedy_return" else name: v for name, v in vars(expert).items()}
+            for expert in self.experts
+        ]
+        unused = ("levels", "levels_done", "levels_solved", "experts")
+        for name in ("policy",) if self.kind == "experts" else unused:
+            del document[name]
+        return document
+
+
+def from_message(kind: type[_T], message: Any, **converted: Any) -> _T:
+    """Fills a dataclass from the fields of the same names. An unset optional becomes None."""
+    described = message.DESCRIPTOR.fields_by_name
+    names = (field.name for field in fields(kind) if field.name not in converted)  # type: ignore[arg-type]
+    values = {
+        name: None
+        if described[name].has_presence and not message.HasField(name)
+        else getattr(message, name)
+        for name in names
+    }
+    return kind(**values, **converted)
+
+
+def job_status(message: Any) -> JobStatus:
+    return from_message(
+        JobStatus,
+        message,
+        budget=int(message.budget),
+        warnings=list(message.warnings),
+        workers=[from_message(Worker, worker) for worker in message.workers],
+        experts=[from_message(Expert, expert) for expert in message.experts],
+    )

@@ -1,0 +1,205 @@
+"""The command and environment of each program in a cluster."""
+
+import hashlib
+import hmac
+import ipaddress
+import json
+import os
+import shutil
+import site
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from levelfleet.cluster.supervisor import Program
+from levelfleet.coordinator.pool import role_resource
+from levelfleet.files import write_atomically
+from levelfleet.settings import Settings
+from levelfleet.transport.rpc import host_of
+
+LOOPBACK = "127.0.0.1"
+# Unrolls and weights travel outside Ray, so its object store can be the smallest it allows.
+_OBJECT_STORE_BYTES = 80 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the programs on one machine share."""
+
+    host: str
+    """The IP address by which the rest of the cluster knows this machine."""
+    token: str
+    scratch: Path
+    """A private folder with a short path: Ray puts Unix sockets in it."""
+    roles: Sequence[str] = ()
+    cpus: int | None = None
+    gpus: int | None = None
+
+
+def offline_ray_environment(scratch: Path, loopback: bool) -> dict[str, str]:
+    """Settings under which Ray contacts nothing but its own cluster.
+
+    A head probes cloud-metadata addresses unless its HOME has a bootstrap config, and reports that
+    usage reports are off unless their URL leads nowhere.
+    """
+    home = scratch / "home"
+    write_atomically(home / "ray_bootstrap_config.yaml", b"{}\n", durable=False)
+    return {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if loopback else "1",
+    }
+
+
+def _environment(place: Site) -> dict[str, str]:
+    token_file = place.scratch / "token"
+    write_atomically(token_file, place.token.encode(), mode=0o600, durable=False)
+    dropped = ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "LEVELFLEET_TOKEN", "LEVELFLEET_REDIS_URL")
+    inherited = {
+        # Programs run in another folder, where relative paths would break.
+        name: str(Path(value).resolve()) if name.startswith("LEVELFLEET_TLS_") and value else value
+        for name, value in os.environ.items()
+        if name not in dropped and not name.lower().endswith("_proxy")
+    }
+    return {
+        **inherited,
+        **offline_ray_environment(place.scratch, is_loopback(place.host)),
+        "PYTHONUSERBASE": site.getuserbase(),  # packages under the real HOME
+        "PYTHONUNBUFFERED": "1",
+        "LEVELFLEET_TOKEN_FILE": str(token_file),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(token_file),
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        "DASHBOARD_METRIC_PORT": "0",
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        # glibc would otherwise hand each micro-batch's buffers back to the kernel, page by page.
+        "MALLOC_MMAP_THRESHOLD_": str(32 * 1024 * 1024),
+        "MALLOC_TRIM_THRESHOLD_": str(128 * 1024 * 1024),
+    }
+
+
+def redis_password(token: str) -> str:
+    return hmac.new(token.encode(), b"redis", hashlib.sha256).hexdigest()
+
+
+def redis_url(address: str, token: str) -> str:
+    return f"redis://:{redis_password(token)}@{address}"
+
+
+def find_redis() -> str | None:
+    path = f"{os.environ.get('PATH', '')}{os.pathsep}{Path(sys.executable).parent}"
+    return shutil.which("redis-server", path=path)
+
+
+def redis_server(place: Site, executable: str, port: int) -> Program:
+    config = place.scratch / "redis.conf"
+    lines = (
+        f"bind {place.host}",
+        f"port {port}",
+        f"requirepass {redis_password(place.token)}",
+        'save ""',  # learners publish lost weights again
+    )
+    write_atomically(config, "\n".join(lines).encode(), mode=0o600, durable=False)
+    address = f"{place.host}:{port}"
+    return Program(
+        "redis", [executable, str(config)], _environment(place), lambda: accepts(address)
+    )
+
+
+def ray_head(place: Site, port: int, dashboard: str) -> Program:
+    options = {
+        "port": port,
+        "dashboard-host": host_of(dashboard),
+        "dashboard-port": dashboard.rpartition(":")[2],
+        "ray-client-server-port": free_ports(place.host, 1)[0],
+    }
+    flags = ["--head", "--no-monitor", "--disable-usage-stats", "--include-dashboard=true"]
+    return _ray(place, flags, options, ("gcs_server", "raylet"), None)
+
+
+def ray_node(place: Site, head: str) -> Program:
+    return _ray(place, [], {"address": head}, ("raylet",), head)
+
+
+def _ray(
+    place: Site,
+    flags: list[str],
+    options: dict[str, object],
+    vital: Sequence[str],
+    head: str | None,
+) -> Program:
+    (node_port,) = free_ports(place.host, 1)
+    options = options | {
+        "node-ip-address": place.host,
+        "node-manager-port": node_port,
+        "temp-dir": place.scratch / "ray",
+        "num-cpus": (place.cpus or usable_cpus()) if place.roles else 0,
+        "num-gpus": place.gpus if "learner" in place.roles else 0,
+        "resources": json.dumps({role_resource(role): 1 for role in place.roles}),
+        "object-store-memory": _OBJECT_STORE_BYTES,
+        # Port 0 lets clusters share a machine.
+        "dashboard-agent-listen-port": 0,
+        "min-worker-port": 0,
+        "max-worker-port": 0,
+    }
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *flags]
+    command += [f"--{name}={value}" for name, value in options.items() if value is not None]
+    return Program(
+        "ray",
+        command,
+        _environment(place),
+        is_ready=lambda: accepts(f"{place.host}:{node_port}"),
+        can_start=lambda: head is None or accepts(head),
+        vital_parts=vital,
+    )
+
+
+def coordinator(
+    place: Site, home: Path, *, port: int, name: str, ray_address: str, weights_url: str
+) -> Program:
+    """`name` is how workers address it, and so what its certificate must say."""
+    listen = f"{place.host}:{port}"
+    arguments = [str(home), listen, f"{name}:{port}", ray_address]
+    return Program(
+        "coordinator",
+        [sys.executable, "-m", "levelfleet.coordinator.main", *arguments],
+        _environment(place) | {"LEVELFLEET_WEIGHTS_URL": weights_url},
+        is_ready=lambda: accepts(listen),
+        needs="ray",
+        stop_seconds=Settings.from_environment().stop_timeout + 3,
+    )
+
+
+def usable_cpus() -> int:
+    """The cores that affinity and a container's quota leave us."""
+    cpus = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cpus = min(cpus, max(quota // period, 1))
+    return cpus
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(host).is_loopback
+
+
+def free_ports(host: str, count: int) -> list[int]:
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]
+
+
+def accepts(address: str) -> bool:
+    with (
+        suppress(OSError),
+        socket.create_connection((host_of(address), int(address.rpartition(":")[2])), 1),
+    ):
+        return True
+    return False

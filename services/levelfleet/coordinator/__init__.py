@@ -1,0 +1,1 @@
+"""The coordinator owns the home folder, serves the API and schedules tasks."""

@@ -1,0 +1,96 @@
+"""The files of a job and of its tasks. A path is made only of ids and numbers."""
+
+import errno
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from levelfleet.files import PARTIAL_SUFFIX, atomic_writer, write_atomically
+from levelfleet.spec import JobSpec
+
+POLICY_NAME = "policy.safetensors"
+_KEPT_CHECKPOINTS = 2
+# Files never take the disk's last megabytes, so that the store can record why a job failed.
+_SPARE_BYTES = 8 * 1024 * 1024
+
+
+def job_files(folder: Path) -> list[str]:
+    """What can be downloaded from a job's folder."""
+    return sorted(
+        str(Path(parent, name).relative_to(folder))
+        for parent, _, names in os.walk(folder)
+        for name in names
+        if not name.endswith(PARTIAL_SUFFIX)
+    )
+
+
+def task_folder_name(level: int | None) -> str:
+    """Relative to the job's folder; empty, or ending in a slash."""
+    return "" if level is None else f"levels/{level}/"
+
+
+class TaskFolder:
+    def __init__(self, job_folder: Path, level: int | None) -> None:
+        self._job_folder = job_folder
+        self._path = job_folder / task_folder_name(level)
+        self._metrics = self._path / "metrics.jsonl"
+
+    def checkpoint(self, steps: int) -> Path:
+        return self._path / "checkpoints" / f"step-{steps:012}.safetensors"
+
+    def checkpoint_steps(self) -> list[int]:
+        """Newest first."""
+        names = (path.stem[5:] for path in self._path.glob("checkpoints/step-*.safetensors"))
+        return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+    def save(self, spec: JobSpec, steps: int, checkpoint: bytes | None, policy: bytes) -> None:
+        if shutil.disk_usage(self._job_folder).free < (
+            len(checkpoint or b"") + 2 * len(policy) + _SPARE_BYTES
+        ):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if checkpoint:
+            write_atomically(self.checkpoint(steps), checkpoint)
+        write_atomically(self._path / POLICY_NAME, policy)
+        update = spec.algorithm.steps_per_update
+        if spec.passes_milestone(steps - update, steps):
+            write_atomically(self._path / "milestones" / self.checkpoint(steps).name, policy)
+        self.prune(spec, keep=_KEPT_CHECKPOINTS)
+
+    def prune(self, spec: JobSpec, keep: int) -> None:
+        """Keeps the newest `keep` checkpoints, and those of milestones."""
+        for steps in self.checkpoint_steps()[keep:]:
+            if not spec.passes_milestone(steps - spec.algorithm.steps_per_update, steps):
+                self.checkpoint(steps).unlink()
+
+    def append_metrics(self, rows: Iterable[dict[str, float]]) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        with self._metrics.open("a") as file:
+            for row in rows:
+                tidy = {name: int(v) if v == int(v) else v for name, v in sorted(row.items())}
+                file.write(json.dumps({"steps": tidy["steps"]} | tidy) + "\n")
+
+    def rewind(self, steps: int) -> None:
+        """Forgets what came after `steps`, so that no step or episode is on record twice."""
+        for later in (stored for stored in self.checkpoint_steps() if stored > steps):
+            self.checkpoint(later).rename(self.checkpoint(later).with_suffix(".damaged"))
+        for partial in (*self._path.glob(".*"), *self._path.glob("checkpoints/.*")):
+            if partial.name.endswith(PARTIAL_SUFFIX):
+                partial.unlink(missing_ok=True)
+        if not self._metrics.exists():
+            return
+        with self._metrics.open("rb") as old, atomic_writer(self._metrics) as new:
+            last = 0
+            for line in old:
+                if last < (row_steps := _steps_of(line)) <= steps:
+                    last = row_steps
+                    new.write(line)
+
+
+def _steps_of(line: bytes) -> int:
+    """0 for a line that a crash cut short."""
+    try:
+        return json.loads(line)["steps"] if line.endswith(b"\n") else 0
+    except (ValueError, KeyError, TypeError):
+        return 0

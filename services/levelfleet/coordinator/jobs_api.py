@@ -1,0 +1,124 @@
+"""The public gRPC service."""
+
+import asyncio
+import platform
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+from levelfleet.coordinator.folders import job_files
+from levelfleet.coordinator.ledger import ENDED, Ledger
+from levelfleet.coordinator.refusals import refusing
+from levelfleet.coordinator.scheduler import Scheduler
+from levelfleet.coordinator.views import Activity, describe_job, describe_jobs, log_lines
+from levelfleet.errors import BadInput, SpecError
+from levelfleet.spec import load_spec
+from levelfleet.spec.reading import read_bytes
+from levelfleet.transport.rpc import CHUNK_BYTES
+from levelfleet.transport.v1 import jobs_pb2 as pb
+from levelfleet.transport.v1 import jobs_pb2_grpc
+from levelfleet.versions import library_versions
+
+_WATCH_SECONDS = 0.2
+
+
+class JobsApi(jobs_pb2_grpc.JobsServicer):
+    def __init__(self, ledger: Ledger, scheduler: Scheduler, ray_address: str) -> None:
+        self._ledger, self._scheduler, self._ray_address = ledger, scheduler, ray_address
+
+    @refusing
+    async def Submit(self, request: pb.SubmitRequest, context: Any) -> pb.Job:
+        spec = await asyncio.to_thread(lambda: load_spec(_mapping(request.spec)))
+        if not (job_id := self._ledger.job_of_request(request.request_id)):
+            job_id = self._ledger.submit(spec, request.request_id, self._scheduler.admit(spec))
+            self._scheduler.tick()
+        return self._describe(job_id, experts=False)
+
+    @refusing
+    async def Resume(self, request: pb.ResumeRequest, context: Any) -> pb.Job:
+        if not self._ledger.job_of_request(request.request_id):
+            spec = self._ledger.spec(request.job_id).amended(_mapping(request.changes or "{}"))
+            warnings = self._scheduler.admit(spec)
+            self._ledger.resume(request.job_id, spec, request.request_id, warnings)
+            self._scheduler.tick()
+        return self._describe(request.job_id)
+
+    @refusing
+    async def Cancel(self, request: pb.JobRequest, context: Any) -> pb.Job:
+        self._scheduler.cancel(request.job_id)
+        while (job := self._ledger.job(request.job_id))["state"] not in ENDED and job["cancelling"]:
+            await asyncio.sleep(0.05)
+        return self._describe(request.job_id)
+
+    @refusing
+    async def List(self, request: pb.ListRequest, context: Any) -> pb.JobList:
+        return pb.JobList(jobs=describe_jobs(self._ledger, self._scheduler.activities()))
+
+    @refusing
+    async def Status(self, request: pb.JobRequest, context: Any) -> pb.Job:
+        return self._describe(request.job_id)
+
+    @refusing
+    async def Watch(self, request: pb.JobRequest, context: Any) -> AsyncIterator[pb.Job]:
+        sent = None
+        while (job := self._describe(request.job_id, experts=False)).state not in ENDED:
+            if job != sent:
+                yield (sent := job)
+            # A summary reads every level's row, so large jobs are looked at less often.
+            await asyncio.sleep(_WATCH_SECONDS * (1 + job.levels / 5000))
+        yield self._describe(request.job_id)
+
+    @refusing
+    async def Logs(self, request: pb.LogsRequest, context: Any) -> AsyncIterator[pb.LogLine]:
+        after = request.after
+        while True:
+            ended = self._ledger.job(request.job_id)["state"] in ENDED
+            if lines := log_lines(self._ledger, request.job_id, after):
+                after = lines[-1].number
+                for line in lines:
+                    yield line
+            elif ended or not request.follow:
+                return
+            else:
+                await asyncio.sleep(_WATCH_SECONDS)
+
+    @refusing
+    async def ListFiles(self, request: pb.JobRequest, context: Any) -> pb.FileList:
+        folder = self._ledger.jobs_folder / self._ledger.job(request.job_id)["id"]
+        return pb.FileList(paths=await asyncio.to_thread(job_files, folder))
+
+    @refusing
+    async def Download(self, request: pb.DownloadRequest, context: Any) -> AsyncIterator[pb.Chunk]:
+        folder = (self._ledger.jobs_folder / self._ledger.job(request.job_id)["id"]).resolve()
+        file = None
+        with suppress(OSError, ValueError):
+            if (path := (folder / request.path).resolve()).is_relative_to(folder):
+                file = path.open("rb")
+        if file is None:
+            raise BadInput(f"job {request.job_id} has no file {request.path[:200]!r}")
+        with file:
+            while data := await asyncio.to_thread(file.read, CHUNK_BYTES):
+                yield pb.Chunk(data=data)
+
+    @refusing
+    async def DescribeCluster(self, request: Any, context: Any) -> pb.Cluster:
+        return pb.Cluster(
+            version=library_versions()["levelfleet"],
+            python_version=platform.python_version(),
+            ray_address=self._ray_address,
+            nodes=[
+                pb.Node(host=node.host, roles=node.roles, cpus=node.cpus, gpus=node.gpus)
+                for node in self._scheduler.pool.nodes
+            ],
+        )
+
+    def _describe(self, job_id: str, experts: bool = True) -> pb.Job:
+        activity = self._scheduler.activities().get(job_id, Activity())
+        return describe_job(self._ledger, job_id, activity, experts)
+
+
+def _mapping(text: str) -> dict[str, Any]:
+    """Anything else could be taken for a path on this machine."""
+    if not isinstance(data := read_bytes(text.encode()), dict):
+        raise SpecError("a spec is a mapping of fields")
+    return data

@@ -1,0 +1,273 @@
+"""Every change of state that a job can go through. The scheduler and serial runs both use it."""
+
+import json
+import logging
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from levelfleet.coordinator.folders import TaskFolder
+from levelfleet.coordinator.store import Store
+from levelfleet.errors import BadInput
+from levelfleet.files import write_json
+from levelfleet.reports import Ending, Progress
+from levelfleet.settings import Settings
+from levelfleet.spec import JobSpec, load_spec
+
+ENDED = ("succeeded", "failed", "cancelled")
+
+_log = logging.getLogger(__name__)
+
+
+class UnknownJob(BadInput):
+    pass
+
+
+@dataclass
+class Attempt:
+    """One run of a task, and what it last reported."""
+
+    job_id: str
+    task_id: int
+    number: int
+    level: int | None
+    spec: JobSpec
+    folder: TaskFolder
+    steps: int = 0
+    steps_per_second: float = 0.0
+    policy_lag: float | None = None
+
+
+@lru_cache(maxsize=256)
+def _stored_spec(text: str) -> JobSpec:
+    return load_spec(json.loads(text))
+
+
+class Ledger:
+    def __init__(self, home: Path, settings: Settings) -> None:
+        self.store = Store(home / "jobs.sqlite")
+        self.jobs_folder = home / "jobs"
+        self._settings = settings
+
+    def job(self, job_id: str) -> Any:
+        if row := self.store.one("SELECT * FROM jobs WHERE id = ?", job_id):
+            return row
+        raise UnknownJob(f"there is no job {job_id[:60]!r}; `levelfleet jobs` lists them")
+
+    def spec(self, job_id: str) -> JobSpec:
+        return _stored_spec(self.job(job_id)["spec"])
+
+    def open_jobs(self) -> list[Any]:
+        """Jobs that have not ended, in the order in which they were submitted."""
+        sql = "SELECT id, priority FROM jobs WHERE state IN ('queued', 'running') ORDER BY rowid"
+        return self.store.run(sql).fetchall()
+
+    def next_task(self, job_id: str) -> Any:
+        """The job's first task that is ready to run, if any."""
+        sql = "SELECT * FROM tasks WHERE job_id = ? AND state = 'queued' AND not_before <= ?"
+        return self.store.one(sql + " ORDER BY id LIMIT 1", job_id, time.time())
+
+    def job_of_request(self, request_id: str) -> str | None:
+        row = self.store.one("SELECT job_id FROM requests WHERE id = ?", request_id)
+        return row["job_id"] if row else None
+
+    def log(self, job_id: str, severity: str, message: str, level: int | None = None) -> None:
+        message = message if level is None else f"level {level}: {message}"
+        _log.info("%s: %s", job_id, message)
+        self.store.insert(
+            "logs", job_id=job_id, time=time.time(), severity=severity, message=message
+        )
+
+    def submit(self, spec: JobSpec, request_id: str = "", warnings: Sequence[str] = ()) -> str:
+        job_id = f"j{secrets.token_hex(5)}"
+        with self.store.transaction():
+            self.store.insert(
+                "jobs",
+                id=job_id,
+                kind=spec.kind,
+                env=spec.env.id,
+                submitted_at=time.time(),
+                **_spec_columns(spec, warnings),
+            )
+            for level in spec.env.levels if spec.kind == "experts" else [None]:
+                self.store.insert("tasks", job_id=job_id, level=level)
+            self._accept(job_id, spec, request_id, "submitted")
+        return job_id
+
+    def resume(
+        self, job_id: str, spec: JobSpec, request_id: str = "", warnings: Sequence[str] = ()
+    ) -> None:
+        """Queues what is left of a job that has ended, under an amended spec."""
+        job = self.job(job_id)
+        if job["state"] not in ENDED:
+            raise BadInput(f"job {job_id} is {job['state']}; only one that has ended can resume")
+        with self.store.transaction():
+            queued = self.store.run(
+                """UPDATE tasks SET state = 'queued', failures = 0, not_before = 0, error = NULL,
+                                    greedy_return = NULL
+                   WHERE job_id = ? AND (state != 'succeeded' OR (NOT solved AND steps < ?))""",
+                job_id,
+                spec.budget,
+            )
+            if not queued.rowcount:
+                raise BadInput(
+                    f"job {job_id} has nothing left to do; to train unfinished policies further, "
+                    f"give steps above {job['task_budget']:,}"
+                )
+            columns = _spec_columns(spec, warnings)
+            self.store.update("jobs", job_id, cancelling=False, **columns)
+            self._accept(job_id, spec, request_id, "resumed")
+            self._settle(job_id)
+
+    def _accept(self, job_id: str, spec: JobSpec, request_id: str, verb: str) -> None:
+        if request_id:
+            self.store.insert("requests", id=request_id, job_id=job_id)
+        each = " a level" if spec.kind == "experts" else ""
+        self.log(job_id, "info", f"{verb} with a budget of {spec.budget:,} steps{each}")
+        for warning in json.loads(self.job(job_id)["warnings"]):
+            self.log(job_id, "warning", warning)
+        write_json(self.jobs_folder / job_id / "spec.json", spec.to_dict())
+
+    def cancel(self, job_id: str) -> None:
+        """The job ends once its running attempts have."""
+        if self.job(job_id)["state"] in ENDED:
+            return
+        with self.store.transaction():
+            self.store.update("jobs", job_id, cancelling=True)
+            sql = "UPDATE tasks SET state = 'cancelled' WHERE job_id = ? AND state = 'queued'"
+            self.store.run(sql, job_id)
+            self._settle(job_id)
+
+    def recover(self) -> None:
+        """Queues again the tasks that were running when the last owner of this home died."""
+        for task in self.store.run("SELECT * FROM tasks WHERE state = 'running'").fetchall():
+            reason = "the coordinator was restarted; going on from the last checkpoint"
+            self.end(self._attempt(task, task["attempt"]), Ending("stopped", reason))
+
+    def start(self, task: Any) -> Attempt:
+        attempt = self._attempt(task, task["attempt"] + 1)
+        with self.store.transaction():
+            self.store.update("tasks", attempt.task_id, state="running", attempt=attempt.number)
+            self.store.insert(
+                "attempts", task_id=attempt.task_id, number=attempt.number, started_at=time.time()
+            )
+            self._settle(attempt.job_id)
+        return attempt
+
+    def _attempt(self, task: Any, number: int) -> Attempt:
+        job_id, level = task["job_id"], task["level"]
+        folder = TaskFolder(self.jobs_folder / job_id, level)
+        return Attempt(job_id, task["id"], number, level, self.spec(job_id), folder)
+
+    def begin(self, attempt: Attempt, steps: int, versions: Mapping[str, str]) -> None:
+        attempt.folder.rewind(steps)
+        attempt.steps = steps
+        self.store.update("tasks", attempt.task_id, steps=steps, checkpoint_steps=steps)
+        if versions:
+            path = self.jobs_folder / attempt.job_id / "versions.json"
+            write_json(path, dict(sorted(versions.items())))
+
+    def report(self, attempt: Attempt, progress: Progress) -> None:
+        if progress.steps <= attempt.steps:
+            return  # a repeated call
+        attempt.folder.append_metrics(progress.rows)
+        attempt.steps, attempt.steps_per_second = progress.steps, progress.steps_per_second
+        attempt.policy_lag = progress.rows[-1].get("policy_lag") if progress.rows else None
+        self.store.run(
+            """UPDATE tasks SET steps = ?1, mean_return = ?2,
+                   furthest_steps = MAX(furthest_steps, ?1),
+                   failures = CASE WHEN ?1 > furthest_steps THEN 0 ELSE failures END
+               WHERE id = ?3""",
+            progress.steps,
+            progress.mean_return,
+            attempt.task_id,
+        )
+
+    def save(self, attempt: Attempt, steps: int, checkpoint: bytes | None, policy: bytes) -> None:
+        attempt.folder.save(attempt.spec, steps, checkpoint, policy)
+        self.store.update("tasks", attempt.task_id, checkpoint_steps=steps, has_policy=True)
+
+    def count_failure(self, attempt: Attempt) -> bool:
+        """Whether the task may go on. A step further than it has ever been clears the count."""
+        self.store.run("UPDATE tasks SET failures = failures + 1 WHERE id = ?", attempt.task_id)
+        return self._failures(attempt) < self._settings.max_failures
+
+    def _failures(self, attempt: Attempt) -> int:
+        return self.store.one("SELECT failures FROM tasks WHERE id = ?", attempt.task_id)[0]
+
+    def end(self, attempt: Attempt, ending: Ending) -> None:
+        with self.store.transaction():
+            self.store.run(
+                "UPDATE attempts SET ended_at = ?, outcome = ?, error = ? "
+                "WHERE task_id = ? AND number = ?",
+                *(time.time(), ending.outcome, ending.error, attempt.task_id, attempt.number),
+            )
+            columns, severity, message = self._consequences(attempt, ending)
+            if columns["state"] == "queued" and self.job(attempt.job_id)["cancelling"]:
+                columns["state"] = "cancelled"
+            self.store.update("tasks", attempt.task_id, **columns)
+            self.log(attempt.job_id, severity, message, attempt.level)
+            self._settle(attempt.job_id)
+        if ending.outcome == "finished" and attempt.level is not None:
+            attempt.folder.prune(attempt.spec, keep=0 if ending.solved else 1)
+
+    def _consequences(self, attempt: Attempt, ending: Ending) -> tuple[dict[str, Any], str, str]:
+        """The task's new columns, and a line for the log."""
+        after = f"after {attempt.steps:,} steps"
+        if ending.outcome == "finished":
+            verdict = "trained" if attempt.level is None else "unsolved"
+            results = {"solved": ending.solved, "greedy_return": ending.greedy_return}
+            message = f"{'solved' if ending.solved else verdict} {after}"
+            return {"state": "succeeded"} | results, "info", message
+        if ending.outcome == "stopped":
+            if ending.error:
+                return {"state": "queued"}, "warning", ending.error
+            return {"state": "queued"}, "info", f"saved a checkpoint and stopped {after}"
+        error = ending.error
+        if ending.outcome == "failed":
+            if self.count_failure(attempt):
+                again = time.time() + self._settings.retry_delay * self._failures(attempt)
+                return {"state": "queued", "not_before": again}, "warning", f"{error}; trying again"
+            error = f"{error} ({self._failures(attempt)} failures in a row)"
+        return {"state": "failed", "error": error}, "error", error
+
+    def _settle(self, job_id: str) -> None:
+        """Derives the job's state from those of its tasks."""
+        job = self.job(job_id)
+        find = "SELECT * FROM tasks WHERE job_id = ? AND state = ? LIMIT 1"
+        state, task = next(
+            (state, task)
+            for state in ("running", "queued", "cancelled", "failed", "succeeded")
+            if (task := self.store.one(find, job_id, state))
+        )
+        if state == job["state"]:
+            return
+        error = task["error"]
+        if error and task["level"] is not None:
+            count = "SELECT SUM(state = 'failed'), COUNT(*) FROM tasks WHERE job_id = ?"
+            failed, levels = self.store.one(count, job_id)
+            error = f"{failed} of {levels} levels failed; level {task['level']}: {error}"
+        self.store.update(
+            "jobs",
+            job_id,
+            state=state,
+            error=error,
+            started_at=job["started_at"] or (time.time() if state == "running" else None),
+            finished_at=time.time() if state in ENDED else None,
+        )
+        if state in ENDED:
+            self.log(job_id, "info", f"job {state}")
+
+
+def _spec_columns(spec: JobSpec, warnings: Sequence[str]) -> dict[str, Any]:
+    return {
+        "name": spec.name,
+        "spec": spec.model_dump_json(),
+        "priority": spec.priority,
+        "task_budget": spec.budget,
+        "warnings": json.dumps([*spec.warnings(), *warnings]),
+    }

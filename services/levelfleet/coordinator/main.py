@@ -1,0 +1,97 @@
+"""The coordinator's process. It keeps nothing that the store cannot give back, so whenever it
+cannot go on, it exits and is started again."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from levelfleet.coordinator.jobs_api import JobsApi
+from levelfleet.coordinator.ledger import Ledger
+from levelfleet.coordinator.ray_fleet import RayFleet
+from levelfleet.coordinator.scheduler import Scheduler
+from levelfleet.coordinator.workers_api import WorkersApi
+from levelfleet.errors import ClusterError, LevelfleetError
+from levelfleet.settings import Settings
+from levelfleet.transport.rpc import MAX_CONTROL_BYTES, Credentials, host_of, open_server
+from levelfleet.transport.v1 import jobs_pb2_grpc, workers_pb2_grpc
+
+_TICK_SECONDS = 0.25
+_NODES_SECONDS = 1.0
+
+_log = logging.getLogger(__name__)
+
+
+async def serve(
+    ledger: Ledger, fleet: RayFleet, settings: Settings, listen: str, ray_address: str, weights: str
+) -> None:
+    scheduler = Scheduler(ledger, fleet, settings, weights)
+    server, _ = open_server(listen, Credentials.from_environment(), MAX_CONTROL_BYTES)
+    jobs_pb2_grpc.add_JobsServicer_to_server(JobsApi(ledger, scheduler, ray_address), server)
+    workers_pb2_grpc.add_WorkersServicer_to_server(WorkersApi(ledger, scheduler, settings), server)
+    checks = health.aio.HealthServicer()
+    await checks.set("levelfleet.v1.Jobs", health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    scheduler.pool.set_nodes(await fleet.nodes())
+    await server.start()
+    _log.info("serving on %s", listen)
+
+    watcher = asyncio.create_task(_watch_nodes(fleet, scheduler, settings))
+    while not stopping.is_set() or scheduler.groups:
+        if watcher.done():
+            watcher.result()
+        if stopping.is_set():
+            scheduler.drain()
+        scheduler.tick()
+        await asyncio.sleep(_TICK_SECONDS)
+    await server.stop(grace=0.3)
+
+
+async def _watch_nodes(fleet: RayFleet, scheduler: Scheduler, settings: Settings) -> None:
+    while True:
+        await asyncio.sleep(_NODES_SECONDS)
+        try:
+            nodes = await asyncio.wait_for(fleet.nodes(), settings.head_timeout)
+        except Exception as error:
+            raise ClusterError(f"Ray's head does not answer: {error!r}") from None
+        scheduler.pool.set_nodes(nodes)
+
+
+def main(home: str, listen: str, advertised: str, ray_address: str) -> None:
+    settings = Settings.from_environment()
+    ledger = Ledger(Path(home), settings)
+    ledger.recover()
+    fleet = RayFleet(advertised, settings)
+    session = fleet.connect(ray_address, host_of(listen))
+    if ledger.store.swap_fact("ray_session", session) not in (None, session):
+        for job in ledger.open_jobs():
+            ledger.log(job["id"], "warning", "Ray's head was restarted; the cluster formed again")
+    # The URL may hold a password, so it does not come as an argument.
+    weights = os.environ["LEVELFLEET_WEIGHTS_URL"]
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    loop.run_until_complete(serve(ledger, fleet, settings, listen, ray_address, weights))
+    with suppress(Exception):
+        ledger.store.close()
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
+    status = 1
+    try:
+        main(*sys.argv[1:])
+        status = 0
+    except LevelfleetError as error:
+        _log.error("%s", error)
+    except BaseException:
+        _log.exception("the coordinator failed")
+    os._exit(status)  # Ray's own exit handlers wait for a head that may be gone

@@ -1,0 +1,158 @@
+"""The workers: which exist, where there is room for more, and which have gone silent."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Protocol
+
+from levelfleet.settings import Settings
+
+ROLES = ("actor", "learner")
+# Actors of synchronous jobs idle while their learner learns, so two can share a core.
+_ACTORS_PER_CORE = 2
+_TASKS_PER_GPU = 4
+
+
+def role_resource(role: str) -> str:
+    """The custom Ray resource by which a node offers to host workers of a role."""
+    return f"levelfleet_{role}"
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    host: str
+    roles: tuple[str, ...]
+    cpus: int
+    gpus: int
+
+
+@dataclass(eq=False)
+class Worker:
+    """A process that serves one task at a time, or a few where it has a GPU."""
+
+    name: str
+    role: str
+    node: Node
+    has_gpu: bool = False
+    tasks: set[int] = field(default_factory=set)
+    pid: int = 0
+    """0 until the worker first calls."""
+    address: str = ""
+    heard_at: float = field(default_factory=time.monotonic)
+    revision: int = 0
+    orders_changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def room(self) -> int:
+        return (_TASKS_PER_GPU if self.has_gpu else 1) - len(self.tasks)
+
+    def notify(self) -> None:
+        self.revision += 1
+        self.orders_changed.set()
+
+
+class Fleet(Protocol):
+    """Starts and ends worker processes."""
+
+    def spawn(self, worker: Worker, on_exit: Callable[[str], None]) -> None: ...
+
+    def kill(self, worker: Worker) -> None: ...
+
+
+class Pool:
+    """Workers are started when a task needs them, and then stay warm."""
+
+    def __init__(
+        self, fleet: Fleet, settings: Settings, on_loss: Callable[[Worker, str], None]
+    ) -> None:
+        self._fleet, self._settings, self._on_loss = fleet, settings, on_loss
+        self.nodes: list[Node] = []
+        self.workers: dict[str, Worker] = {}
+        self._numbers = {role: count(1) for role in ROLES}
+        # A worker of an earlier coordinator must not pass for one of ours.
+        self._suffix = secrets.token_hex(2)
+
+    def cores(self, role: str) -> int:
+        return sum(node.cpus for node in self.nodes if role in node.roles)
+
+    @property
+    def gpus(self) -> int:
+        return sum(node.gpus for node in self.nodes if "learner" in node.roles)
+
+    def room(self, role: str, gpu: bool = False) -> int:
+        """How many more tasks the workers of this kind could serve, started or not."""
+        unstarted = sum(self._vacancies(node, role, gpu) for node in self.nodes)
+        warm = sum(worker.room for worker in self._of_kind(role, gpu))
+        return warm + unstarted * (_TASKS_PER_GPU if gpu else 1)
+
+    def take(self, task_id: int, role: str, gpu: bool = False) -> Worker:
+        """A worker with room on the least busy node; a warm one, if that node has it."""
+
+        def load(node: Node) -> float:
+            busy = sum(len(w.tasks) for w in self._of_kind(role, gpu) if w.node.id == node.id)
+            return busy / (node.gpus if gpu else node.cpus)
+
+        # Each choice ranks by: busy node, then shared worker, then cold start.
+        choices: list[tuple[tuple[float, int, int], Worker | Node]] = [
+            ((load(w.node), len(w.tasks), not w.pid), w) for w in self._of_kind(role, gpu) if w.room
+        ]
+        choices += [((load(n), 0, 2), n) for n in self.nodes if self._vacancies(n, role, gpu)]
+        best = min(choices, key=lambda choice: choice[0])[1]
+        worker = best if isinstance(best, Worker) else self._spawn(best, role, gpu)
+        worker.tasks.add(task_id)
+        worker.notify()
+        return worker
+
+    def release(self, task_id: int, worker: Worker) -> None:
+        worker.tasks.discard(task_id)
+        worker.notify()
+
+    def set_nodes(self, nodes: list[Node]) -> None:
+        known = {node.id for node in self.nodes}
+        self.nodes = nodes
+        for worker in list(self.workers.values()):
+            if worker.node not in nodes:
+                self.lose(worker, "went with its node")
+        for node in (node for node in nodes if node.id not in known):
+            self._warm_up(node)
+
+    def drop_silent(self) -> None:
+        for worker in list(self.workers.values()):
+            silence = time.monotonic() - worker.heard_at
+            if worker.pid and silence > self._settings.worker_timeout:
+                self.lose(worker, f"was silent for {silence:.0f} s")
+            elif silence > self._settings.start_timeout:
+                self.lose(worker, f"did not start within {silence:.0f} s")
+
+    def excuse_silence(self) -> None:
+        for worker in self.workers.values():
+            worker.heard_at = time.monotonic()
+
+    def lose(self, worker: Worker, reason: str) -> None:
+        if self.workers.pop(worker.name, None):
+            self._fleet.kill(worker)
+            self._on_loss(worker, f"{worker.name} on {worker.node.host} {reason}")
+
+    def _warm_up(self, node: Node) -> None:
+        for role, wanted in (("learner", 1), ("actor", min(node.cpus, 4))):
+            for _ in range(wanted if role in node.roles else 0):
+                self._spawn(node, role, gpu=role == "learner" and node.gpus > 0)
+
+    def _spawn(self, node: Node, role: str, gpu: bool) -> Worker:
+        worker = Worker(f"{role}-{next(self._numbers[role])}-{self._suffix}", role, node, gpu)
+        self.workers[worker.name] = worker
+        self._fleet.spawn(worker, lambda reason: self.lose(worker, reason))
+        return worker
+
+    def _of_kind(self, role: str, gpu: bool) -> Iterator[Worker]:
+        return (w for w in self.workers.values() if (w.role, w.has_gpu) == (role, gpu))
+
+    def _vacancies(self, node: Node, role: str, gpu: bool) -> int:
+        if role not in node.roles:
+            return 0
+        limit = node.gpus if gpu else node.cpus * (_ACTORS_PER_CORE if role == "actor" else 1)
+        return limit - sum(worker.node.id == node.id for worker in self._of_kind(role, gpu))

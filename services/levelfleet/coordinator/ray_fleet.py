@@ -1,0 +1,80 @@
+"""The only place where the coordinator speaks to Ray."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from levelfleet.coordinator.pool import ROLES, Node, Worker, role_resource
+from levelfleet.settings import Settings
+from levelfleet.worker.shells import LevelfleetActor, LevelfleetLearner
+
+_SHELLS = {"actor": LevelfleetActor, "learner": LevelfleetLearner}
+
+
+class RayFleet:
+    """Workers belong to this process, so they end with it. Ray's calls block, and get a thread."""
+
+    def __init__(self, coordinator_address: str, settings: Settings) -> None:
+        self._coordinator_address, self._settings = coordinator_address, settings
+        self._thread = ThreadPoolExecutor(1, "ray")
+        self._handles: dict[str, Any] = {}
+        self._watchers: dict[str, asyncio.Task[None]] = {}
+
+    def connect(self, ray_address: str, host: str) -> str:
+        """Returns a name that changes when Ray's head is restarted."""
+        ray.init(
+            address=ray_address,
+            namespace="levelfleet",
+            log_to_driver=False,
+            logging_level=logging.WARNING,
+            _node_ip_address=host,
+        )
+        self._classes = {role: ray.remote(shell) for role, shell in _SHELLS.items()}
+        return ray.get_runtime_context().get_session_name()
+
+    async def nodes(self) -> list[Node]:
+        found = []
+        for node in await asyncio.wrap_future(self._thread.submit(ray.nodes)):
+            resources = node["Resources"]
+            roles = tuple(role for role in ROLES if role_resource(role) in resources)
+            if node["Alive"] and roles and resources.get("CPU"):
+                cpus, gpus = int(resources["CPU"]), int(resources.get("GPU", 0))
+                found.append(Node(node["NodeID"], node["NodeManagerAddress"], roles, cpus, gpus))
+        return found
+
+    def spawn(self, worker: Worker, on_exit: Callable[[str], None]) -> None:
+        self._watchers[worker.name] = asyncio.create_task(self._watch(worker, on_exit))
+
+    def kill(self, worker: Worker) -> None:
+        self._watchers.pop(worker.name).cancel()
+        self._thread.submit(lambda: ray.kill(self._handles.pop(worker.name)))
+
+    async def _watch(self, worker: Worker, on_exit: Callable[[str], None]) -> None:
+        try:
+            await (await asyncio.wrap_future(self._thread.submit(self._start, worker)))
+            reason = "lost touch with the coordinator"
+        except ray.exceptions.RayTaskError as error:
+            reason = f"crashed with {type(error.cause).__name__}: {error.cause}"
+        except ray.exceptions.RayActorError:
+            reason = "died (killed, out of memory, or crashed in native code)"
+        except Exception as error:
+            reason = f"could not run: {error}"
+        on_exit(reason)
+
+    def _start(self, worker: Worker) -> Any:
+        options = {
+            "name": worker.name,
+            # The pool counts cores itself. Ray would hold them for life, idle or not.
+            "num_cpus": 0,
+            "num_gpus": int(worker.has_gpu),
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(worker.node.id, soft=False),
+        }
+        handle = self._classes[worker.role].options(**options).remote(worker.name)
+        self._handles[worker.name] = handle
+        return handle.serve.remote(self._coordinator_address, asdict(self._settings))

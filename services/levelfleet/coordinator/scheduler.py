@@ -1,0 +1,253 @@
+"""Places tasks on workers by priority, and mends the groups that lose one."""
+
+import logging
+import secrets
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from levelfleet.coordinator.ledger import Attempt, Ledger
+from levelfleet.coordinator.pool import Fleet, Pool, Worker
+from levelfleet.coordinator.views import Activity
+from levelfleet.errors import SpecError
+from levelfleet.reports import Ending
+from levelfleet.settings import Settings
+from levelfleet.spec import JobSpec
+from levelfleet.transport.v1 import jobs_pb2, workers_pb2
+
+# Workers that go together, as with their node, count as one failure of a task.
+_SAME_FAULT_SECONDS = 2.0
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Group:
+    """A running attempt: one learner and its actors."""
+
+    attempt: Attempt
+    learner: Worker
+    actors: list[Worker]
+    checkpoint_steps: list[int]
+    weights_key: str = field(default_factory=lambda: secrets.token_hex(8))
+    stop_by: float | None = None
+    notice: str | None = None
+    actor_lost_at: float = float("-inf")
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [self.learner, *self.actors]
+
+
+class Scheduler:
+    def __init__(self, ledger: Ledger, fleet: Fleet, settings: Settings, weights_url: str) -> None:
+        self._ledger, self._settings, self._weights_url = ledger, settings, weights_url
+        self.pool = Pool(fleet, settings, self._on_loss)
+        self.groups: dict[int, Group] = {}
+        self._draining = False
+        self._ticked_at = time.monotonic()
+
+    def admit(self, spec: JobSpec) -> list[str]:
+        """Refuses a spec that this cluster cannot run, and warns of what it must scale down."""
+        if spec.resources.device == "cuda" and not self.pool.gpus:
+            raise SpecError(
+                "resources.device: cuda is asked for, but no learner node of this cluster has a "
+                "GPU; use auto or cpu"
+            )
+        cores = self.pool.cores("actor")
+        if 0 < cores < (spec.resources.actors or 0):
+            return [
+                f"resources.actors: {spec.resources.actors} actors need a CPU core each, but the "
+                f"cluster has {cores} for actors; running with at most {cores}"
+            ]
+        return []
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if now - self._ticked_at > self._settings.worker_timeout / 2:
+            self.pool.excuse_silence()  # it was we who stood still
+        self._ticked_at = now
+        self.pool.drop_silent()
+        for group in list(self.groups.values()):
+            if group.stop_by is None:
+                self._top_up(group)
+            elif now > group.stop_by:
+                late = f"{group.learner.name} did not stop in time; the last checkpoint stands"
+                self.end(group, Ending("stopped", late))
+                if not group.learner.tasks:
+                    self.pool.lose(group.learner, "was stuck")
+        while not self._draining and self._place_one():
+            pass
+
+    def stop(self, group: Group) -> None:
+        if group.stop_by is None:
+            group.stop_by = time.monotonic() + self._settings.stop_timeout
+            group.learner.notify()
+            if not group.learner.pid:
+                self.end(group, Ending("stopped", "stopped before its learner had started"))
+
+    def cancel(self, job_id: str) -> None:
+        self._ledger.cancel(job_id)
+        for group in [g for g in self.groups.values() if g.attempt.job_id == job_id]:
+            self.stop(group)
+
+    def drain(self) -> None:
+        """Stops every task at a checkpoint. They stay queued for the next start."""
+        self._draining = True
+        for group in list(self.groups.values()):
+            self.stop(group)
+
+    def end(self, group: Group, ending: Ending) -> None:
+        self._ledger.end(group.attempt, ending)
+        del self.groups[group.attempt.task_id]
+        for worker in group.workers:
+            self.pool.release(group.attempt.task_id, worker)
+
+    def register(self, worker: Worker, request: workers_pb2.PollRequest) -> None:
+        worker.heard_at = time.monotonic()
+        if not worker.pid:
+            worker.pid, worker.address = request.pid, request.address
+            for task_id in worker.tasks:
+                for member in self.groups[task_id].workers:
+                    member.notify()
+
+    def orders(self, worker: Worker) -> workers_pb2.Orders:
+        orders = workers_pb2.Orders(revision=worker.revision)
+        for group in (self.groups[task_id] for task_id in worker.tasks):
+            if not group.learner.address:
+                continue
+            attempt, learner = group.attempt, group.learner
+            orders.assignments.add(
+                attempt=workers_pb2.AttemptId(task=attempt.task_id, number=attempt.number),
+                job_id=attempt.job_id,
+                spec=attempt.spec.model_dump_json(),
+                level=attempt.level,
+                weights_url=self._weights_url,
+                weights_key=group.weights_key,
+                learner_address=learner.address,
+                roster=[actor.name for actor in group.actors],
+                checkpoint_steps=group.checkpoint_steps,
+                device=attempt.spec.resources.device if learner.has_gpu else "cpu",
+                threads=attempt.spec.resources.threads or learner.node.cpus,
+                stop=worker is learner and group.stop_by is not None,
+            )
+        return orders
+
+    def activities(self) -> dict[str, Activity]:
+        """For each job that has not ended."""
+        by_job = defaultdict(list)
+        for group in self.groups.values():
+            by_job[group.attempt.job_id].append(group)
+        return {job["id"]: self._activity(by_job[job["id"]]) for job in self._ledger.open_jobs()}
+
+    def _activity(self, groups: list[Group]) -> Activity:
+        if not groups:
+            return Activity(waiting=self._missing_node() or "waiting for workers to come free")
+        workers = dict.fromkeys(worker for group in groups for worker in group.workers)
+        waiting = next((group.notice for group in groups if group.notice), None)
+        if not all(group.actors for group in groups):
+            waiting = self._missing_node() or "waiting for an actor to come free"
+        elif not all(worker.pid for worker in workers):
+            waiting = "waiting for workers to start"
+        return Activity(
+            attempts=[group.attempt for group in groups],
+            workers=[
+                jobs_pb2.Worker(role=w.role, host=w.node.host, pid=w.pid, name=w.name)
+                for w in workers
+                if w.pid
+            ],
+            waiting=waiting,
+        )
+
+    def _missing_node(self) -> str | None:
+        missing = [role for role in ("learner", "actor") if not self.pool.cores(role)]
+        return f"no {' or '.join(missing)} node is available" if missing else None
+
+    def _wants_gpu(self, spec: JobSpec) -> bool:
+        device = spec.resources.device
+        return device == "cuda" or (device == "auto" and self.pool.gpus > 0)
+
+    def _wanted_actors(self, spec: JobSpec) -> int:
+        asked = spec.resources.actors or (1 if spec.kind == "experts" else spec.shards)
+        return min(asked, spec.shards, self.pool.cores("actor"))
+
+    def _place_one(self) -> bool:
+        """Starts the most urgent task that is ready. Equal jobs take turns."""
+        if self._missing_node():
+            return False
+        running = Counter(group.attempt.job_id for group in self.groups.values())
+        jobs = sorted(self._ledger.open_jobs(), key=lambda j: (-j["priority"], running[j["id"]]))
+        blocked: set[bool] = set()
+        for job in jobs:
+            if not (task := self._ledger.next_task(job["id"])):
+                continue
+            spec = self._ledger.spec(job["id"])
+            gpu, actors = self._wants_gpu(spec), self._wanted_actors(spec)
+            if gpu in blocked or (gpu and not self.pool.gpus):
+                continue
+            lacks_actors = self.pool.room("actor") < actors
+            if lacks_actors or not self.pool.room("learner", gpu):
+                self._make_room(job["priority"], gpu, lacks_actors)
+                blocked.add(gpu)
+                # Only a task that needs none of what is lacking may overtake this one.
+                if lacks_actors or len(blocked) > bool(self.pool.gpus):
+                    return False
+                continue
+            attempt = self._ledger.start(task)
+            group = self.groups[task["id"]] = Group(
+                attempt,
+                self.pool.take(task["id"], "learner", gpu),
+                [self.pool.take(task["id"], "actor") for _ in range(actors)],
+                attempt.folder.checkpoint_steps(),
+            )
+            names = ", ".join(worker.name for worker in group.workers)
+            self._note(group, "info", f"attempt {attempt.number} runs on {names}")
+            return True
+        return False
+
+    def _make_room(self, priority: int, gpu: bool, any_will_do: bool) -> None:
+        groups = list(self.groups.values())
+        if any(group.stop_by is not None for group in groups):
+            return
+        lower = [
+            group
+            for group in reversed(groups)
+            if group.attempt.spec.priority < priority
+            and (any_will_do or group.learner.has_gpu == gpu)
+        ]
+        if lower:
+            group = min(lower, key=lambda group: group.attempt.spec.priority)
+            self._note(group, "info", "yielding to a job of higher priority")
+            self.stop(group)
+
+    def _top_up(self, group: Group) -> None:
+        while len(group.actors) < self._wanted_actors(group.attempt.spec) and self.pool.room(
+            "actor"
+        ):
+            group.actors.append(self.pool.take(group.attempt.task_id, "actor"))
+            group.learner.notify()
+            self._note(group, "info", f"{group.actors[-1].name} joins, and takes over shards")
+
+    def _on_loss(self, worker: Worker, what_happened: str) -> None:
+        _log.warning("%s", what_happened)
+        for group in [self.groups[task_id] for task_id in worker.tasks]:
+            if worker is group.learner:
+                self.end(group, Ending("failed", what_happened))
+                continue
+            position = group.actors.index(worker)
+            del group.actors[position]
+            group.learner.notify()
+            now = time.monotonic()
+            is_new_fault = now - group.actor_lost_at > _SAME_FAULT_SECONDS
+            group.actor_lost_at = now
+            if is_new_fault and not self._ledger.count_failure(group.attempt):
+                self.end(group, Ending("hopeless", f"actors keep dying: {what_happened}"))
+                continue
+            self._note(group, "warning", what_happened)
+            if self.pool.room("actor"):
+                # In the same place, so that the other actors keep their shards.
+                group.actors.insert(position, self.pool.take(group.attempt.task_id, "actor"))
+                self._note(group, "info", f"{group.actors[position].name} takes over its shards")
+
+    def _note(self, group: Group, severity: str, message: str) -> None:
+        self._ledger.log(group.attempt.job_id, severity, message, group.attempt.level)

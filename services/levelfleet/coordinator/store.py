@@ -1,0 +1,121 @@
+"""The SQLite database that holds the truth about jobs, tasks, attempts and logs."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from levelfleet.errors import ClusterError
+
+# Each script takes the store one version further. Released scripts never change.
+MIGRATIONS = (
+    """
+    CREATE TABLE jobs (
+        id TEXT PRIMARY KEY,
+        name TEXT NOT NULL,
+        kind TEXT NOT NULL,
+        env TEXT NOT NULL,
+        spec TEXT NOT NULL,
+        priority INTEGER NOT NULL,
+        task_budget INTEGER NOT NULL,
+        warnings TEXT NOT NULL,
+        state TEXT NOT NULL DEFAULT 'queued',
+        cancelling INTEGER NOT NULL DEFAULT 0,
+        error TEXT,
+        submitted_at REAL NOT NULL,
+        started_at REAL,
+        finished_at REAL
+    );
+    CREATE INDEX jobs_by_state ON jobs (state);
+    CREATE TABLE requests (id TEXT PRIMARY KEY, job_id TEXT NOT NULL REFERENCES jobs);
+    CREATE TABLE tasks (
+        id INTEGER PRIMARY KEY,
+        job_id TEXT NOT NULL REFERENCES jobs,
+        level INTEGER,
+        state TEXT NOT NULL DEFAULT 'queued',
+        attempt INTEGER NOT NULL DEFAULT 0,
+        failures INTEGER NOT NULL DEFAULT 0,
+        not_before REAL NOT NULL DEFAULT 0,
+        steps INTEGER NOT NULL DEFAULT 0,
+        furthest_steps INTEGER NOT NULL DEFAULT 0,
+        checkpoint_steps INTEGER NOT NULL DEFAULT 0,
+        has_policy INTEGER NOT NULL DEFAULT 0,
+        mean_return REAL,
+        solved INTEGER NOT NULL DEFAULT 0,
+        greedy_return REAL,
+        error TEXT
+    );
+    CREATE INDEX tasks_by_job ON tasks (job_id, state);
+    CREATE TABLE attempts (
+        task_id INTEGER NOT NULL REFERENCES tasks,
+        number INTEGER NOT NULL,
+        started_at REAL NOT NULL,
+        ended_at REAL,
+        outcome TEXT,
+        error TEXT,
+        PRIMARY KEY (task_id, number)
+    );
+    CREATE TABLE logs (
+        number INTEGER PRIMARY KEY,
+        job_id TEXT NOT NULL REFERENCES jobs,
+        time REAL NOT NULL,
+        severity TEXT NOT NULL,
+        message TEXT NOT NULL
+    );
+    CREATE INDEX logs_by_job ON logs (job_id);
+    CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+    """,
+)
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._db = sqlite3.connect(path, isolation_level=None)
+            self._db.row_factory = sqlite3.Row
+            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+            if version > len(MIGRATIONS):
+                raise ClusterError(f"{path} was written by a newer release; upgrade Levelfleet")
+            for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
+                self._db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+        except sqlite3.DatabaseError as error:
+            raise ClusterError(f"cannot open the job store {path}: {error}") from None
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Joins the open transaction, if there is one."""
+        if self._db.in_transaction:
+            yield
+            return
+        self._db.execute("BEGIN IMMEDIATE")
+        try:
+            yield
+            self._db.commit()
+        except BaseException:
+            self._db.rollback()
+            raise
+
+    def run(self, sql: str, *parameters: Any) -> sqlite3.Cursor:
+        return self._db.execute(sql, parameters)
+
+    def one(self, sql: str, *parameters: Any) -> Any:
+        return self.run(sql, *parameters).fetchone()
+
+    def insert(self, table: str, **columns: Any) -> None:
+        marks = ", ".join("?" * len(columns))
+        self.run(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})", *columns.values())
+
+    def update(self, table: str, row_id: str | int, **columns: Any) -> None:
+        changes = ", ".join(f"{name} = ?" for name in columns)
+        self.run(f"UPDATE {table} SET {changes} WHERE id = ?", *columns.values(), row_id)
+
+    def swap_fact(self, name: str, value: str) -> str | None:
+        """Stores a value, and returns the one before it."""
+        before = self.one("SELECT value FROM facts WHERE name = ?", name)
+        self.run("INSERT OR REPLACE INTO facts VALUES (?, ?)", name, value)
+        return before["value"] if before else None

@@ -1,0 +1,95 @@
+"""The gRPC service through which workers get orders and hand in results."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+import grpc
+
+from levelfleet.coordinator.ledger import Ledger
+from levelfleet.coordinator.refusals import Stale, refusing
+from levelfleet.coordinator.scheduler import Group, Scheduler
+from levelfleet.errors import BadInput
+from levelfleet.reports import Ending, Progress
+from levelfleet.settings import Settings
+from levelfleet.transport.rpc import chunks
+from levelfleet.transport.v1 import workers_pb2 as pb
+from levelfleet.transport.v1 import workers_pb2_grpc
+
+
+class WorkersApi(workers_pb2_grpc.WorkersServicer):
+    """No handler awaits between checking an attempt and writing for it, so none writes late."""
+
+    def __init__(self, ledger: Ledger, scheduler: Scheduler, settings: Settings) -> None:
+        self._ledger, self._scheduler, self._settings = ledger, scheduler, settings
+
+    async def Poll(self, request: pb.PollRequest, context: Any) -> pb.Orders:
+        workers = self._scheduler.pool.workers
+        if worker := workers.get(request.worker):
+            self._scheduler.register(worker, request)
+            if worker.revision == request.revision:
+                worker.orders_changed.clear()
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(worker.orders_changed.wait(), self._settings.heartbeat)
+        if request.worker not in workers:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "this worker has been replaced")
+        return self._scheduler.orders(workers[request.worker])
+
+    @refusing
+    async def Begin(self, request: pb.BeginRequest, context: Any) -> pb.Empty:
+        self._ledger.begin(self._group(request.attempt).attempt, request.steps, request.versions)
+        return pb.Empty()
+
+    @refusing
+    async def Report(self, request: pb.ReportRequest, context: Any) -> pb.Empty:
+        group = self._group(request.attempt)
+        mean_return = request.mean_return if request.HasField("mean_return") else None
+        rows = [dict(row.values) for row in request.rows]
+        progress = Progress(request.steps, mean_return, request.steps_per_second, rows)
+        self._ledger.report(group.attempt, progress)
+        group.notice = None
+        return pb.Empty()
+
+    @refusing
+    async def Log(self, request: pb.LogRequest, context: Any) -> pb.Empty:
+        group = self._group(request.attempt)
+        attempt = group.attempt
+        self._ledger.log(attempt.job_id, request.severity, request.message, attempt.level)
+        if request.waiting:
+            group.notice, attempt.steps_per_second = request.message, 0.0
+        return pb.Empty()
+
+    @refusing
+    async def Save(self, parts: AsyncIterator[pb.SavePart], context: Any) -> pb.Empty:
+        checkpoint, policy = [], []
+        async for part in parts:
+            checkpoint.append(part.checkpoint)
+            policy.append(part.policy)
+            if part.last:
+                attempt = self._group(part.attempt).attempt
+                self._ledger.save(attempt, part.steps, b"".join(checkpoint), b"".join(policy))
+                return pb.Empty()
+        raise BadInput("the files were cut short")
+
+    @refusing
+    async def ReadCheckpoint(
+        self, request: pb.ReadCheckpointRequest, context: Any
+    ) -> AsyncIterator[pb.CheckpointPart]:
+        path = self._group(request.attempt).attempt.folder.checkpoint(request.steps)
+        for data in chunks(await asyncio.to_thread(path.read_bytes)):
+            yield pb.CheckpointPart(data=data)
+
+    @refusing
+    async def End(self, request: pb.EndRequest, context: Any) -> pb.Empty:
+        score = request.greedy_return if request.HasField("greedy_return") else None
+        ending = Ending(request.outcome, request.error, request.solved, score)
+        self._scheduler.end(self._group(request.attempt), ending)
+        self._scheduler.tick()
+        return pb.Empty()
+
+    def _group(self, attempt: pb.AttemptId) -> Group:
+        group = self._scheduler.groups.get(attempt.task)
+        if group is None or group.attempt.number != attempt.number:
+            raise Stale(f"attempt {attempt.number} of task {attempt.task} is over")
+        return group

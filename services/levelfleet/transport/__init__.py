@@ -1,0 +1,1 @@
+"""gRPC plumbing, the unroll codec and the weight channel."""

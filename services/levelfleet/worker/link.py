@@ -1,0 +1,95 @@
+"""One attempt's line to the coordinator. For a learner, it is the `Archive`."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import grpc
+
+from levelfleet.errors import TaskError
+from levelfleet.reports import Ending, Progress
+from levelfleet.transport.rpc import TRANSIENT, Credentials, chunks
+from levelfleet.transport.v1 import workers_pb2 as pb
+
+_T = TypeVar("_T")
+_CALL_SECONDS = 30.0
+_TRANSFER_SECONDS = 600.0
+
+
+class Abandoned(Exception):
+    """The coordinator has moved on from this attempt."""
+
+
+class Link:
+    def __init__(
+        self,
+        stub: Any,
+        credentials: Credentials,
+        assignment: pb.Assignment,
+        is_abandoned: Callable[[], bool],
+    ) -> None:
+        self._stub, self._metadata = stub, credentials.metadata
+        self._assignment, self._attempt = assignment, assignment.attempt
+        self._is_abandoned = is_abandoned
+
+    def checkpoint_steps(self) -> Sequence[int]:
+        return self._assignment.checkpoint_steps
+
+    def read_checkpoint(self, steps: int) -> bytes:
+        request = pb.ReadCheckpointRequest(attempt=self._attempt, steps=steps)
+        options = {"metadata": self._metadata, "timeout": _TRANSFER_SECONDS}
+        return self._retry(
+            lambda: b"".join(part.data for part in self._stub.ReadCheckpoint(request, **options))
+        )
+
+    def begin(self, steps: int, versions: dict[str, str]) -> None:
+        request = pb.BeginRequest(attempt=self._attempt, steps=steps, versions=versions)
+        self._call(self._stub.Begin, request)
+
+    def save(self, steps: int, checkpoint: bytes | None, policy: bytes) -> None:
+        def parts() -> Iterator[pb.SavePart]:
+            yield from (pb.SavePart(checkpoint=chunk) for chunk in chunks(checkpoint or b""))
+            yield from (pb.SavePart(policy=chunk) for chunk in chunks(policy))
+            yield pb.SavePart(attempt=self._attempt, steps=steps, last=True)
+
+        options = {"metadata": self._metadata, "timeout": _TRANSFER_SECONDS}
+        self._retry(lambda: self._stub.Save(parts(), **options))
+
+    def report(self, progress: Progress) -> None:
+        request = pb.ReportRequest(
+            attempt=self._attempt,
+            steps=progress.steps,
+            mean_return=progress.mean_return,
+            steps_per_second=progress.steps_per_second,
+            rows=[pb.MetricsRow(values=row) for row in progress.rows],
+        )
+        self._call(self._stub.Report, request)
+
+    def log(self, severity: str, message: str, waiting: bool = False) -> None:
+        request = pb.LogRequest(
+            attempt=self._attempt, severity=severity, message=message, waiting=waiting
+        )
+        with suppress(Abandoned, TaskError):  # no task should end over a log line
+            self._call(self._stub.Log, request)
+
+    def end(self, ending: Ending) -> None:
+        with suppress(Abandoned):
+            self._call(self._stub.End, pb.EndRequest(attempt=self._attempt, **asdict(ending)))
+
+    def _call(self, method: Any, request: Any) -> None:
+        self._retry(lambda: method(request, metadata=self._metadata, timeout=_CALL_SECONDS))
+
+    def _retry(self, call: Callable[[], _T]) -> _T:
+        """Every call is safe to repeat."""
+        while not self._is_abandoned():
+            try:
+                return call()
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                    break
+                if error.code() not in TRANSIENT:
+                    raise TaskError(error.details()) from None
+            time.sleep(0.2)
+        raise Abandoned

@@ -1,0 +1,39 @@
+"""The Ray actors that workers live in. The dashboard lists them by these class names.
+
+The coordinator imports this module, so torch is imported only once a worker runs.
+"""
+
+import logging
+
+import ray
+
+from levelfleet.settings import Settings
+
+
+class _Shell:
+    role_class: str
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return self._name
+
+    def serve(self, coordinator: str, settings: dict[str, float]) -> None:
+        import torch
+
+        from levelfleet.worker import roles
+
+        torch.set_num_threads(1)
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        logging.getLogger("levelfleet").setLevel(logging.INFO)
+        host = ray.util.get_node_ip_address()
+        getattr(roles, self.role_class)(self._name, host, coordinator, Settings(**settings)).run()
+
+
+class LevelfleetActor(_Shell):
+    role_class = "ActorWorker"
+
+
+class LevelfleetLearner(_Shell):
+    role_class = "LearnerWorker"

@@ -1,0 +1,115 @@
+"""The loop that every worker runs: ask for orders, and keep a thread for each assignment."""
+
+import json
+import logging
+import os
+import threading
+import time
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from levelfleet.errors import Interrupted, TaskError
+from levelfleet.reports import Ending
+from levelfleet.settings import Settings
+from levelfleet.spec import load_spec
+from levelfleet.task import Task
+from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
+from levelfleet.transport.v1 import workers_pb2, workers_pb2_grpc
+from levelfleet.worker.link import Abandoned, Link
+
+_log = logging.getLogger(__name__)
+
+
+class Duty:
+    """One assignment. Its orders change, and it may be dropped, while its thread runs."""
+
+    def __init__(self, orders: workers_pb2.Assignment, stub: Any, credentials: Credentials) -> None:
+        self.orders = orders
+        self.abandoned = False
+        self.link = Link(stub, credentials, orders, lambda: self.abandoned)
+        self._on_change: Callable[[], None] = lambda: None
+        self._lock = threading.Lock()
+
+    def task(self) -> Task:
+        level = self.orders.level if self.orders.HasField("level") else None
+        return Task(load_spec(json.loads(self.orders.spec)), level, self.orders.attempt.number)
+
+    def check_stop(self) -> None:
+        if self.abandoned:
+            raise Abandoned
+        if self.orders.stop:
+            raise Interrupted
+
+    def on_change(self, callback: Callable[[], None]) -> None:
+        """Calls back now, and after every change."""
+        with self._lock:
+            self._on_change = callback
+            callback()
+
+    def update(self, orders: workers_pb2.Assignment | None) -> None:
+        with self._lock:
+            self.orders, self.abandoned = orders or self.orders, orders is None
+            self._on_change()
+
+
+class Worker(ABC):
+    address = ""
+    """Where other workers reach this one, if they do."""
+
+    def __init__(self, name: str, host: str, coordinator: str, settings: Settings) -> None:
+        self.name, self.host, self.coordinator = name, host, coordinator
+        self.settings, self.credentials = settings, Credentials.from_environment()
+
+    @abstractmethod
+    def perform(self, duty: Duty) -> Ending | None: ...
+
+    def run(self) -> None:
+        """Returns once the coordinator has replaced this worker, or has long been gone."""
+        stub = workers_pb2_grpc.WorkersStub(open_channel(self.coordinator, self.credentials))
+        request = workers_pb2.PollRequest(
+            worker=self.name, revision=-1, host=self.host, pid=os.getpid(), address=self.address
+        )
+        timeout = self.settings.heartbeat + self.settings.worker_timeout / 2
+        duties: dict[tuple[int, int], Duty] = {}
+        heard_at = time.monotonic()
+        while time.monotonic() - heard_at < self.settings.reconnect_timeout:
+            try:
+                orders = stub.Poll(request, metadata=self.credentials.metadata, timeout=timeout)
+            except grpc.RpcError as error:
+                if error.code() not in TRANSIENT:
+                    raise RuntimeError(f"the coordinator said: {error.details()}") from None
+                time.sleep(0.2)
+                continue
+            heard_at, request.revision = time.monotonic(), orders.revision
+            wanted = {(a.attempt.task, a.attempt.number): a for a in orders.assignments}
+            for key in duties.keys() - wanted.keys():
+                duties.pop(key).update(None)
+            for key, assignment in wanted.items():
+                if key in duties:
+                    duties[key].update(assignment)
+                else:
+                    duties[key] = Duty(assignment, stub, self.credentials)
+                    threading.Thread(target=self._see_to, args=(duties[key],), daemon=True).start()
+
+    def _see_to(self, duty: Duty) -> None:
+        orders = duty.orders
+        level = f", level {orders.level}" if orders.HasField("level") else ""
+        _log.info("job %s%s: attempt %d", orders.job_id, level, orders.attempt.number)
+        try:
+            ending = self.perform(duty)
+        except Abandoned:
+            return
+        except TaskError as error:
+            ending = Ending("hopeless", str(error))
+        except Exception as error:
+            if duty.abandoned:
+                return
+            _log.exception("job %s%s failed", orders.job_id, level)
+            duty.link.log("error", f"{self.name}: {traceback.format_exc()}")
+            ending = Ending("failed", f"{self.name} raised {type(error).__name__}: {error}")
+        if ending:
+            duty.link.end(ending)
