@@ -36,7 +36,7 @@ class TensorFormat:
             header = json.loads(json.loads(data[8 : 8 + length])["__metadata__"][_HEADER_KEY])
             name, version = header["format"], int(header["format_version"])
             checksum = header.pop("checksum")
-        except (SafetensorError, ValueError, KeyError, TypeError, RecursionError):
+        except (SafetensorError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
             raise DamagedFile(f"not a whole Levelfleet {self.name} file") from None
         if name != self.name:
             raise DamagedFile(f"a {name} file, not a {self.name} file")
@@ -53,7 +53,7 @@ class TensorFormat:
 def _checksum(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> str:
     digest = xxhash.xxh3_128(json.dumps(header, sort_keys=True).encode())
     for name in sorted(arrays):
-        digest.update(f"{name}{arrays[name].shape}".encode())
+        digest.update(f"{name}{arrays[name].dtype.str}{arrays[name].shape}".encode())
         digest.update(arrays[name].reshape(-1).view(np.uint8))  # type: ignore[arg-type]
     return digest.hexdigest()
 

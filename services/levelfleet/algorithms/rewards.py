@@ -34,6 +34,14 @@ class RewardShaper:
         return (rewards * self._spec.reward_scale).astype(np.float32)
 
     def _normalise(self, rewards: np.ndarray, first: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        once = np.zeros(len(envs), bool)
+        once[np.unique(envs, return_index=True)[1]] = True
+        if not once.all():
+            # A fast actor's shard can come twice in a batch. Its later unroll continues the first.
+            scaled = np.empty(rewards.shape)
+            for rows in (once, ~once):
+                scaled[rows] = self._normalise(rewards[rows], first[rows], envs[rows])
+            return scaled
         variances = np.empty(rewards.shape[1])
         returns = self._returns[envs]
         for t in range(rewards.shape[1]):

@@ -20,7 +20,10 @@ class GymEnv(BatchedEnv):
 
     def _open(self, rng: np.random.Generator) -> Spaces:
         self._rng = rng
-        self._envs = [gymnasium.make(self._id) for _ in range(self.slots)]
+        try:
+            self._envs = [gymnasium.make(self._id) for _ in range(self.slots)]
+        except (gymnasium.error.Error, ImportError) as error:
+            raise TaskError(f"gym/{self._id} cannot be made: {error}") from None
         observations, actions = self._envs[0].observation_space, self._envs[0].action_space
         if not (isinstance(observations, Box) and isinstance(actions, Discrete)):
             raise TaskError(

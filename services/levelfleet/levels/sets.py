@@ -5,12 +5,13 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate, chain, islice
 from numbers import Real
 from typing import Any
 
 # Procgen keeps the end of its seed range in an int32.
 MAX_LEVEL = 2**31 - 2
+MAX_PARTS = 100_000
 
 _NUMBER = r"\d[\d_]{0,29}"
 _RANGE = re.compile(rf"({_NUMBER})(?:\s*[-\u2013]\s*({_NUMBER}))?", re.ASCII)
@@ -35,7 +36,12 @@ class LevelSet:
                 f"{number} could be a count or a seed; write {{start: 0, count: {number}}} "
                 f"(or 0-{max(number - 1, 0)}) for that many levels, or [{number}] for that one"
             )
-        return cls._merge(_ranges(value))
+        parts = list(islice(_ranges(value), MAX_PARTS + 1))
+        if len(parts) > MAX_PARTS:
+            raise ValueError(
+                f"more than {MAX_PARTS:,} levels and ranges are listed; write long runs as ranges"
+            )
+        return cls._merge(parts)
 
     @classmethod
     def _merge(cls, ranges: Iterable[range]) -> "LevelSet":
@@ -85,6 +91,8 @@ ALL_LEVELS = LevelSet((range(MAX_LEVEL + 1),))
 
 def _ranges(value: Any) -> Iterator[range]:
     if isinstance(value, str):
+        if re.search(r"(?<![\d_])[1-9]\d{0,2},0\d\d(?!\d)", value):
+            raise ValueError("a comma separates levels; write a thousand as 1000 or 1_000")
         yield from (_text_range(part.strip()) for part in value.split(",") if part.strip())
     elif isinstance(value, Mapping):
         if "count" not in value or not set(value) <= {"start", "count"}:

@@ -1,6 +1,7 @@
 """The policy file: one float32 safetensors file that holds all that is needed to act."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,13 @@ class Policy:
         A policy that stacks frames keeps them per slot; `first` marks the slots whose episode has
         just begun. `previous_actions` says what was really played; these networks do not use it.
         """
-        stacks = self._observe(np.asarray(frames), first)
+        if isinstance(frames, Mapping) and "rgb" in frames:  # as Procgen's `observe` gives them
+            frames = frames["rgb"]
+        try:
+            frames, first = np.asarray(frames), np.asarray(False if first is None else first, bool)
+        except (ValueError, TypeError) as error:
+            raise BadInput(f"frames and first must be arrays: {error}") from None
+        stacks = self._observe(frames, first)
         with torch.inference_mode():
             logits = self.network(torch.tensor(stacks))[0].numpy()
         return logits.argmax(axis=1) if greedy else sample_actions(logits, self._rng)
@@ -45,7 +52,7 @@ class Policy:
         """Forgets every slot's past."""
         self._stacks = None
 
-    def _observe(self, frames: np.ndarray, first: Any) -> np.ndarray:
+    def _observe(self, frames: np.ndarray, first: np.ndarray) -> np.ndarray:
         spaces, depth = self.network.spaces, self.network.frame_stack
         shape = (depth, *spaces.frame_shape[:2]) if self._env_stacks else spaces.frame_shape
         if spaces.frame_dtype == "float32" and frames.dtype.kind in "fi":
@@ -56,7 +63,8 @@ class Policy:
                 f"(n, {', '.join(map(str, shape))}), not {frames.dtype} with shape {frames.shape}"
             )
         frames = np.ascontiguousarray(frames)
-        first = np.zeros(len(frames), bool) if first is None else np.asarray(first, bool)
+        if frames.dtype.kind == "f" and not np.isfinite(frames).all():
+            raise BadInput("the frames hold NaN or infinity")
         if first.shape not in ((), (len(frames),)):
             raise BadInput(f"first needs one flag for each of {len(frames)} frames")
         first = np.broadcast_to(first, len(frames))
@@ -87,16 +95,19 @@ def dump_policy(network: ActorCritic, metadata: dict[str, Any]) -> bytes:
 def load_policy(path: str | os.PathLike[str], seed: int | None = None) -> Policy:
     """Opens a policy file. It needs no cluster. `seed` fixes the actions that it samples."""
     try:
-        header, weights = POLICY_FORMAT.loads(Path(path).expanduser().read_bytes())
+        data = Path(path).expanduser().read_bytes()
+    except (OSError, ValueError, RuntimeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise BadInput(f"cannot read the policy {path}: {reason}") from None
+    try:
+        header, weights = POLICY_FORMAT.loads(data)
         spaces = Spaces(
             **header["spaces"] | {"frame_shape": tuple(header["spaces"]["frame_shape"])}
         )
         network = ActorCritic(resolve_network(header["network"]), spaces, header["frame_stack"])
         network.load_weights(weights)
         return Policy(network, header, seed)
-    except OSError as error:
-        raise BadInput(f"cannot read the policy {path}: {error.strerror}") from None
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
-    except (KeyError, TypeError, RuntimeError, TaskError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, TaskError) as error:
         raise BadInput(f"{path}: its header does not describe its weights ({error})") from None

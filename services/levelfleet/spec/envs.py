@@ -184,5 +184,6 @@ def _gym_id(name: str) -> str:
     """Registered ids only: Gymnasium would import the module in `module:Id`."""
     from gymnasium import registry
 
-    known = {registered.lower(): registered for registered in registry}
+    # Importing ale-py registers its ids, which a worker that has not imported it would lack.
+    known = {i.lower(): i for i, entry in registry.items() if "ale_py" not in str(entry.entry_point)}
     return known[choose(name, known, "Gymnasium env")]

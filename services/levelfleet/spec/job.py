@@ -17,7 +17,7 @@ from levelfleet.spec.networks import NetworkSpec, resolve_network
 from levelfleet.spec.reading import apply_overrides, plain, read_file
 from levelfleet.spec.values import (
     FieldProblem,
-    Positive,
+    Seconds,
     Section,
     Steps,
     Whole,
@@ -74,7 +74,7 @@ class JobSpec(Section):
     steps: Steps
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     priority: Annotated[Whole, Field(ge=-(10**9), le=10**9)] = 0
-    checkpoint_every: Positive = 60.0
+    checkpoint_every: Seconds = 60.0
     milestones: Annotated[tuple[Steps, ...], Field(max_length=1000)] = ()
     precision: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"
     resources: Resources
@@ -161,7 +161,7 @@ def load_spec(source: SpecSource, overrides: Iterable[str] | Mapping[str, Any] =
     if isinstance(source, JobSpec):
         data = source.to_dict()
     elif isinstance(source, str | os.PathLike):
-        data = read_file(Path(source).expanduser())
+        data = read_file(Path(source))
     else:
         data = plain(source)
     if not isinstance(data, dict):

@@ -15,10 +15,13 @@ from typing import Any
 import yaml
 
 from levelfleet.errors import SpecError
+from levelfleet.levels.sets import LevelSet
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 110_000
+# Above MAX_BYTES, because a resolved spec may spell out levels that came as Python numbers.
+MAX_CHARACTERS = 4 * MAX_BYTES
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 # UTF-32 comes first, as its mark begins with UTF-16's.
@@ -33,6 +36,7 @@ _TOO_MANY = (
     f"the spec holds more than {MAX_VALUES:,} values, counting each use of an alias; "
     "write long runs of levels as ranges"
 )
+_TOO_LONG = f"the spec holds more than {MAX_CHARACTERS:,} characters, counting each use of an alias"
 
 
 class _Pairs(list[tuple[Any, Any]]):
@@ -41,9 +45,9 @@ class _Pairs(list[tuple[Any, Any]]):
 
 def read_file(path: Path) -> Any:
     try:
-        with path.open("rb") as file:
+        with path.expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise SpecError(f"cannot read the spec {str(path)[:200]}: {reason}") from None
     return read_bytes(data)
@@ -74,7 +78,16 @@ def read_text(text: str) -> Any:
 
 def plain(value: Any) -> Any:
     """A copy made of dicts, lists and scalars, with lower-case keys, within the limits."""
-    remaining = MAX_VALUES
+    remaining, characters = MAX_VALUES, MAX_CHARACTERS
+
+    def text(value: str, path: tuple[str, ...]) -> str:
+        nonlocal characters
+        characters -= len(value)
+        if characters < 0:
+            raise SpecError(_TOO_LONG)
+        if re.search("[\ud800-\udfff]", value):
+            raise SpecError(f"{_field(path)}: holds characters that are not text")
+        return value
 
     def copy(value: Any, path: tuple[str, ...], depth: int) -> Any:
         nonlocal remaining
@@ -85,19 +98,23 @@ def plain(value: Any) -> Any:
             raise SpecError(_TOO_DEEP)
         if hasattr(value, "tolist"):  # NumPy's arrays and scalars
             value = value.tolist()
-        if value is None or isinstance(value, str | Number):
+        if isinstance(value, str | LevelSet):
+            return text(str(value) if isinstance(value, LevelSet) else value, path)
+        if isinstance(value, int) and value.bit_length() > 128:  # too long even to print
+            raise SpecError(f"{_field(path)}: this number is too large")
+        if value is None or isinstance(value, Number):
             return value
         if isinstance(value, range) and value.step == 1 and value:
-            return f"{value[0]}-{value[-1]}"
+            return "-".join(str(copy(end, path, depth)) for end in (value[0], value[-1]))
         if isinstance(value, _Pairs | Mapping):
             merged: dict[str, Any] = {}
             own: dict[str, Any] = {}
             for written, item in value.items() if isinstance(value, Mapping) else value:
                 if not isinstance(written, str):
-                    raise SpecError(f"{'.'.join(path) or 'the spec'}: keys must be names")
-                key = written.strip().lower()
+                    raise SpecError(f"{_field(path)}: keys must be names")
+                key = text(written, path).strip().lower()
                 if key in own:
-                    raise SpecError(f"{'.'.join((*path, key))}: duplicate key; keep one of them")
+                    raise SpecError(f"{_field((*path, key))}: duplicate key; keep one of them")
                 item = copy(item, (*path, key), depth + 1)
                 if key == "<<" and isinstance(item, dict):
                     merged.update(item)
@@ -106,9 +123,13 @@ def plain(value: Any) -> Any:
             return merged | own
         if isinstance(value, Iterable) and not isinstance(value, bytes):
             return [copy(item, path, depth + 1) for item in value]
-        raise SpecError(f"{'.'.join(path) or 'the spec'}: cannot hold a {type(value).__name__}")
+        raise SpecError(f"{_field(path)}: cannot hold a {type(value).__name__}")
 
     return copy(value, (), 0)
+
+
+def _field(path: tuple[str, ...]) -> str:
+    return ".".join(key[:60] for key in path) or "the spec"
 
 
 def read_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The kinds of value that fields take, and how a refusal is worded."""
 
-import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -82,9 +81,17 @@ def whole_number(value: Any) -> int:
 
 def real_number(value: Any) -> float:
     number = float(_decimal(value))
-    if not math.isfinite(number):
+    if abs(number) > 1e30:  # torch refuses a constant that float32 cannot hold
         raise ValueError(f"{value} is too large")
     return number
+
+
+def seconds(value: Any) -> float:
+    """A time. Here `5m` is five minutes, not five million."""
+    number, unit = str(value).strip().lower(), 1
+    if match := re.fullmatch(r"([\d._]+) ?(s|sec|m|min|h)", number):
+        number, unit = match[1], {"s": 1, "m": 60, "h": 3600}[match[2][0]]
+    return real_number(number) * unit
 
 
 def or_auto(read: Callable[[Any], Any]) -> BeforeValidator:
@@ -99,6 +106,7 @@ Steps = Annotated[Whole, Field(ge=1, le=10**15)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
 Positive = Annotated[Real, Field(gt=0)]
 NonNegative = Annotated[Real, Field(ge=0)]
+Seconds = Annotated[float, BeforeValidator(seconds), Field(gt=0)]
 Levels = Annotated[LevelSet, PlainValidator(LevelSet.parse), PlainSerializer(str)]
 
 

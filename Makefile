@@ -1,0 +1,29 @@
+BIN := .venv/bin
+
+.PHONY: demo test lint stubs
+
+demo: .venv/installed
+	@scripts/install-system.sh
+	$(BIN)/levelfleet run examples/maze-experts.yaml
+
+test: lint
+	@scripts/install-system.sh git strace
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate_stubs.py --check
+
+stubs: .venv/installed-dev
+	$(BIN)/python scripts/generate_stubs.py
+
+.venv/installed: pyproject.toml constraints.txt
+	scripts/install-python.sh .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt
+	scripts/install-python.sh '.[dev]'
+	touch $@ .venv/installed

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Makes .venv if it is missing, and installs the given target in it. $PYTHON picks the interpreter.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+find_python() {
+  for python in ${PYTHON:-python3 python3.12 python3.11 python3.10}; do
+    if "$python" -c 'import ensurepip, sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' \
+      2>/dev/null; then
+      echo "$python"
+      return
+    fi
+  done
+  return 1
+}
+
+if [ ! -x .venv/bin/pip ]; then
+  find_python >/dev/null || scripts/install-system.sh python3 python3-venv
+  if ! python=$(find_python); then
+    echo "Levelfleet needs Python 3.10, 3.11 or 3.12, as Procgen needs NumPy 1." >&2
+    echo "Install one, and name it: make demo PYTHON=/path/to/python3.12" >&2
+    exit 1
+  fi
+  "$python" -m venv .venv
+fi
+echo "Installing Python packages into .venv; the first time takes a few minutes"
+.venv/bin/pip install --quiet --constraint constraints.txt --editable "$1"
