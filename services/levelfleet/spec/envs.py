@@ -185,5 +185,7 @@ def _gym_id(name: str) -> str:
     from gymnasium import registry
 
     # Importing ale-py registers its ids, which a worker that has not imported it would lack.
-    known = {i.lower(): i for i, entry in registry.items() if "ale_py" not in str(entry.entry_point)}
+    known = {
+        i.lower(): i for i, entry in registry.items() if "ale_py" not in str(entry.entry_point)
+    }
     return known[choose(name, known, "Gymnasium env")]
