@@ -6,8 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 import xxhash
+import zstandard
 
 from levelfleet.envs.base import Arrays, Spaces
+from levelfleet.errors import BadInput
+from levelfleet.tensor_files import TensorFormat
+
+_STATE_FORMAT = TensorFormat("shard state", 1)
+_MAX_SLOT_STATE_BYTES = 2 * 1024 * 1024
 
 
 class Episode(NamedTuple):
@@ -59,6 +65,19 @@ class BadUnroll(ValueError):
     """An unroll cannot be decoded, or is not what its task expects."""
 
 
+def pack_state(saved: Arrays) -> bytes:
+    return zstandard.compress(_STATE_FORMAT.dumps({}, saved), 1)
+
+
+def unpack_state(state: bytes, max_bytes: int) -> Arrays:
+    try:
+        if not 0 <= zstandard.frame_content_size(state) <= max_bytes:
+            raise BadUnroll(f"its shard state unpacks to more than {max_bytes:,} bytes")
+        return _STATE_FORMAT.loads(zstandard.decompress(state))[1]
+    except (zstandard.ZstdError, BadInput) as error:
+        raise BadUnroll(f"its shard state cannot be unpacked: {error}") from None
+
+
 @dataclass(frozen=True)
 class UnrollLayout:
     """What every unroll of one task looks like."""
@@ -73,6 +92,10 @@ class UnrollLayout:
         """The most that an honest unroll's arrays can hold: each step may add two frames."""
         frame = int(np.prod(self.spaces.frame_shape)) * np.dtype(self.spaces.frame_dtype).itemsize
         return self.slots * (self.steps + self.frame_stack + 1) * (2 * frame + 256)
+
+    @property
+    def max_state_bytes(self) -> int:
+        return self.slots * _MAX_SLOT_STATE_BYTES
 
     def check(self, arrays: Arrays) -> None:
         n, t, s = self.slots, self.steps, self.frame_stack

@@ -1,21 +1,6 @@
-import os
-
 import pytest
 
 from levelfleet import Client
-
-SHORT_TIMERS = {"HEARTBEAT": 0.5, "WORKER_TIMEOUT": 8, "HEAD_TIMEOUT": 8, "RETRY_DELAY": 0.1}
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _own_environment(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("LEVELFLEET_")]:
-            patch.delenv(name)
-        patch.setenv("LEVELFLEET_HOME", str(tmp_path_factory.mktemp("unused-home")))
-        for name, seconds in SHORT_TIMERS.items():
-            patch.setenv(f"LEVELFLEET_{name}", str(seconds))
-        yield
 
 
 @pytest.fixture(scope="session")

@@ -22,15 +22,15 @@ TINY = {
 ENDLESS = TINY | {"steps": "100M"}
 
 
-def until(condition, seconds=90, what="the condition"):
+def until(condition, seconds=90, what="the condition", pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"{what} did not hold within {seconds} s"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 
-def once(job, condition, seconds=90):
+def once(job, condition, seconds=90, pause=0.05):
     """The job's first status that meets the condition."""
 
     def check():
@@ -38,7 +38,7 @@ def once(job, condition, seconds=90):
         assert condition(status) or not status.done, f"the job ended first: {status}"
         return status if condition(status) else None
 
-    return until(check, seconds, f"the condition on {job}")
+    return until(check, seconds, f"the condition on {job}", pause)
 
 
 def log_of(job):

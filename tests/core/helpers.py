@@ -80,7 +80,9 @@ def stock_procgen(game, level, mode="easy", **options):
 
     if mode != "exploration":
         options |= {"start_level": int(level), "num_levels": 1}
-    return ProcgenGym3Env(1, game, distribution_mode=mode, num_threads=0, **options)
+    env = ProcgenGym3Env(1, game, distribution_mode=mode, num_threads=0, **options)
+    _ = env._c_lib.libenv_close  # see levelfleet.envs.procgen.stock_env
+    return env
 
 
 def assert_same_arrays(ours, theirs):

@@ -114,7 +114,7 @@ def test_the_default_variant_is_preprocessed_like_the_vector_env(game, options):
             assert getattr(ours, name) == getattr(theirs, name), (name, t)
 
 
-@pytest.mark.parametrize(("mode", "difficulty"), [(8, 0), (0, 1)])
+@pytest.mark.parametrize(("mode", "difficulty"), [(12, 0), (0, 1)])
 def test_mode_and_difficulty_reach_the_console(mode, difficulty):
     written = {"id": "atari/breakout", "noop_max": 0, "fire_on_reset": False}
     env = make_env(resolve_env(written | {"mode": mode, "difficulty": difficulty}), 1, lambda _: 2)

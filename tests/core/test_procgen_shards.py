@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from levelfleet.envs import make_env
+from levelfleet.envs.procgen import stock_env
 from levelfleet.evaluation.episodes import play_greedily
 from levelfleet.levels.sets import MAX_LEVEL
 from levelfleet.networks.policy import Policy
@@ -150,3 +151,11 @@ def test_a_greedy_trial_is_what_the_policy_does_in_stock_procgen():
         rewards.append(reward)
     episode = play_greedily(network, task.spec.env, 3, lambda: None)
     assert episode[:3] == (3, sum(rewards), len(rewards))
+
+
+@pytest.mark.timeout(30)
+def test_collecting_an_env_while_cffi_holds_its_lock_does_not_hang():
+    env = stock_env(make_task("procgen/maze").spec.env, 0)
+    with env._ffi._lock:
+        env.__del__()
+    assert env.closed

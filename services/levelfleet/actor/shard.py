@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-import zstandard
 
 from levelfleet.algorithms.agent import agent_class
 from levelfleet.envs import draw_level, make_env
@@ -12,10 +11,8 @@ from levelfleet.envs.base import Arrays, Step
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.stacking import push
 from levelfleet.task import Task
-from levelfleet.tensor_files import TensorFormat, prefixed, under
-from levelfleet.unroll import FrameTable, ShardPosition, Unroll
-
-_STATE_FORMAT = TensorFormat("shard state", 1)
+from levelfleet.tensor_files import prefixed, under
+from levelfleet.unroll import FrameTable, ShardPosition, Unroll, pack_state, unpack_state
 
 
 class Shard:
@@ -33,7 +30,7 @@ class Shard:
         blank = np.zeros_like(self._env.frames[:, None]).repeat(spec.env.frame_stack, axis=1)
         self._stacks = push(blank, self._env.frames, self._first)
         if position.state:
-            _, saved = _STATE_FORMAT.loads(zstandard.decompress(position.state))
+            saved = unpack_state(position.state, task.layout.max_state_bytes)
             self._env.restore(under("env", saved))
             self._first, self._stacks = saved["first"], saved["stacks"]
 
@@ -60,7 +57,7 @@ class Shard:
         if self._task.spec.algorithm.lag_limit or (env := self._env.save()) is None:
             return b""
         saved = prefixed("env", env) | {"first": self._first, "stacks": self._stacks}
-        return zstandard.compress(_STATE_FORMAT.dumps({}, saved), 1)
+        return pack_state(saved)
 
 
 class _Recording:

@@ -1,11 +1,13 @@
 """The command line. Commands import what they need when they run, so `--help` is quick."""
 
+import os
 import sys
 
 import typer
 
 from levelfleet.cli import cluster, doctor, jobs, run
 from levelfleet.cli.output import print_error
+from levelfleet.cli.services import service
 from levelfleet.errors import BadInput, LevelfleetError
 
 app = typer.Typer(
@@ -17,19 +19,35 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    run.run, jobs.validate, cluster.up, cluster.token,
+    run.run, jobs.validate, cluster.up, cluster.join, cluster.token,
     jobs.submit, jobs.jobs, jobs.status, jobs.wait, jobs.logs, jobs.cancel, jobs.resume,
     jobs.download, doctor.doctor,
 ):  # fmt: skip
     app.command()(command)
+app.add_typer(service, name="service")
 
 
 def main() -> None:
+    _hide_redis_password()
     try:
         app(args=_command_first(sys.argv[1:]), prog_name="levelfleet")
     except LevelfleetError as error:
         print_error(str(error), as_json="--json" in sys.argv)
         sys.exit(2 if isinstance(error, BadInput) else 1)
+
+
+def _hide_redis_password() -> None:
+    """Starts afresh with the URL in the environment, as any user can read a process's arguments."""
+    arguments = sys.argv[1:]
+    for place, argument in enumerate(arguments):
+        option, equals, url = argument.partition("=")
+        length = 1 if equals else 2
+        url = url if equals else "".join(arguments[place + 1 : place + 2])
+        if option == "--redis-url" and "@" in url:
+            del arguments[place : place + length]
+            launcher = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+            environment = os.environ | {"LEVELFLEET_REDIS_URL": url}
+            os.execve(sys.executable, [sys.executable, *launcher, *arguments], environment)
 
 
 def _command_first(arguments: list[str]) -> list[str]:

@@ -5,11 +5,11 @@ import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from levelfleet.cli.options import AsJson, Cpus, Gpus, HomeDir, RedisUrl
+from levelfleet.cli.options import Address, AsJson, Cpus, Gpus, HomeDir, RedisUrl
 from levelfleet.cli.output import print_json, print_table, print_warnings, say
-from levelfleet.errors import ClusterError
+from levelfleet.errors import BadInput, ClusterError
 
 if TYPE_CHECKING:
     from levelfleet.cluster.home import ClusterInfo
@@ -56,6 +56,45 @@ def up(
 
     say(f"starting a cluster in {folder.path}")
     run_cluster(folder, ClusterOptions(listen, dashboard_port, redis_url, cpus, gpus), on_ready)
+
+
+def join(
+    coordinator: Annotated[
+        str | None, Argument(metavar="HOST[:PORT]", help="The cluster's coordinator.")
+    ] = None,
+    role: Annotated[
+        list[str] | None, Option(metavar="actor|learner", help="What to host. [default: both]")
+    ] = None,
+    listen: Annotated[
+        str | None,
+        Option(
+            metavar="HOST",
+            envvar="LEVELFLEET_NODE_ADDRESS",
+            help="This machine's address. [default: the one that faces the coordinator]",
+        ),
+    ] = None,
+    wait: Annotated[bool, Option("--wait", help="Waits for a cluster that is not up.")] = False,
+    cpus: Cpus = None,
+    gpus: Gpus = None,
+    address: Address = None,
+    home: HomeDir = None,
+) -> None:
+    """Add this machine to a cluster, whose token goes in $LEVELFLEET_TOKEN. Ctrl-C leaves it."""
+    from levelfleet.cluster.join import NodeOptions, join_cluster
+    from levelfleet.coordinator.pool import ROLES
+    from levelfleet.spec.values import blame, choose
+
+    if not (target := coordinator or address):
+        raise BadInput("name the coordinator: levelfleet join HOST:PORT")
+    with blame("--role"):
+        roles = tuple({choose(name, ROLES, "role"): None for name in role or ROLES})
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    join_cluster(
+        target,
+        NodeOptions(roles, listen, cpus, gpus),
+        wait=wait,
+        on_joined=lambda: say(f"joined {target} as {' and '.join(roles)}"),
+    )
 
 
 def token(home: HomeDir = None, as_json: AsJson = False) -> None:

@@ -84,8 +84,9 @@ def _gpu(usable: bool) -> Finding:
 
 
 def _machine(home: str | None) -> Iterator[Finding]:
+    from levelfleet.cluster.addresses import LOOPBACK, free_ports
     from levelfleet.cluster.home import Home
-    from levelfleet.cluster.programs import LOOPBACK, find_redis, free_ports
+    from levelfleet.cluster.programs import find_redis
 
     if path := find_redis():
         yield Finding("redis", "ok", path)

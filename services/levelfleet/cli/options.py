@@ -34,6 +34,6 @@ RedisUrl = Annotated[
     Option(
         metavar="URL",
         envvar="LEVELFLEET_REDIS_URL",
-        help="An existing Redis. Use $LEVELFLEET_REDIS_URL if the URL holds a password.",
+        help="An existing Redis, as redis://:PASSWORD@HOST:PORT.",
     ),
 ]

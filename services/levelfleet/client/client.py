@@ -12,8 +12,9 @@ from typing import Any
 
 from levelfleet.client.connection import Connection
 from levelfleet.client.results import JobStatus, LogLine, from_message, job_status
+from levelfleet.cluster.addresses import with_port
 from levelfleet.cluster.home import Home, PathLike
-from levelfleet.cluster.launch import DEFAULT_PORT, ClusterOptions, split_address
+from levelfleet.cluster.launch import ClusterOptions
 from levelfleet.cluster.private import PrivateCluster
 from levelfleet.coordinator.folders import POLICY_NAME, task_folder_name
 from levelfleet.errors import BadInput, ClusterError, JobFailed
@@ -39,8 +40,7 @@ class Client:
         self._is_running: Callable[[], bool] = lambda: True
         local = self._home.cluster()
         if address:
-            host, port = split_address(address)
-            address = f"{host}:{port or DEFAULT_PORT}"
+            address = with_port(address)
         elif not local:
             raise ClusterError(
                 f"no cluster is running in {self._home.path}; start one with `levelfleet up`, or "
@@ -52,8 +52,8 @@ class Client:
             local.address,
             local.address.replace("127.0.0.1", "localhost"),
         ):
-            self.dashboard: str | None = local.dashboard
-            token = token or self._home.token()
+            self.dashboard: str | None = local.dashboard or None
+            token = token or self._home.token() or token_from_environment()
         else:
             self.dashboard = None
             token = token or token_from_environment()

@@ -1,26 +1,28 @@
-"""Runs a whole cluster, or one more machine of it, under a supervisor."""
+"""Runs a whole cluster on this machine, under a supervisor."""
 
-import socket
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from levelfleet.cluster import programs
+from levelfleet.cluster.addresses import (
+    DEFAULT_PORT,
+    LOOPBACK,
+    accepts,
+    free_ports,
+    is_loopback,
+    own_address,
+    split_address,
+)
 from levelfleet.cluster.home import ClusterInfo, Home, ensure_token
-from levelfleet.cluster.programs import LOOPBACK, Site
+from levelfleet.cluster.programs import Site
 from levelfleet.cluster.supervisor import Supervisor
 from levelfleet.coordinator.pool import ROLES
 from levelfleet.errors import BadInput, ClusterError
 from levelfleet.settings import Settings
 from levelfleet.transport.rpc import Credentials, check_server_credentials, token_from_environment
 
-DEFAULT_PORT = 7460
 _NO_REDIS = "redis-server is not installed (apt-get install redis-server)"
-# What is left of a Unix socket's 107 bytes once Ray has added its own folders.
-_MAX_TEMP_PATH = 20
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,6 @@ class ClusterOptions:
     roles: tuple[str, ...] = ROLES
 
 
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    base = tempfile.gettempdir()
-    base = base if len(base.encode()) <= _MAX_TEMP_PATH else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="lf-", dir=base, ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
-
-
 def run_cluster(
     home: Home,
     options: ClusterOptions,
@@ -52,19 +46,19 @@ def run_cluster(
     settings = Settings.from_environment()
     name, port = split_address(options.listen)
     host = own_address(name)
-    with home.owned(), scratch_folder() as scratch:
+    with home.owned(), programs.scratch_folder() as scratch:
         if given := token_from_environment():
             check_server_credentials(Credentials.from_environment(given))
         token = ensure_token(home.token_file, given)
         check_server_credentials(Credentials.from_environment(token))
         place = Site(host, token, scratch, options.roles, options.cpus, options.gpus)
-        ray_port, redis_port, spare_port, dashboard_port = programs.free_ports(host, 4)
+        ray_port, redis_port, spare_port, dashboard_port = free_ports(host, 4)
         if not port:
-            port = spare_port if programs.is_loopback(host) else DEFAULT_PORT
+            port = spare_port if is_loopback(host) else DEFAULT_PORT
         # The dashboard can run any code, so it stays on loopback whatever else is opened.
         dashboard = f"{LOOPBACK}:{options.dashboard_port or dashboard_port}"
         for address in (f"{host}:{port}", dashboard):
-            if programs.accepts(address):
+            if accepts(address):
                 raise ClusterError(f"{address} is in use; choose another port")
 
         notes, plan = [], []
@@ -73,7 +67,7 @@ def run_cluster(
         elif executable := programs.find_redis():
             plan.append(programs.redis_server(place, executable, redis_port))
             weights_url = programs.redis_url(f"{host}:{redis_port}", token)
-        elif programs.is_loopback(host):
+        elif is_loopback(host):
             weights_url = (scratch / "weights").as_uri()
             notes.append(f"{_NO_REDIS}, so weights pass through files")
         else:
@@ -96,25 +90,6 @@ def run_cluster(
             on_ready(info)
 
         Supervisor(plan, scratch, home.logs, settings.start_timeout, parent).run(announce)
-
-
-def split_address(address: str) -> tuple[str, int | None]:
-    host, colon, port = address.strip().partition(":")
-    if not host or (colon and not (port.isdecimal() and 0 < int(port) < 65536)):
-        raise BadInput(f"cannot read the address {address!r}; write HOST or HOST:PORT")
-    return host, int(port) if colon else None
-
-
-def own_address(name: str) -> str:
-    """The IPv4 address for a name, which must be one of this machine's."""
-    try:
-        host = socket.gethostbyname(name)
-        programs.free_ports(host, 1)
-    except (OSError, UnicodeError) as error:
-        raise BadInput(f"{name} is not an address of this machine: {error}") from None
-    if host == "0.0.0.0":
-        raise BadInput("name the address by which other machines reach this one, not 0.0.0.0")
-    return LOOPBACK if programs.is_loopback(host) else host
 
 
 def check_redis(url: str) -> str:

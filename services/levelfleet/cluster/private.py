@@ -59,12 +59,21 @@ def _reply(**fields: object) -> None:
 
 def main() -> None:
     logging.basicConfig(format="levelfleet: %(message)s")
+    started = False
+
+    def on_ready(info: ClusterInfo) -> None:
+        nonlocal started
+        started = True
+        _reply(info=asdict(info))
+
     try:
         run_cluster(
             Home(sys.argv[1]),
             ClusterOptions(**json.loads(sys.stdin.readline())),
-            on_ready=lambda info: _reply(info=asdict(info)),
+            on_ready=on_ready,
             parent=int(sys.argv[2]),
         )
     except LevelfleetError as error:
+        if started:
+            logging.error("%s", error)
         _reply(error=str(error), bad_input=isinstance(error, BadInput))

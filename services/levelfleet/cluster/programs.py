@@ -2,25 +2,27 @@
 
 import hashlib
 import hmac
-import ipaddress
 import json
+import math
 import os
 import shutil
 import site
-import socket
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from levelfleet.cluster.addresses import accepts, free_ports, is_loopback, port_of
 from levelfleet.cluster.supervisor import Program
 from levelfleet.coordinator.pool import role_resource
 from levelfleet.files import write_atomically
 from levelfleet.settings import Settings
 from levelfleet.transport.rpc import host_of
 
-LOOPBACK = "127.0.0.1"
+# What is left of a Unix socket's 107 bytes once Ray has added its own folders.
+_MAX_TEMP_PATH = 20
 # Unrolls and weights travel outside Ray, so its object store can be the smallest it allows.
 _OBJECT_STORE_BYTES = 80 * 1024 * 1024
 
@@ -37,6 +39,14 @@ class Site:
     roles: Sequence[str] = ()
     cpus: int | None = None
     gpus: int | None = None
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    base = tempfile.gettempdir()
+    base = base if len(base.encode()) <= _MAX_TEMP_PATH else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="lf-", dir=base, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
 
 
 def offline_ray_environment(scratch: Path, loopback: bool) -> dict[str, str]:
@@ -57,7 +67,7 @@ def offline_ray_environment(scratch: Path, loopback: bool) -> dict[str, str]:
 
 
 def _environment(place: Site) -> dict[str, str]:
-    token_file = place.scratch / "token"
+    settings, token_file = Settings.from_environment(), place.scratch / "token"
     write_atomically(token_file, place.token.encode(), mode=0o600, durable=False)
     dropped = ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "LEVELFLEET_TOKEN", "LEVELFLEET_REDIS_URL")
     inherited = {
@@ -69,6 +79,7 @@ def _environment(place: Site) -> dict[str, str]:
     return {
         **inherited,
         **offline_ray_environment(place.scratch, is_loopback(place.host)),
+        "PATH": f"{os.environ.get('PATH', '')}{os.pathsep}{os.defpath}",  # Ray needs bash
         "PYTHONUSERBASE": site.getuserbase(),  # packages under the real HOME
         "PYTHONUNBUFFERED": "1",
         "LEVELFLEET_TOKEN_FILE": str(token_file),
@@ -76,6 +87,11 @@ def _environment(place: Site) -> dict[str, str]:
         "RAY_AUTH_TOKEN_PATH": str(token_file),
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        # Ray would take over a minute to give up on a lost node, or on a lost head.
+        "RAY_health_check_period_ms": "1000",
+        "RAY_health_check_timeout_ms": str(round(1000 * settings.worker_timeout / 4)),
+        "RAY_health_check_failure_threshold": "4",
+        "RAY_gcs_rpc_server_reconnect_timeout_s": str(math.ceil(settings.head_timeout)),
         "DASHBOARD_METRIC_PORT": "0",
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
@@ -117,7 +133,7 @@ def ray_head(place: Site, port: int, dashboard: str) -> Program:
     options = {
         "port": port,
         "dashboard-host": host_of(dashboard),
-        "dashboard-port": dashboard.rpartition(":")[2],
+        "dashboard-port": port_of(dashboard),
         "ray-client-server-port": free_ports(place.host, 1)[0],
     }
     flags = ["--head", "--no-monitor", "--disable-usage-stats", "--include-dashboard=true"]
@@ -184,22 +200,3 @@ def usable_cpus() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cpus = min(cpus, max(quota // period, 1))
     return cpus
-
-
-def is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(host).is_loopback
-
-
-def free_ports(host: str, count: int) -> list[int]:
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
-
-
-def accepts(address: str) -> bool:
-    with (
-        suppress(OSError),
-        socket.create_connection((host_of(address), int(address.rpartition(":")[2])), 1),
-    ):
-        return True
-    return False

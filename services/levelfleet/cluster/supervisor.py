@@ -7,6 +7,7 @@ import secrets
 import signal
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -22,6 +23,9 @@ _PR_SET_CHILD_SUBREAPER = 36
 _OWNER_VARIABLE = "LEVELFLEET_PROGRAM"
 _POLL_SECONDS = 0.1
 _MAX_BACKOFF_SECONDS = 5.0
+# A program that dies this often in a row, each time this soon, is broken rather than unlucky.
+_MAX_EARLY_DEATHS = 12
+_EARLY_SECONDS = 3.0
 
 _prctl = ctypes.CDLL(None).prctl
 _log = logging.getLogger(__name__)
@@ -50,7 +54,7 @@ class _Process:
         self.program, self._mark = program, secrets.token_hex(8)
         self._vital: list[psutil.Process] = []
         self.started_at = time.monotonic()
-        self.was_ready = False
+        self.ready_at: float | None = None
         with ExitStack() as stack:
             log = stack.enter_context((logs / f"{program.name}.log").open("ab")) if logs else None
             self.popen = subprocess.Popen(
@@ -65,10 +69,15 @@ class _Process:
             )
 
     def is_ready(self) -> bool:
-        if not self.was_ready and self.program.is_ready():
+        if self.ready_at is None and self.program.is_ready():
             self._vital = [p for p in self._family() if _name(p) in self.program.vital_parts]
-            self.was_ready = len(self._vital) >= len(self.program.vital_parts)
-        return self.was_ready
+            if len(self._vital) >= len(self.program.vital_parts):
+                self.ready_at = time.monotonic()
+        return self.ready_at is not None
+
+    @property
+    def is_young(self) -> bool:
+        return self.ready_at is None or time.monotonic() - self.ready_at < _EARLY_SECONDS
 
     def is_alive(self) -> bool:
         return self.popen.poll() is None and all(map(_is_running, self._vital))
@@ -109,13 +118,15 @@ class Supervisor:
         self._programs, self._folder, self._logs = programs, folder, logs
         self._start_timeout, self._parent = start_timeout, parent
         self._running: dict[str, _Process] = {}
+        self._early_deaths: Counter[str] = Counter()
         self._signals = 0
 
     def run(self, on_ready: Callable[[], None] = lambda: None, restart: bool = True) -> None:
         """Returns after SIGINT, SIGTERM or SIGHUP. Without `restart`, any death is an error."""
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+        handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+        for number, handler in handlers.items():
+            if (number, handler) != (signal.SIGHUP, signal.SIG_IGN):  # nohup
                 signal.signal(number, self._on_signal)
         try:
             self._start_missing()
@@ -123,23 +134,34 @@ class Supervisor:
             self._keep_running(restart)
         except Interrupted:
             pass
+        except ClusterError:
+            if not self._signals:
+                raise
         finally:
             for program in reversed(self._programs):
                 if process := self._running.pop(program.name, None):
-                    process.stop(gently=process.was_ready)
+                    process.stop(gently=process.ready_at is not None)
             while descendants := psutil.Process().children(recursive=True):
                 _kill(descendants)
                 self._reap()
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
     def _keep_running(self, restart: bool) -> None:
         backoff = 0.0
         while True:
             self._sleep(_POLL_SECONDS + backoff)
+            for program in self._programs:
+                if self._early_deaths[program.name] >= _MAX_EARLY_DEATHS:
+                    raise ClusterError(f"{program.name} keeps dying{self._last_words(program)}")
             try:
                 for name in [name for name, p in self._running.items() if not p.is_alive()]:
                     if not restart:
                         raise ClusterError(f"{name} died")
                     _log.warning("%s died; restarting it", name)
+                    if process := self._running.get(name):
+                        deaths = self._early_deaths[name] + 1 if process.is_young else 0
+                        self._early_deaths[name] = deaths
                     self._discard(name)
                 self._start_missing()
                 backoff = 0.0
@@ -151,8 +173,11 @@ class Supervisor:
 
     def _start_missing(self) -> None:
         for program in (p for p in self._programs if p.name not in self._running):
+            waiting_since = time.monotonic()
             while not program.can_start():
                 self._sleep(0.5)
+                if time.monotonic() - waiting_since > self._start_timeout:
+                    raise ClusterError(f"{program.name} cannot reach the rest of the cluster")
             process = self._running[program.name] = _Process(program, self._folder, self._logs)
             while not process.is_ready():
                 self._sleep(_POLL_SECONDS)

@@ -7,13 +7,12 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from levelfleet.coordinator.reserve import RESERVE_BYTES
 from levelfleet.files import PARTIAL_SUFFIX, atomic_writer, write_atomically
 from levelfleet.spec import JobSpec
 
 POLICY_NAME = "policy.safetensors"
 _KEPT_CHECKPOINTS = 2
-# Files never take the disk's last megabytes, so that the store can record why a job failed.
-_SPARE_BYTES = 8 * 1024 * 1024
 
 
 def job_files(folder: Path) -> list[str]:
@@ -46,8 +45,9 @@ class TaskFolder:
         return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
 
     def save(self, spec: JobSpec, steps: int, checkpoint: bytes | None, policy: bytes) -> None:
+        # Files never take the space that the store needs to record why a job failed.
         if shutil.disk_usage(self._job_folder).free < (
-            len(checkpoint or b"") + 2 * len(policy) + _SPARE_BYTES
+            len(checkpoint or b"") + 2 * len(policy) + RESERVE_BYTES
         ):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if checkpoint:

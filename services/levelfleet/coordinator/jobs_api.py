@@ -105,6 +105,7 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
         return pb.Cluster(
             version=library_versions()["levelfleet"],
             python_version=platform.python_version(),
+            ray_version=library_versions()["ray"],
             ray_address=self._ray_address,
             nodes=[
                 pb.Node(host=node.host, roles=node.roles, cpus=node.cpus, gpus=node.gpus)

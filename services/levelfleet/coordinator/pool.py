@@ -1,6 +1,7 @@
 """The workers: which exist, where there is room for more, and which have gone silent."""
 
 import asyncio
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -72,6 +73,8 @@ class Pool:
         self._fleet, self._settings, self._on_loss = fleet, settings, on_loss
         self.nodes: list[Node] = []
         self.workers: dict[str, Worker] = {}
+        self._doubtful: set[Node] = set()
+        """Nodes that have not been heard from since one of their workers fell silent."""
         self._numbers = {role: count(1) for role in ROLES}
         # A worker of an earlier coordinator must not pass for one of ours.
         self._suffix = secrets.token_hex(2)
@@ -94,7 +97,7 @@ class Pool:
 
         def load(node: Node) -> float:
             busy = sum(len(w.tasks) for w in self._of_kind(role, gpu) if w.node.id == node.id)
-            return busy / (node.gpus if gpu else node.cpus)
+            return math.inf if node in self._doubtful else busy / (node.gpus if gpu else node.cpus)
 
         # Each choice ranks by: busy node, then shared worker, then cold start.
         choices: list[tuple[tuple[float, int, int], Worker | Node]] = [
@@ -114,16 +117,22 @@ class Pool:
     def set_nodes(self, nodes: list[Node]) -> None:
         known = {node.id for node in self.nodes}
         self.nodes = nodes
+        self._doubtful &= set(nodes)
         for worker in list(self.workers.values()):
             if worker.node not in nodes:
                 self.lose(worker, "went with its node")
         for node in (node for node in nodes if node.id not in known):
             self._warm_up(node)
 
+    def hear(self, worker: Worker) -> None:
+        worker.heard_at = time.monotonic()
+        self._doubtful.discard(worker.node)
+
     def drop_silent(self) -> None:
         for worker in list(self.workers.values()):
             silence = time.monotonic() - worker.heard_at
             if worker.pid and silence > self._settings.worker_timeout:
+                self._doubtful.add(worker.node)
                 self.lose(worker, f"was silent for {silence:.0f} s")
             elif silence > self._settings.start_timeout:
                 self.lose(worker, f"did not start within {silence:.0f} s")

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import cycle
 
 from levelfleet.coordinator.ledger import Attempt, Ledger
 from levelfleet.coordinator.pool import Fleet, Pool, Worker
@@ -33,6 +34,15 @@ class Group:
     stop_by: float | None = None
     notice: str | None = None
     actor_lost_at: float = float("-inf")
+    latecomers: set[Worker] = field(default_factory=set)
+    """Actors that joined after the attempt began."""
+
+    @property
+    def roster(self) -> list[str]:
+        """Until a latecomer has started, another actor stands in for it."""
+        present = [actor for actor in self.actors if actor.pid or actor not in self.latecomers]
+        stand_ins = cycle(present or self.actors)
+        return [(actor if actor in present else next(stand_ins)).name for actor in self.actors]
 
     @property
     def workers(self) -> list[Worker]:
@@ -104,7 +114,7 @@ class Scheduler:
             self.pool.release(group.attempt.task_id, worker)
 
     def register(self, worker: Worker, request: workers_pb2.PollRequest) -> None:
-        worker.heard_at = time.monotonic()
+        self.pool.hear(worker)
         if not worker.pid:
             worker.pid, worker.address = request.pid, request.address
             for task_id in worker.tasks:
@@ -120,12 +130,12 @@ class Scheduler:
             orders.assignments.add(
                 attempt=workers_pb2.AttemptId(task=attempt.task_id, number=attempt.number),
                 job_id=attempt.job_id,
-                spec=attempt.spec.model_dump_json(),
+                spec=attempt.spec.for_level(attempt.level).model_dump_json(),
                 level=attempt.level,
                 weights_url=self._weights_url,
                 weights_key=group.weights_key,
                 learner_address=learner.address,
-                roster=[actor.name for actor in group.actors],
+                roster=group.roster,
                 checkpoint_steps=group.checkpoint_steps,
                 device=attempt.spec.resources.device if learner.has_gpu else "cpu",
                 threads=attempt.spec.resources.threads or learner.node.cpus,
@@ -221,12 +231,19 @@ class Scheduler:
             self.stop(group)
 
     def _top_up(self, group: Group) -> None:
-        while len(group.actors) < self._wanted_actors(group.attempt.spec) and self.pool.room(
-            "actor"
-        ):
-            group.actors.append(self.pool.take(group.attempt.task_id, "actor"))
-            group.learner.notify()
-            self._note(group, "info", f"{group.actors[-1].name} joins, and takes over shards")
+        wanted = self._wanted_actors(group.attempt.spec)
+        while len(group.actors) < wanted and self.pool.room("actor"):
+            self._add_actor(group, len(group.actors))
+        if not group.actors and not group.notice and (missing := self._missing_node()):
+            group.notice, group.attempt.steps_per_second = missing, 0.0
+            self._note(group, "warning", f"{missing}; waiting for one")
+
+    def _add_actor(self, group: Group, position: int) -> None:
+        actor = self.pool.take(group.attempt.task_id, "actor")
+        group.actors.insert(position, actor)
+        group.latecomers.add(actor)
+        group.learner.notify()
+        self._note(group, "info", f"{actor.name} on {actor.node.host} joins, and takes over shards")
 
     def _on_loss(self, worker: Worker, what_happened: str) -> None:
         _log.warning("%s", what_happened)
@@ -236,6 +253,7 @@ class Scheduler:
                 continue
             position = group.actors.index(worker)
             del group.actors[position]
+            group.latecomers.discard(worker)
             group.learner.notify()
             now = time.monotonic()
             is_new_fault = now - group.actor_lost_at > _SAME_FAULT_SECONDS
@@ -246,8 +264,7 @@ class Scheduler:
             self._note(group, "warning", what_happened)
             if self.pool.room("actor"):
                 # In the same place, so that the other actors keep their shards.
-                group.actors.insert(position, self.pool.take(group.attempt.task_id, "actor"))
-                self._note(group, "info", f"{group.actors[position].name} takes over its shards")
+                self._add_actor(group, position)
 
     def _note(self, group: Group, severity: str, message: str) -> None:
         self._ledger.log(group.attempt.job_id, severity, message, group.attempt.level)

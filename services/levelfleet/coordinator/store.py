@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from levelfleet.coordinator.reserve import Reserve
 from levelfleet.errors import ClusterError
 
 # Each script takes the store one version further. Released scripts never change.
@@ -71,6 +72,8 @@ MIGRATIONS = (
 
 class Store:
     def __init__(self, path: Path) -> None:
+        self._reserve = Reserve(path.parent)
+        self._reserve.adjust()
         try:
             self._db = sqlite3.connect(path, isolation_level=None)
             self._db.row_factory = sqlite3.Row
@@ -92,6 +95,7 @@ class Store:
         if self._db.in_transaction:
             yield
             return
+        self._reserve.adjust()
         self._db.execute("BEGIN IMMEDIATE")
         try:
             yield
@@ -101,6 +105,8 @@ class Store:
             raise
 
     def run(self, sql: str, *parameters: Any) -> sqlite3.Cursor:
+        if not (self._db.in_transaction or sql.lstrip().startswith("SELECT")):
+            self._reserve.adjust()
         return self._db.execute(sql, parameters)
 
     def one(self, sql: str, *parameters: Any) -> Any:

@@ -3,8 +3,8 @@
 import io
 import threading
 from collections.abc import Callable
-from contextlib import redirect_stderr
-from functools import lru_cache
+from contextlib import closing, redirect_stderr
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ _construction = threading.Lock()
 def stock_env(spec: ProcgenSpec, level: int, slots: int = 1) -> Any:
     """An unmodified Procgen env whose slots all play one level."""
     with _construction:
-        return _env_class()(
+        env = _env_class()(
             slots,
             spec.game,
             # Exploration is hard mode on a fixed level, which the spec has already filled in.
@@ -36,6 +36,15 @@ def stock_env(spec: ProcgenSpec, level: int, slots: int = 1) -> Any:
             num_threads=0,
             **spec.model_dump(include=_VISUAL_OPTIONS),
         )
+    # cffi looks a function up under a lock. If the garbage collector closed this env in the middle
+    # of another look-up, and had to find `close` first, the thread would wait for itself.
+    _ = env._c_lib.libenv_close
+    return env
+
+
+def opening_state(spec: ProcgenSpec, level: int) -> bytes:
+    with closing(stock_env(spec, level)) as donor:
+        return donor.get_state()[0]
 
 
 @lru_cache(maxsize=1)
@@ -57,7 +66,7 @@ class ProcgenEnv(BatchedEnv):
         self._spec = spec
         self._time_limit = procgen_time_limit(spec.game, spec.mode)
         # About 30 KB a level.
-        self._opening = lru_cache(maxsize=512)(lambda level: stock_env(spec, level).get_state()[0])
+        self._opening = lru_cache(maxsize=512)(partial(opening_state, spec))
         super().__init__(spec, slots, next_level, seed)
 
     def _open(self, rng: np.random.Generator) -> Spaces:

@@ -44,7 +44,8 @@ class Exchange:
         self._unrolls_per_update = options.envs_per_update // self.layout.slots
         self._changed = threading.Condition()
         self._roster: Sequence[str] = ()
-        self._streams: dict[str, Send] = {}
+        # An actor that reconnects has two streams until the old one is seen to be dead.
+        self._streams: dict[str, list[Send]] = {}
         self._shards: list[_ShardRecord] = []
         self._queue: list[Unroll] = []
         self._version = 0
@@ -88,14 +89,15 @@ class Exchange:
 
     def connect(self, actor: str, send: Send) -> None:
         with self._changed:
-            self._streams[actor] = send
+            self._streams.setdefault(actor, []).append(send)
             self._send_grants()
 
     def disconnect(self, actor: str, send: Send) -> None:
         with self._changed:
-            if self._streams.get(actor) is send:
+            self._streams[actor].remove(send)
+            if not self._streams[actor]:
                 del self._streams[actor]
-                self._send_grants()
+            self._send_grants()
 
     def receive(self, send: Send, unroll: Unroll) -> None:
         with self._changed:
@@ -141,7 +143,8 @@ class Exchange:
         self._send_grants()
 
     def _owner(self, shard: int) -> Send | None:
-        return self._streams.get(self._roster[shard % len(self._roster)]) if self._roster else None
+        streams = self._roster and self._streams.get(self._roster[shard % len(self._roster)])
+        return streams[-1] if streams else None
 
     def _send_grants(self) -> None:
         for index, shard in enumerate(self._shards):

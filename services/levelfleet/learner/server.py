@@ -1,9 +1,8 @@
 """The gRPC server at which a learner process takes unrolls for all of its tasks."""
 
 import asyncio
-import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,10 +12,10 @@ from levelfleet.learner.exchange import Exchange, Send
 from levelfleet.transport.codec import decode_unroll
 from levelfleet.transport.rpc import MAX_UNROLL_BYTES, Credentials, open_server
 from levelfleet.transport.v1 import unrolls_pb2, unrolls_pb2_grpc
-from levelfleet.unroll import BadUnroll, Episode
+from levelfleet.unroll import BadUnroll, Episode, unpack_state
 from levelfleet.versions import env_build
 
-_log = logging.getLogger(__name__)
+Warn = Callable[[str], None]
 
 
 class UnrollServer:
@@ -38,9 +37,9 @@ class UnrollServer:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     @contextmanager
-    def serving(self, task_id: int, exchange: Exchange) -> Iterator[None]:
+    def serving(self, task_id: int, exchange: Exchange, warn: Warn) -> Iterator[None]:
         key = (task_id, exchange.task.attempt)
-        self._servicer.exchanges[key] = exchange
+        self._servicer.exchanges[key] = (exchange, warn)
         try:
             yield
         finally:
@@ -49,15 +48,16 @@ class UnrollServer:
 
 class _Servicer(unrolls_pb2_grpc.UnrollsServicer):
     def __init__(self) -> None:
-        self.exchanges: dict[tuple[int, int], Exchange] = {}
+        self.exchanges: dict[tuple[int, int], tuple[Exchange, Warn]] = {}
 
     async def Exchange(self, request_iterator: Any, context: Any) -> None:
         if (first := await context.read()) is grpc.aio.EOF:
             return
         hello = first.hello
-        if (exchange := self.exchanges.get((hello.task, hello.attempt))) is None:
+        if (served := self.exchanges.get((hello.task, hello.attempt))) is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, "this learner serves no such attempt")
             return
+        exchange, warn = served
         if hello.env_build != (ours := env_build(exchange.task.spec.env.family)):
             await context.abort(
                 grpc.StatusCode.INVALID_ARGUMENT,
@@ -81,7 +81,8 @@ class _Servicer(unrolls_pb2_grpc.UnrollsServicer):
             while (message := await context.read()) is not grpc.aio.EOF:
                 await asyncio.to_thread(_deliver, message, hello, exchange, send)
         except BadUnroll as error:
-            _log.warning("refused an unroll from %r: %s", hello.actor[:80], error)
+            message = f"refused an unroll from {hello.actor[:80]!r}: {error}"
+            await asyncio.to_thread(warn, message)
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"unroll refused: {error}")
         finally:
             exchange.disconnect(hello.actor, send)
@@ -100,4 +101,6 @@ def _deliver(
         raise BadUnroll("it belongs to another attempt than its stream")
     unroll = decode_unroll(message.unroll, exchange.layout.max_bytes)
     exchange.layout.check(unroll.arrays)
+    if unroll.state:  # it goes into checkpoints, and to other actors
+        unpack_state(unroll.state, exchange.layout.max_state_bytes)
     exchange.receive(send, unroll)

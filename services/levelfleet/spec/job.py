@@ -10,7 +10,7 @@ from typing import Annotated, Any, Union
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from levelfleet.errors import SpecError
-from levelfleet.levels.sets import ALL_LEVELS
+from levelfleet.levels.sets import ALL_LEVELS, LevelSet
 from levelfleet.spec.agents import AgentSpec, resolve_agent
 from levelfleet.spec.envs import EnvSpec, ProcgenSpec, resolve_env
 from levelfleet.spec.networks import NetworkSpec, resolve_network
@@ -116,6 +116,13 @@ class JobSpec(Section):
         """`steps`, rounded up to a whole update."""
         update = self.algorithm.steps_per_update
         return -(-self.steps // update) * update
+
+    def for_level(self, level: int | None) -> "JobSpec":
+        """What a level's task needs of the spec, without the list of all the other levels."""
+        if level is None:
+            return self
+        env = self.env.model_copy(update={"levels": LevelSet.parse([level])})
+        return self.model_copy(update={"env": env})
 
     def passes_milestone(self, before: int, after: int) -> bool:
         return any(before < milestone <= after for milestone in self.milestones)

@@ -1,6 +1,7 @@
 """What a worker does with an assignment, as an actor and as a learner."""
 
 from contextlib import closing
+from functools import partial
 
 from levelfleet.actor.actor import Actor
 from levelfleet.actor.stream import ActorStream
@@ -56,7 +57,9 @@ class LearnerWorker(Worker):
         with closing(WeightPublisher(slot, duty.link.log)) as publisher:
             exchange = Exchange(task, publisher.publish, while_waiting)
             duty.on_change(lambda: exchange.set_roster(duty.orders.roster))
-            with self._server.serving(orders.attempt.task, exchange):
+            with self._server.serving(
+                orders.attempt.task, exchange, partial(duty.link.log, "warning")
+            ):
                 return Learner(
                     task,
                     exchange,

@@ -488,10 +488,12 @@ class Cluster(_message.Message):
     PYTHON_VERSION_FIELD_NUMBER: _builtins.int
     RAY_ADDRESS_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
+    RAY_VERSION_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     python_version: _builtins.str
     ray_address: _builtins.str
     """Where another machine's Ray node joins."""
+    ray_version: _builtins.str
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Node]: ...
     def __init__(
@@ -501,10 +503,11 @@ class Cluster(_message.Message):
         python_version: _builtins.str = ...,
         ray_address: _builtins.str = ...,
         nodes: _abc.Iterable[Global___Node] | None = ...,
+        ray_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes", "python_version", b"python_version", "ray_address", b"ray_address", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes", "python_version", b"python_version", "ray_address", b"ray_address", "ray_version", b"ray_version", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,85 @@
+# The coordinator with its home folder, and Redis.
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: levelfleet}
+data:
+  LEVELFLEET_TOKEN_FILE: /secrets/token
+  LEVELFLEET_ADDRESS: levelfleet-coordinator:7460
+  LEVELFLEET_RAY_ADDRESS: levelfleet-head-svc:6380
+  LEVELFLEET_REDIS_ADDRESS: levelfleet-redis:6379
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: levelfleet-home}
+spec:
+  accessModes: [ReadWriteOnce]
+  resources: {requests: {storage: 50Gi}}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: levelfleet-coordinator}
+spec:
+  replicas: 1
+  strategy: {type: Recreate} # a home has one owner
+  selector: {matchLabels: {app: levelfleet-coordinator}}
+  template:
+    metadata: {labels: {app: levelfleet-coordinator}}
+    spec:
+      securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
+      volumes:
+        - {name: token, secret: {secretName: levelfleet, defaultMode: 0440}}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 512Mi}}
+        - {name: home, persistentVolumeClaim: {claimName: levelfleet-home}}
+      containers:
+        - name: coordinator
+          image: levelfleet:0.1.0
+          command: [levelfleet, service, coordinator, --home, /data]
+          envFrom: [{configMapRef: {name: levelfleet}}]
+          volumeMounts:
+            - {name: token, mountPath: /secrets, readOnly: true}
+            - {name: shm, mountPath: /dev/shm}
+            - {name: home, mountPath: /data}
+          resources:
+            requests: {cpu: "1", memory: 1Gi}
+          readinessProbe:
+            exec: {command: [levelfleet, service, check, coordinator]}
+            timeoutSeconds: 10
+---
+apiVersion: v1
+kind: Service
+metadata: {name: levelfleet-coordinator}
+spec:
+  selector: {app: levelfleet-coordinator}
+  ports: [{port: 7460}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: levelfleet-redis}
+spec:
+  replicas: 1
+  selector: {matchLabels: {app: levelfleet-redis}}
+  template:
+    metadata: {labels: {app: levelfleet-redis}}
+    spec:
+      securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
+      volumes:
+        - {name: token, secret: {secretName: levelfleet, defaultMode: 0440}}
+      containers:
+        - name: redis
+          image: levelfleet:0.1.0
+          command: [levelfleet, service, redis]
+          envFrom: [{configMapRef: {name: levelfleet}}]
+          volumeMounts:
+            - {name: token, mountPath: /secrets, readOnly: true}
+          resources:
+            requests: {cpu: 500m, memory: 512Mi}
+          readinessProbe:
+            exec: {command: [levelfleet, service, check, redis]}
+            timeoutSeconds: 10
+---
+apiVersion: v1
+kind: Service
+metadata: {name: levelfleet-redis}
+spec:
+  selector: {app: levelfleet-redis}
+  ports: [{port: 6379}]

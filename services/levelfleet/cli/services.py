@@ -1,0 +1,65 @@
+"""`levelfleet service`: the commands that containers run."""
+
+import logging
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from levelfleet.cli.options import HomeDir
+
+service = Typer(
+    help="Run one part of a cluster, as a container does.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+@service.callback()
+def _log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s")
+
+
+@service.command()
+def secrets() -> None:
+    """Write a token to $LEVELFLEET_TOKEN_FILE, unless it holds one."""
+    from levelfleet.cluster.containers import make_secrets
+
+    make_secrets()
+
+
+@service.command()
+def redis() -> None:
+    """Run Redis, on the port of $LEVELFLEET_REDIS_ADDRESS."""
+    from levelfleet.cluster.containers import run_redis
+
+    run_redis()
+
+
+@service.command()
+def head(dashboard: Annotated[str, Option(metavar="HOST:PORT")] = "127.0.0.1:8265") -> None:
+    """Run Ray's head, on the port of $LEVELFLEET_RAY_ADDRESS, with its dashboard."""
+    from levelfleet.cluster.containers import run_head
+
+    run_head(dashboard)
+
+
+@service.command()
+def coordinator(home: HomeDir = None) -> None:
+    """Run the coordinator, which others reach at $LEVELFLEET_ADDRESS."""
+    from levelfleet.cluster.containers import run_coordinator
+    from levelfleet.cluster.home import Home
+
+    run_coordinator(Home(home))
+
+
+@service.command()
+def check(
+    part: Annotated[str, Argument(help="redis, head, coordinator, learner or actor")],
+) -> None:
+    """Exit with 0 if this container's part is healthy."""
+    from levelfleet.cluster.containers import check_health
+    from levelfleet.spec.values import blame, choose
+
+    with blame("PART"):
+        part = choose(part, ("redis", "head", "coordinator", "learner", "actor"), "part")
+    check_health(part)

@@ -1,0 +1,111 @@
+"""One part of a cluster for each container. A part that dies ends its container, whose restart
+policy brings it back.
+
+Variables say where the parts are, so that all containers can share one environment.
+"""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from levelfleet.cluster import programs
+from levelfleet.cluster.addresses import LOOPBACK, accepts, own_address, port_of, with_port
+from levelfleet.cluster.home import ClusterInfo, Home, ensure_token
+from levelfleet.cluster.join import describe_cluster
+from levelfleet.cluster.launch import check_redis
+from levelfleet.cluster.programs import Site
+from levelfleet.cluster.supervisor import Program, Supervisor
+from levelfleet.errors import BadInput, ClusterError
+from levelfleet.settings import Settings
+from levelfleet.transport.rpc import Credentials, check_server_credentials, host_of
+
+
+def make_secrets() -> None:
+    """Every other secret is derived from the token."""
+    path = Path(_variable("TOKEN_FILE"))
+    try:
+        ensure_token(path)
+    except OSError as error:
+        raise ClusterError(f"cannot write {path}: {error.strerror}") from None
+
+
+def run_redis() -> None:
+    if not (executable := programs.find_redis()):
+        raise ClusterError("redis-server is not installed")
+    port = port_of(_variable("REDIS_ADDRESS"))
+    _run(lambda place: [programs.redis_server(place, executable, port)])
+
+
+def run_head(dashboard: str) -> None:
+    port = port_of(_variable("RAY_ADDRESS"))
+    _run(lambda place: [programs.ray_head(place, port, dashboard)])
+
+
+def run_coordinator(home: Home) -> None:
+    address, head = with_port(_variable("ADDRESS")), _variable("RAY_ADDRESS")
+
+    def plan(place: Site) -> list[Program]:
+        own_redis = os.environ.get("LEVELFLEET_REDIS_URL")
+        coordinator = programs.coordinator(
+            place,
+            home.path,
+            port=port_of(address),
+            name=host_of(address),
+            ray_address=head,
+            weights_url=check_redis(own_redis) if own_redis else _redis_url(place.token),
+        )
+        # Ray lets a process start workers only from one of its nodes.
+        return [programs.ray_node(place, head), coordinator]
+
+    with home.owned():
+        _run(plan, lambda: home.announce(ClusterInfo(address, dashboard="")))
+
+
+def check_health(part: str) -> None:
+    """Raises unless this container's part does its job."""
+    credentials, host = Credentials.from_environment(), _host()
+    if part == "redis":
+        own = f"{host}:{port_of(_variable('REDIS_ADDRESS'))}"
+        check_redis(programs.redis_url(own, credentials.token))
+    elif part == "head":
+        if not accepts(f"{host}:{port_of(_variable('RAY_ADDRESS'))}"):
+            raise ClusterError("Ray's head does not answer")
+    elif part == "coordinator":
+        # Not through its name, which may lead here only once this check has passed.
+        address = with_port(_variable("ADDRESS"))
+        describe_cluster(f"{host}:{port_of(address)}", credentials, host_of(address))
+    else:
+        nodes = describe_cluster(with_port(_variable("ADDRESS")), credentials).nodes
+        if not any(node.host == host and part in node.roles for node in nodes):
+            raise ClusterError(f"the coordinator knows of no {part} node at {host}")
+
+
+def _run(
+    plan: Callable[[Site], list[Program]], on_ready: Callable[[], None] = lambda: None
+) -> None:
+    credentials = Credentials.from_environment()
+    check_server_credentials(credentials)
+    with programs.scratch_folder() as scratch:
+        chosen = plan(Site(_host(), credentials.token, scratch))
+        timeout = Settings.from_environment().start_timeout
+        Supervisor(chosen, scratch, None, timeout).run(on_ready, restart=False)
+
+
+def _host() -> str:
+    if named := os.environ.get("LEVELFLEET_NODE_ADDRESS"):
+        return own_address(named)
+    with suppress(BadInput):
+        return own_address(socket.gethostname())
+    return LOOPBACK
+
+
+def _redis_url(token: str) -> str:
+    return programs.redis_url(_variable("REDIS_ADDRESS"), token)
+
+
+def _variable(name: str) -> str:
+    if not (value := os.environ.get(f"LEVELFLEET_{name}")):
+        raise BadInput(f"this service needs the variable LEVELFLEET_{name}")
+    return value

@@ -1,0 +1,105 @@
+"""Adds this machine to a running cluster, and keeps it there."""
+
+import logging
+import platform
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import grpc
+
+from levelfleet.cluster import programs
+from levelfleet.cluster.addresses import address_facing, own_address, with_port
+from levelfleet.cluster.supervisor import Supervisor
+from levelfleet.coordinator.pool import ROLES
+from levelfleet.errors import BadInput, ClusterError
+from levelfleet.settings import Settings
+from levelfleet.transport.rpc import Credentials, check_server_credentials, open_channel
+from levelfleet.transport.v1 import jobs_pb2, jobs_pb2_grpc
+from levelfleet.versions import library_versions
+
+_CALL_SECONDS = 5.0
+_RETRY_SECONDS = 1.0
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class NodeOptions:
+    roles: tuple[str, ...] = ROLES
+    host: str | None = None
+    """The address by which the cluster reaches this machine."""
+    cpus: int | None = None
+    gpus: int | None = None
+
+
+def describe_cluster(
+    address: str, credentials: Credentials, server_name: str | None = None
+) -> jobs_pb2.Cluster:
+    with open_channel(address, credentials, server_name=server_name) as channel:
+        try:
+            return jobs_pb2_grpc.JobsStub(channel).DescribeCluster(
+                jobs_pb2.DescribeClusterRequest(),
+                metadata=credentials.metadata,
+                timeout=_CALL_SECONDS,
+            )
+        except grpc.RpcError as error:
+            reason = error.details()
+            raise ClusterError(f"cannot use the coordinator at {address}: {reason}") from None
+
+
+def join_cluster(
+    address: str,
+    options: NodeOptions,
+    *,
+    wait: bool = False,
+    on_joined: Callable[[], None] = lambda: None,
+) -> None:
+    """Returns after a signal. Once it has joined, or with `wait`, it outlasts any outage."""
+    address, credentials = with_port(address), Credentials.from_environment()
+    check_server_credentials(credentials)
+    host = own_address(options.host) if options.host else None
+    settings, last_complaint = Settings.from_environment(), ""
+
+    def joined() -> None:
+        nonlocal wait, last_complaint
+        wait, last_complaint = True, ""
+        on_joined()
+
+    while True:
+        try:
+            # Asked anew each time, since a restart may move Ray's head.
+            cluster = describe_cluster(address, credentials)
+            _check_versions(cluster)
+            with programs.scratch_folder() as scratch:
+                place = programs.Site(
+                    host or address_facing(address),
+                    credentials.token,
+                    scratch,
+                    options.roles,
+                    options.cpus,
+                    options.gpus,
+                )
+                node = programs.ray_node(place, cluster.ray_address)
+                Supervisor([node], scratch, None, settings.start_timeout).run(joined, restart=False)
+            return
+        except (ClusterError, OSError) as error:
+            if not wait:
+                raise ClusterError(str(error)) from None
+            if (complaint := str(error)) != last_complaint:
+                _log.warning("%s; trying again", complaint)
+            last_complaint = complaint
+        time.sleep(_RETRY_SECONDS)
+
+
+def _check_versions(cluster: jobs_pb2.Cluster) -> None:
+    versions = library_versions()
+    for name, theirs, ours in (
+        ("Levelfleet", cluster.version, versions["levelfleet"]),
+        ("Python", cluster.python_version, platform.python_version()),
+        ("Ray", cluster.ray_version, versions["ray"]),
+    ):
+        if theirs != ours:
+            raise BadInput(
+                f"the cluster runs {name} {theirs} and this machine {ours}; they must be equal"
+            )
