@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: demo test lint stubs
+.PHONY: demo test test-deploy lint stubs
 
 demo: .venv/installed
 	@scripts/install-system.sh
@@ -9,6 +9,10 @@ demo: .venv/installed
 test: lint
 	@scripts/install-system.sh git strace
 	$(BIN)/pytest
+
+test-deploy: .venv/installed-dev
+	@scripts/install-system.sh bubblewrap iproute2 socat
+	scripts/test-deploy.sh
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

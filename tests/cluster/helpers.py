@@ -19,6 +19,13 @@ TINY = {
     "network": {"name": "nature", "hidden": 32},
     "steps": 3 * UPDATE,
 }
+# Long enough to be disturbed, with state in the optimiser, a schedule and the reward statistics.
+STEADY = TINY | {
+    "algorithm": TINY["algorithm"] | {"learning_rate": {"start": 1e-3, "end": 0}, "epochs": 1},
+    "network": {"name": "mlp", "hidden": 4},
+    "steps": 80 * UPDATE,
+    "checkpoint_every": 0.15,
+}
 ENDLESS = TINY | {"steps": "100M"}
 
 
@@ -46,12 +53,23 @@ def log_of(job):
 
 
 def metrics(status):
-    lines = Path(status.folder, "metrics.jsonl").read_text().splitlines()
+    return metrics_in(status.folder)
+
+
+def metrics_in(folder):
+    lines = Path(folder, "metrics.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines]
 
 
 def weights(policy_path):
     return {name: array.tobytes() for name, array in load_file(policy_path).items()}
+
+
+def outcome_in(folder):
+    """What a fault must not change: the weights, and each update's steps, episodes and losses."""
+    keys = ("steps", "episodes", "mean_return", "learning_rate", "value_loss")
+    rows = [[row.get(key) for key in keys] for row in metrics_in(folder)]
+    return weights(Path(folder, "policy.safetensors")), rows
 
 
 def command(*arguments, **options):
@@ -68,6 +86,25 @@ def write_spec(folder, spec):
 def cluster_processes(home):
     supervisor = psutil.Process(Home(home).cluster().pid)
     return [supervisor, *supervisor.children(recursive=True)]
+
+
+def process_named(home, word):
+    """The one process of a cluster with this in its command."""
+    found = []
+    for process in cluster_processes(home):
+        with suppress(psutil.Error):
+            if word in " ".join(process.cmdline()[:3]):
+                found.append(process)
+    (process,) = found
+    return process
+
+
+def start_up(home, *options):
+    """`levelfleet up`, once it is ready."""
+    process = subprocess.Popen([*LEVELFLEET, "up", "--home", home, *options])
+    until(lambda: Home(home).cluster() or process.poll() is not None, 180, "the cluster's start")
+    assert process.poll() is None
+    return process
 
 
 def survivors(processes):

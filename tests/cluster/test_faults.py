@@ -82,7 +82,7 @@ def test_a_learner_killed_during_a_checkpoint_resumes_from_the_one_before(client
 
 
 def test_weights_are_published_again_to_an_empty_redis(client):
-    algorithm = TINY["algorithm"] | {"name": "appo", "batch_envs": 4}
+    algorithm = STEADY["algorithm"] | {"name": "appo", "batch_envs": 4}
     job, _ = under_way(client, STEADY | {"algorithm": algorithm})
     process_named(client.home, "redis-server").kill()
     result = job.wait()
@@ -117,7 +117,7 @@ def test_jobs_go_on_after_everything_is_killed(tmp_path, undisturbed):
     up = start_up(tmp_path, "--cpus=2", "--gpus=0")
     try:
         with Client(home=tmp_path) as client:
-            spec = {"kind": "experts", "env": env, "algorithm": "ppo", "steps": 3000}
+            spec = {"kind": "experts", "env": env, "algorithm": "ppo", "steps": 6000}
             experts = client.submit(spec)
             once(experts, lambda status: status.steps > 0)
             job, _ = under_way(client)

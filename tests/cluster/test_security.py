@@ -11,7 +11,7 @@ import psutil
 import pytest
 import zstandard
 
-from levelfleet import Client, load_spec
+from levelfleet import Client, load_spec, run_serial
 from levelfleet.actor.actor import Actor
 from levelfleet.cluster.addresses import LOOPBACK, accepts, free_ports
 from levelfleet.cluster.home import Home
@@ -24,8 +24,8 @@ from levelfleet.unroll import ShardPosition
 from levelfleet.versions import env_build
 from tests.cluster.helpers import (
     ENDLESS,
-    STEADY,
     TINY,
+    UPDATE,
     cluster_processes,
     command,
     log_of,
@@ -76,11 +76,11 @@ def spoilt_unrolls(unroll):
     }
 
 
-def test_bad_unrolls_and_strangers_are_refused_without_harm(client, undisturbed):
-    actor = Actor(Task(load_spec(STEADY)), lambda: None)
+def test_bad_unrolls_and_strangers_are_refused_without_harm(client, tmp_path):
+    actor = Actor(Task(load_spec(ENDLESS)), lambda: None)
     actor.open(0, ShardPosition())
     honest = actor.roll_out(0)
-    credentials, job = Credentials(Home(client.home).token()), client.submit(STEADY)
+    credentials, job = Credentials(Home(client.home).token()), client.submit(ENDLESS)
     name, orders = orders_of(client, job, credentials)
     task, attempt, learner = orders.attempt.task, orders.attempt.number, orders.learner_address
     hello = unrolls_pb2.Hello(
@@ -92,7 +92,11 @@ def test_bad_unrolls_and_strangers_are_refused_without_harm(client, undisturbed)
     for words, unroll in spoilt_unrolls(encode_unroll(honest, task, attempt)).items():
         code, text = refusal(learner, credentials, opening, unrolls_pb2.ActorMessage(unroll=unroll))
         assert code == grpc.StatusCode.INVALID_ARGUMENT and words in text
-    assert outcome_in(job.wait().folder) == undisturbed
+    steps = job.status().steps
+    once(job, lambda status: status.steps > steps + 2 * UPDATE)
+    result = job.cancel()
+    plain = run_serial(TINY | {"steps": result.steps, "resources": {"device": "cpu"}}, tmp_path)
+    assert outcome_in(result.folder) == outcome_in(plain.folder)
     assert log_of(job).count("refused an unroll") == 6 and "attempt 2" not in log_of(job)
 
 

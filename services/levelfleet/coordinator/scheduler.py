@@ -160,7 +160,7 @@ class Scheduler:
         elif not all(worker.pid for worker in workers):
             waiting = "waiting for workers to start"
         return Activity(
-            attempts=[group.attempt for group in groups],
+            attempts=[group.attempt for group in groups if group.actors],
             workers=[
                 jobs_pb2.Worker(role=w.role, host=w.node.host, pid=w.pid, name=w.name)
                 for w in workers
@@ -235,7 +235,7 @@ class Scheduler:
         while len(group.actors) < wanted and self.pool.room("actor"):
             self._add_actor(group, len(group.actors))
         if not group.actors and not group.notice and (missing := self._missing_node()):
-            group.notice, group.attempt.steps_per_second = missing, 0.0
+            group.notice = missing
             self._note(group, "warning", f"{missing}; waiting for one")
 
     def _add_actor(self, group: Group, position: int) -> None:

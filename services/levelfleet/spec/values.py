@@ -23,7 +23,7 @@ from levelfleet.levels.sets import LevelSet
 
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?([kmbg]?)", re.ASCII)
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
-# What other libraries call our fields.
+# What other libraries call our fields and values.
 _FOREIGN_NAMES = {
     "agent": "algorithm",
     "algo": "algorithm",
@@ -33,6 +33,7 @@ _FOREIGN_NAMES = {
     "ent_coef": "entropy",
     "env_name": "id",
     "game": "id",
+    "gpu": "cuda",
     "lambda": "gae_lambda",
     "lr": "learning_rate",
     "n_steps": "rollout",
@@ -44,6 +45,8 @@ _FOREIGN_NAMES = {
 
 
 def suggest(word: str, known: Collection[str]) -> str:
+    if (meant := _FOREIGN_NAMES.get(word)) in known:
+        return f"did you mean {meant!r}?"
     if close := get_close_matches(word[:100], known, n=1):
         return f"did you mean {close[0]!r}?"
     names = list(known)
@@ -133,9 +136,7 @@ class Section(BaseModel):
     def refuse_unknown_keys(cls, data: Any) -> None:
         for key in data if isinstance(data, Mapping) else ():
             if key not in cls.model_fields:
-                meant = _FOREIGN_NAMES.get(key, key)
-                meant = meant if meant in cls.model_fields else key
-                raise FieldProblem(key[:60], f"unknown key; {suggest(meant, cls.model_fields)}")
+                raise FieldProblem(key[:60], f"unknown key; {suggest(key, cls.model_fields)}")
 
 
 SectionT = TypeVar("SectionT", bound=Section)

@@ -57,9 +57,8 @@ class LearnerWorker(Worker):
         with closing(WeightPublisher(slot, duty.link.log)) as publisher:
             exchange = Exchange(task, publisher.publish, while_waiting)
             duty.on_change(lambda: exchange.set_roster(duty.orders.roster))
-            with self._server.serving(
-                orders.attempt.task, exchange, partial(duty.link.log, "warning")
-            ):
+            warn = partial(duty.link.log, "warning")
+            with self._server.serving(orders.attempt.task, exchange, warn):
                 return Learner(
                     task,
                     exchange,

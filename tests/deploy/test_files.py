@@ -1,0 +1,87 @@
+"""What can be checked of the deployment files without an engine or a Kubernetes cluster."""
+
+import os
+from pathlib import Path
+
+import jsonschema
+import kubernetes_validate
+import pytest
+import typer
+import yaml
+
+from levelfleet.cli import app
+from tests.cluster.helpers import ROOT
+from tests.deploy.compose import compose_config
+
+KUBERNETES = "1.33"
+MANIFESTS = [
+    document
+    for path in sorted(ROOT.glob("deploy/kubernetes/*.yaml"))
+    for document in yaml.safe_load_all(path.read_text())
+]
+(RAY_CLUSTER,) = (manifest for manifest in MANIFESTS if manifest["kind"] == "RayCluster")
+RAY_GROUPS = [RAY_CLUSTER["spec"]["headGroupSpec"], *RAY_CLUSTER["spec"]["workerGroupSpecs"]]
+POD_TEMPLATES = [group["template"] for group in RAY_GROUPS] + [
+    manifest["spec"]["template"] for manifest in MANIFESTS if manifest["kind"] == "Deployment"
+]
+
+
+def test_only_the_api_and_the_dashboard_are_published_and_only_the_coordinator_has_a_disk():
+    services = compose_config()["services"]
+    published = {
+        (name, port["host_ip"], port["published"])
+        for name, service in services.items()
+        for port in service.get("ports", ())
+    }
+    assert published == {("coordinator", "127.0.0.1", "7460"), ("ray-head", "127.0.0.1", "8265")}
+    writable = {
+        (name, mount["source"])
+        for name, service in services.items()
+        for mount in service["volumes"]
+        if not mount.get("read_only")
+    }
+    assert writable == {("secrets", "secrets"), ("coordinator", "home")}
+    assert not any("reservations" in str(service) for service in services.values())
+
+
+def test_the_gpu_override_changes_the_learner_alone():
+    plain, gpu = compose_config()["services"], compose_config("deploy/compose.gpu.yml")["services"]
+    assert [name for name in plain if plain[name] != gpu[name]] == ["learner"]
+    (device,) = gpu["learner"]["deploy"]["resources"]["reservations"]["devices"]
+    assert device["capabilities"] == ["gpu"]
+    assert gpu["learner"]["build"]["args"] == {"TORCH_INDEX": ""}
+
+
+def test_kubernetes_objects_and_pod_templates_fit_the_kubernetes_schema():
+    pods = [{"apiVersion": "v1", "kind": "PodTemplate", "template": t} for t in POD_TEMPLATES]
+    for document in [manifest for manifest in MANIFESTS if manifest is not RAY_CLUSTER] + pods:
+        kubernetes_validate.validate(document, KUBERNETES, strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(pods[0] | {"templates": {}}, KUBERNETES, strict=True)
+
+
+def test_the_ray_cluster_fits_kuberays_schema():
+    """$KUBERAY_CRD names KubeRay's own definition. Ours has the fields that the manifest uses."""
+    if path := os.environ.get("KUBERAY_CRD"):
+        versions = yaml.safe_load(Path(path).read_text())["spec"]["versions"]
+        schema = next(v for v in versions if v["name"] == "v1")["schema"]["openAPIV3Schema"]
+    else:
+        schema = yaml.safe_load(Path(__file__).with_name("ray_cluster_schema.yaml").read_text())
+    jsonschema.validate(RAY_CLUSTER, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(RAY_CLUSTER | {"spec": {"workerGroupSpecs": []}}, schema)
+
+
+@pytest.mark.parametrize(
+    "template", POD_TEMPLATES, ids=lambda t: t["spec"]["containers"][0]["name"]
+)
+def test_pods_run_commands_that_exist(template):
+    (container,) = template["spec"]["containers"]
+    for program, *arguments in (
+        container["command"],
+        container["readinessProbe"]["exec"]["command"],
+    ):
+        command = typer.main.get_command(app)
+        while hasattr(command, "commands"):
+            command = command.commands[arguments.pop(0)]
+        assert not command.make_context(program, arguments).args

@@ -1,0 +1,99 @@
+"""Clusters that are open to other hosts, and `levelfleet join`."""
+
+import datetime
+import ipaddress
+from contextlib import ExitStack
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from levelfleet import Client, ClusterError
+from tests.cluster.helpers import ENDLESS, once, until
+from tests.deploy.compose import Compose, compose_config
+from tests.deploy.hosts import BRIDGE_ADDRESS, Container
+
+TOKEN = "a-token-that-both-machines-know"
+
+
+def make_certificate(folder, address):
+    key = ec.generate_private_key(ec.SECP256R1())
+    name, now = x509.Name.from_rfc4514_string("CN=levelfleet"), datetime.datetime.now()
+    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(address))])
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+        .not_valid_before(now - datetime.timedelta(days=2))
+        .not_valid_after(now + datetime.timedelta(days=2))
+        .add_extension(names, critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    folder.mkdir()
+    (folder / "cert.pem").write_bytes(certificate.public_bytes(pem))
+    (folder / "key.pem").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
+    )
+    return folder / "cert.pem"
+
+
+def actor_hosts(status):
+    return {worker.host for worker in status.workers if worker.role == "actor"}
+
+
+def test_a_machine_joins_a_running_job_over_tls(network, tmp_path, monkeypatch):
+    first, second = network.add_host(), network.add_host()
+    certificate = make_certificate(tmp_path / "tls", first.address)
+    tls = {"LEVELFLEET_TLS_CERT": "/tls/cert.pem", "LEVELFLEET_TLS_KEY": "/tls/key.pem"}
+
+    with ExitStack() as stack:
+
+        def start(host, *arguments, token=TOKEN):
+            container = Container(
+                network,
+                host,
+                ["levelfleet", *arguments, "--cpus", "1"],
+                log=tmp_path / f"{host.name}.log",
+                environment=tls | {"LEVELFLEET_TOKEN": token},
+                volumes=[(certificate.parent, "/tls", True)],
+            )
+            stack.callback(container.stop)
+            return container
+
+        up = start(first, "up", "--listen", first.address)
+        until(lambda: "dashboard" in up.log.read_text(), 180, f"the start of {up.log}")
+        with pytest.raises(ClusterError, match="cannot reach a coordinator"):
+            Client(first.address, TOKEN).jobs()  # in plain text
+        stranger = start(second, "join", first.address, token="x" * 32)
+        assert stranger.wait() == 1 and "token is missing or wrong" in stranger.log.read_text()
+
+        monkeypatch.setenv("LEVELFLEET_TLS_CA", str(certificate))
+        job = Client(first.address, TOKEN).submit(ENDLESS)
+        once(job, lambda status: status.steps > 0)
+        joined = start(second, "join", first.address, "--role", "actor")
+        steps = once(job, lambda status: len(actor_hosts(status)) == 2).steps
+        status = once(job, lambda status: status.steps > steps + 2000)
+        assert actor_hosts(status) == {first.address, second.address}
+        assert joined.stop() == 0
+        once(job, lambda status: actor_hosts(status) == {first.address})
+
+
+def test_the_multi_host_override_lets_a_machine_join(network, tmp_path):
+    config = compose_config("deploy/compose.multi-host.yml", LEVELFLEET_HOST=BRIDGE_ADDRESS)
+    config["services"]["actor"]["deploy"]["replicas"] = 0
+    compose, host = Compose(config, network, tmp_path), network.add_host()
+    with ExitStack() as stack:
+        stack.callback(compose.down)
+        compose.up()
+        token = compose.exec("coordinator", "levelfleet", "token")
+        joined = Container(
+            network,
+            host,
+            ["levelfleet", "join", BRIDGE_ADDRESS, "--role", "actor", "--cpus", "1"],
+            log=tmp_path / "joined.log",
+            environment={"LEVELFLEET_TOKEN": token},
+        )
+        stack.callback(joined.stop)
+        job = Client(BRIDGE_ADDRESS, token).submit(ENDLESS)
+        assert actor_hosts(once(job, lambda status: status.steps > 0)) == {host.address}
+        job.cancel()
