@@ -4,7 +4,7 @@ BIN := .venv/bin
 
 demo: .venv/installed
 	@scripts/install-system.sh
-	$(BIN)/levelfleet run examples/maze-experts.yaml
+	$(BIN)/python examples/demo.py
 
 test: lint
 	@scripts/install-system.sh git strace

@@ -1,4 +1,4 @@
-"""Real learning through the cluster, with default presets. A run stops once it meets its target.
+"""Real learning through the cluster, with default presets unless named. A run stops once it meets its target.
 
 The return is the mean raw return of the last 100 whole episodes.
 """
@@ -16,6 +16,7 @@ RUNS: dict[str, tuple[dict[str, Any], float]] = {
     "starpilot, ppo": (STARPILOT, 5.0),
     "starpilot, appo": (STARPILOT | {"algorithm": "appo"}, 5.0),
     "breakout, ppo": ({"env": "atari/breakout", "steps": "1M"}, 3 * 1.7),
+    "starpilot, ppo, gamma 0.99": (STARPILOT | {"algorithm": {"gamma": 0.99}}, 5.0),
 }
 # A run goes on this far past its target, so that one lucky window does not end it.
 MARGIN = 1.1
@@ -40,7 +41,7 @@ def train(spec: dict[str, Any], target: float) -> dict[str, Any]:
 
 
 def plot(results: dict[str, Any]) -> None:
-    figure, panels = plt.subplots(1, len(results), figsize=(10, 2.8), squeeze=False)
+    figure, panels = plt.subplots(1, len(results), figsize=(12, 2.8), squeeze=False)
     for panel, (name, result) in zip(panels[0], results.items(), strict=True):
         points = [tuple(map(float, point.split(":"))) for point in result["curve"].split()]
         panel.plot([steps / 1000 for steps, _ in points], [score for _, score in points])
@@ -62,7 +63,7 @@ def main() -> None:
             f"{result['final_return']:.2f} at step {result['steps']}",
             flush=True,
         )
-    plot(cells.done)
+    plot({name: cells.done[name] for name in RUNS})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# One policy for each of four maze levels. A level stops once its greedy policy completes it.
+# One policy for each of four maze levels, found by search and distilled into a small network.
 name: maze-experts
 kind: experts
 env:

@@ -1,6 +1,8 @@
 """What a task tells the coordinator."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 
 @dataclass(frozen=True)
@@ -11,13 +13,48 @@ class Progress:
     steps_per_second: float
     rows: list[dict[str, float]]
     """A row of metrics for each update since the last report."""
+    cpu_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class Ending:
-    """How an attempt ended: finished, stopped, failed (worth another try) or hopeless."""
-
     outcome: str
+    """finished; paused at the end of its slice; advanced to `stage`; stopped when told to;
+    failed, which is worth another try; or hopeless."""
     error: str = ""
     solved: bool = False
     greedy_return: float | None = None
+    stage: str = ""
+    reason: str = ""
+    """Why it finished short of its aim: the cap's field, a colon, and a sentence."""
+    best_return: float | None = None
+    robustness: float | None = None
+    cpu_seconds: float | None = None
+
+
+class TaskFiles(NamedTuple):
+    """Empty ones are left as they are."""
+
+    checkpoint: bytes = b""
+    policy: bytes = b""
+    solution: bytes = b""
+
+
+class Records(Protocol):
+    """A task's folder and log, as its worker sees them."""
+
+    def checkpoint_steps(self) -> Sequence[int]:
+        """The steps of the stored checkpoints, newest first."""
+
+    def read_checkpoint(self, steps: int) -> bytes: ...
+
+    def initial_policy(self) -> bytes | None: ...
+
+    def begin(self, steps: int, versions: dict[str, str]) -> None:
+        """Training goes on from `steps`; whatever was recorded beyond that is void."""
+
+    def save(self, steps: int, files: TaskFiles) -> None: ...
+
+    def report(self, progress: Progress) -> None: ...
+
+    def log(self, severity: str, message: str) -> None: ...

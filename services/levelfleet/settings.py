@@ -25,6 +25,8 @@ class Settings:
     """Seconds that clients and workers keep trying to reach a coordinator that went away."""
     retry_delay: float = 1.0
     """Seconds before a failed task runs again, times the number of its failures."""
+    first_slice: float = 4.0
+    """CPU seconds of a level's first turn at searching. Each later one is twice as long."""
     max_failures: float = 5
     """Failures in a row, with no new step between them, that end a task."""
 

@@ -6,10 +6,14 @@ import numpy as np
 
 from levelfleet.envs import spaces_of
 from levelfleet.levels.sets import LevelSet
+from levelfleet.networks.actor_critic import ActorCritic
+from levelfleet.networks.policy import dump_policy
+from levelfleet.solution import Solution
 from levelfleet.spec import JobSpec
 from levelfleet.unroll import UnrollLayout
+from levelfleet.versions import env_build
 
-_PURPOSES = ("network", "update", "shard")
+_PURPOSES = ("network", "update", "shard", "search", "distil", "trial")
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,8 @@ class Task:
     level: int | None = None
     """The one level of an expert. A train job's task has none, and plays them all."""
     attempt: int = 0
+    solution: Solution | None = None
+    """What search found, if this task is to make that expert robust."""
 
     @property
     def levels(self) -> LevelSet:
@@ -28,6 +34,19 @@ class Task:
         spec = self.spec
         slots, steps = spec.resources.shard_size, spec.algorithm.rollout
         return UnrollLayout(slots, steps, spec.env.frame_stack, spaces_of(spec.env))
+
+    def new_network(self) -> ActorCritic:
+        spec, seed = self.spec, int(self.rng("network").integers(2**62))
+        return ActorCritic(spec.network, spaces_of(spec.env), spec.env.frame_stack, seed)
+
+    def policy_file(self, network: ActorCritic, steps: int) -> bytes:
+        metadata = {
+            "env": self.spec.env.model_dump(mode="json") | {"levels": str(self.levels)},
+            "env_build": env_build(self.spec.env.family),
+            "algorithm": self.spec.algorithm.name,
+            "steps": steps,
+        }
+        return dump_policy(network, metadata)
 
     def rng(self, purpose: str, *position: int) -> np.random.Generator:
         """A random stream that depends on where it is used, and not on the attempt or the host."""

@@ -23,6 +23,16 @@ class Episode(NamedTuple):
     completed: bool
 
 
+class Trial(NamedTuple):
+    """How an expert's policy does on its level."""
+
+    raw_return: float
+    solved: bool
+    robustness: float | None = None
+    """The share of episodes with random actions that it completes, if that is asked for."""
+    cpu_seconds: float = 0.0
+
+
 class ShardPosition(NamedTuple):
     """Where a shard goes on from. Without a state, it starts new episodes."""
 
@@ -50,6 +60,8 @@ class Unroll:
     arrays: Arrays
     state: bytes = b""
     """The shard's state after this rollout, where it can be saved and is worth saving."""
+    cpu_seconds: float = 0.0
+    """What it cost its actor, unless that is the learner's own thread."""
 
     @property
     def next_position(self) -> ShardPosition:

@@ -28,8 +28,9 @@ def test_each_agent_learns_to_balance_a_pole(client, agent):
     assert lag == 0 if agent == "ppo" else 0 < lag <= 8
 
 
-def test_experts_complete_their_levels_in_stock_procgen(client, tmp_path):
-    job = client.submit({"kind": "experts", "env": {"id": "procgen/maze", "levels": [3, 0, 2]}})
+def test_ppo_experts_complete_their_levels_in_stock_procgen(client, tmp_path):
+    env = {"id": "procgen/maze", "levels": [3, 0, 2]}
+    job = client.submit({"kind": "experts", "env": env, "algorithm": "ppo"})
     early = once(job, lambda status: status.levels_solved > 0)
     level = next(expert.level for expert in early.experts if expert.solved)
     (copy,) = job.download(tmp_path / "early.safetensors", level=level)
@@ -55,7 +56,7 @@ def test_experts_complete_their_levels_in_stock_procgen(client, tmp_path):
 def test_an_unsolved_level_is_a_result_and_a_failed_one_spares_the_rest(client):
     blockers = [client.submit(ENDLESS | {"priority": 1}) for _ in range(2)]
     env = {"id": "procgen/maze", "levels": [1, 6, 7], "max_episode_steps": 3}
-    job = client.submit({"kind": "experts", "env": env, "steps": 1024})
+    job = client.submit({"kind": "experts", "env": env, "algorithm": "ppo", "steps": 1024})
     obstacle = Path(job.status().folder, "levels/6")
     obstacle.parent.mkdir()
     obstacle.write_text("a file where the level's folder belongs")

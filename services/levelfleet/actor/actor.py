@@ -3,21 +3,18 @@
 from collections.abc import Callable
 
 from levelfleet.actor.shard import Shard
-from levelfleet.envs import spaces_of
 from levelfleet.envs.base import Arrays
-from levelfleet.evaluation.episodes import play_greedily
-from levelfleet.networks.actor_critic import ActorCritic
+from levelfleet.evaluation.trials import try_expert
 from levelfleet.task import Task
-from levelfleet.unroll import Episode, ShardPosition, Unroll
+from levelfleet.unroll import ShardPosition, Trial, Unroll
 
 
 class Actor:
     """A copy of the policy, and the shards that it has been asked to play."""
 
     def __init__(self, task: Task, check_stop: Callable[[], None]) -> None:
-        spec = task.spec
         self._task, self._check_stop = task, check_stop
-        self._network = ActorCritic(spec.network, spaces_of(spec.env), spec.env.frame_stack)
+        self._network = task.new_network()
         self._shards: dict[int, Shard] = {}
         self.version = -1
 
@@ -31,6 +28,5 @@ class Actor:
     def roll_out(self, shard: int) -> Unroll:
         return self._shards[shard].roll_out(self._network, self.version, self._check_stop)
 
-    def try_level(self) -> Episode:
-        assert self._task.level is not None
-        return play_greedily(self._network, self._task.spec.env, self._task.level, self._check_stop)
+    def try_level(self) -> Trial:
+        return try_expert(self._network, self._task, self._check_stop)

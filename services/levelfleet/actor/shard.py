@@ -8,8 +8,11 @@ import torch
 from levelfleet.algorithms.agent import agent_class
 from levelfleet.envs import draw_level, make_env
 from levelfleet.envs.base import Arrays, Step
+from levelfleet.envs.practice import PracticeEnv
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.stacking import push
+from levelfleet.spec.agents import SearchSpec
+from levelfleet.spec.envs import ProcgenSpec
 from levelfleet.task import Task
 from levelfleet.tensor_files import prefixed, under
 from levelfleet.unroll import FrameTable, ShardPosition, Unroll, pack_state, unpack_state
@@ -23,7 +26,7 @@ class Shard:
         levels = task.levels
         self._rng = task.rng("shard", index, position.sequence, 0)
         seed = int(self._rng.integers(2**62))
-        self._env = make_env(
+        self._env = _practice_env(task, self._rng, position.sequence) or make_env(
             spec.env, slots, lambda slot: draw_level(spec.env, levels, self._rng), seed
         )
         self._first = np.ones(slots, bool)
@@ -40,6 +43,7 @@ class Shard:
     ) -> Unroll:
         # A stream per rollout: no generator has to be saved for a shard to go on exactly.
         self._rng = self._task.rng("shard", self.index, self.sequence, 1)
+        self._env.begin_rollout(self._rng, self.sequence)
         recording = _Recording(self._stacks, self._first)
         features: dict[bytes, np.ndarray] = {}
         for _ in range(self._task.spec.algorithm.rollout):
@@ -58,6 +62,15 @@ class Shard:
             return b""
         saved = prefixed("env", env) | {"first": self._first, "stacks": self._stacks}
         return pack_state(saved)
+
+
+def _practice_env(task: Task, rng: np.random.Generator, sequence: int) -> PracticeEnv | None:
+    spec = task.spec
+    if task.solution is None:
+        return None
+    assert isinstance(spec.env, ProcgenSpec) and isinstance(spec.algorithm, SearchSpec)
+    slots, noise = spec.resources.shard_size, spec.algorithm.noise
+    return PracticeEnv(spec.env, slots, task.solution, noise, rng, sequence)
 
 
 class _Recording:

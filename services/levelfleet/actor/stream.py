@@ -54,17 +54,19 @@ class ActorStream:
             time.sleep(_RETRY_SECONDS)
 
     def _answer(self, grant: unrolls_pb2.Grant) -> unrolls_pb2.ActorMessage:
+        began = time.thread_time()
         if grant.open:
             self._actor.open(grant.shard, ShardPosition(grant.sequence, grant.state))
         self._fetch_weights(at_least=grant.weight_version)
         if grant.trial:
-            episode = self._actor.try_level()._asdict()
-            trial = unrolls_pb2.Trial(weight_version=self._actor.version, **episode)
+            fields = self._actor.try_level()._asdict()
+            trial = unrolls_pb2.Trial(weight_version=self._actor.version, **fields)
+            trial.cpu_seconds = time.thread_time() - began
             return unrolls_pb2.ActorMessage(trial=trial)
-        unroll = self._actor.roll_out(grant.shard)
-        return unrolls_pb2.ActorMessage(
-            unroll=encode_unroll(unroll, self._hello.task, self._hello.attempt)
-        )
+        played = self._actor.roll_out(grant.shard)
+        unroll = encode_unroll(played, self._hello.task, self._hello.attempt)
+        unroll.cpu_seconds = time.thread_time() - began
+        return unrolls_pb2.ActorMessage(unroll=unroll)
 
     def _fetch_weights(self, at_least: int) -> None:
         while True:

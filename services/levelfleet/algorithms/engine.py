@@ -6,6 +6,7 @@ result is the exact minibatch gradient, and its bits do not depend on the number
 """
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -66,6 +67,8 @@ class Engine:
         self._micro_batch = max(micro_batch, _CUDA_MICRO_BATCH) if self._on_cuda else micro_batch
         self._check_stop = check_stop
         self._pool = None
+        self.pool_seconds = 0.0
+        """CPU time spent by threads other than the caller's."""
         if threads > 1 and not self._on_cuda:
             self._pool = ThreadPoolExecutor(threads, "gradient", torch.set_num_threads, (1,))
 
@@ -160,5 +163,13 @@ class Engine:
             self._check_stop()
             return work(piece, index)
 
-        run = self._pool.map if self._pool and len(pieces) > 1 else map
-        return run(checked, pieces, range(len(pieces)))
+        def timed(piece: Piece, index: int) -> tuple[_T, float]:
+            began = time.thread_time()
+            return checked(piece, index), time.thread_time() - began
+
+        if not self._pool or len(pieces) < 2:
+            yield from map(checked, pieces, range(len(pieces)))
+            return
+        for result, seconds in self._pool.map(timed, pieces, range(len(pieces))):
+            self.pool_seconds += seconds
+            yield result

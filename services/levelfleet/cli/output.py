@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from levelfleet.client.results import JobStatus
+    from levelfleet.client.results import Expert, JobStatus
 
 _SHOWN_LEVELS = 50
 
@@ -61,14 +61,21 @@ def print_job(job: "JobStatus", as_json: bool) -> None:
     print_table([(name, value) for name, value in facts.items() if value])
     if job.experts:
         rows = [
-            (e.level, _verdict(e.state, e.solved), score(e.greedy_return), f"{e.steps:,}", e.policy)
+            (
+                *(e.level, _verdict(e), score(e.greedy_return), f"{e.steps:,}"),
+                *(f"{e.cpu_seconds:.1f}", e.policy),
+            )
             for e in job.experts[:_SHOWN_LEVELS]
         ]
         print()
-        print_table([("LEVEL", "RESULT", "RETURN", "STEPS", "POLICY"), *rows])
+        print_table([("LEVEL", "RESULT", "RETURN", "STEPS", "CPU S", "POLICY"), *rows])
         if len(job.experts) > _SHOWN_LEVELS:
             print(f"... and {len(job.experts) - _SHOWN_LEVELS} more; --json prints them all")
 
 
-def _verdict(state: str, solved: bool) -> str:
-    return "solved" if solved else "unsolved" if state == "succeeded" else state
+def _verdict(expert: "Expert") -> str:
+    if expert.state != "succeeded":
+        return f"solved, {expert.state}" if expert.solved else expert.state
+    if not expert.solved:
+        return f"unsolved ({(expert.reason or '').partition(':')[0]})"
+    return "solved" if expert.robustness is None else f"solved, {expert.robustness:.0%} robust"

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any
 
 from levelfleet.client.connection import Connection
-from levelfleet.client.results import JobStatus, LogLine, from_message, job_status
+from levelfleet.client.results import JobStatus, LogLine, job_status
 from levelfleet.cluster.addresses import with_port
 from levelfleet.cluster.home import Home, PathLike
 from levelfleet.cluster.launch import ClusterOptions
@@ -21,6 +21,7 @@ from levelfleet.errors import BadInput, ClusterError, JobFailed
 from levelfleet.files import atomic_writer
 from levelfleet.spec import SpecSource, load_spec
 from levelfleet.spec.reading import plain
+from levelfleet.transport.messages import from_message
 from levelfleet.transport.rpc import Credentials, token_from_environment
 from levelfleet.transport.v1 import jobs_pb2 as pb
 

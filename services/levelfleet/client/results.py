@@ -1,9 +1,9 @@
 """What the client returns."""
 
-from dataclasses import asdict, dataclass, fields
-from typing import Any, TypeVar
+from dataclasses import asdict, dataclass
+from typing import Any
 
-_T = TypeVar("_T")
+from levelfleet.transport.messages import from_message
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,12 @@ class Expert:
     policy: str | None
     steps: int
     error: str | None
+    cpu_seconds: float
+    reason: str | None
+    solution: str | None
+    best_return: float | None
+    robustness: float | None
+    stage: str
 
 
 @dataclass(frozen=True)
@@ -80,19 +86,6 @@ class JobStatus:
         for name in ("policy",) if self.kind == "experts" else unused:
             del document[name]
         return document
-
-
-def from_message(kind: type[_T], message: Any, **converted: Any) -> _T:
-    """Fills a dataclass from the fields of the same names. An unset optional becomes None."""
-    described = message.DESCRIPTOR.fields_by_name
-    names = (field.name for field in fields(kind) if field.name not in converted)  # type: ignore[arg-type]
-    values = {
-        name: None
-        if described[name].has_presence and not message.HasField(name)
-        else getattr(message, name)
-        for name in names
-    }
-    return kind(**values, **converted)
 
 
 def job_status(message: Any) -> JobStatus:

@@ -14,9 +14,11 @@ from levelfleet.cluster.home import Home, PathLike
 from levelfleet.coordinator.ledger import ENDED, Attempt, Ledger
 from levelfleet.coordinator.views import Activity, describe_job
 from levelfleet.errors import Interrupted, SpecError, TaskError
+from levelfleet.experts.solver import Solver
 from levelfleet.learner.learner import Learner
-from levelfleet.reports import Ending, Progress
+from levelfleet.reports import Ending, Progress, Records, TaskFiles
 from levelfleet.settings import Settings
+from levelfleet.solution import Solution
 from levelfleet.spec import SpecSource, load_spec
 from levelfleet.task import Task
 
@@ -76,20 +78,8 @@ class SerialRunner:
 
         while not should_stop() and (row := self.ledger.next_task(job_id)):
             attempt = self.ledger.start(row)
-            archive = _LedgerArchive(self.ledger, attempt, on_progress)
-            task, resources = (
-                Task(attempt.spec, attempt.level, attempt.number),
-                attempt.spec.resources,
-            )
             try:
-                ending = Learner(
-                    task,
-                    SerialFeed(task, check_stop),
-                    archive,
-                    check_stop,
-                    device=resources.device,
-                    threads=resources.threads or len(os.sched_getaffinity(0)),
-                ).run()
+                ending = _perform(attempt, _Records(self.ledger, attempt, on_progress), check_stop)
             except (TaskError, OSError) as error:
                 ending = Ending("hopeless", str(error))
             except BaseException as error:
@@ -100,7 +90,22 @@ class SerialRunner:
         return self.status(job_id)
 
 
-class _LedgerArchive:
+def _perform(attempt: Attempt, records: Records, check_stop: Callable[[], None]) -> Ending:
+    solution = Solution.loads(attempt.solution) if attempt.solution else None
+    task, resources = (
+        Task(attempt.spec, attempt.level, attempt.number, solution),
+        attempt.spec.resources,
+    )
+    if attempt.stage != "train":
+        return Solver(
+            task, records, check_stop, device=resources.device, slice_seconds=attempt.slice_seconds
+        ).run()
+    threads = resources.threads or len(os.sched_getaffinity(0))
+    feed = SerialFeed(task, check_stop)
+    return Learner(task, feed, records, check_stop, device=resources.device, threads=threads).run()
+
+
+class _Records:
     def __init__(
         self, ledger: Ledger, attempt: Attempt, on_progress: Callable[[JobStatus], None]
     ) -> None:
@@ -112,12 +117,16 @@ class _LedgerArchive:
     def read_checkpoint(self, steps: int) -> bytes:
         return self._attempt.folder.checkpoint(steps).read_bytes()
 
+    def initial_policy(self) -> bytes | None:
+        attempt = self._attempt
+        return attempt.folder.initial_policy.read_bytes() if attempt.has_initial_policy else None
+
     def begin(self, steps: int, versions: dict[str, str]) -> None:
         self._ledger.begin(self._attempt, steps, versions)
         self._show()
 
-    def save(self, steps: int, checkpoint: bytes | None, policy: bytes) -> None:
-        self._ledger.save(self._attempt, steps, checkpoint, policy)
+    def save(self, steps: int, files: TaskFiles) -> None:
+        self._ledger.save(self._attempt, steps, files)
 
     def report(self, progress: Progress) -> None:
         self._ledger.report(self._attempt, progress)

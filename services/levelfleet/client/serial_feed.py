@@ -7,7 +7,7 @@ from levelfleet.actor.actor import Actor
 from levelfleet.envs.base import Arrays
 from levelfleet.learner.ports import Collected
 from levelfleet.task import Task
-from levelfleet.unroll import Episode, ShardPosition
+from levelfleet.unroll import ShardPosition, Trial
 
 
 class SerialFeed:
@@ -28,5 +28,5 @@ class SerialFeed:
         shards = sorted(islice(self._turns, self._unrolls_per_update))
         return Collected([self._actor.roll_out(shard) for shard in shards])
 
-    def try_level(self) -> Episode:
+    def try_level(self) -> Trial:
         return self._actor.try_level()

@@ -5,13 +5,17 @@ import json
 import os
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from levelfleet.coordinator.reserve import RESERVE_BYTES
 from levelfleet.files import PARTIAL_SUFFIX, atomic_writer, write_atomically
+from levelfleet.reports import TaskFiles
 from levelfleet.spec import JobSpec
 
+LEVELS_FOLDER = "levels"
 POLICY_NAME = "policy.safetensors"
+SOLUTION_NAME = "solution.json"
 _KEPT_CHECKPOINTS = 2
 
 
@@ -27,7 +31,7 @@ def job_files(folder: Path) -> list[str]:
 
 def task_folder_name(level: int | None) -> str:
     """Relative to the job's folder; empty, or ending in a slash."""
-    return "" if level is None else f"levels/{level}/"
+    return "" if level is None else f"{LEVELS_FOLDER}/{level}/"
 
 
 class TaskFolder:
@@ -35,6 +39,27 @@ class TaskFolder:
         self._job_folder = job_folder
         self._path = job_folder / task_folder_name(level)
         self._metrics = self._path / "metrics.jsonl"
+        self._policy, self._solution = self._path / POLICY_NAME, self._path / SOLUTION_NAME
+        self.initial_policy = self._path / "initial.safetensors"
+
+    def solution(self) -> bytes:
+        with suppress(OSError):
+            return self._solution.read_bytes()
+        return b""
+
+    def start_from(self, source: "TaskFolder") -> None:
+        _share(source._policy, self.initial_policy)
+
+    def copy_from(self, source: "TaskFolder") -> None:
+        for name in job_files(source._path):
+            # The metrics are the one file that changes in place.
+            _share(source._path / name, self._path / name, link=name != self._metrics.name)
+
+    def begin_robustifying(self) -> None:
+        """The distilled policy is where training starts, and the search is no longer needed."""
+        if not self.initial_policy.exists():
+            shutil.rmtree(self._path / "checkpoints", ignore_errors=True)
+            self.start_from(self)
 
     def checkpoint(self, steps: int) -> Path:
         return self._path / "checkpoints" / f"step-{steps:012}.safetensors"
@@ -44,17 +69,20 @@ class TaskFolder:
         names = (path.stem[5:] for path in self._path.glob("checkpoints/step-*.safetensors"))
         return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
 
-    def save(self, spec: JobSpec, steps: int, checkpoint: bytes | None, policy: bytes) -> None:
+    def save(self, spec: JobSpec, steps: int, files: TaskFiles) -> None:
+        checkpoint, policy, solution = files
         # Files never take the space that the store needs to record why a job failed.
         if shutil.disk_usage(self._job_folder).free < (
-            len(checkpoint or b"") + 2 * len(policy) + RESERVE_BYTES
+            len(checkpoint) + 2 * len(policy) + RESERVE_BYTES
         ):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if checkpoint:
             write_atomically(self.checkpoint(steps), checkpoint)
-        write_atomically(self._path / POLICY_NAME, policy)
+        for path, data in ((self._policy, policy), (self._solution, solution)):
+            if data:
+                write_atomically(path, data)
         update = spec.algorithm.steps_per_update
-        if spec.passes_milestone(steps - update, steps):
+        if policy and spec.passes_milestone(steps - update, steps):
             write_atomically(self._path / "milestones" / self.checkpoint(steps).name, policy)
         self.prune(spec, keep=_KEPT_CHECKPOINTS)
 
@@ -86,6 +114,16 @@ class TaskFolder:
                 if last < (row_steps := _steps_of(line)) <= steps:
                     last = row_steps
                     new.write(line)
+
+
+def _share(source: Path, target: Path, link: bool = True) -> None:
+    """Files are replaced and never rewritten, so two folders can hold one file."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    with suppress(OSError):
+        if link:
+            return os.link(source, target)
+    shutil.copyfile(source, target)
 
 
 def _steps_of(line: bytes) -> int:

@@ -3,18 +3,21 @@
 import json
 import logging
 import secrets
+import shutil
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from levelfleet.coordinator.folders import TaskFolder
+from levelfleet.coordinator.inheritance import has_more_to_do, inherit, next_stage
 from levelfleet.coordinator.store import Store
 from levelfleet.errors import BadInput
 from levelfleet.files import write_json
-from levelfleet.reports import Ending, Progress
+from levelfleet.reports import Ending, Progress, TaskFiles
 from levelfleet.settings import Settings
 from levelfleet.spec import JobSpec, load_spec
 
@@ -37,9 +40,31 @@ class Attempt:
     level: int | None
     spec: JobSpec
     folder: TaskFolder
+    stage: str
+    slices: int
+    """How many it has had already."""
+    first_slice: float
     steps: int = 0
     steps_per_second: float = 0.0
     policy_lag: float | None = None
+
+    @property
+    def slice_seconds(self) -> float:
+        return self.first_slice * 2 ** min(self.slices, 20)
+
+    @cached_property
+    def solution(self) -> bytes:
+        """That of a level which is being robustified."""
+        # A lost file goes as an empty document, which the workers refuse by name.
+        return (self.folder.solution() or b"{}") if self._robustifies else b""
+
+    @property
+    def has_initial_policy(self) -> bool:
+        return self._robustifies or self.spec.init_from is not None
+
+    @property
+    def _robustifies(self) -> bool:
+        return self.stage == "train" != self.spec.algorithm.stages[0]
 
 
 @lru_cache(maxsize=256)
@@ -61,15 +86,18 @@ class Ledger:
     def spec(self, job_id: str) -> JobSpec:
         return _stored_spec(self.job(job_id)["spec"])
 
+    def folder(self, job_id: str, level: int | None) -> TaskFolder:
+        return TaskFolder(self.jobs_folder / job_id, level)
+
     def open_jobs(self) -> list[Any]:
         """Jobs that have not ended, in the order in which they were submitted."""
         sql = "SELECT id, priority FROM jobs WHERE state IN ('queued', 'running') ORDER BY rowid"
         return self.store.run(sql).fetchall()
 
     def next_task(self, job_id: str) -> Any:
-        """The job's first task that is ready to run, if any."""
+        """Of the job's tasks that are ready to run, the first that has had the fewest slices."""
         sql = "SELECT * FROM tasks WHERE job_id = ? AND state = 'queued' AND not_before <= ?"
-        return self.store.one(sql + " ORDER BY id LIMIT 1", job_id, time.time())
+        return self.store.one(sql + " ORDER BY slices, id LIMIT 1", job_id, time.time())
 
     def job_of_request(self, request_id: str) -> str | None:
         row = self.store.one("SELECT job_id FROM requests WHERE id = ?", request_id)
@@ -84,6 +112,14 @@ class Ledger:
 
     def submit(self, spec: JobSpec, request_id: str = "", warnings: Sequence[str] = ()) -> str:
         job_id = f"j{secrets.token_hex(5)}"
+        try:
+            self._add(job_id, spec, request_id, warnings)
+        except BaseException:
+            shutil.rmtree(self.jobs_folder / job_id, ignore_errors=True)
+            raise
+        return job_id
+
+    def _add(self, job_id: str, spec: JobSpec, request_id: str, warnings: Sequence[str]) -> None:
         with self.store.transaction():
             self.store.insert(
                 "jobs",
@@ -94,9 +130,12 @@ class Ledger:
                 **_spec_columns(spec, warnings),
             )
             for level in spec.env.levels if spec.kind == "experts" else [None]:
-                self.store.insert("tasks", job_id=job_id, level=level)
+                self.store.insert(
+                    "tasks", job_id=job_id, level=level, stage=spec.algorithm.stages[0]
+                )
             self._accept(job_id, spec, request_id, "submitted")
-        return job_id
+            inherit(self, job_id, spec)
+            self._settle(job_id)
 
     def resume(
         self, job_id: str, spec: JobSpec, request_id: str = "", warnings: Sequence[str] = ()
@@ -106,22 +145,27 @@ class Ledger:
         if job["state"] not in ENDED:
             raise BadInput(f"job {job_id} is {job['state']}; only one that has ended can resume")
         with self.store.transaction():
-            queued = self.store.run(
-                """UPDATE tasks SET state = 'queued', failures = 0, not_before = 0, error = NULL,
-                                    greedy_return = NULL
-                   WHERE job_id = ? AND (state != 'succeeded' OR (NOT solved AND steps < ?))""",
-                job_id,
-                spec.budget,
-            )
-            if not queued.rowcount:
+            before = self.spec(job_id)
+            tasks = self.store.run("SELECT * FROM tasks WHERE job_id = ?", job_id).fetchall()
+            if not (left := [task for task in tasks if has_more_to_do(task, before, spec)]):
                 raise BadInput(
-                    f"job {job_id} has nothing left to do; to train unfinished policies further, "
-                    f"give steps above {job['task_budget']:,}"
+                    f"job {job_id} has nothing left to do; to go further, raise what stopped it: "
+                    f"steps ({job['task_budget']:,}) or time_limit ({before.time_limit or 'none'})"
                 )
+            self.store.run("UPDATE tasks SET state = 'succeeded' WHERE job_id = ?", job_id)
+            for task in left:
+                self.queue_again(job_id, task, spec, task["id"])
             columns = _spec_columns(spec, warnings)
             self.store.update("jobs", job_id, cancelling=False, **columns)
             self._accept(job_id, spec, request_id, "resumed")
             self._settle(job_id)
+
+    def queue_again(self, job_id: str, task: Any, spec: JobSpec, task_id: int) -> None:
+        """Queues the task with this id, to go on from where the row `task` had got to."""
+        cleared: dict[str, Any] = {"failures": 0, "not_before": 0, "error": None, "reason": None}
+        if not task["solved"]:
+            cleared["greedy_return"] = None
+        self.store.update("tasks", task_id, state="queued", stage=next_stage(task, spec), **cleared)
 
     def _accept(self, job_id: str, spec: JobSpec, request_id: str, verb: str) -> None:
         if request_id:
@@ -150,6 +194,9 @@ class Ledger:
 
     def start(self, task: Any) -> Attempt:
         attempt = self._attempt(task, task["attempt"] + 1)
+        if attempt.stage == "train" and task["has_solution"]:
+            with suppress(OSError):  # the learner will miss the file, and say so
+                attempt.folder.begin_robustifying()
         with self.store.transaction():
             self.store.update("tasks", attempt.task_id, state="running", attempt=attempt.number)
             self.store.insert(
@@ -160,12 +207,13 @@ class Ledger:
 
     def _attempt(self, task: Any, number: int) -> Attempt:
         job_id, level = task["job_id"], task["level"]
-        folder = TaskFolder(self.jobs_folder / job_id, level)
-        return Attempt(job_id, task["id"], number, level, self.spec(job_id), folder)
+        spec, folder = self.spec(job_id), self.folder(job_id, level)
+        progress = task["stage"], task["slices"], self._settings.first_slice
+        return Attempt(job_id, task["id"], number, level, spec, folder, *progress)
 
     def begin(self, attempt: Attempt, steps: int, versions: Mapping[str, str]) -> None:
         attempt.folder.rewind(steps)
-        attempt.steps = steps
+        attempt.steps = steps = max(steps, 0)
         self.store.update("tasks", attempt.task_id, steps=steps, checkpoint_steps=steps)
         if versions:
             path = self.jobs_folder / attempt.job_id / "versions.json"
@@ -178,18 +226,20 @@ class Ledger:
         attempt.steps, attempt.steps_per_second = progress.steps, progress.steps_per_second
         attempt.policy_lag = progress.rows[-1].get("policy_lag") if progress.rows else None
         self.store.run(
-            """UPDATE tasks SET steps = ?1, mean_return = ?2,
+            """UPDATE tasks SET steps = ?1, mean_return = ?2, cpu_seconds = ?4,
                    furthest_steps = MAX(furthest_steps, ?1),
                    failures = CASE WHEN ?1 > furthest_steps THEN 0 ELSE failures END
                WHERE id = ?3""",
             progress.steps,
             progress.mean_return,
             attempt.task_id,
+            progress.cpu_seconds,
         )
 
-    def save(self, attempt: Attempt, steps: int, checkpoint: bytes | None, policy: bytes) -> None:
-        attempt.folder.save(attempt.spec, steps, checkpoint, policy)
-        self.store.update("tasks", attempt.task_id, checkpoint_steps=steps, has_policy=True)
+    def save(self, attempt: Attempt, steps: int, files: TaskFiles) -> None:
+        attempt.folder.save(attempt.spec, steps, files)
+        saved = {f"has_{name}": True for name in ("policy", "solution") if getattr(files, name)}
+        self.store.update("tasks", attempt.task_id, checkpoint_steps=steps, **saved)
 
     def count_failure(self, attempt: Attempt) -> bool:
         """Whether the task may go on. A step further than it has ever been clears the count."""
@@ -207,22 +257,35 @@ class Ledger:
                 *(time.time(), ending.outcome, ending.error, attempt.task_id, attempt.number),
             )
             columns, severity, message = self._consequences(attempt, ending)
+            measured = ("greedy_return", "best_return", "robustness", "cpu_seconds")
+            columns |= {name: v for name in measured if (v := getattr(ending, name)) is not None}
             if columns["state"] == "queued" and self.job(attempt.job_id)["cancelling"]:
                 columns["state"] = "cancelled"
             self.store.update("tasks", attempt.task_id, **columns)
             self.log(attempt.job_id, severity, message, attempt.level)
             self._settle(attempt.job_id)
         if ending.outcome == "finished" and attempt.level is not None:
-            attempt.folder.prune(attempt.spec, keep=0 if ending.solved else 1)
+            attempt.folder.prune(attempt.spec, keep=0 if ending.solved and not ending.reason else 1)
 
     def _consequences(self, attempt: Attempt, ending: Ending) -> tuple[dict[str, Any], str, str]:
         """The task's new columns, and a line for the log."""
         after = f"after {attempt.steps:,} steps"
         if ending.outcome == "finished":
             verdict = "trained" if attempt.level is None else "unsolved"
-            results = {"solved": ending.solved, "greedy_return": ending.greedy_return}
             message = f"{'solved' if ending.solved else verdict} {after}"
+            if ending.reason and not (attempt.level is None and ending.reason.startswith("steps")):
+                message += f" ({ending.reason})"
+            results = {"solved": ending.solved, "reason": ending.reason or None}
             return {"state": "succeeded"} | results, "info", message
+        if ending.outcome == "paused":
+            columns = {"state": "queued", "stage": "search", "slices": attempt.slices + 1}
+            return columns, "info", f"no route yet {after}; its next slice is longer"
+        if ending.outcome == "advanced":
+            # A route is distilled at once. Robustifying waits until every level has had a slice.
+            slices = 1 if ending.solved else 0
+            columns = {"state": "queued", "stage": ending.stage, "solved": ending.solved}
+            news = "distilled, and to be robustified" if ending.solved else "found a route"
+            return columns | {"slices": slices}, "info", f"{news} {after}"
         if ending.outcome == "stopped":
             if ending.error:
                 return {"state": "queued"}, "warning", ending.error

@@ -4,7 +4,8 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Protocol
@@ -30,6 +31,10 @@ class Node:
     cpus: int
     gpus: int
 
+    @property
+    def search_role(self) -> str:
+        return "actor" if "actor" in self.roles else "learner"
+
 
 @dataclass(eq=False)
 class Worker:
@@ -40,6 +45,8 @@ class Worker:
     node: Node
     has_gpu: bool = False
     tasks: set[int] = field(default_factory=set)
+    is_searching: bool = False
+    """Its task keeps a core busy all by itself."""
     pid: int = 0
     """0 until the worker first calls."""
     address: str = ""
@@ -54,6 +61,10 @@ class Worker:
     def notify(self) -> None:
         self.revision += 1
         self.orders_changed.set()
+
+
+_Choice = tuple[tuple[float, int, int], Worker | Node]
+"""Ranks by busy node, then shared worker, then cold start."""
 
 
 class Fleet(Protocol):
@@ -92,26 +103,46 @@ class Pool:
         warm = sum(worker.room for worker in self._of_kind(role, gpu))
         return warm + unstarted * (_TASKS_PER_GPU if gpu else 1)
 
-    def take(self, task_id: int, role: str, gpu: bool = False) -> Worker:
+    def nodes_free_to_search(self) -> dict[Node, int]:
+        """With the number of searches on each. A node takes one for each core."""
+        searches = Counter(worker.node for worker in self.workers.values() if worker.is_searching)
+        return {
+            node: searches[node]
+            for node in self.nodes
+            if searches[node] < node.cpus and self._choices(node.search_role, False, [node])
+        }
+
+    def take_to_search(self, task_id: int) -> Worker:
+        free = self.nodes_free_to_search()
+        node = min(free, key=lambda node: (node in self._doubtful, free[node] / node.cpus))
+        worker = self.take(task_id, node.search_role, among=[node])
+        worker.is_searching = True
+        return worker
+
+    def take(
+        self, task_id: int, role: str, gpu: bool = False, among: Sequence[Node] = ()
+    ) -> Worker:
         """A worker with room on the least busy node; a warm one, if that node has it."""
-
-        def load(node: Node) -> float:
-            busy = sum(len(w.tasks) for w in self._of_kind(role, gpu) if w.node.id == node.id)
-            return math.inf if node in self._doubtful else busy / (node.gpus if gpu else node.cpus)
-
-        # Each choice ranks by: busy node, then shared worker, then cold start.
-        choices: list[tuple[tuple[float, int, int], Worker | Node]] = [
-            ((load(w.node), len(w.tasks), not w.pid), w) for w in self._of_kind(role, gpu) if w.room
-        ]
-        choices += [((load(n), 0, 2), n) for n in self.nodes if self._vacancies(n, role, gpu)]
+        choices = self._choices(role, gpu, among or self.nodes)
         best = min(choices, key=lambda choice: choice[0])[1]
         worker = best if isinstance(best, Worker) else self._spawn(best, role, gpu)
         worker.tasks.add(task_id)
         worker.notify()
         return worker
 
+    def _choices(self, role: str, gpu: bool, nodes: Sequence[Node]) -> list[_Choice]:
+
+        def load(node: Node) -> float:
+            busy = sum(len(w.tasks) for w in self._of_kind(role, gpu) if w.node.id == node.id)
+            return math.inf if node in self._doubtful else busy / (node.gpus if gpu else node.cpus)
+
+        warm = (w for w in self._of_kind(role, gpu) if w.room and w.node in nodes)
+        choices: list[_Choice] = [((load(w.node), len(w.tasks), not w.pid), w) for w in warm]
+        return choices + [((load(n), 0, 2), n) for n in nodes if self._vacancies(n, role, gpu)]
+
     def release(self, task_id: int, worker: Worker) -> None:
         worker.tasks.discard(task_id)
+        worker.is_searching = False
         worker.notify()
 
     def set_nodes(self, nodes: list[Node]) -> None:

@@ -1,13 +1,12 @@
 """Places tasks on workers by priority, and mends the groups that lose one."""
 
 import logging
-import secrets
 import time
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
-from itertools import cycle
+from typing import Any, NamedTuple
 
-from levelfleet.coordinator.ledger import Attempt, Ledger
+from levelfleet.coordinator.group import Group
+from levelfleet.coordinator.ledger import Ledger
 from levelfleet.coordinator.pool import Fleet, Pool, Worker
 from levelfleet.coordinator.views import Activity
 from levelfleet.errors import SpecError
@@ -18,35 +17,20 @@ from levelfleet.transport.v1 import jobs_pb2, workers_pb2
 
 # Workers that go together, as with their node, count as one failure of a task.
 _SAME_FAULT_SECONDS = 2.0
+# Beyond the jobs that are running, so many are looked at for one that can start.
+_JOBS_CONSIDERED = 20
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
-class Group:
-    """A running attempt: one learner and its actors."""
-
-    attempt: Attempt
-    learner: Worker
-    actors: list[Worker]
-    checkpoint_steps: list[int]
-    weights_key: str = field(default_factory=lambda: secrets.token_hex(8))
-    stop_by: float | None = None
-    notice: str | None = None
-    actor_lost_at: float = float("-inf")
-    latecomers: set[Worker] = field(default_factory=set)
-    """Actors that joined after the attempt began."""
+class _Needs(NamedTuple):
+    leader: str
+    """search (a core, on any node), learner or gpu"""
+    actors: int
 
     @property
-    def roster(self) -> list[str]:
-        """Until a latecomer has started, another actor stands in for it."""
-        present = [actor for actor in self.actors if actor.pid or actor not in self.latecomers]
-        stand_ins = cycle(present or self.actors)
-        return [(actor if actor in present else next(stand_ins)).name for actor in self.actors]
-
-    @property
-    def workers(self) -> list[Worker]:
-        return [self.learner, *self.actors]
+    def kinds(self) -> set[str]:
+        return {self.leader, "actor"} if self.actors else {self.leader}
 
 
 class Scheduler:
@@ -80,21 +64,22 @@ class Scheduler:
         self.pool.drop_silent()
         for group in list(self.groups.values()):
             if group.stop_by is None:
-                self._top_up(group)
+                if group.attempt.stage == "train":
+                    self._top_up(group)
             elif now > group.stop_by:
-                late = f"{group.learner.name} did not stop in time; the last checkpoint stands"
+                late = f"{group.leader.name} did not stop in time; the last checkpoint stands"
                 self.end(group, Ending("stopped", late))
-                if not group.learner.tasks:
-                    self.pool.lose(group.learner, "was stuck")
+                if not group.leader.tasks:
+                    self.pool.lose(group.leader, "was stuck")
         while not self._draining and self._place_one():
             pass
 
     def stop(self, group: Group) -> None:
         if group.stop_by is None:
             group.stop_by = time.monotonic() + self._settings.stop_timeout
-            group.learner.notify()
-            if not group.learner.pid:
-                self.end(group, Ending("stopped", "stopped before its learner had started"))
+            group.leader.notify()
+            if not group.leader.pid:
+                self.end(group, Ending("stopped", "stopped before its worker had started"))
 
     def cancel(self, job_id: str) -> None:
         self._ledger.cancel(job_id)
@@ -122,26 +107,11 @@ class Scheduler:
                     member.notify()
 
     def orders(self, worker: Worker) -> workers_pb2.Orders:
-        orders = workers_pb2.Orders(revision=worker.revision)
-        for group in (self.groups[task_id] for task_id in worker.tasks):
-            if not group.learner.address:
-                continue
-            attempt, learner = group.attempt, group.learner
-            orders.assignments.add(
-                attempt=workers_pb2.AttemptId(task=attempt.task_id, number=attempt.number),
-                job_id=attempt.job_id,
-                spec=attempt.spec.for_level(attempt.level).model_dump_json(),
-                level=attempt.level,
-                weights_url=self._weights_url,
-                weights_key=group.weights_key,
-                learner_address=learner.address,
-                roster=group.roster,
-                checkpoint_steps=group.checkpoint_steps,
-                device=attempt.spec.resources.device if learner.has_gpu else "cpu",
-                threads=attempt.spec.resources.threads or learner.node.cpus,
-                stop=worker is learner and group.stop_by is not None,
-            )
-        return orders
+        groups = (self.groups[task_id] for task_id in worker.tasks)
+        return workers_pb2.Orders(
+            revision=worker.revision,
+            assignments=[g.assignment(worker, self._weights_url) for g in groups if g.leader.pid],
+        )
 
     def activities(self) -> dict[str, Activity]:
         """For each job that has not ended."""
@@ -155,12 +125,12 @@ class Scheduler:
             return Activity(waiting=self._missing_node() or "waiting for workers to come free")
         workers = dict.fromkeys(worker for group in groups for worker in group.workers)
         waiting = next((group.notice for group in groups if group.notice), None)
-        if not all(group.actors for group in groups):
+        if any(group.is_starved for group in groups):
             waiting = self._missing_node() or "waiting for an actor to come free"
         elif not all(worker.pid for worker in workers):
             waiting = "waiting for workers to start"
         return Activity(
-            attempts=[group.attempt for group in groups if group.actors],
+            attempts=[group.attempt for group in groups if not group.is_starved],
             workers=[
                 jobs_pb2.Worker(role=w.role, host=w.node.host, pid=w.pid, name=w.name)
                 for w in workers
@@ -181,49 +151,62 @@ class Scheduler:
         asked = spec.resources.actors or (1 if spec.kind == "experts" else spec.shards)
         return min(asked, spec.shards, self.pool.cores("actor"))
 
+    def _needs(self, spec: JobSpec, stage: str) -> _Needs:
+        gpu = self._wants_gpu(spec)
+        if stage == "train":
+            return _Needs("gpu" if gpu else "learner", max(self._wanted_actors(spec), 1))
+        return _Needs("gpu" if gpu and stage == "distil" else "search", 0)
+
+    def _lacking(self, needs: _Needs) -> set[str]:
+        if needs.leader == "search":
+            has_leader = bool(self.pool.nodes_free_to_search())
+        else:
+            has_leader = self.pool.room("learner", needs.leader == "gpu") > 0
+        has_actors = not needs.actors or self.pool.room("actor") >= needs.actors
+        return {
+            kind for kind, had in ((needs.leader, has_leader), ("actor", has_actors)) if not had
+        }
+
     def _place_one(self) -> bool:
         """Starts the most urgent task that is ready. Equal jobs take turns."""
-        if self._missing_node():
-            return False
         running = Counter(group.attempt.job_id for group in self.groups.values())
         jobs = sorted(self._ledger.open_jobs(), key=lambda j: (-j["priority"], running[j["id"]]))
-        blocked: set[bool] = set()
-        for job in jobs:
+        awaited: set[str] = set()
+        for job in jobs[: len(running) + _JOBS_CONSIDERED]:
             if not (task := self._ledger.next_task(job["id"])):
                 continue
             spec = self._ledger.spec(job["id"])
-            gpu, actors = self._wants_gpu(spec), self._wanted_actors(spec)
-            if gpu in blocked or (gpu and not self.pool.gpus):
+            needs = self._needs(spec, task["stage"])
+            # Only a task that needs none of what others wait for may overtake them.
+            if awaited & needs.kinds or (needs.actors and self._missing_node()):
                 continue
-            lacks_actors = self.pool.room("actor") < actors
-            if lacks_actors or not self.pool.room("learner", gpu):
-                self._make_room(job["priority"], gpu, lacks_actors)
-                blocked.add(gpu)
-                # Only a task that needs none of what is lacking may overtake this one.
-                if lacks_actors or len(blocked) > bool(self.pool.gpus):
-                    return False
+            if lacking := self._lacking(needs):
+                self._make_room(job["priority"], lacking)
+                awaited |= lacking
                 continue
-            attempt = self._ledger.start(task)
-            group = self.groups[task["id"]] = Group(
-                attempt,
-                self.pool.take(task["id"], "learner", gpu),
-                [self.pool.take(task["id"], "actor") for _ in range(actors)],
-                attempt.folder.checkpoint_steps(),
-            )
-            names = ", ".join(worker.name for worker in group.workers)
-            self._note(group, "info", f"attempt {attempt.number} runs on {names}")
+            self._start(task, needs, hand_over=needs.leader == "search" and self._wants_gpu(spec))
             return True
         return False
 
-    def _make_room(self, priority: int, gpu: bool, any_will_do: bool) -> None:
+    def _start(self, task: Any, needs: _Needs, hand_over: bool) -> None:
+        attempt, task_id = self._ledger.start(task), task["id"]
+        if needs.leader == "search":
+            leader = self.pool.take_to_search(task_id)
+        else:
+            leader = self.pool.take(task_id, "learner", needs.leader == "gpu")
+        actors = [self.pool.take(task_id, "actor") for _ in range(needs.actors)]
+        group = self.groups[task_id] = Group(attempt, leader, actors, hand_over)
+        names = ", ".join(worker.name for worker in group.workers)
+        self._note(group, "info", f"attempt {attempt.number} runs on {names}")
+
+    def _make_room(self, priority: int, lacking: set[str]) -> None:
         groups = list(self.groups.values())
         if any(group.stop_by is not None for group in groups):
             return
         lower = [
             group
             for group in reversed(groups)
-            if group.attempt.spec.priority < priority
-            and (any_will_do or group.learner.has_gpu == gpu)
+            if group.attempt.spec.priority < priority and lacking & _kinds_held_by(group)
         ]
         if lower:
             group = min(lower, key=lambda group: group.attempt.spec.priority)
@@ -242,19 +225,19 @@ class Scheduler:
         actor = self.pool.take(group.attempt.task_id, "actor")
         group.actors.insert(position, actor)
         group.latecomers.add(actor)
-        group.learner.notify()
+        group.leader.notify()
         self._note(group, "info", f"{actor.name} on {actor.node.host} joins, and takes over shards")
 
     def _on_loss(self, worker: Worker, what_happened: str) -> None:
         _log.warning("%s", what_happened)
         for group in [self.groups[task_id] for task_id in worker.tasks]:
-            if worker is group.learner:
+            if worker is group.leader:
                 self.end(group, Ending("failed", what_happened))
                 continue
             position = group.actors.index(worker)
             del group.actors[position]
             group.latecomers.discard(worker)
-            group.learner.notify()
+            group.leader.notify()
             now = time.monotonic()
             is_new_fault = now - group.actor_lost_at > _SAME_FAULT_SECONDS
             group.actor_lost_at = now
@@ -268,3 +251,9 @@ class Scheduler:
 
     def _note(self, group: Group, severity: str, message: str) -> None:
         self._ledger.log(group.attempt.job_id, severity, message, group.attempt.level)
+
+
+def _kinds_held_by(group: Group) -> set[str]:
+    kinds = {"gpu" if worker.has_gpu else worker.role for worker in group.workers}
+    # Any actor may be what a search lacks.
+    return kinds | ({"search"} if group.leader.is_searching or "actor" in kinds else set())

@@ -45,9 +45,16 @@ MIGRATIONS = (
         mean_return REAL,
         solved INTEGER NOT NULL DEFAULT 0,
         greedy_return REAL,
-        error TEXT
+        error TEXT,
+        stage TEXT NOT NULL,
+        slices INTEGER NOT NULL DEFAULT 0,
+        cpu_seconds REAL NOT NULL DEFAULT 0,
+        has_solution INTEGER NOT NULL DEFAULT 0,
+        best_return REAL,
+        robustness REAL,
+        reason TEXT
     );
-    CREATE INDEX tasks_by_job ON tasks (job_id, state);
+    CREATE INDEX tasks_by_job ON tasks (job_id, state, slices);
     CREATE TABLE attempts (
         task_id INTEGER NOT NULL REFERENCES tasks,
         number INTEGER NOT NULL,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from levelfleet.coordinator.folders import POLICY_NAME, task_folder_name
+from levelfleet.coordinator.folders import LEVELS_FOLDER, POLICY_NAME, SOLUTION_NAME
 from levelfleet.coordinator.ledger import Attempt, Ledger
 from levelfleet.transport.v1 import jobs_pb2
 
@@ -40,19 +40,16 @@ def describe_job(ledger: Ledger, job_id: str, activity: Activity, experts: bool)
     row = ledger.store.one(_SUMMARY.format(where="WHERE jobs.id = ?"), job_id)
     job = _summary(ledger, row, activity)
     if experts and job.kind == "experts":
-        sql = """SELECT level, state, solved, greedy_return, has_policy, steps, error
-                 FROM tasks WHERE job_id = ? ORDER BY level"""
-        folder = job.folder
-        for level, state, solved, score, has_policy, steps, error in ledger.store.run(sql, job_id):
-            job.experts.add(
-                level=level,
-                state=state,
-                solved=bool(solved),
-                greedy_return=score,
-                policy=f"{folder}/{task_folder_name(level)}{POLICY_NAME}" if has_policy else None,
-                steps=steps,
-                error=error,
-            )
+        sql = """SELECT level, state, solved, greedy_return, steps, error, cpu_seconds, reason,
+                        best_return, robustness, stage,
+                        CASE WHEN has_policy THEN ?2 || level || ?3 END AS policy,
+                        CASE WHEN has_solution THEN ?2 || level || ?4 END AS solution
+                 FROM tasks WHERE job_id = ?1 ORDER BY level"""
+        paths = f"{job.folder}/{LEVELS_FOLDER}/", f"/{POLICY_NAME}", f"/{SOLUTION_NAME}"
+        rows = ledger.store.run(sql, job_id, *paths)
+        names = [column[0] for column in rows.description]
+        for values in rows:
+            job.experts.add(**dict(zip(names, values, strict=True), solved=bool(values["solved"])))
     return job
 
 

@@ -7,12 +7,14 @@ from typing import Any
 
 import grpc
 
+from levelfleet.coordinator.group import Group
 from levelfleet.coordinator.ledger import Ledger
 from levelfleet.coordinator.refusals import Stale, refusing
-from levelfleet.coordinator.scheduler import Group, Scheduler
+from levelfleet.coordinator.scheduler import Scheduler
 from levelfleet.errors import BadInput
-from levelfleet.reports import Ending, Progress
+from levelfleet.reports import Ending, Progress, TaskFiles
 from levelfleet.settings import Settings
+from levelfleet.transport.messages import from_message
 from levelfleet.transport.rpc import chunks
 from levelfleet.transport.v1 import workers_pb2 as pb
 from levelfleet.transport.v1 import workers_pb2_grpc
@@ -46,7 +48,9 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
         group = self._group(request.attempt)
         mean_return = request.mean_return if request.HasField("mean_return") else None
         rows = [dict(row.values) for row in request.rows]
-        progress = Progress(request.steps, mean_return, request.steps_per_second, rows)
+        progress = Progress(
+            request.steps, mean_return, request.steps_per_second, rows, request.cpu_seconds
+        )
         self._ledger.report(group.attempt, progress)
         group.notice = None
         return pb.Empty()
@@ -68,7 +72,8 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
             policy.append(part.policy)
             if part.last:
                 attempt = self._group(part.attempt).attempt
-                self._ledger.save(attempt, part.steps, b"".join(checkpoint), b"".join(policy))
+                files = TaskFiles(b"".join(checkpoint), b"".join(policy), part.solution)
+                self._ledger.save(attempt, part.steps, files)
                 return pb.Empty()
         raise BadInput("the files were cut short")
 
@@ -76,15 +81,14 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
     async def ReadCheckpoint(
         self, request: pb.ReadCheckpointRequest, context: Any
     ) -> AsyncIterator[pb.CheckpointPart]:
-        path = self._group(request.attempt).attempt.folder.checkpoint(request.steps)
+        folder = self._group(request.attempt).attempt.folder
+        path = folder.initial_policy if request.initial_policy else folder.checkpoint(request.steps)
         for data in chunks(await asyncio.to_thread(path.read_bytes)):
             yield pb.CheckpointPart(data=data)
 
     @refusing
     async def End(self, request: pb.EndRequest, context: Any) -> pb.Empty:
-        score = request.greedy_return if request.HasField("greedy_return") else None
-        ending = Ending(request.outcome, request.error, request.solved, score)
-        self._scheduler.end(self._group(request.attempt), ending)
+        self._scheduler.end(self._group(request.attempt), from_message(Ending, request))
         self._scheduler.tick()
         return pb.Empty()
 

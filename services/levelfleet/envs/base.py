@@ -102,6 +102,9 @@ class BatchedEnv(ABC):
             self.frames[ended] = started[ended]
         return step
 
+    def begin_rollout(self, rng: np.random.Generator, sequence: int) -> None:  # noqa: B027
+        """An env that draws at random takes the rollout's stream, and so has none to save."""
+
     def save(self) -> Arrays | None:
         """All that `restore` needs, or None where the simulator cannot be saved."""
         return None

@@ -12,6 +12,15 @@ CHECKPOINT_FORMAT = TensorFormat("checkpoint", 1)
 
 
 @dataclass(frozen=True)
+class Champion:
+    """The most robust weights yet that solve an expert's level."""
+
+    raw_return: float
+    robustness: float
+    weights: Arrays
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     updates: int
     episodes: int
@@ -21,6 +30,8 @@ class Checkpoint:
     env_build: str
     positions: tuple[ShardPosition, ...]
     agent: Arrays
+    cpu_seconds: float = 0.0
+    champion: Champion | None = None
 
     def dumps(self) -> bytes:
         header = {
@@ -29,10 +40,14 @@ class Checkpoint:
             "recent_returns": self.recent_returns,
             "promising": self.promising,
             "env_build": self.env_build,
+            "cpu_seconds": self.cpu_seconds,
             "sequences": [position.sequence for position in self.positions],
         }
         states = {str(i): np.frombuffer(p.state, np.uint8) for i, p in enumerate(self.positions)}
         arrays = prefixed("agent", self.agent) | prefixed("shards", states)
+        if champion := self.champion:
+            header["champion"] = champion.raw_return, champion.robustness
+            arrays |= prefixed("champion", champion.weights)
         return CHECKPOINT_FORMAT.dumps(header, arrays)
 
     @classmethod
@@ -42,6 +57,9 @@ class Checkpoint:
             ShardPosition(sequence, arrays[f"shards/{shard}"].tobytes())
             for shard, sequence in enumerate(header["sequences"])
         )
+        champion = None
+        if scores := header.get("champion"):
+            champion = Champion(scores[0], scores[1], under("champion", arrays))
         return cls(
             updates=header["updates"],
             episodes=header["episodes"],
@@ -50,4 +68,6 @@ class Checkpoint:
             env_build=header["env_build"],
             positions=positions,
             agent=under("agent", arrays),
+            cpu_seconds=header["cpu_seconds"],
+            champion=champion,
         )

@@ -13,7 +13,7 @@ from levelfleet.envs.base import Arrays
 from levelfleet.learner.ports import Collected
 from levelfleet.task import Task
 from levelfleet.transport.v1.unrolls_pb2 import Grant
-from levelfleet.unroll import Episode, ShardPosition, Unroll
+from levelfleet.unroll import ShardPosition, Trial, Unroll
 
 Send = Callable[[Grant], None]
 
@@ -51,7 +51,7 @@ class Exchange:
         self._version = 0
         self._trial_wanted = False
         self._trial_holder: Send | None = None
-        self._trial: Episode | None = None
+        self._trial: Trial | None = None
         self._dropped = 0
         self._heard_at = time.monotonic()
 
@@ -74,7 +74,7 @@ class Exchange:
             self._dropped = 0
         return Collected(sorted(unrolls, key=lambda unroll: unroll.shard), metrics)
 
-    def try_level(self) -> Episode:
+    def try_level(self) -> Trial:
         with self._changed:
             self._trial, self._trial_wanted, self._trial_holder = None, True, None
             self._send_grants()
@@ -115,10 +115,10 @@ class Exchange:
             self._heard_at = time.monotonic()
             self._changed.notify()
 
-    def receive_trial(self, send: Send, version: int, episode: Episode) -> None:
+    def receive_trial(self, send: Send, version: int, trial: Trial) -> None:
         with self._changed:
             if self._trial_wanted and send is self._trial_holder and version == self._version:
-                self._trial, self._trial_wanted = episode, False
+                self._trial, self._trial_wanted = trial, False
                 self._changed.notify()
 
     def _wait_until(self, ready: Callable[[], bool]) -> None:

@@ -12,20 +12,21 @@ import numpy as np
 from levelfleet.algorithms.agent import agent_class
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Engine, pick_device
-from levelfleet.envs import spaces_of
 from levelfleet.errors import BadInput, Interrupted, TaskError
-from levelfleet.learner.checkpoint import Checkpoint
-from levelfleet.learner.ports import Archive, Collected, Feed
-from levelfleet.networks.actor_critic import ActorCritic
-from levelfleet.networks.policy import dump_policy
-from levelfleet.reports import Ending, Progress
+from levelfleet.learner.checkpoint import Champion, Checkpoint
+from levelfleet.learner.ports import Collected, Feed
+from levelfleet.networks.policy import policy_from_bytes
+from levelfleet.reports import Ending, Progress, Records, TaskFiles
+from levelfleet.restoring import newest_checkpoint
+from levelfleet.spec.agents import SearchSpec
 from levelfleet.task import Task
-from levelfleet.tensor_files import DamagedFile, under
-from levelfleet.unroll import ShardPosition
+from levelfleet.tensor_files import under
+from levelfleet.unroll import ShardPosition, Trial
 from levelfleet.versions import env_build, library_versions
 
 _RECENT_EPISODES = 100
 _REPORT_SECONDS = 0.5
+_UPDATES_PER_TRIAL = 15
 
 
 class Learner:
@@ -39,18 +40,17 @@ class Learner:
         self,
         task: Task,
         feed: Feed,
-        archive: Archive,
+        records: Records,
         check_stop: Callable[[], None],
         *,
         device: str,
         threads: int,
     ) -> None:
         spec = task.spec
-        self._task, self._spec, self._feed, self._archive = task, spec, feed, archive
+        self._task, self._spec, self._feed, self._records = task, spec, feed, records
         self._check_stop = check_stop
-        seed = int(task.rng("network").integers(2**62))
         self._engine = Engine(
-            ActorCritic(spec.network, spaces_of(spec.env), spec.env.frame_stack, seed),
+            task.new_network(),
             pick_device(device),
             micro_batch=spec.resources.micro_batch,
             threads=threads,
@@ -66,20 +66,23 @@ class Learner:
             env_build=env_build(spec.env.family),
             positions=(ShardPosition(),) * spec.shards,
             agent=self._agent.state(),
+            cpu_seconds=task.solution.cpu_seconds if task.solution else 0.0,
         )
+        self._is_fresh, self._clock = True, time.thread_time()
         self._rows: list[dict[str, float]] = []
         self._saved_at = self._reported_at = time.monotonic()
 
     @property
     def _steps(self) -> int:
-        return self._state.updates * self._spec.algorithm.steps_per_update
+        searched = self._task.solution.steps if self._task.solution else 0
+        return searched + self._state.updates * self._spec.algorithm.steps_per_update
 
     def run(self) -> Ending:
         with closing(self._engine):
             self._restore()
             precision = "bfloat16" if self._engine.bfloat16 else "float32"
             hardware = {"device": self._engine.device.type, "precision": precision}
-            self._archive.begin(self._steps, library_versions() | hardware)
+            self._records.begin(self._steps, library_versions() | hardware)
             self._feed.start(self._state.positions)
             try:
                 ending = self._train()
@@ -88,8 +91,8 @@ class Learner:
             except _Diverged as error:
                 ending = Ending("hopeless", str(error))
             self._agent.load_state(self._state.agent)
-            self._save(resumable=not ending.solved)
-            return ending
+            self._save(resumable=not ending.solved or bool(ending.reason))
+            return replace(ending, cpu_seconds=self._state.cpu_seconds)
 
     def _train(self) -> Ending:
         while True:
@@ -97,13 +100,8 @@ class Learner:
             began = time.monotonic()
             version = self._task.weight_version(self._state.updates)
             self._feed.publish(version, under("network", self._state.agent))
-            spent = self._steps >= self._spec.budget
-            if self._task.level is not None and (spent or self._state.promising):
-                episode = self._feed.try_level()
-                if spent or episode.completed:
-                    return Ending("finished", "", episode.completed, episode.raw_return)
-            if spent:
-                return Ending("finished")
+            if ending := self._judge():
+                return ending
 
             self._update(self._feed.collect(), version, began)
             now = time.monotonic()
@@ -115,11 +113,51 @@ class Learner:
             elif now - self._reported_at >= _REPORT_SECONDS:
                 self._report()
 
+    def _judge(self) -> Ending | None:
+        """Ends the task at a cap, or once an expert is as good as was asked."""
+        spec, state, reason = self._spec, self._state, ""
+        if self._steps + spec.algorithm.steps_per_update > spec.budget:
+            reason = f"steps: all {spec.budget:,} are spent"
+        elif state.cpu_seconds >= (spec.time_limit or math.inf):
+            reason = f"time_limit: all {spec.time_limit:g} CPU seconds are spent"
+        if self._task.level is None:
+            return Ending("finished", reason=reason) if reason else None
+        if self._task.solution:
+            due = reason or state.updates % _UPDATES_PER_TRIAL == 0
+            return self._judge_robustness(reason) if due else None
+        if not (reason or (state.promising and spec.stop_when_solved)):
+            return None
+        trial = self._try_level()
+        if trial.solved and spec.stop_when_solved:
+            reason = ""
+        elif not reason:
+            return None
+        return Ending("finished", "", trial.solved, trial.raw_return, reason=reason)
+
+    def _judge_robustness(self, reason: str) -> Ending | None:
+        assert isinstance(self._spec.algorithm, SearchSpec) and self._task.solution
+        trial, best = self._try_level(), self._state.champion
+        if trial.robustness is not None and (best is None or trial.robustness >= best.robustness):
+            best = Champion(trial.raw_return, trial.robustness, under("network", self._state.agent))
+            self._state = replace(self._state, champion=best)
+        if best and best.robustness >= self._spec.algorithm.target:
+            reason = ""
+        elif not reason:
+            return None
+        score = best.raw_return if best else self._task.solution.raw_return
+        robustness = best.robustness if best else None
+        return Ending("finished", "", True, score, reason=reason, robustness=robustness)
+
+    def _try_level(self) -> Trial:
+        trial = self._feed.try_level()
+        self._charge(trial.cpu_seconds)
+        return trial
+
     def _update(self, collected: Collected, version: int, began: float) -> None:
         options, unrolls = self._spec.algorithm, collected.unrolls
         waited = time.monotonic() - began
         batch, progress = Batch(unrolls), self._steps / self._spec.budget
-        if self._spec.network.center and not self._state.updates:
+        if self._spec.network.center and self._is_fresh and not self._state.updates:
             self._agent.network.center_on(self._engine.tensor(batch.sample_stacks(256)))
         self._engine.load(batch)
         losses = self._agent.update(batch, progress, self._task.rng("update", self._state.updates))
@@ -140,6 +178,7 @@ class Learner:
             positions=tuple(moved.get(i, old) for i, old in enumerate(self._state.positions)),
             agent=agent,
         )
+        self._charge(sum(unroll.cpu_seconds for unroll in unrolls))
         if state.recent_returns:
             row["mean_return"] = fmean(state.recent_returns)
         if episodes:
@@ -169,46 +208,44 @@ class Learner:
             )
 
     def _restore(self) -> None:
-        stored = self._archive.checkpoint_steps()
-        for steps in stored:
-            try:
-                state = Checkpoint.loads(self._archive.read_checkpoint(steps))
-            except DamagedFile as error:
-                self._archive.log("warning", f"skipped the checkpoint of step {steps:,}: {error}")
-                continue
-            except BadInput as error:
-                raise TaskError(f"cannot open the checkpoint of step {steps:,}: {error}") from None
-            if state.env_build != self._state.env_build:
-                raise TaskError(
-                    f"this job began on {state.env_build}, and cannot go on with "
-                    f"{self._state.env_build}: builds differ in what they draw and save"
-                )
+        if state := newest_checkpoint(self._records, Checkpoint.loads, self._state.env_build):
             self._state = state
             self._agent.load_state(state.agent)
-            self._archive.log("info", f"restored the checkpoint of step {steps:,}")
-            return
-        if stored:
-            self._archive.begin(0, {})
-            raise TaskError("every checkpoint is damaged; resume starts the task again from step 0")
+        elif policy := self._records.initial_policy():
+            try:
+                self._agent.network.load_weights(policy_from_bytes(policy).network.weights())
+            except BadInput as error:
+                raise TaskError(f"cannot open the policy to start from: {error}") from None
+            self._state = replace(self._state, agent=self._agent.state(), promising=True)
+            self._is_fresh = False
+
+    def _charge(self, others: float) -> None:
+        """Adds the CPU time of this task's threads since the last call, and that of its actors."""
+        before, self._clock = self._clock, time.thread_time() + self._engine.pool_seconds
+        seconds = self._state.cpu_seconds + self._clock - before + others
+        self._state = replace(self._state, cpu_seconds=seconds)
 
     def _report(self) -> None:
         if rows := self._rows:
             rate = (
                 len(rows) * self._spec.algorithm.steps_per_update / sum(r["seconds"] for r in rows)
             )
-            self._archive.report(Progress(self._steps, rows[-1].get("mean_return"), rate, rows))
+            mean_return, seconds = rows[-1].get("mean_return"), self._state.cpu_seconds
+            self._records.report(Progress(self._steps, mean_return, rate, rows, seconds))
         self._rows, self._reported_at = [], time.monotonic()
 
     def _save(self, resumable: bool) -> None:
         self._report()
-        metadata = {
-            "env": self._spec.env.model_dump(mode="json") | {"levels": str(self._task.levels)},
-            "env_build": self._state.env_build,
-            "algorithm": self._spec.algorithm.name,
-            "steps": self._steps,
-        }
-        policy = dump_policy(self._agent.network, metadata)
-        self._archive.save(self._steps, self._state.dumps() if resumable else None, policy)
+        policy = b""
+        if champion := self._state.champion:
+            network = self._task.new_network()
+            network.load_weights(champion.weights)
+            policy = self._task.policy_file(network, self._steps)
+        elif not self._task.solution:  # else the distilled policy stands
+            policy = self._task.policy_file(self._agent.network, self._steps)
+        self._records.save(
+            self._steps, TaskFiles(self._state.dumps() if resumable else b"", policy)
+        )
         self._saved_at = time.monotonic()
 
 

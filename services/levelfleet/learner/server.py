@@ -9,10 +9,10 @@ from typing import Any
 import grpc
 
 from levelfleet.learner.exchange import Exchange, Send
-from levelfleet.transport.codec import decode_unroll
+from levelfleet.transport.codec import checked_seconds, decode_unroll
 from levelfleet.transport.rpc import MAX_UNROLL_BYTES, Credentials, open_server
 from levelfleet.transport.v1 import unrolls_pb2, unrolls_pb2_grpc
-from levelfleet.unroll import BadUnroll, Episode, unpack_state
+from levelfleet.unroll import BadUnroll, Trial, unpack_state
 from levelfleet.versions import env_build
 
 Warn = Callable[[str], None]
@@ -94,8 +94,11 @@ def _deliver(
 ) -> None:
     if message.HasField("trial"):
         trial = message.trial
-        episode = Episode(trial.level, trial.raw_return, trial.length, trial.completed)
-        exchange.receive_trial(send, trial.weight_version, episode)
+        robustness = trial.robustness if trial.HasField("robustness") else None
+        result = Trial(
+            trial.raw_return, trial.solved, robustness, checked_seconds(trial.cpu_seconds)
+        )
+        exchange.receive_trial(send, trial.weight_version, result)
         return
     if (message.unroll.task, message.unroll.attempt) != (hello.task, hello.attempt):
         raise BadUnroll("it belongs to another attempt than its stream")

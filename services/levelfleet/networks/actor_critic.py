@@ -1,6 +1,7 @@
 """An encoder shared by a policy head and a value head."""
 
 import threading
+from functools import reduce
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from levelfleet.spec.networks import NetworkSpec
 
 # Layers draw their first weights from torch's one global generator.
 _initialisation = threading.Lock()
+_MAX_INPUT = 10.0
 
 
 class ActorCritic(nn.Module):
@@ -27,7 +29,7 @@ class ActorCritic(nn.Module):
         shape = (frame_stack, *spaces.frame_shape)
         if self._images:
             height, width, channels = spaces.frame_shape
-            shape = (frame_stack * channels, height, width)
+            shape = (frame_stack * channels, height // spec.pool, width // spec.pool)
         with _initialisation, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.encoder = make_encoder(spec, shape)
@@ -39,10 +41,15 @@ class ActorCritic(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def encode(self, stacks: Tensor) -> Tensor:
+        return self.encoder(self.prepare(stacks))
+
+    def prepare(self, stacks: Tensor) -> Tensor:
+        """The encoder's input. Nothing that is trained goes into it."""
         inputs = self._inputs(stacks)
         if self.spec.center:
             inputs = (inputs - self.input_mean).mul_(self.input_scale)
-        return self.encoder(inputs)
+            inputs.clamp_(-_MAX_INPUT, _MAX_INPUT)
+        return inputs
 
     def center_on(self, stacks: Tensor) -> None:
         """Makes what varies among these observations the input, at about unit size.
@@ -54,12 +61,14 @@ class ActorCritic(nn.Module):
         self.input_scale.copy_(1 / (inputs - self.input_mean).std().clamp(min=0.02))
 
     def _inputs(self, stacks: Tensor) -> Tensor:
-        if self._images:
-            planes = stacks.permute(0, 1, 4, 2, 3).flatten(1, 2)
-            inputs = planes.to(torch.float32, memory_format=torch.channels_last)
-        else:
-            inputs = stacks.float()
-        return inputs.mul_(1 / 255) if stacks.dtype == torch.uint8 else inputs
+        scale = 255 if stacks.dtype == torch.uint8 else 1
+        if not self._images:
+            return stacks.float() / scale
+        if self.spec.pool > 1:
+            stacks, scale = _block_sums(stacks, self.spec.pool), scale * self.spec.pool**2
+        planes = stacks.permute(0, 1, 4, 2, 3).flatten(1, 2)
+        inputs = planes.to(torch.float32, memory_format=torch.channels_last)
+        return inputs.mul_(1 / scale) if scale > 1 else inputs
 
     def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Logits and values."""
@@ -74,6 +83,16 @@ class ActorCritic(nn.Module):
 
     def load_weights(self, weights: Arrays) -> None:
         self.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+
+
+def _block_sums(stacks: Tensor, size: int) -> Tensor:
+    """Over squares of pixels. Adding rows as small integers is several times as fast as pooling."""
+    sums = stacks.short() if stacks.dtype == torch.uint8 else stacks
+    for axis in (2, 3):
+        blocks = sums.shape[axis] // size
+        parts = sums.narrow(axis, 0, blocks * size).unflatten(axis, (blocks, size)).unbind(axis + 1)
+        sums = reduce(Tensor.add_, parts[2:], parts[0] + parts[1])
+    return sums
 
 
 def to_array(tensor: Tensor) -> np.ndarray:

@@ -36,7 +36,7 @@ class Residual(nn.Module):
 def make_encoder(spec: NetworkSpec, input_shape: tuple[int, ...]) -> nn.Sequential:
     """`input_shape` is (channels, height, width) for images."""
     if isinstance(spec, MLPSpec):
-        return _mlp(spec, math.prod(input_shape))
+        return _mlp(spec, input_shape)
     if len(input_shape) != 3 or min(input_shape[1:]) < 36:
         raise TaskError(f"the {spec.name} network needs images of 36x36 or more; use network: mlp")
     if isinstance(spec, ImpalaNetworkSpec):
@@ -68,10 +68,11 @@ def _impala(spec: ImpalaNetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
     return layers.append(nn.ReLU(inplace=True))
 
 
-def _mlp(spec: MLPSpec, inputs: int) -> nn.Sequential:
-    layers = nn.Sequential(nn.Flatten())
+def _mlp(spec: MLPSpec, shape: tuple[int, ...]) -> nn.Sequential:
+    layers = nn.Sequential(FlattenChannelsLast() if len(shape) == 3 else nn.Flatten())
+    inputs, activation = math.prod(shape), nn.ReLU if spec.activation == "relu" else nn.Tanh
     for _ in range(spec.layers):
-        layers.append(orthogonal(nn.Linear(inputs, spec.hidden))).append(nn.Tanh())
+        layers.append(orthogonal(nn.Linear(inputs, spec.hidden))).append(activation())
         inputs = spec.hidden
     return layers
 

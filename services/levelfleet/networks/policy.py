@@ -37,6 +37,11 @@ class Policy:
         A policy that stacks frames keeps them per slot; `first` marks the slots whose episode has
         just begun. `previous_actions` says what was really played; these networks do not use it.
         """
+        logits = self.logits(frames, first)
+        return logits.argmax(axis=1) if greedy else sample_actions(logits, self._rng)
+
+    def logits(self, frames: Any, first: Any = None) -> np.ndarray:
+        """As `act`, but with a row of logits for each frame."""
         if isinstance(frames, Mapping) and "rgb" in frames:  # as Procgen's `observe` gives them
             frames = frames["rgb"]
         try:
@@ -45,8 +50,7 @@ class Policy:
             raise BadInput(f"frames and first must be arrays: {error}") from None
         stacks = self._observe(frames, first)
         with torch.inference_mode():
-            logits = self.network(torch.tensor(stacks))[0].numpy()
-        return logits.argmax(axis=1) if greedy else sample_actions(logits, self._rng)
+            return self.network(torch.tensor(stacks))[0].numpy()
 
     def reset(self) -> None:
         """Forgets every slot's past."""
@@ -100,6 +104,13 @@ def load_policy(path: str | os.PathLike[str], seed: int | None = None) -> Policy
         reason = getattr(error, "strerror", None) or error
         raise BadInput(f"cannot read the policy {path}: {reason}") from None
     try:
+        return policy_from_bytes(data, seed)
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
+def policy_from_bytes(data: bytes, seed: int | None = None) -> Policy:
+    try:
         header, weights = POLICY_FORMAT.loads(data)
         spaces = Spaces(
             **header["spaces"] | {"frame_shape": tuple(header["spaces"]["frame_shape"])}
@@ -107,7 +118,7 @@ def load_policy(path: str | os.PathLike[str], seed: int | None = None) -> Policy
         network = ActorCritic(resolve_network(header["network"]), spaces, header["frame_stack"])
         network.load_weights(weights)
         return Policy(network, header, seed)
-    except BadInput as error:
-        raise BadInput(f"{path}: {error}") from None
+    except BadInput:
+        raise
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, TaskError) as error:
-        raise BadInput(f"{path}: its header does not describe its weights ({error})") from None
+        raise BadInput(f"its header does not describe its weights ({error})") from None

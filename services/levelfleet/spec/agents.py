@@ -49,6 +49,11 @@ class AgentSpec(Section):
         return 0
 
     @property
+    def stages(self) -> tuple[str, ...]:
+        """What a task goes through. `train` takes a learner and actors; the others, one worker."""
+        return ("train",)
+
+    @property
     def envs_per_update(self) -> int:
         return self.envs
 
@@ -147,7 +152,7 @@ _ASYNC_SHAPE = {"envs": 64, "batch_envs": 32, "rollout": 32}
 class APPOSpec(AsyncSpec, PPOSpec):
     implementation: ClassVar[str] = "levelfleet.algorithms.appo:APPO"
     presets: ClassVar[dict[str, dict[str, Any]]] = {
-        "procgen": _PPO_PROCGEN | _ASYNC_SHAPE | {"epochs": 1, "minibatches": 1},
+        "procgen": _PPO_PROCGEN | _ASYNC_SHAPE | {"epochs": 1, "minibatches": 1, "gamma": 0.99},
         "atari": _ASYNC_SHAPE | {
             "epochs": 1, "minibatches": 1, "learning_rate": 1e-4, "entropy": 0.003, "gamma": 0.99,
             "clip_range": 0.1, "value_clip": 1.0, "max_grad_norm": 4.0, "reward": "normalize",
@@ -180,14 +185,54 @@ class ImpalaSpec(AsyncSpec):
     trace_limit: Positive = 1.0
 
 
-AGENTS: dict[str, type[AgentSpec]] = {"ppo": PPOSpec, "appo": APPOSpec, "impala": ImpalaSpec}
+class SearchSpec(PPOSpec):
+    """Finds a route, and distils it. The options of PPO are for robustifying."""
+
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "procgen": _PPO_PROCGEN,
+        "expert": {
+            "envs": 32, "rollout": 32, "epochs": 3, "minibatches": 4, "learning_rate": 2e-4,
+            "entropy": 0.01, "gamma": 0.9, "gae_lambda": 0.7, "reward": "raw",
+            "reward_scale": 0.1,
+        },
+    }  # fmt: skip
+
+    refine_steps: Annotated[Whole, Field(ge=0, le=10**15)] = 100_000
+    robustify: bool = False
+    noise: Fraction = 0.05
+    target: Fraction = 0.97
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return ("search", "distil", "train") if self.robustify else ("search", "distil")
+
+
+AGENTS: dict[str, type[AgentSpec]] = {
+    "ppo": PPOSpec,
+    "appo": APPOSpec,
+    "impala": ImpalaSpec,
+    "search": SearchSpec,
+}
 
 
 def resolve_agent(written: Any, env: EnvSpec, expert: bool) -> AgentSpec:
     if not isinstance(written, dict):
         written = {} if written is None else {"name": written}
+    obstacle = _obstacle_to_search(env, expert)
     with blame("algorithm.name"):
-        name = choose(written.get("name", "ppo"), AGENTS, "agent")
+        name = choose(written.get("name", "ppo" if obstacle else "search"), AGENTS, "agent")
+        if obstacle and AGENTS[name] is SearchSpec:
+            raise ValueError(f"search {obstacle}; use ppo")
     section = AGENTS[name]
     preset = section.preset(env, expert, written)
     return check(section, preset | written | {"name": name}, "algorithm")
+
+
+def _obstacle_to_search(env: EnvSpec, expert: bool) -> str | None:
+    if not expert:
+        return "works on one level at a time, so it needs kind: experts"
+    if not isinstance(env, ProcgenSpec):
+        return "needs Procgen's saved states"
+    if env.use_generated_assets:
+        return "needs saved states, which Procgen cannot make with use_generated_assets"
+    return None

@@ -1,6 +1,7 @@
 """The `env` section."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, model_validator
@@ -139,7 +140,7 @@ class GymSpec(EnvSpec):
 _FAMILIES = {spec.family: spec for spec in (ProcgenSpec, AtariSpec, GymSpec)}
 
 
-def resolve_env(written: Any) -> EnvSpec:
+def resolve_env(written: Any, preset: Mapping[str, Any] = {}) -> EnvSpec:
     if isinstance(written, str):
         written = {"id": written}
     if not isinstance(written, dict) or not isinstance(written.get("id"), str):
@@ -148,7 +149,7 @@ def resolve_env(written: Any) -> EnvSpec:
         family, game, implied = _read_id(written["id"].strip()[:100])
     section = _FAMILIES[family]
     written = implied | written | {"id": f"{family}/{game}"}
-    return check(section, section.preset(written) | written, "env")
+    return check(section, {**section.preset(written), **preset, **written}, "env")
 
 
 def _read_id(text: str) -> tuple[str, str, dict[str, Any]]:

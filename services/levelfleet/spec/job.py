@@ -2,8 +2,9 @@
 
 import math
 import os
+import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Union
 
@@ -11,7 +12,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from levelfleet.errors import SpecError
 from levelfleet.levels.sets import ALL_LEVELS, LevelSet
-from levelfleet.spec.agents import AgentSpec, resolve_agent
+from levelfleet.spec.agents import AgentSpec, SearchSpec, resolve_agent
 from levelfleet.spec.envs import EnvSpec, ProcgenSpec, resolve_env
 from levelfleet.spec.networks import NetworkSpec, resolve_network
 from levelfleet.spec.reading import apply_overrides, plain, read_file
@@ -33,6 +34,7 @@ MAX_EXPERT_LEVELS = 100_000
 MAX_FRAMES_PER_UNROLL = 65_536
 MAX_STEPS_PER_UPDATE = 2**22
 MAX_NAME_LENGTH = 200
+SEARCH_FRAME_STACK = 4
 
 Count = Annotated[Whole, Field(ge=1, le=65_536)]
 CountOrAuto = Annotated[Count | None, or_auto(whole_number)]
@@ -40,8 +42,27 @@ CountOrAuto = Annotated[Count | None, or_auto(whole_number)]
 # What a checkpoint depends on, and so what `resume` cannot change.
 _FIXED_FIELDS = (
     "kind", "env", "network", "seed", "algorithm.name", "algorithm.envs", "algorithm.rollout",
-    "algorithm.batch_envs", "algorithm.optimizer", "resources.shard_size",
+    "algorithm.batch_envs", "algorithm.optimizer", "resources.shard_size", "reuse", "init_from",
 )  # fmt: skip
+
+
+_EXPERT_NETWORKS = {
+    "nature": {"center": True},
+    "impala": {"center": True},
+    "mlp": {"center": True},
+}
+_DISTILLED_NETWORKS = _EXPERT_NETWORKS | {
+    "mlp": {"center": True, "pool": 4, "hidden": 128, "activation": "relu"}
+}
+
+
+def _job_id(value: Any) -> str:
+    if not re.fullmatch(r"j[0-9a-f]{10}", text := str(value).strip().lower()):
+        raise ValueError(f"{str(value)[:60]!r} is not a job's id; `levelfleet jobs` lists them")
+    return text
+
+
+JobId = Annotated[str, BeforeValidator(_job_id)]
 
 
 def _label(value: Any) -> str:
@@ -72,6 +93,10 @@ class JobSpec(Section):
     algorithm: SerializeAsAny[AgentSpec]
     network: SerializeAsAny[NetworkSpec]
     steps: Steps
+    time_limit: Seconds | None = None
+    stop_when_solved: bool = True
+    reuse: JobId | None = None
+    init_from: JobId | None = None
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     priority: Annotated[Whole, Field(ge=-(10**9), le=10**9)] = 0
     checkpoint_every: Seconds = 60.0
@@ -89,6 +114,14 @@ class JobSpec(Section):
                 f"an experts job takes at most {MAX_EXPERT_LEVELS:,} levels, not {count}; "
                 "name them, as in 0-9",
             )
+        if self.reuse and self.kind != "experts":
+            raise FieldProblem("reuse", "only experts jobs reuse levels; did you mean init_from?")
+        if isinstance(agent, SearchSpec):
+            if self.env.frame_stack > SEARCH_FRAME_STACK:
+                most = f"a distilled expert sees at most {SEARCH_FRAME_STACK} frames"
+                raise FieldProblem("env.frame_stack", most)
+            if self.init_from:
+                raise FieldProblem("init_from", "search starts afresh; use ppo, or reuse")
         if agent.envs % shard_size or agent.envs_per_update % shard_size:
             common = math.gcd(agent.envs, agent.envs_per_update)
             raise FieldProblem(
@@ -113,7 +146,9 @@ class JobSpec(Section):
 
     @property
     def budget(self) -> int:
-        """`steps`, rounded up to a whole update."""
+        """`steps`, rounded up to a whole update where it is all training."""
+        if self.algorithm.stages[0] != "train":
+            return self.steps
         update = self.algorithm.steps_per_update
         return -(-self.steps // update) * update
 
@@ -129,7 +164,7 @@ class JobSpec(Section):
 
     def warnings(self) -> list[str]:
         found = []
-        if self.steps < self.algorithm.steps_per_update:
+        if self.steps < self.algorithm.steps_per_update <= self.budget:
             found.append(
                 f"steps: {self.steps:,} is less than the {self.algorithm.steps_per_update:,} "
                 "that this agent gathers before it first learns; the job runs one update"
@@ -153,11 +188,39 @@ class JobSpec(Section):
     def amended(self, changes: Iterable[str] | Mapping[str, Any]) -> "JobSpec":
         """This spec with changes that its checkpoints can go on under."""
         amended = load_spec(self, changes)
-        before, after = self.to_dict(), amended.to_dict()
-        for path in _FIXED_FIELDS:
-            if _lookup(before, path) != _lookup(after, path):
-                raise SpecError(f"{path}: cannot change once a job has begun; submit a new job")
+        if change := self.first_difference(amended, _FIXED_FIELDS):
+            raise SpecError(f"{change[0]}: cannot change once a job has begun; submit a new job")
         return amended
+
+    def check_source(self, field: str, source: "JobSpec") -> None:
+        """Refuses a job that `reuse` or `init_from` names, unless its files fit this one."""
+        paths: Sequence[str] = (
+            "kind",
+            "env.id",
+            "env.frame_stack",
+            "env.full_action_space",
+            "network",
+        )
+        if field == "reuse":
+            paths = tuple(path for path in _FIXED_FIELDS if path not in ("reuse", "init_from"))
+        ignored = ("env.levels", "network.dropout")
+        if change := self.first_difference(source, paths, ignored):
+            path, ours, theirs = change
+            raise SpecError(
+                f"{field}: job {getattr(self, field)} has {path}: {theirs}, and this one has "
+                f"{ours}; make them equal"
+            )
+
+    def first_difference(
+        self, other: "JobSpec", paths: Sequence[str], ignored: Sequence[str] = ()
+    ) -> tuple[str, Any, Any] | None:
+        """A field at or under `paths`, with its value here and in the other spec."""
+        ours, theirs = _flat(self.to_dict()), _flat(other.to_dict())
+        for path in ours | theirs:
+            counts = path not in ignored and (path in paths or path.partition(".")[0] in paths)
+            if counts and ours.get(path) != theirs.get(path):
+                return path, ours.get(path), theirs.get(path)
+        return None
 
 
 SpecSource = Union[JobSpec, Mapping[str, Any], str, "os.PathLike[str]"]
@@ -184,11 +247,21 @@ def _resolve(written: dict[str, Any]) -> JobSpec:
     expert = kind == "experts"
     env = resolve_env(written.get("env"))
     agent = resolve_agent(written.get("algorithm"), env, expert)
-    network = resolve_network(written.get("network"), _default_network(env, expert), expert)
-    preset = {
+    preset: dict[str, Any] = {
         "name": f"{env.game}-{'experts' if expert else agent.name}",
         "steps": _default_steps(env, expert),
     }
+    searches = isinstance(agent, SearchSpec)
+    if searches:
+        preset |= {"steps": 100_000_000, "time_limit": 120}
+    if searches or (expert and "init_from" in written and isinstance(env, ProcgenSpec)):
+        # Telling steps apart by a few pixels takes more digits than bfloat16 has.
+        preset["precision"] = "float32"
+        env = resolve_env(written.get("env"), {"frame_stack": SEARCH_FRAME_STACK})
+        network = resolve_network(written.get("network"), "mlp", _DISTILLED_NETWORKS)
+    else:
+        presets = _EXPERT_NETWORKS if expert else {}
+        network = resolve_network(written.get("network"), _default_network(env, expert), presets)
     resources = written.get("resources", {})
     if isinstance(resources, dict):
         resources = {
@@ -215,12 +288,15 @@ def _default_steps(env: EnvSpec, expert: bool) -> int:
 
 def _default_shard_size(agent: AgentSpec, expert: bool) -> int:
     """Large enough to batch inference; a train job keeps two shards, so that actors can share."""
-    largest = min(16, agent.envs if expert else max(agent.envs // 2, 1))
+    largest = min(32, agent.envs) if expert else min(16, max(agent.envs // 2, 1))
     common = math.gcd(agent.envs, agent.envs_per_update)
     return max(size for size in range(1, largest + 1) if common % size == 0)
 
 
-def _lookup(data: Any, path: str) -> Any:
-    for key in path.split("."):
-        data = data.get(key)
-    return data
+def _flat(spec: dict[str, Any]) -> dict[str, Any]:
+    """With the fields of each section under dotted names."""
+    flat: dict[str, Any] = {}
+    for name, value in spec.items():
+        section = value if isinstance(value, dict) else {"": value}
+        flat |= {f"{name}.{key}".rstrip("."): inner for key, inner in section.items()}
+    return flat

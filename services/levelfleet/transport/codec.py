@@ -22,6 +22,7 @@ def encode_unroll(unroll: Unroll, task: int, attempt: int) -> unrolls_pb2.Unroll
         sequence=unroll.sequence,
         weight_version=unroll.version,
         state=unroll.state,
+        cpu_seconds=unroll.cpu_seconds,
     )
     compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
     for name, array in unroll.arrays.items():
@@ -42,7 +43,14 @@ def decode_unroll(message: unrolls_pb2.Unroll, max_bytes: int) -> Unroll:
     if sum(sizes.values()) > max_bytes:
         raise BadUnroll(f"it unpacks to {sum(sizes.values()):,} bytes; the limit is {max_bytes:,}")
     arrays = {name: _unpack(name, packed, sizes[name]) for name, packed in message.arrays.items()}
-    return Unroll(message.shard, message.sequence, message.weight_version, arrays, message.state)
+    origin = message.shard, message.sequence, message.weight_version
+    return Unroll(*origin, arrays, message.state, checked_seconds(message.cpu_seconds))
+
+
+def checked_seconds(seconds: float) -> float:
+    if not 0 <= seconds < math.inf:
+        raise BadUnroll(f"it cannot have taken {seconds} CPU seconds")
+    return seconds
 
 
 def _size(name: str, packed: unrolls_pb2.Array) -> int:

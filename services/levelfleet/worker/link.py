@@ -1,4 +1,4 @@
-"""One attempt's line to the coordinator. For a learner, it is the `Archive`."""
+"""One attempt's line to the coordinator. It serves as the task's `Records`."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import grpc
 
 from levelfleet.errors import TaskError
-from levelfleet.reports import Ending, Progress
+from levelfleet.reports import Ending, Progress, TaskFiles
 from levelfleet.transport.rpc import TRANSIENT, Credentials, chunks
 from levelfleet.transport.v1 import workers_pb2 as pb
 
@@ -38,7 +38,14 @@ class Link:
         return self._assignment.checkpoint_steps
 
     def read_checkpoint(self, steps: int) -> bytes:
-        request = pb.ReadCheckpointRequest(attempt=self._attempt, steps=steps)
+        return self._read(pb.ReadCheckpointRequest(attempt=self._attempt, steps=steps))
+
+    def initial_policy(self) -> bytes | None:
+        if not self._assignment.has_initial_policy:
+            return None
+        return self._read(pb.ReadCheckpointRequest(attempt=self._attempt, initial_policy=True))
+
+    def _read(self, request: pb.ReadCheckpointRequest) -> bytes:
         options = {"metadata": self._metadata, "timeout": _TRANSFER_SECONDS}
         return self._retry(
             lambda: b"".join(part.data for part in self._stub.ReadCheckpoint(request, **options))
@@ -48,11 +55,13 @@ class Link:
         request = pb.BeginRequest(attempt=self._attempt, steps=steps, versions=versions)
         self._call(self._stub.Begin, request)
 
-    def save(self, steps: int, checkpoint: bytes | None, policy: bytes) -> None:
+    def save(self, steps: int, files: TaskFiles) -> None:
         def parts() -> Iterator[pb.SavePart]:
-            yield from (pb.SavePart(checkpoint=chunk) for chunk in chunks(checkpoint or b""))
-            yield from (pb.SavePart(policy=chunk) for chunk in chunks(policy))
-            yield pb.SavePart(attempt=self._attempt, steps=steps, last=True)
+            yield from (pb.SavePart(checkpoint=chunk) for chunk in chunks(files.checkpoint))
+            yield from (pb.SavePart(policy=chunk) for chunk in chunks(files.policy))
+            yield pb.SavePart(
+                attempt=self._attempt, steps=steps, solution=files.solution, last=True
+            )
 
         options = {"metadata": self._metadata, "timeout": _TRANSFER_SECONDS}
         self._retry(lambda: self._stub.Save(parts(), **options))
@@ -63,6 +72,7 @@ class Link:
             steps=progress.steps,
             mean_return=progress.mean_return,
             steps_per_second=progress.steps_per_second,
+            cpu_seconds=progress.cpu_seconds,
             rows=[pb.MetricsRow(values=row) for row in progress.rows],
         )
         self._call(self._stub.Report, request)

@@ -1,4 +1,4 @@
-"""What a worker does with an assignment, as an actor and as a learner."""
+"""What a worker does for a task that trains, as an actor and as a learner."""
 
 from contextlib import closing
 from functools import partial
@@ -18,7 +18,7 @@ from levelfleet.worker.worker import Duty, Worker
 
 
 class ActorWorker(Worker):
-    def perform(self, duty: Duty) -> None:
+    def train(self, duty: Duty) -> None:
         orders, task = duty.orders, duty.task()
         hello = Hello(
             task=orders.attempt.task,
@@ -41,7 +41,7 @@ class LearnerWorker(Worker):
         self._server = UnrollServer(host, self.credentials)
         self.address = self._server.address
 
-    def perform(self, duty: Duty) -> Ending:
+    def train(self, duty: Duty) -> Ending:
         orders, task = duty.orders, duty.task()
         stalled = False
 

@@ -13,8 +13,10 @@ from typing import Any
 import grpc
 
 from levelfleet.errors import Interrupted, TaskError
+from levelfleet.experts.solver import Solver
 from levelfleet.reports import Ending
 from levelfleet.settings import Settings
+from levelfleet.solution import Solution
 from levelfleet.spec import load_spec
 from levelfleet.task import Task
 from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
@@ -36,7 +38,9 @@ class Duty:
 
     def task(self) -> Task:
         level = self.orders.level if self.orders.HasField("level") else None
-        return Task(load_spec(json.loads(self.orders.spec)), level, self.orders.attempt.number)
+        solution = Solution.loads(self.orders.solution) if self.orders.solution else None
+        spec = load_spec(json.loads(self.orders.spec))
+        return Task(spec, level, self.orders.attempt.number, solution)
 
     def check_stop(self) -> None:
         if self.abandoned:
@@ -65,7 +69,18 @@ class Worker(ABC):
         self.settings, self.credentials = settings, Credentials.from_environment()
 
     @abstractmethod
-    def perform(self, duty: Duty) -> Ending | None: ...
+    def train(self, duty: Duty) -> Ending | None: ...
+
+    def solve(self, duty: Duty) -> Ending:
+        orders = duty.orders
+        return Solver(
+            duty.task(),
+            duty.link,
+            duty.check_stop,
+            device=orders.device,
+            slice_seconds=orders.slice_seconds,
+            hand_over=orders.hand_over,
+        ).run()
 
     def run(self) -> None:
         """Returns once the coordinator has replaced this worker, or has long been gone."""
@@ -100,7 +115,7 @@ class Worker(ABC):
         level = f", level {orders.level}" if orders.HasField("level") else ""
         _log.info("job %s%s: attempt %d", orders.job_id, level, orders.attempt.number)
         try:
-            ending = self.perform(duty)
+            ending = self.train(duty) if orders.stage == "train" else self.solve(duty)
         except Abandoned:
             return
         except TaskError as error:

@@ -280,6 +280,12 @@ class Expert(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    CPU_SECONDS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    SOLUTION_FIELD_NUMBER: _builtins.int
+    BEST_RETURN_FIELD_NUMBER: _builtins.int
+    ROBUSTNESS_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
     level: _builtins.int
     state: _builtins.str
     """As for a job. An unsolved level that used its budget has succeeded."""
@@ -289,6 +295,16 @@ class Expert(_message.Message):
     policy: _builtins.str
     steps: _builtins.int
     error: _builtins.str
+    cpu_seconds: _builtins.float
+    reason: _builtins.str
+    """Why it stopped short: "steps: ..." or "time_limit: ..."."""
+    solution: _builtins.str
+    """The path of the best action sequence that search found, and that sequence's return."""
+    best_return: _builtins.float
+    robustness: _builtins.float
+    """The share of episodes with random actions that a robustified expert completed."""
+    stage: _builtins.str
+    """search, distil or train"""
     def __init__(
         self,
         *,
@@ -299,23 +315,45 @@ class Expert(_message.Message):
         policy: _builtins.str | None = ...,
         steps: _builtins.int = ...,
         error: _builtins.str | None = ...,
+        cpu_seconds: _builtins.float = ...,
+        reason: _builtins.str | None = ...,
+        solution: _builtins.str | None = ...,
+        best_return: _builtins.float | None = ...,
+        robustness: _builtins.float | None = ...,
+        stage: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_greedy_return", b"_greedy_return", "_policy", b"_policy", "error", b"error", "greedy_return", b"greedy_return", "policy", b"policy"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_error", b"_error", "_greedy_return", b"_greedy_return", "_policy", b"_policy", "_reason", b"_reason", "_robustness", b"_robustness", "_solution", b"_solution", "best_return", b"best_return", "error", b"error", "greedy_return", b"greedy_return", "policy", b"policy", "reason", b"reason", "robustness", b"robustness", "solution", b"solution"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_greedy_return", b"_greedy_return", "_policy", b"_policy", "error", b"error", "greedy_return", b"greedy_return", "level", b"level", "policy", b"policy", "solved", b"solved", "state", b"state", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_error", b"_error", "_greedy_return", b"_greedy_return", "_policy", b"_policy", "_reason", b"_reason", "_robustness", b"_robustness", "_solution", b"_solution", "best_return", b"best_return", "cpu_seconds", b"cpu_seconds", "error", b"error", "greedy_return", b"greedy_return", "level", b"level", "policy", b"policy", "reason", b"reason", "robustness", b"robustness", "solution", b"solution", "solved", b"solved", "stage", b"stage", "state", b"state", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__best_return: _TypeAlias = _typing.Literal["best_return"]  # noqa: Y015
+    _WhichOneofArgType__best_return: _TypeAlias = _typing.Literal["_best_return", b"_best_return"]  # noqa: Y015
     _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
     _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015
     _WhichOneofReturnType__greedy_return: _TypeAlias = _typing.Literal["greedy_return"]  # noqa: Y015
     _WhichOneofArgType__greedy_return: _TypeAlias = _typing.Literal["_greedy_return", b"_greedy_return"]  # noqa: Y015
     _WhichOneofReturnType__policy: _TypeAlias = _typing.Literal["policy"]  # noqa: Y015
     _WhichOneofArgType__policy: _TypeAlias = _typing.Literal["_policy", b"_policy"]  # noqa: Y015
+    _WhichOneofReturnType__reason: _TypeAlias = _typing.Literal["reason"]  # noqa: Y015
+    _WhichOneofArgType__reason: _TypeAlias = _typing.Literal["_reason", b"_reason"]  # noqa: Y015
+    _WhichOneofReturnType__robustness: _TypeAlias = _typing.Literal["robustness"]  # noqa: Y015
+    _WhichOneofArgType__robustness: _TypeAlias = _typing.Literal["_robustness", b"_robustness"]  # noqa: Y015
+    _WhichOneofReturnType__solution: _TypeAlias = _typing.Literal["solution"]  # noqa: Y015
+    _WhichOneofArgType__solution: _TypeAlias = _typing.Literal["_solution", b"_solution"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__best_return) -> _WhichOneofReturnType__best_return | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__error) -> _WhichOneofReturnType__error | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__greedy_return) -> _WhichOneofReturnType__greedy_return | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__policy) -> _WhichOneofReturnType__policy | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reason) -> _WhichOneofReturnType__reason | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__robustness) -> _WhichOneofReturnType__robustness | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__solution) -> _WhichOneofReturnType__solution | None: ...
 
 Global___Expert: _TypeAlias = Expert  # noqa: Y015
 

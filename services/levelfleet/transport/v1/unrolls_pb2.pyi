@@ -90,7 +90,7 @@ class Grant(_message.Message):
     weight_version: _builtins.int
     """Act with these weights, or newer ones."""
     trial: _builtins.bool
-    """Play the expert's level once, greedily, instead of a rollout."""
+    """Try the expert on its level, instead of a rollout."""
     shard: _builtins.int
     sequence: _builtins.int
     open: _builtins.bool
@@ -146,6 +146,7 @@ class Unroll(_message.Message):
     WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     ARRAYS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    CPU_SECONDS_FIELD_NUMBER: _builtins.int
     task: _builtins.int
     attempt: _builtins.int
     shard: _builtins.int
@@ -153,6 +154,7 @@ class Unroll(_message.Message):
     weight_version: _builtins.int
     state: _builtins.bytes
     """The shard after this rollout. Only actors read it."""
+    cpu_seconds: _builtins.float
     @_builtins.property
     def arrays(self) -> _containers.MessageMap[_builtins.str, Global___Array]:
         """Their names and shapes are listed at levelfleet.unroll.Unroll."""
@@ -167,10 +169,11 @@ class Unroll(_message.Message):
         weight_version: _builtins.int = ...,
         arrays: _abc.Mapping[_builtins.str, Global___Array] | None = ...,
         state: _builtins.bytes = ...,
+        cpu_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrays", b"arrays", "attempt", b"attempt", "sequence", b"sequence", "shard", b"shard", "state", b"state", "task", b"task", "weight_version", b"weight_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrays", b"arrays", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "sequence", b"sequence", "shard", b"shard", "state", b"state", "task", b"task", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -209,28 +212,31 @@ class Trial(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
-    LEVEL_FIELD_NUMBER: _builtins.int
     RAW_RETURN_FIELD_NUMBER: _builtins.int
-    LENGTH_FIELD_NUMBER: _builtins.int
-    COMPLETED_FIELD_NUMBER: _builtins.int
+    SOLVED_FIELD_NUMBER: _builtins.int
+    ROBUSTNESS_FIELD_NUMBER: _builtins.int
+    CPU_SECONDS_FIELD_NUMBER: _builtins.int
     weight_version: _builtins.int
-    level: _builtins.int
     raw_return: _builtins.float
-    length: _builtins.int
-    completed: _builtins.bool
+    """The other fields are those of levelfleet.unroll.Trial."""
+    solved: _builtins.bool
+    robustness: _builtins.float
+    cpu_seconds: _builtins.float
     def __init__(
         self,
         *,
         weight_version: _builtins.int = ...,
-        level: _builtins.int = ...,
         raw_return: _builtins.float = ...,
-        length: _builtins.int = ...,
-        completed: _builtins.bool = ...,
+        solved: _builtins.bool = ...,
+        robustness: _builtins.float | None = ...,
+        cpu_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_robustness", b"_robustness", "robustness", b"robustness"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completed", b"completed", "length", b"length", "level", b"level", "raw_return", b"raw_return", "weight_version", b"weight_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_robustness", b"_robustness", "cpu_seconds", b"cpu_seconds", "raw_return", b"raw_return", "robustness", b"robustness", "solved", b"solved", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__robustness: _TypeAlias = _typing.Literal["robustness"]  # noqa: Y015
+    _WhichOneofArgType__robustness: _TypeAlias = _typing.Literal["_robustness", b"_robustness"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__robustness) -> _WhichOneofReturnType__robustness | None: ...
 
 Global___Trial: _TypeAlias = Trial  # noqa: Y015

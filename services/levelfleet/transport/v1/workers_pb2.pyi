@@ -124,12 +124,17 @@ class Assignment(_message.Message):
     LEVEL_FIELD_NUMBER: _builtins.int
     WEIGHTS_URL_FIELD_NUMBER: _builtins.int
     WEIGHTS_KEY_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    SLICE_SECONDS_FIELD_NUMBER: _builtins.int
+    HAND_OVER_FIELD_NUMBER: _builtins.int
+    SOLUTION_FIELD_NUMBER: _builtins.int
     LEARNER_ADDRESS_FIELD_NUMBER: _builtins.int
     ROSTER_FIELD_NUMBER: _builtins.int
     CHECKPOINT_STEPS_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
+    HAS_INITIAL_POLICY_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     spec: _builtins.str
     """The resolved spec, as JSON."""
@@ -137,17 +142,27 @@ class Assignment(_message.Message):
     weights_url: _builtins.str
     """redis://..., or file://... for a folder. It may hold a password."""
     weights_key: _builtins.str
+    stage: _builtins.str
+    """search or distil, which take this worker alone; or train."""
+    slice_seconds: _builtins.float
+    """Search: the CPU seconds after which it pauses, unless it has found a route."""
+    hand_over: _builtins.bool
+    """Search: leave distilling to another attempt, which gets a GPU."""
+    solution: _builtins.bytes
+    """Train: the level's solution.json, if it is to be robustified."""
     learner_address: _builtins.str
     """For actors."""
     device: _builtins.str
     threads: _builtins.int
     stop: _builtins.bool
     """Save a checkpoint and end."""
+    has_initial_policy: _builtins.bool
+    """There is a policy to start from."""
     @_builtins.property
     def attempt(self) -> Global___AttemptId: ...
     @_builtins.property
     def roster(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """For the learner. Shard i belongs to roster[i % len(roster)]."""
+        """For the learner, or the one worker. Shard i belongs to roster[i % len(roster)]."""
 
     @_builtins.property
     def checkpoint_steps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -162,16 +177,21 @@ class Assignment(_message.Message):
         level: _builtins.int | None = ...,
         weights_url: _builtins.str = ...,
         weights_key: _builtins.str = ...,
+        stage: _builtins.str = ...,
+        slice_seconds: _builtins.float = ...,
+        hand_over: _builtins.bool = ...,
+        solution: _builtins.bytes = ...,
         learner_address: _builtins.str = ...,
         roster: _abc.Iterable[_builtins.str] | None = ...,
         checkpoint_steps: _abc.Iterable[_builtins.int] | None = ...,
         device: _builtins.str = ...,
         threads: _builtins.int = ...,
         stop: _builtins.bool = ...,
+        has_initial_policy: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "level", b"level"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "checkpoint_steps", b"checkpoint_steps", "device", b"device", "job_id", b"job_id", "learner_address", b"learner_address", "level", b"level", "roster", b"roster", "spec", b"spec", "stop", b"stop", "threads", b"threads", "weights_key", b"weights_key", "weights_url", b"weights_url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "checkpoint_steps", b"checkpoint_steps", "device", b"device", "hand_over", b"hand_over", "has_initial_policy", b"has_initial_policy", "job_id", b"job_id", "learner_address", b"learner_address", "level", b"level", "roster", b"roster", "slice_seconds", b"slice_seconds", "solution", b"solution", "spec", b"spec", "stage", b"stage", "stop", b"stop", "threads", b"threads", "weights_key", b"weights_key", "weights_url", b"weights_url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__level: _TypeAlias = _typing.Literal["level"]  # noqa: Y015
     _WhichOneofArgType__level: _TypeAlias = _typing.Literal["_level", b"_level"]  # noqa: Y015
@@ -236,9 +256,11 @@ class ReportRequest(_message.Message):
     MEAN_RETURN_FIELD_NUMBER: _builtins.int
     STEPS_PER_SECOND_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    CPU_SECONDS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     mean_return: _builtins.float
     steps_per_second: _builtins.float
+    cpu_seconds: _builtins.float
     @_builtins.property
     def attempt(self) -> Global___AttemptId: ...
     @_builtins.property
@@ -251,10 +273,11 @@ class ReportRequest(_message.Message):
         mean_return: _builtins.float | None = ...,
         steps_per_second: _builtins.float = ...,
         rows: _abc.Iterable[Global___MetricsRow] | None = ...,
+        cpu_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mean_return", b"_mean_return", "attempt", b"attempt", "mean_return", b"mean_return"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mean_return", b"_mean_return", "attempt", b"attempt", "mean_return", b"mean_return", "rows", b"rows", "steps", b"steps", "steps_per_second", b"steps_per_second"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mean_return", b"_mean_return", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "mean_return", b"mean_return", "rows", b"rows", "steps", b"steps", "steps_per_second", b"steps_per_second"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mean_return: _TypeAlias = _typing.Literal["mean_return"]  # noqa: Y015
     _WhichOneofArgType__mean_return: _TypeAlias = _typing.Literal["_mean_return", b"_mean_return"]  # noqa: Y015
@@ -334,7 +357,7 @@ Global___LogRequest: _TypeAlias = LogRequest  # noqa: Y015
 
 @_typing.final
 class SavePart(_message.Message):
-    """The parts' bytes add up to the two files. A solved expert saves no checkpoint."""
+    """The parts' bytes add up to the files. Any of them may be left out."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -343,11 +366,13 @@ class SavePart(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
+    SOLUTION_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     checkpoint: _builtins.bytes
     policy: _builtins.bytes
     last: _builtins.bool
     """Without this, the stream was cut short and nothing is stored."""
+    solution: _builtins.bytes
     @_builtins.property
     def attempt(self) -> Global___AttemptId: ...
     def __init__(
@@ -358,10 +383,11 @@ class SavePart(_message.Message):
         checkpoint: _builtins.bytes = ...,
         policy: _builtins.bytes = ...,
         last: _builtins.bool = ...,
+        solution: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "last", b"last", "policy", b"policy", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "last", b"last", "policy", b"policy", "solution", b"solution", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -373,7 +399,10 @@ class ReadCheckpointRequest(_message.Message):
 
     ATTEMPT_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    INITIAL_POLICY_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
+    initial_policy: _builtins.bool
+    """Read the policy to start from instead."""
     @_builtins.property
     def attempt(self) -> Global___AttemptId: ...
     def __init__(
@@ -381,10 +410,11 @@ class ReadCheckpointRequest(_message.Message):
         *,
         attempt: Global___AttemptId | None = ...,
         steps: _builtins.int = ...,
+        initial_policy: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "initial_policy", b"initial_policy", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -418,11 +448,21 @@ class EndRequest(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     SOLVED_FIELD_NUMBER: _builtins.int
     GREEDY_RETURN_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    BEST_RETURN_FIELD_NUMBER: _builtins.int
+    ROBUSTNESS_FIELD_NUMBER: _builtins.int
+    CPU_SECONDS_FIELD_NUMBER: _builtins.int
     outcome: _builtins.str
-    """finished, stopped, failed (worth another attempt) or hopeless"""
+    """The fields are those of levelfleet.reports.Ending."""
     error: _builtins.str
     solved: _builtins.bool
     greedy_return: _builtins.float
+    stage: _builtins.str
+    reason: _builtins.str
+    best_return: _builtins.float
+    robustness: _builtins.float
+    cpu_seconds: _builtins.float
     @_builtins.property
     def attempt(self) -> Global___AttemptId: ...
     def __init__(
@@ -433,13 +473,31 @@ class EndRequest(_message.Message):
         error: _builtins.str = ...,
         solved: _builtins.bool = ...,
         greedy_return: _builtins.float | None = ...,
+        stage: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        best_return: _builtins.float | None = ...,
+        robustness: _builtins.float | None = ...,
+        cpu_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_greedy_return", b"_greedy_return", "attempt", b"attempt", "greedy_return", b"greedy_return"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_cpu_seconds", b"_cpu_seconds", "_greedy_return", b"_greedy_return", "_robustness", b"_robustness", "attempt", b"attempt", "best_return", b"best_return", "cpu_seconds", b"cpu_seconds", "greedy_return", b"greedy_return", "robustness", b"robustness"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_greedy_return", b"_greedy_return", "attempt", b"attempt", "error", b"error", "greedy_return", b"greedy_return", "outcome", b"outcome", "solved", b"solved"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_cpu_seconds", b"_cpu_seconds", "_greedy_return", b"_greedy_return", "_robustness", b"_robustness", "attempt", b"attempt", "best_return", b"best_return", "cpu_seconds", b"cpu_seconds", "error", b"error", "greedy_return", b"greedy_return", "outcome", b"outcome", "reason", b"reason", "robustness", b"robustness", "solved", b"solved", "stage", b"stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__best_return: _TypeAlias = _typing.Literal["best_return"]  # noqa: Y015
+    _WhichOneofArgType__best_return: _TypeAlias = _typing.Literal["_best_return", b"_best_return"]  # noqa: Y015
+    _WhichOneofReturnType__cpu_seconds: _TypeAlias = _typing.Literal["cpu_seconds"]  # noqa: Y015
+    _WhichOneofArgType__cpu_seconds: _TypeAlias = _typing.Literal["_cpu_seconds", b"_cpu_seconds"]  # noqa: Y015
     _WhichOneofReturnType__greedy_return: _TypeAlias = _typing.Literal["greedy_return"]  # noqa: Y015
     _WhichOneofArgType__greedy_return: _TypeAlias = _typing.Literal["_greedy_return", b"_greedy_return"]  # noqa: Y015
+    _WhichOneofReturnType__robustness: _TypeAlias = _typing.Literal["robustness"]  # noqa: Y015
+    _WhichOneofArgType__robustness: _TypeAlias = _typing.Literal["_robustness", b"_robustness"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__best_return) -> _WhichOneofReturnType__best_return | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_seconds) -> _WhichOneofReturnType__cpu_seconds | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__greedy_return) -> _WhichOneofReturnType__greedy_return | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__robustness) -> _WhichOneofReturnType__robustness | None: ...
 
 Global___EndRequest: _TypeAlias = EndRequest  # noqa: Y015

@@ -1,0 +1,71 @@
+"""What a job takes over from the jobs that its `reuse` and `init_from` name."""
+
+from typing import TYPE_CHECKING, Any
+
+from levelfleet.errors import BadInput, SpecError
+from levelfleet.spec import JobSpec
+
+if TYPE_CHECKING:
+    from levelfleet.coordinator.ledger import Ledger
+
+_CARRIED = (
+    "stage", "slices", "steps", "furthest_steps", "checkpoint_steps", "has_policy", "mean_return",
+    "solved", "greedy_return", "best_return", "robustness", "cpu_seconds", "reason", "has_solution",
+)  # fmt: skip
+
+
+def has_more_to_do(task: Any, before: JobSpec, now: JobSpec) -> bool:
+    """Whether a task that ran under one spec should run again under another."""
+    if task["state"] != "succeeded" or next_stage(task, now) != task["stage"]:
+        return next_stage(task, now) is not None
+    cap = (task["reason"] or "").partition(":")[0]
+    if cap == "steps":
+        return now.budget > before.budget
+    if cap == "time_limit":
+        return before.time_limit is not None and (now.time_limit or 1e30) > before.time_limit
+    return False
+
+
+def next_stage(task: Any, spec: JobSpec) -> str | None:
+    """Where a task goes on. Asking for robustifying adds a stage, and not asking takes it away."""
+    stages = spec.algorithm.stages
+    if task["solved"] and task["has_solution"]:
+        return "train" if "train" in stages else None
+    return task["stage"]
+
+
+def inherit(ledger: "Ledger", job_id: str, spec: JobSpec) -> None:
+    if spec.init_from:
+        sources = _tasks_of(ledger, "init_from", spec)
+        for level in spec.env.levels if spec.kind == "experts" else [None]:
+            if level not in sources or not sources[level]["has_policy"]:
+                which = "" if level is None else f" for level {level}"
+                raise SpecError(f"init_from: job {spec.init_from} has no policy{which} yet")
+            ledger.folder(job_id, level).start_from(ledger.folder(spec.init_from, level))
+    if spec.reuse:
+        sources, before = _tasks_of(ledger, "reuse", spec), ledger.spec(spec.reuse)
+        tasks = ledger.store.run("SELECT id, level FROM tasks WHERE job_id = ?", job_id).fetchall()
+        finished = 0
+        for task_id, level in (task for task in tasks if task["level"] in sources):
+            source = sources[level]
+            ledger.folder(job_id, level).copy_from(ledger.folder(spec.reuse, level))
+            ledger.store.update("tasks", task_id, **{name: source[name] for name in _CARRIED})
+            if has_more_to_do(source, before, spec):
+                ledger.queue_again(job_id, source, spec, task_id)
+            else:
+                finished += 1
+                ledger.store.update("tasks", task_id, state="succeeded")
+        ledger.log(
+            job_id, "info", f"{finished:,} levels are reused from job {spec.reuse} as they are"
+        )
+
+
+def _tasks_of(ledger: "Ledger", field: str, spec: JobSpec) -> dict[int | None, Any]:
+    source = getattr(spec, field)
+    try:
+        theirs = ledger.spec(source)
+    except BadInput as error:
+        raise SpecError(f"{field}: {error}") from None
+    spec.check_source(field, theirs)
+    rows = ledger.store.run("SELECT * FROM tasks WHERE job_id = ?", source)
+    return {row["level"]: row for row in rows}

@@ -1,0 +1,1 @@
+"""Experts by search: find a way through a level, tidy it, and teach it to a network."""
