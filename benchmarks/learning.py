@@ -1,6 +1,7 @@
-"""Real learning through the cluster, with default presets unless named. A run stops once it meets its target.
+"""Real learning through the cluster, with default presets unless named.
 
-The return is the mean raw return of the last 100 whole episodes.
+A run stops once it meets its target. The return
+is the mean raw return of the last 100 whole episodes.
 """
 
 import argparse
@@ -12,11 +13,11 @@ import matplotlib.pyplot as plt
 from benchmarks.common import HERE, Cells, fresh_cluster, metrics
 
 STARPILOT = {"env": "procgen/starpilot", "network": "nature", "steps": "2M"}
+APPO = {"algorithm": "appo", "network": {"name": "nature", "center": True}, "precision": "bfloat16"}
 RUNS: dict[str, tuple[dict[str, Any], float]] = {
     "starpilot, ppo": (STARPILOT, 5.0),
-    "starpilot, appo": (STARPILOT | {"algorithm": "appo"}, 5.0),
+    "starpilot, appo": (STARPILOT | APPO, 5.0),
     "breakout, ppo": ({"env": "atari/breakout", "steps": "1M"}, 3 * 1.7),
-    "starpilot, ppo, gamma 0.99": (STARPILOT | {"algorithm": {"gamma": 0.99}}, 5.0),
 }
 # A run goes on this far past its target, so that one lucky window does not end it.
 MARGIN = 1.1
@@ -41,7 +42,7 @@ def train(spec: dict[str, Any], target: float) -> dict[str, Any]:
 
 
 def plot(results: dict[str, Any]) -> None:
-    figure, panels = plt.subplots(1, len(results), figsize=(12, 2.8), squeeze=False)
+    figure, panels = plt.subplots(1, len(results), figsize=(10, 2.8), squeeze=False)
     for panel, (name, result) in zip(panels[0], results.items(), strict=True):
         points = [tuple(map(float, point.split(":"))) for point in result["curve"].split()]
         panel.plot([steps / 1000 for steps, _ in points], [score for _, score in points])

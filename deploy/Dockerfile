@@ -27,7 +27,9 @@ RUN python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb
 
 COPY README.md LICENSE ./
 COPY services ./services
-RUN pip install --no-deps . && rm -rf build
+# Login shells, as KubeRay starts them, forget PATH.
+RUN pip install --no-deps . && rm -rf build \
+    && ln -s /opt/venv/bin/levelfleet /opt/venv/bin/ray /usr/local/bin/
 COPY examples ./examples
 
 USER 10001:10001

@@ -14,9 +14,15 @@ find_python() {
   return 1
 }
 
+# Debian 13 and later have only a Python that is too new.
+fetch_python() {
+  python3 -m venv .venv-uv && .venv-uv/bin/pip install --quiet uv >&2 || return 1
+  .venv-uv/bin/uv python install --no-bin 3.12 >&2 && .venv-uv/bin/uv python find 3.12
+}
+
 if [ ! -x .venv/bin/pip ]; then
   find_python >/dev/null || scripts/install-system.sh python3 python3-venv
-  if ! python=$(find_python); then
+  if ! python=$(find_python || fetch_python); then
     echo "Levelfleet needs Python 3.10, 3.11 or 3.12, as Procgen needs NumPy 1." >&2
     echo "Install one, and name it: make demo PYTHON=/path/to/python3.12" >&2
     exit 1

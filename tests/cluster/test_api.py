@@ -104,7 +104,7 @@ def test_everything_listens_on_loopback_and_weights_are_in_redis(client):
 def test_eight_actors_on_two_cores_run_and_name_what_is_missing(client):
     result = client.submit(TINY | {"resources": {"actors": 8, "shard_size": 1}}).wait()
     assert result.steps == 3 * UPDATE
-    assert "8 actors need a CPU core each, but the cluster has 2" in result.warnings[0]
+    assert "8 actors need a CPU core and memory each, but the cluster has 2" in result.warnings[0]
 
 
 def test_a_device_that_the_cluster_lacks_is_refused_at_submission(client):

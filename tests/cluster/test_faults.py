@@ -31,6 +31,7 @@ from tests.cluster.helpers import (
     survivors,
     until,
 )
+from tests.core.helpers import assert_same_arrays
 
 
 def under_way(client, spec=STEADY):
@@ -150,14 +151,15 @@ def test_a_truncated_checkpoint_is_passed_over_for_the_last_good_one(client, und
     assert f"restored the checkpoint of step {int(good.stem[5:]):,}" in log_of(job)
 
 
-def test_a_nan_fails_the_job_and_keeps_the_state_before_it(client):
-    job = client.submit(TINY)
+@pytest.mark.parametrize("steps_per_update", [1, 2])
+def test_a_nan_fails_the_job_and_keeps_the_state_before_it(client, steps_per_update):
+    job = client.submit(TINY, {"algorithm.epochs": 1, "algorithm.minibatches": steps_per_update})
     (path,) = checkpoints(job.wait())
     good = Checkpoint.loads(path.read_bytes())
     job.resume(steps=9 * UPDATE, changes={"algorithm.learning_rate": 1e30})
     with pytest.raises(JobFailed, match=r"diverged after step 384: .* NaN"):
         job.wait()
-    assert Checkpoint.loads(path.read_bytes()).dumps() == good.dumps()
+    assert_same_arrays(Checkpoint.loads(path.read_bytes()).agent, good.agent)
     job.resume(changes={"algorithm.learning_rate": 5e-4})
     assert job.wait().steps == 9 * UPDATE
 

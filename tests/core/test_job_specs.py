@@ -47,6 +47,7 @@ def load(tmp_path):
         ("env.levels={start: -5, count: 9}", "start at 0"),
         ("env.levels={start: 2147483640, count: 8}", "the last is 2147483646"),
         ("env.levels={count: 0}", "write all"),
+        ("env.id=gym/Pendulum-v1", "only Box and Discrete"),
         ("env.levels=[1.5]", "a list such as"),
         ("env.levels=[]", "no levels"),
         ("env.levels=9-3", "write 3-9"),
@@ -258,5 +259,5 @@ def test_a_short_budget_is_one_update_with_a_warning():
 def test_a_begun_job_can_change_its_budget_but_not_its_env():
     spec = load_spec(MAZE)
     assert spec.amended(["steps=50M"]).steps == 50_000_000
-    with pytest.raises(SpecError, match="env: cannot change"):
+    with pytest.raises(SpecError, match=r"env\.levels: cannot change"):
         spec.amended(["env.levels=0-9"])

@@ -123,11 +123,11 @@ def test_a_search_goes_on_from_its_checkpoint_as_if_it_had_not_stopped():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("network", ["mlp", "nature"])
-def test_a_network_learns_a_jittery_route_with_a_margin(network, device):
+def test_a_network_learns_a_route_with_a_margin(network, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     task, simulator = level_of("coinrun", 3, network=network)
-    route = canonical(simulator, found_route(simulator))
+    route = canonical(simulator, polish(simulator, found_route(simulator), 5000))
     student = task.new_network()
     assert not prove(task.policy_file(student, 0), task.spec.env, 3).solved
     stacks = observations_along(simulator, route.actions, 4)

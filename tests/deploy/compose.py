@@ -83,7 +83,7 @@ class Compose:
             host,
             service["command"],
             log=self._folder / f"{name}-{len(self.containers[name]) + 1}.log",
-            environment=service["environment"],
+            environment={name: value for name, value in service["environment"].items() if value},
             volumes=[
                 (self.volumes[mount["source"]], mount["target"], mount.get("read_only"))
                 for mount in service["volumes"]

@@ -1,9 +1,9 @@
 """An actor's stream to a learner: one answer for each grant."""
 
+import math
 import queue
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import grpc
 
@@ -30,13 +30,18 @@ class ActorStream:
         hello: unrolls_pb2.Hello,
         weights: WeightSlot,
         check_stop: Callable[[], None],
+        warn: Callable[[str], None],
+        patience: float,
     ) -> None:
+        """After `patience` seconds with no learner it gives up, and with no weights it warns."""
+        self._warn, self._patience = warn, patience
         self._actor, self._hello, self._weights = actor, hello, weights
         self._check_stop = check_stop
 
     def serve(self, channel: grpc.Channel, credentials: Credentials) -> None:
         """Reconnects as often as it must. Stop it through `check_stop` and close the channel."""
         stub = unrolls_pb2_grpc.UnrollsStub(channel)
+        heard_at = time.monotonic()
         while True:
             self._check_stop()
             outbox: queue.SimpleQueue[unrolls_pb2.ActorMessage | None] = queue.SimpleQueue()
@@ -49,6 +54,10 @@ class ActorStream:
                     raise TaskError(
                         f"the learner turned an actor away: {error.details()}"
                     ) from None
+                if "failed to connect" not in (error.details() or ""):
+                    heard_at = time.monotonic()
+                elif time.monotonic() - heard_at > self._patience:
+                    raise ConnectionError(f"cannot reach the learner: {error.details()}") from None
             finally:
                 outbox.put(None)
             time.sleep(_RETRY_SECONDS)
@@ -69,13 +78,21 @@ class ActorStream:
         return unrolls_pb2.ActorMessage(unroll=unroll)
 
     def _fetch_weights(self, at_least: int) -> None:
+        warn_at, trouble = time.monotonic() + self._patience, "the newest are not there"
         while True:
-            with suppress(*UNREACHABLE):
+            try:
                 if self._weights.version() > self._actor.version:
                     version, weights = self._weights.get()
                     if version > self._actor.version:
                         self._actor.adopt(version, weights)
+            except UNREACHABLE as error:
+                trouble = str(error)
             if self._actor.version >= at_least:
                 return
+            if time.monotonic() > warn_at:
+                self._warn(
+                    f"{self._hello.actor} gets no weights from {self._weights.name}: {trouble}"
+                )
+                warn_at = math.inf
             self._check_stop()
             time.sleep(_RETRY_SECONDS)

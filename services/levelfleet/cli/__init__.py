@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so `--help` is quick."""
 
+import io
 import os
 import sys
 
@@ -29,6 +30,8 @@ app.add_typer(service, name="service")
 
 def main() -> None:
     _hide_redis_password()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a job's name may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(args=_command_first(sys.argv[1:]), prog_name="levelfleet")
     except LevelfleetError as error:

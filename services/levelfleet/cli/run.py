@@ -94,13 +94,20 @@ def _run_on_cluster(
         print_warnings(str(note.message) for note in notes)
         say(f"Ray dashboard: {client.dashboard} (token: levelfleet token --home {home.path})")
         if isinstance(work, str):
-            if (job := client.job(work)).status().done:
+            if (job := client.job(work)).status().done or changes:
+                job.cancel()  # only a job that has ended can change
                 job.resume(changes=changes)
         elif job_id := _unfinished(work, [job.folder for job in client.jobs() if not job.done]):
             job = client.job(job_id)
         else:
             job = client.submit(work)
         say(f"job {job.id}")
+        print_warnings(
+            f"job {other.id} ({other.name}) was left unfinished in this home, and goes on too; "
+            f"`levelfleet cancel {other.id}` stops it"
+            for other in client.jobs()
+            if not other.done and other.id != job.id
+        )
         try:
             return follow(job)
         except KeyboardInterrupt:

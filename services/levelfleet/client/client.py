@@ -199,8 +199,14 @@ class Job:
             raise BadInput(f"job {self.id} has no files for level {level}")
         if any(Path(path).is_absolute() or ".." in Path(path).parts for path in paths):
             raise ClusterError("the coordinator listed a path outside the job's folder")
-        wanted = (path for path in paths if checkpoints or "checkpoints" not in Path(path).parts)
-        return [self._fetch(path, target / path) for path in wanted]
+        copies = []
+        for path in (p for p in paths if checkpoints or "checkpoints" not in Path(p).parts):
+            try:
+                copies.append(self._fetch(path, target / path))
+            except BadInput:
+                if path in self.files():  # else it was a checkpoint, pruned since it was listed
+                    raise
+        return copies
 
     def _fetch(self, path: str, target: Path) -> Path:
         def copy() -> None:

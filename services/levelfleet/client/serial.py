@@ -60,8 +60,10 @@ class SerialRunner:
         return self.ledger.submit(spec)
 
     def resume(self, job_id: str, changes: Mapping[str, Any]) -> None:
-        if self.ledger.job(job_id)["state"] in ENDED:
-            self.ledger.resume(job_id, self.ledger.spec(job_id).amended(changes))
+        if self.ledger.job(job_id)["state"] in ENDED or changes:
+            spec = self.ledger.spec(job_id).amended(changes)
+            self.ledger.cancel(job_id)  # only a job that has ended can change
+            self.ledger.resume(job_id, spec)
 
     def status(self, job_id: str) -> JobStatus:
         return job_status(describe_job(self.ledger, job_id, Activity(), experts=True))

@@ -54,7 +54,7 @@ def run_coordinator(home: Home) -> None:
             port=port_of(address),
             name=host_of(address),
             ray_address=head,
-            weights_url=check_redis(own_redis) if own_redis else _redis_url(place.token),
+            weights_url=check_redis(own_redis, True) if own_redis else _redis_url(place.token),
         )
         # Ray lets a process start workers only from one of its nodes.
         return [programs.ray_node(place, head), coordinator]

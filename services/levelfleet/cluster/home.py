@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -75,6 +76,15 @@ class Home:
             except BlockingIOError:
                 return True
         return False
+
+    def replace_scratch(self, scratch: Path) -> None:
+        """Removes the folder, with its secrets, that a supervisor left when it was killed."""
+        link = self.path / "scratch"
+        if link.is_symlink() and (old := link.readlink()) != scratch and old.name.startswith("lf-"):
+            shutil.rmtree(old, ignore_errors=True)
+        with suppress(OSError):
+            link.unlink(missing_ok=True)
+            link.symlink_to(scratch)
 
     def announce(self, info: ClusterInfo) -> None:
         write_json(self._info_file, asdict(info))

@@ -47,6 +47,7 @@ def run_cluster(
     name, port = split_address(options.listen)
     host = own_address(name)
     with home.owned(), programs.scratch_folder() as scratch:
+        home.replace_scratch(scratch)
         if given := token_from_environment():
             check_server_credentials(Credentials.from_environment(given))
         token = ensure_token(home.token_file, given)
@@ -63,7 +64,7 @@ def run_cluster(
 
         notes, plan = [], []
         if options.redis_url:
-            weights_url = check_redis(options.redis_url)
+            weights_url = check_redis(options.redis_url, shared=not is_loopback(host))
         elif executable := programs.find_redis():
             plan.append(programs.redis_server(place, executable, redis_port))
             weights_url = programs.redis_url(f"{host}:{redis_port}", token)
@@ -92,7 +93,8 @@ def run_cluster(
         Supervisor(plan, scratch, home.logs, settings.start_timeout, parent).run(announce)
 
 
-def check_redis(url: str) -> str:
+def check_redis(url: str, shared: bool = False) -> str:
+    """`shared` says that other machines will use the URL."""
     from levelfleet.transport.weights import UNREACHABLE, connect_redis
 
     try:
@@ -100,7 +102,10 @@ def check_redis(url: str) -> str:
         connection = connect_redis(url)
     except ValueError:
         raise BadInput("--redis-url must look like redis://:PASSWORD@HOST:PORT") from None
-    if not parts.password and parts.hostname not in (None, "localhost", LOOPBACK, "::1"):
+    is_local = parts.hostname in (None, "localhost", LOOPBACK, "::1")
+    if shared and is_local:
+        raise BadInput("--redis-url must name an address that the other machines can reach")
+    if not (parts.password or is_local):
         raise BadInput("a Redis off loopback needs a password: redis://:PASSWORD@HOST:PORT")
     try:
         connection.ping()

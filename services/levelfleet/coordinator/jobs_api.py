@@ -13,7 +13,7 @@ from levelfleet.coordinator.scheduler import Scheduler
 from levelfleet.coordinator.views import Activity, describe_job, describe_jobs, log_lines
 from levelfleet.errors import BadInput, SpecError
 from levelfleet.spec import load_spec
-from levelfleet.spec.reading import read_bytes
+from levelfleet.spec.reading import MAX_CHARACTERS, read_bytes
 from levelfleet.transport.rpc import CHUNK_BYTES
 from levelfleet.transport.v1 import jobs_pb2 as pb
 from levelfleet.transport.v1 import jobs_pb2_grpc
@@ -120,6 +120,6 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
 
 def _mapping(text: str) -> dict[str, Any]:
     """Anything else could be taken for a path on this machine."""
-    if not isinstance(data := read_bytes(text.encode()), dict):
+    if not isinstance(data := read_bytes(text.encode(), MAX_CHARACTERS), dict):
         raise SpecError("a spec is a mapping of fields")
     return data

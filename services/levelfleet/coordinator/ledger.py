@@ -91,7 +91,8 @@ class Ledger:
 
     def open_jobs(self) -> list[Any]:
         """Jobs that have not ended, in the order in which they were submitted."""
-        sql = "SELECT id, priority FROM jobs WHERE state IN ('queued', 'running') ORDER BY rowid"
+        sql = """SELECT id, priority, needs_gpu FROM jobs WHERE state IN ('queued', 'running')
+                 ORDER BY rowid"""
         return self.store.run(sql).fetchall()
 
     def next_task(self, job_id: str) -> Any:
@@ -331,6 +332,7 @@ def _spec_columns(spec: JobSpec, warnings: Sequence[str]) -> dict[str, Any]:
         "name": spec.name,
         "spec": spec.model_dump_json(),
         "priority": spec.priority,
+        "needs_gpu": spec.resources.device == "cuda",
         "task_budget": spec.budget,
         "warnings": json.dumps([*spec.warnings(), *warnings]),
     }

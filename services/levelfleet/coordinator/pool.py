@@ -14,7 +14,8 @@ from levelfleet.settings import Settings
 
 ROLES = ("actor", "learner")
 # Actors of synchronous jobs idle while their learner learns, so two can share a core.
-_ACTORS_PER_CORE = 2
+_WORKERS_PER_CORE = {"actor": 2, "learner": 1}
+_WORKER_BYTES = 600e6
 _TASKS_PER_GPU = 4
 
 
@@ -30,6 +31,16 @@ class Node:
     roles: tuple[str, ...]
     cpus: int
     gpus: int
+    memory: float
+    """Bytes."""
+
+    def capacity(self, role: str) -> int:
+        """How many CPU workers of a role its cores and its memory allow."""
+        if role not in self.roles:
+            return 0
+        per_core = sum(_WORKERS_PER_CORE[each] for each in self.roles)
+        cores = min(self.cpus, max(self.memory / (per_core * _WORKER_BYTES), 1))
+        return int(cores * _WORKERS_PER_CORE[role])
 
     @property
     def search_role(self) -> str:
@@ -90,41 +101,38 @@ class Pool:
         # A worker of an earlier coordinator must not pass for one of ours.
         self._suffix = secrets.token_hex(2)
 
-    def cores(self, role: str) -> int:
-        return sum(node.cpus for node in self.nodes if role in node.roles)
+    def cores(self, role: str, among: Sequence[Node] | None = None) -> int:
+        return sum(min(n.cpus, n.capacity(role)) for n in (self.nodes if among is None else among))
 
     @property
     def gpus(self) -> int:
         return sum(node.gpus for node in self.nodes if "learner" in node.roles)
 
-    def room(self, role: str, gpu: bool = False) -> int:
+    def room(self, role: str, gpu: bool, among: Sequence[Node]) -> int:
         """How many more tasks the workers of this kind could serve, started or not."""
-        unstarted = sum(self._vacancies(node, role, gpu) for node in self.nodes)
-        warm = sum(worker.room for worker in self._of_kind(role, gpu))
+        unstarted = sum(self._vacancies(node, role, gpu) for node in among)
+        warm = sum(worker.room for worker in self._of_kind(role, gpu) if worker.node in among)
         return warm + unstarted * (_TASKS_PER_GPU if gpu else 1)
 
-    def nodes_free_to_search(self) -> dict[Node, int]:
-        """With the number of searches on each. A node takes one for each core."""
+    def free_to_search(self, among: Sequence[Node]) -> dict[Node, int]:
+        """Nodes with a core to spare, and the number of searches on each."""
         searches = Counter(worker.node for worker in self.workers.values() if worker.is_searching)
         return {
             node: searches[node]
-            for node in self.nodes
-            if searches[node] < node.cpus and self._choices(node.search_role, False, [node])
+            for node in among
+            if searches[node] < node.cpus and self.room(node.search_role, False, [node])
         }
 
-    def take_to_search(self, task_id: int) -> Worker:
-        free = self.nodes_free_to_search()
+    def take_to_search(self, task_id: int, among: Sequence[Node]) -> Worker:
+        free = self.free_to_search(among)
         node = min(free, key=lambda node: (node in self._doubtful, free[node] / node.cpus))
-        worker = self.take(task_id, node.search_role, among=[node])
+        worker = self.take(task_id, node.search_role, False, [node])
         worker.is_searching = True
         return worker
 
-    def take(
-        self, task_id: int, role: str, gpu: bool = False, among: Sequence[Node] = ()
-    ) -> Worker:
+    def take(self, task_id: int, role: str, gpu: bool, among: Sequence[Node]) -> Worker:
         """A worker with room on the least busy node; a warm one, if that node has it."""
-        choices = self._choices(role, gpu, among or self.nodes)
-        best = min(choices, key=lambda choice: choice[0])[1]
+        best = min(self._choices(role, gpu, among), key=lambda choice: choice[0])[1]
         worker = best if isinstance(best, Worker) else self._spawn(best, role, gpu)
         worker.tasks.add(task_id)
         worker.notify()
@@ -178,7 +186,7 @@ class Pool:
             self._on_loss(worker, f"{worker.name} on {worker.node.host} {reason}")
 
     def _warm_up(self, node: Node) -> None:
-        for role, wanted in (("learner", 1), ("actor", min(node.cpus, 4))):
+        for role, wanted in (("learner", 1), ("actor", min(node.cpus, node.capacity("actor"), 4))):
             for _ in range(wanted if role in node.roles else 0):
                 self._spawn(node, role, gpu=role == "learner" and node.gpus > 0)
 
@@ -194,5 +202,5 @@ class Pool:
     def _vacancies(self, node: Node, role: str, gpu: bool) -> int:
         if role not in node.roles:
             return 0
-        limit = node.gpus if gpu else node.cpus * (_ACTORS_PER_CORE if role == "actor" else 1)
+        limit = node.gpus if gpu else node.capacity(role)
         return limit - sum(worker.node.id == node.id for worker in self._of_kind(role, gpu))

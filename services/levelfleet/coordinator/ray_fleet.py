@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -45,7 +46,8 @@ class RayFleet:
             roles = tuple(role for role in ROLES if role_resource(role) in resources)
             if node["Alive"] and roles and resources.get("CPU"):
                 cpus, gpus = int(resources["CPU"]), int(resources.get("GPU", 0))
-                found.append(Node(node["NodeID"], node["NodeManagerAddress"], roles, cpus, gpus))
+                host, memory = node["NodeManagerAddress"], resources.get("memory", math.inf)
+                found.append(Node(node["NodeID"], host, roles, cpus, gpus, memory))
         return found
 
     def spawn(self, worker: Worker, on_exit: Callable[[str], None]) -> None:

@@ -5,9 +5,10 @@ import time
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
+from levelfleet.coordinator.blame import Blame
 from levelfleet.coordinator.group import Group
 from levelfleet.coordinator.ledger import Ledger
-from levelfleet.coordinator.pool import Fleet, Pool, Worker
+from levelfleet.coordinator.pool import ROLES, Fleet, Node, Pool, Worker
 from levelfleet.coordinator.views import Activity
 from levelfleet.errors import SpecError
 from levelfleet.reports import Ending
@@ -38,6 +39,7 @@ class Scheduler:
         self._ledger, self._settings, self._weights_url = ledger, settings, weights_url
         self.pool = Pool(fleet, settings, self._on_loss)
         self.groups: dict[int, Group] = {}
+        self._blame = Blame()
         self._draining = False
         self._ticked_at = time.monotonic()
 
@@ -51,8 +53,8 @@ class Scheduler:
         cores = self.pool.cores("actor")
         if 0 < cores < (spec.resources.actors or 0):
             return [
-                f"resources.actors: {spec.resources.actors} actors need a CPU core each, but the "
-                f"cluster has {cores} for actors; running with at most {cores}"
+                f"resources.actors: {spec.resources.actors} actors need a CPU core and memory "
+                f"each, but the cluster has {cores} for actors; running with at most {cores}"
             ]
         return []
 
@@ -92,9 +94,18 @@ class Scheduler:
         for group in list(self.groups.values()):
             self.stop(group)
 
+    def conclude(self, group: Group, worker: Worker, ending: Ending) -> None:
+        """Ends an attempt on a worker's word. After an error, another node is tried."""
+        is_suspect = ending.outcome == "failed" or worker is not group.leader
+        if is_suspect and self._blame.shun(group.attempt.task_id, worker, self.pool.nodes):
+            ending = Ending("stopped", f"{ending.error}; trying without {worker.node.host}")
+        self.end(group, ending)
+
     def end(self, group: Group, ending: Ending) -> None:
         self._ledger.end(group.attempt, ending)
         del self.groups[group.attempt.task_id]
+        if ending.outcome in ("finished", "hopeless"):
+            self._blame.forget(group.attempt.task_id)
         for worker in group.workers:
             self.pool.release(group.attempt.task_id, worker)
 
@@ -118,11 +129,16 @@ class Scheduler:
         by_job = defaultdict(list)
         for group in self.groups.values():
             by_job[group.attempt.job_id].append(group)
-        return {job["id"]: self._activity(by_job[job["id"]]) for job in self._ledger.open_jobs()}
+        queued = Activity(waiting=self._missing_node() or "waiting for workers to come free")
+        no_gpu = queued if self.pool.gpus else Activity(waiting="no GPU node is available")
+        return {
+            job["id"]: self._activity(by_job[job["id"]])
+            if job["id"] in by_job
+            else (no_gpu if job["needs_gpu"] else queued)
+            for job in self._ledger.open_jobs()
+        }
 
     def _activity(self, groups: list[Group]) -> Activity:
-        if not groups:
-            return Activity(waiting=self._missing_node() or "waiting for workers to come free")
         workers = dict.fromkeys(worker for group in groups for worker in group.workers)
         waiting = next((group.notice for group in groups if group.notice), None)
         if any(group.is_starved for group in groups):
@@ -147,25 +163,37 @@ class Scheduler:
         device = spec.resources.device
         return device == "cuda" or (device == "auto" and self.pool.gpus > 0)
 
-    def _wanted_actors(self, spec: JobSpec) -> int:
+    def _usable(self, task_id: int, role: str) -> list[Node]:
+        return self._blame.usable(task_id, role, self.pool.nodes)
+
+    def _search_nodes(self, task_id: int) -> list[Node]:
+        usable = {role: self._usable(task_id, role) for role in ROLES}
+        return [node for node in self.pool.nodes if node in usable[node.search_role]]
+
+    def _wanted_actors(self, task_id: int, spec: JobSpec) -> int:
         asked = spec.resources.actors or (1 if spec.kind == "experts" else spec.shards)
-        return min(asked, spec.shards, self.pool.cores("actor"))
+        return min(asked, spec.shards, self.pool.cores("actor", self._usable(task_id, "actor")))
 
-    def _needs(self, spec: JobSpec, stage: str) -> _Needs:
+    def _free_actors(self, task_id: int) -> int:
+        return self.pool.room("actor", False, self._usable(task_id, "actor"))
+
+    def _take(self, task_id: int, role: str, gpu: bool = False) -> Worker:
+        return self.pool.take(task_id, role, gpu, self._usable(task_id, role))
+
+    def _needs(self, task: Any, spec: JobSpec) -> _Needs:
         gpu = self._wants_gpu(spec)
-        if stage == "train":
-            return _Needs("gpu" if gpu else "learner", max(self._wanted_actors(spec), 1))
-        return _Needs("gpu" if gpu and stage == "distil" else "search", 0)
+        if task["stage"] == "train":
+            return _Needs("gpu" if gpu else "learner", self._wanted_actors(task["id"], spec) or 1)
+        return _Needs("gpu" if gpu and task["stage"] == "distil" else "search", 0)
 
-    def _lacking(self, needs: _Needs) -> set[str]:
+    def _lacking(self, task_id: int, needs: _Needs) -> set[str]:
         if needs.leader == "search":
-            has_leader = bool(self.pool.nodes_free_to_search())
+            leaders = len(self.pool.free_to_search(self._search_nodes(task_id)))
         else:
-            has_leader = self.pool.room("learner", needs.leader == "gpu") > 0
-        has_actors = not needs.actors or self.pool.room("actor") >= needs.actors
-        return {
-            kind for kind, had in ((needs.leader, has_leader), ("actor", has_actors)) if not had
-        }
+            nodes = self._usable(task_id, "learner")
+            leaders = self.pool.room("learner", needs.leader == "gpu", nodes)
+        lacking = set() if leaders else {needs.leader}
+        return lacking | ({"actor"} if self._free_actors(task_id) < needs.actors else set())
 
     def _place_one(self) -> bool:
         """Starts the most urgent task that is ready. Equal jobs take turns."""
@@ -176,11 +204,11 @@ class Scheduler:
             if not (task := self._ledger.next_task(job["id"])):
                 continue
             spec = self._ledger.spec(job["id"])
-            needs = self._needs(spec, task["stage"])
+            needs = self._needs(task, spec)
             # Only a task that needs none of what others wait for may overtake them.
             if awaited & needs.kinds or (needs.actors and self._missing_node()):
                 continue
-            if lacking := self._lacking(needs):
+            if lacking := self._lacking(task["id"], needs):
                 self._make_room(job["priority"], lacking)
                 awaited |= lacking
                 continue
@@ -191,10 +219,10 @@ class Scheduler:
     def _start(self, task: Any, needs: _Needs, hand_over: bool) -> None:
         attempt, task_id = self._ledger.start(task), task["id"]
         if needs.leader == "search":
-            leader = self.pool.take_to_search(task_id)
+            leader = self.pool.take_to_search(task_id, self._search_nodes(task_id))
         else:
-            leader = self.pool.take(task_id, "learner", needs.leader == "gpu")
-        actors = [self.pool.take(task_id, "actor") for _ in range(needs.actors)]
+            leader = self._take(task_id, "learner", needs.leader == "gpu")
+        actors = [self._take(task_id, "actor") for _ in range(needs.actors)]
         group = self.groups[task_id] = Group(attempt, leader, actors, hand_over)
         names = ", ".join(worker.name for worker in group.workers)
         self._note(group, "info", f"attempt {attempt.number} runs on {names}")
@@ -214,15 +242,22 @@ class Scheduler:
             self.stop(group)
 
     def _top_up(self, group: Group) -> None:
-        wanted = self._wanted_actors(group.attempt.spec)
-        while len(group.actors) < wanted and self.pool.room("actor"):
+        task_id, spec = group.attempt.task_id, group.attempt.spec
+        if (
+            self._wants_gpu(spec)
+            and not group.leader.has_gpu
+            and self.pool.room("learner", True, self._usable(task_id, "learner"))
+        ):
+            self._note(group, "info", "a GPU has come free; moving to it")
+            return self.stop(group)
+        while len(group.actors) < self._wanted_actors(task_id, spec) and self._free_actors(task_id):
             self._add_actor(group, len(group.actors))
         if not group.actors and not group.notice and (missing := self._missing_node()):
             group.notice = missing
             self._note(group, "warning", f"{missing}; waiting for one")
 
     def _add_actor(self, group: Group, position: int) -> None:
-        actor = self.pool.take(group.attempt.task_id, "actor")
+        actor = self._take(group.attempt.task_id, "actor")
         group.actors.insert(position, actor)
         group.latecomers.add(actor)
         group.leader.notify()
@@ -231,8 +266,10 @@ class Scheduler:
     def _on_loss(self, worker: Worker, what_happened: str) -> None:
         _log.warning("%s", what_happened)
         for group in [self.groups[task_id] for task_id in worker.tasks]:
+            counts = self._blame.loss_counts(group.attempt.task_id, worker)
             if worker is group.leader:
-                self.end(group, Ending("failed", what_happened))
+                going_on = Ending("stopped", f"{what_happened}; going on from the last checkpoint")
+                self.end(group, Ending("failed", what_happened) if counts else going_on)
                 continue
             position = group.actors.index(worker)
             del group.actors[position]
@@ -241,11 +278,11 @@ class Scheduler:
             now = time.monotonic()
             is_new_fault = now - group.actor_lost_at > _SAME_FAULT_SECONDS
             group.actor_lost_at = now
-            if is_new_fault and not self._ledger.count_failure(group.attempt):
+            if counts and is_new_fault and not self._ledger.count_failure(group.attempt):
                 self.end(group, Ending("hopeless", f"actors keep dying: {what_happened}"))
                 continue
             self._note(group, "warning", what_happened)
-            if self.pool.room("actor"):
+            if self._free_actors(group.attempt.task_id):
                 # In the same place, so that the other actors keep their shards.
                 self._add_actor(group, position)
 

@@ -19,6 +19,7 @@ MIGRATIONS = (
         env TEXT NOT NULL,
         spec TEXT NOT NULL,
         priority INTEGER NOT NULL,
+        needs_gpu INTEGER NOT NULL,
         task_budget INTEGER NOT NULL,
         warnings TEXT NOT NULL,
         state TEXT NOT NULL DEFAULT 'queued',

@@ -88,7 +88,10 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
 
     @refusing
     async def End(self, request: pb.EndRequest, context: Any) -> pb.Empty:
-        self._scheduler.end(self._group(request.attempt), from_message(Ending, request))
+        group = self._group(request.attempt)
+        if not (worker := next((w for w in group.workers if w.name == request.worker), None)):
+            raise Stale(f"{request.worker[:80]} has left this attempt")
+        self._scheduler.conclude(group, worker, from_message(Ending, request))
         self._scheduler.tick()
         return pb.Empty()
 

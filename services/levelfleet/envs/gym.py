@@ -7,7 +7,6 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from levelfleet.envs.base import UNSEEDED, BatchedEnv, Outcome, Spaces
-from levelfleet.errors import TaskError
 from levelfleet.spec.envs import EnvSpec
 
 
@@ -20,16 +19,9 @@ class GymEnv(BatchedEnv):
 
     def _open(self, rng: np.random.Generator) -> Spaces:
         self._rng = rng
-        try:
-            self._envs = [gymnasium.make(self._id) for _ in range(self.slots)]
-        except (gymnasium.error.Error, ImportError) as error:
-            raise TaskError(f"gym/{self._id} cannot be made: {error}") from None
+        self._envs = [gymnasium.make(self._id) for _ in range(self.slots)]
         observations, actions = self._envs[0].observation_space, self._envs[0].action_space
-        if not (isinstance(observations, Box) and isinstance(actions, Discrete)):
-            raise TaskError(
-                f"gym/{self._id} has {type(observations).__name__} observations and "
-                f"{type(actions).__name__} actions; only Box and Discrete are supported"
-            )
+        assert isinstance(observations, Box) and isinstance(actions, Discrete)
         self._first_action = int(actions.start)
         dtype = "uint8" if observations.dtype == np.uint8 else "float32"
         return Spaces(observations.shape, dtype, int(actions.n))

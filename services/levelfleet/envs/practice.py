@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,7 +51,8 @@ class PracticeEnv(ProcgenEnv):
     ) -> None:
         self._route = np.frombuffer(solution.actions, np.uint8)
         self._trace = _trace(spec, solution.level, solution.actions)
-        self._noise, self._slots = noise * _NOISE_FACTOR, np.zeros(slots, _SLOT)
+        self._noise = noise * _NOISE_FACTOR
+        self._slots: Any = np.zeros(slots, _SLOT)
         self.begin_rollout(rng, sequence)
         super().__init__(spec, slots, lambda slot: solution.level, 0)
 

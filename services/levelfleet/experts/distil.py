@@ -44,7 +44,8 @@ def distil(
     if network.spec.center:  # the first stacks are partly blank, and would set the scale
         network.center_on(frames[min(network.frame_stack, len(frames)) - 1 :])
     inputs = torch.cat([network.prepare(part) for part in frames.split(_MINIBATCH)])
-    nn.init.zeros_(network.value.weight)  # random values would wreck the first steps of any RL
+    for parameter in network.value.parameters():  # random values would wreck RL's first steps
+        nn.init.zeros_(parameter)
     _clone(network, inputs, targets, rng, check_stop)
 
     dense = next(i for i, layer in enumerate(network.encoder) if isinstance(layer, nn.Linear))

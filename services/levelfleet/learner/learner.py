@@ -161,10 +161,12 @@ class Learner:
             self._agent.network.center_on(self._engine.tensor(batch.sample_stacks(256)))
         self._engine.load(batch)
         losses = self._agent.update(batch, progress, self._task.rng("update", self._state.updates))
+        # Weights can be finite, and yet so large that the next pass is not.
+        next_value = self._engine.values(batch.observations[:4, -1]).mean().item()
         self._engine.unload()
         row = {name: float(value) for name, value in losses.items()}
         agent = self._agent.state()
-        self._check_finite(row, agent)
+        self._check_finite(row | {"the value": next_value}, agent)
 
         episodes = [episode for unroll in unrolls for episode in unroll.episodes()]
         returns = [episode.raw_return for episode in episodes]

@@ -152,7 +152,10 @@ _ASYNC_SHAPE = {"envs": 64, "batch_envs": 32, "rollout": 32}
 class APPOSpec(AsyncSpec, PPOSpec):
     implementation: ClassVar[str] = "levelfleet.algorithms.appo:APPO"
     presets: ClassVar[dict[str, dict[str, Any]]] = {
-        "procgen": _PPO_PROCGEN | _ASYNC_SHAPE | {"epochs": 1, "minibatches": 1, "gamma": 0.99},
+        "procgen": _PPO_PROCGEN | {
+            "envs": 128, "batch_envs": 64, "rollout": 32, "epochs": 1, "minibatches": 2,
+            "learning_rate": {"start": 7e-4, "end": 1e-4},
+        },
         "atari": _ASYNC_SHAPE | {
             "epochs": 1, "minibatches": 1, "learning_rate": 1e-4, "entropy": 0.003, "gamma": 0.99,
             "clip_range": 0.1, "value_clip": 1.0, "max_grad_norm": 4.0, "reward": "normalize",

@@ -1,7 +1,9 @@
 """The `env` section."""
 
 import re
+import warnings
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, model_validator
@@ -189,4 +191,25 @@ def _gym_id(name: str) -> str:
     known = {
         i.lower(): i for i, entry in registry.items() if "ale_py" not in str(entry.entry_point)
     }
-    return known[choose(name, known, "Gymnasium env")]
+    return _checked_gym_id(known[choose(name, known, "Gymnasium env")])
+
+
+@cache
+def _checked_gym_id(gym_id: str) -> str:
+    import gymnasium
+    from gymnasium.spaces import Box, Discrete
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            env = gymnasium.make(gym_id)
+    except (gymnasium.error.Error, ImportError) as error:
+        raise ValueError(f"gym/{gym_id} cannot be made: {error}") from None
+    env.close()
+    observations, actions = env.observation_space, env.action_space
+    if not (isinstance(observations, Box) and isinstance(actions, Discrete)):
+        raise ValueError(
+            f"gym/{gym_id} has {type(observations).__name__} observations and "
+            f"{type(actions).__name__} actions; only Box and Discrete are supported"
+        )
+    return gym_id

@@ -53,9 +53,9 @@ def read_file(path: Path) -> Any:
     return read_bytes(data)
 
 
-def read_bytes(data: bytes) -> Any:
-    if len(data) > MAX_BYTES:
-        raise SpecError(f"the spec is larger than the limit of {MAX_BYTES // 1024**2} MiB")
+def read_bytes(data: bytes, limit: int = MAX_BYTES) -> Any:
+    if len(data) > limit:
+        raise SpecError(f"the spec is larger than the limit of {limit // 1024**2} MiB")
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)

@@ -16,6 +16,7 @@ from levelfleet.transport.v1 import workers_pb2 as pb
 _T = TypeVar("_T")
 _CALL_SECONDS = 30.0
 _TRANSFER_SECONDS = 600.0
+_STORAGE_TRIES = 5
 
 
 class Abandoned(Exception):
@@ -84,22 +85,34 @@ class Link:
         with suppress(Abandoned, TaskError):  # no task should end over a log line
             self._call(self._stub.Log, request)
 
-    def end(self, ending: Ending) -> None:
-        with suppress(Abandoned):
-            self._call(self._stub.End, pb.EndRequest(attempt=self._attempt, **asdict(ending)))
+    def end(self, worker: str, ending: Ending) -> None:
+        """Goes on until it is on record, or the task would count as running for ever."""
+        request = pb.EndRequest(attempt=self._attempt, worker=worker, **asdict(ending))
+        while True:
+            try:
+                return self._call(self._stub.End, request)
+            except Abandoned:
+                return
+            except TaskError:
+                time.sleep(1)
 
     def _call(self, method: Any, request: Any) -> None:
         self._retry(lambda: method(request, metadata=self._metadata, timeout=_CALL_SECONDS))
 
     def _retry(self, call: Callable[[], _T]) -> _T:
         """Every call is safe to repeat."""
+        storage_errors = 0
         while not self._is_abandoned():
             try:
                 return call()
             except grpc.RpcError as error:
                 if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
                     break
-                if error.code() not in TRANSIENT:
+                is_storage = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+                storage_errors += is_storage
+                if storage_errors >= _STORAGE_TRIES or not (
+                    is_storage or error.code() in TRANSIENT
+                ):
                     raise TaskError(error.details()) from None
             time.sleep(0.2)
         raise Abandoned

@@ -27,7 +27,9 @@ class ActorWorker(Worker):
             env_build=env_build(task.spec.env.family),
         )
         weights = open_slot(orders.weights_url, orders.weights_key)
-        stream = ActorStream(Actor(task, duty.check_stop), hello, weights, duty.check_stop)
+        actor, warn = Actor(task, duty.check_stop), partial(duty.link.log, "warning")
+        patience = 2 * self.settings.worker_timeout  # a dead learner is noticed well before that
+        stream = ActorStream(actor, hello, weights, duty.check_stop, warn, patience)
         # Learners come and go at any address, so they show the coordinator's certificate.
         name = host_of(self.coordinator)
         with open_channel(orders.learner_address, self.credentials, server_name=name) as channel:

@@ -127,4 +127,4 @@ class Worker(ABC):
             duty.link.log("error", f"{self.name}: {traceback.format_exc()}")
             ending = Ending("failed", f"{self.name} raised {type(error).__name__}: {error}")
         if ending:
-            duty.link.end(ending)
+            duty.link.end(self.name, ending)

@@ -453,6 +453,7 @@ class EndRequest(_message.Message):
     BEST_RETURN_FIELD_NUMBER: _builtins.int
     ROBUSTNESS_FIELD_NUMBER: _builtins.int
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
     outcome: _builtins.str
     """The fields are those of levelfleet.reports.Ending."""
     error: _builtins.str
@@ -463,6 +464,8 @@ class EndRequest(_message.Message):
     best_return: _builtins.float
     robustness: _builtins.float
     cpu_seconds: _builtins.float
+    worker: _builtins.str
+    """Who says so. An actor ends an attempt only with an error."""
     @_builtins.property
     def attempt(self) -> Global___AttemptId: ...
     def __init__(
@@ -478,10 +481,11 @@ class EndRequest(_message.Message):
         best_return: _builtins.float | None = ...,
         robustness: _builtins.float | None = ...,
         cpu_seconds: _builtins.float | None = ...,
+        worker: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_cpu_seconds", b"_cpu_seconds", "_greedy_return", b"_greedy_return", "_robustness", b"_robustness", "attempt", b"attempt", "best_return", b"best_return", "cpu_seconds", b"cpu_seconds", "greedy_return", b"greedy_return", "robustness", b"robustness"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_cpu_seconds", b"_cpu_seconds", "_greedy_return", b"_greedy_return", "_robustness", b"_robustness", "attempt", b"attempt", "best_return", b"best_return", "cpu_seconds", b"cpu_seconds", "error", b"error", "greedy_return", b"greedy_return", "outcome", b"outcome", "reason", b"reason", "robustness", b"robustness", "solved", b"solved", "stage", b"stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_cpu_seconds", b"_cpu_seconds", "_greedy_return", b"_greedy_return", "_robustness", b"_robustness", "attempt", b"attempt", "best_return", b"best_return", "cpu_seconds", b"cpu_seconds", "error", b"error", "greedy_return", b"greedy_return", "outcome", b"outcome", "reason", b"reason", "robustness", b"robustness", "solved", b"solved", "stage", b"stage", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__best_return: _TypeAlias = _typing.Literal["best_return"]  # noqa: Y015
     _WhichOneofArgType__best_return: _TypeAlias = _typing.Literal["_best_return", b"_best_return"]  # noqa: Y015

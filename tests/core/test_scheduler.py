@@ -1,0 +1,110 @@
+"""Placement on clusters too large or too unlucky to start for real. Workers here only register."""
+
+import pytest
+
+from levelfleet import load_spec
+from levelfleet.coordinator.ledger import Ledger
+from levelfleet.coordinator.pool import Node
+from levelfleet.coordinator.scheduler import Scheduler
+from levelfleet.reports import Ending
+from levelfleet.settings import Settings
+from levelfleet.transport.v1.workers_pb2 import PollRequest
+
+TRAIN = {"env": "procgen/maze"}
+EXPERTS = {"kind": "experts", "env": {"id": "procgen/maze", "levels": "0-99"}}
+
+
+def node(name, roles="actor learner", cpus=2, gpus=0, gigabytes=64):
+    return Node(name, name, tuple(roles.split()), cpus, gpus, gigabytes * 1e9)
+
+
+class Cluster:
+    def __init__(self, home):
+        settings = Settings(retry_delay=1e-9)
+        self.ledger = Ledger(home, settings)
+        self.scheduler = Scheduler(self.ledger, self, settings, "")
+
+    def spawn(self, worker, on_exit):
+        pass
+
+    def kill(self, worker):
+        pass
+
+    def run(self, spec, *nodes):
+        self.job = self.ledger.submit(load_spec(spec))
+        return self.groups(*nodes)
+
+    def groups(self, *nodes):
+        if nodes:
+            self.scheduler.pool.set_nodes(list(nodes))
+        self.scheduler.tick()
+        for worker in self.scheduler.pool.workers.values():
+            self.scheduler.register(worker, PollRequest(pid=1))
+        return list(self.scheduler.groups.values())
+
+    @property
+    def state(self):
+        return self.ledger.job(self.job)["state"]
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    return Cluster(tmp_path)
+
+
+def test_a_task_leaves_a_broken_node_and_fails_only_when_none_is_left(cluster):
+    (group,) = cluster.run(TRAIN, node("good", cpus=16), node("bad", "actor"))
+    broken = next(actor for actor in group.actors if actor.node.id == "bad")
+    cluster.scheduler.conclude(group, broken, Ending("hopeless", "no libGL"))
+    (group,) = cluster.groups()
+    assert {worker.node.id for worker in group.workers} == {"good"}
+    cluster.scheduler.conclude(group, group.actors[0], Ending("hopeless", "no libGL"))
+    assert cluster.state == "failed"
+
+
+def test_lost_nodes_never_fail_a_task_but_repeated_deaths_on_one_do(cluster, monkeypatch):
+    monkeypatch.setattr("levelfleet.coordinator.scheduler._SAME_FAULT_SECONDS", -1)
+    cluster.run(TRAIN, node("first"))
+    for number in range(10):
+        assert cluster.groups(node(f"spot {number}", cpus=1))
+    for _ in range(6):
+        assert cluster.state == "running"
+        cluster.scheduler.pool.lose(cluster.groups()[0].leader, "died")
+        cluster.groups()
+    assert cluster.state == "failed"
+
+
+def test_training_moves_to_a_gpu_that_joins(cluster):
+    (group,) = cluster.run(TRAIN, node("cpu"))
+    cluster.groups(node("cpu"), node("gpu", "learner", gpus=1))
+    assert cluster.scheduler.orders(group.leader).assignments[0].stop
+    cluster.scheduler.conclude(group, group.leader, Ending("stopped"))
+    assert cluster.groups()[0].leader.has_gpu
+
+
+def test_a_job_says_when_its_gpu_is_gone(cluster):
+    assert not cluster.run(TRAIN | {"resources": {"device": "cuda"}}, node("cpu"))
+    assert cluster.scheduler.activities()[cluster.job].waiting == "no GPU node is available"
+
+
+def test_searches_fill_every_core_and_hand_their_routes_to_a_gpu(cluster):
+    groups = cluster.run(EXPERTS, node("a", "actor", 3), node("b", "learner", 2, gpus=1))
+    assert sorted(group.leader.node.id for group in groups) == list("aaabb")
+    assert all(group.hand_over and not group.leader.has_gpu for group in groups)
+    cluster.scheduler.conclude(groups[0], groups[0].leader, Ending("advanced", stage="distil"))
+    (distilling,) = (group for group in cluster.groups() if group.leader.has_gpu)
+    assert (distilling.attempt.level, distilling.hand_over) == (groups[0].attempt.level, False)
+    assert len(cluster.groups()) == 6
+
+
+def test_a_search_yields_its_core_to_one_of_higher_priority(cluster):
+    (low,) = cluster.run(EXPERTS, node("one", cpus=1))
+    cluster.run(EXPERTS | {"priority": 1})
+    assert low.stop_by is not None
+    cluster.scheduler.conclude(low, low.leader, Ending("stopped"))
+    assert [group.attempt.job_id for group in cluster.groups()] == [cluster.job]
+
+
+def test_a_node_starts_no_more_workers_than_its_memory_holds(cluster):
+    groups = cluster.run(EXPERTS | {"algorithm": "ppo"}, node("laptop", cpus=16, gigabytes=8))
+    assert len(groups) == 4 and len(cluster.scheduler.pool.workers) == 8
