@@ -5,9 +5,7 @@ that completes it and the level kept within its time.
 """
 
 import argparse
-import time
-from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from statistics import fmean, median
 from typing import Any
 
@@ -15,7 +13,7 @@ import numpy as np
 import torch
 
 from benchmarks.common import Cells, fresh_cluster
-from levelfleet import Client, Expert, load_policy
+from levelfleet import Expert, Job, JobSpec, load_policy
 from levelfleet.envs.procgen import stock_env
 from levelfleet.spec import load_spec
 from levelfleet.spec.games import PROCGEN_GAMES
@@ -56,7 +54,7 @@ SUITES: dict[str, tuple[tuple[str, ...], str, dict[str, Any]]] = {
 }
 
 
-def completions(spec: Any, expert: Expert, episodes: int, noise: float) -> float:
+def completions(spec: JobSpec, expert: Expert, episodes: int, noise: float) -> float:
     env, policy = stock_env(spec.env, expert.level, episodes), load_policy(expert.policy or "")
     rng, outcomes = np.random.default_rng(expert.level), {}
     while len(outcomes) < episodes:
@@ -68,15 +66,17 @@ def completions(spec: Any, expert: Expert, episodes: int, noise: float) -> float
     return fmean(outcomes.values())
 
 
-def measure(client: Client, suite: str, game: str) -> dict[str, Any]:
+def spec_of(suite: str, game: str) -> JobSpec:
     _, levels, changes = SUITES[suite]
-    spec = load_spec(
-        {"kind": "experts", "env": {"id": f"procgen/{game}", "levels": levels}}, changes
-    )
-    began = time.monotonic()
-    experts = client.submit(spec).wait().experts
+    env = {"id": f"procgen/{game}", "levels": levels}
+    return load_spec({"kind": "experts", "env": env}, changes)
+
+
+def measure(job: Job, suite: str, game: str) -> dict[str, Any]:
+    result, spec = job.wait(), spec_of(suite, game)
+    experts = result.experts
     cell: dict[str, Any] = {
-        "wall_seconds": round(time.monotonic() - began, 1),
+        "wall_seconds": round((result.finished_at or 0) - result.submitted_at, 1),
         "solved": [int(e.solved and completions(spec, e, 1, 0) == 1) for e in experts],
         "cpu_seconds": [round(expert.cpu_seconds, 1) for expert in experts],
         "returns": [round(expert.greedy_return or 0, 2) for expert in experts],
@@ -106,7 +106,7 @@ def report(suite: str, cells: dict[str, dict[str, Any]]) -> None:
             f"{fmean(cell['completed_with_noise']):.0%}" if suite == "robust" else "",
         )
         print(f"| {' | '.join(columns)} |")
-    wall = sum(cell["wall_seconds"] for cell in cells.values())
+    wall = max(cell["wall_seconds"] for cell in cells.values())
     cost = f"{median(every_cost):.1f}" if every_cost else "no"
     print(f"{len(every_cost)} of {levels} solved, at a median of {cost} CPU s; {wall:.0f} s in all")
 
@@ -117,12 +117,14 @@ def main() -> None:
     suites = parser.parse_args().suites or list(SUITES)
     cells = Cells("experts")
     torch.set_num_threads(1)
-    with ExitStack() as stack:
-        client = cache(lambda: stack.enter_context(fresh_cluster()))
-        for suite in suites:
-            games = SUITES[suite][0]
-            run = partial(lambda *names: measure(client(), *names), suite)
-            report(suite, {g: cells.get(f"{suite}, {g}", partial(run, g)) for g in games})
+    for suite in suites:
+        names = {game: f"{suite}, {game}" for game in SUITES[suite][0]}
+        if missing := [game for game, name in names.items() if name not in cells.done]:
+            with fresh_cluster() as client:
+                jobs = {game: client.submit(spec_of(suite, game)) for game in missing}
+                for game, job in jobs.items():
+                    cells.get(names[game], partial(measure, job, suite, game))
+        report(suite, {game: cells.done[name] for game, name in names.items()})
 
 
 if __name__ == "__main__":
