@@ -16,8 +16,8 @@ STARPILOT = {"env": "procgen/starpilot", "network": "nature", "steps": "2M"}
 APPO = {"algorithm": "appo", "network": {"name": "nature", "center": True}, "precision": "bfloat16"}
 RUNS: dict[str, tuple[dict[str, Any], float]] = {
     "starpilot, ppo": (STARPILOT, 5.0),
-    "starpilot, appo": (STARPILOT | APPO, 5.0),
     "breakout, ppo": ({"env": "atari/breakout", "steps": "1M"}, 3 * 1.7),
+    "starpilot, appo": (STARPILOT | APPO, 5.0),
 }
 # A run goes on this far past its target, so that one lucky window does not end it.
 MARGIN = 1.1

@@ -48,6 +48,8 @@ def load(tmp_path):
         ("env.levels={start: 2147483640, count: 8}", "the last is 2147483646"),
         ("env.levels={count: 0}", "write all"),
         ("env.id=gym/Pendulum-v1", "only Box and Discrete"),
+        ("algorithm.name=search", "needs kind: experts"),
+        ("network.pool=2", "use mlp"),
         ("env.levels=[1.5]", "a list such as"),
         ("env.levels=[]", "no levels"),
         ("env.levels=9-3", "write 3-9"),

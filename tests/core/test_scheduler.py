@@ -108,3 +108,22 @@ def test_a_search_yields_its_core_to_one_of_higher_priority(cluster):
 def test_a_node_starts_no_more_workers_than_its_memory_holds(cluster):
     groups = cluster.run(EXPERTS | {"algorithm": "ppo"}, node("laptop", cpus=16, gigabytes=8))
     assert len(groups) == 4 and len(cluster.scheduler.pool.workers) == 8
+
+
+def test_searches_that_wait_for_a_core_leave_training_alone(cluster):
+    (training,) = cluster.run(TRAIN, node("one"))
+    groups = cluster.run(EXPERTS | {"priority": 5})
+    assert len(groups) == 3 and cluster.groups()[0] is training and training.stop_by is None
+
+
+def test_a_level_that_waits_for_a_learner_holds_up_no_search(cluster):
+    spec = EXPERTS | {"algorithm": {"robustify": True}}
+    groups = cluster.run(spec, node("a", "actor", 4), node("b", "learner", 1))
+    while searches := [group for group in groups if group.attempt.stage == "search"]:
+        for group in searches:
+            is_paused = group.attempt.level > 50 and not group.attempt.slices
+            ending = Ending("paused") if is_paused else Ending("advanced", "", True, stage="train")
+            cluster.scheduler.conclude(group, group.leader, ending)
+        groups = cluster.groups()
+    stages = cluster.ledger.store.run("SELECT DISTINCT stage FROM tasks").fetchall()
+    assert [tuple(row) for row in stages] == [("train",)] and len(groups) == 1

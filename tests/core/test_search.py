@@ -1,12 +1,16 @@
 """The parts of a search, against stock Procgen."""
 
 from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 from levelfleet import load_spec
+from levelfleet.client.serial import SerialRunner
+from levelfleet.cluster.home import Home
 from levelfleet.envs.procgen_state import scene_of, without_action
 from levelfleet.envs.simulator import Simulator
 from levelfleet.evaluation.trials import prove
@@ -140,3 +144,22 @@ def test_a_network_learns_a_route_with_a_margin(network, device):
             parameter *= 1e-3
     thin = prove(task.policy_file(student, 0), task.spec.env, 3)
     assert thin.completed and not thin.solved
+
+
+def test_robustifying_keeps_the_inputs_of_the_distilled_network_across_a_stop(tmp_path):
+    options = {"robustify": True, "noise": 0.9, "target": 1, "envs": 2, "refine_steps": 0}
+    spec = {
+        "kind": "experts",
+        "env": {"id": "procgen/coinrun", "levels": [3]},
+        "algorithm": options,
+    }
+    with SerialRunner.open(Home(tmp_path)) as runner:
+        job = runner.submit(spec | {"steps": 3000, "resources": {"device": "cpu"}})
+        (capped,) = runner.run(job, lambda status: None).experts
+        runner.resume(job, {"steps": 3500})
+        (expert,) = runner.run(job, lambda status: None).experts
+    assert capped.solved and expert.reason.startswith("steps:") and expert.steps > capped.steps
+    folder = Path(expert.policy).parent
+    (checkpoint,) = folder.glob("checkpoints/*.safetensors")
+    distilled = load_file(folder / "initial.safetensors")["input_mean"]
+    assert np.array_equal(load_file(checkpoint)["agent/network/input_mean"], distilled)

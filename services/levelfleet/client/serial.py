@@ -78,8 +78,8 @@ class SerialRunner:
             if should_stop():
                 raise Interrupted
 
-        while not should_stop() and (row := self.ledger.next_task(job_id)):
-            attempt = self.ledger.start(row)
+        while not should_stop() and (ready := self.ledger.next_tasks(job_id)):
+            attempt = self.ledger.start(ready[0])
             try:
                 ending = _perform(attempt, _Records(self.ledger, attempt, on_progress), check_stop)
             except (TaskError, OSError) as error:

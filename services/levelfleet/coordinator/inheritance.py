@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from levelfleet.errors import BadInput, SpecError
 from levelfleet.spec import JobSpec
+from levelfleet.spec.agents import SearchSpec
 
 if TYPE_CHECKING:
     from levelfleet.coordinator.ledger import Ledger
@@ -19,6 +20,9 @@ def has_more_to_do(task: Any, before: JobSpec, now: JobSpec) -> bool:
     if task["state"] != "succeeded" or next_stage(task, now) != task["stage"]:
         return next_stage(task, now) is not None
     cap = (task["reason"] or "").partition(":")[0]
+    if not cap and task["solved"] and task["has_solution"]:
+        assert isinstance(now.algorithm, SearchSpec)
+        return task["robustness"] is None or task["robustness"] < now.algorithm.target
     if cap == "steps":
         return now.budget > before.budget
     if cap == "time_limit":

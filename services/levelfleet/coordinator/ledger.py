@@ -95,10 +95,14 @@ class Ledger:
                  ORDER BY rowid"""
         return self.store.run(sql).fetchall()
 
-    def next_task(self, job_id: str) -> Any:
-        """Of the job's tasks that are ready to run, the first that has had the fewest slices."""
-        sql = "SELECT * FROM tasks WHERE job_id = ? AND state = 'queued' AND not_before <= ?"
-        return self.store.one(sql + " ORDER BY slices, id LIMIT 1", job_id, time.time())
+    def next_tasks(self, job_id: str) -> list[Any]:
+        """The next ready task of each stage. Those that have had the fewest slices come first."""
+        sql = """SELECT * FROM tasks
+                 WHERE job_id = ? AND state = 'queued' AND stage = ? AND not_before <= ?
+                 ORDER BY slices, id LIMIT 1"""
+        stages = self.spec(job_id).algorithm.stages
+        tasks = filter(None, (self.store.one(sql, job_id, stage, time.time()) for stage in stages))
+        return sorted(tasks, key=lambda task: (task["slices"], task["id"]))
 
     def job_of_request(self, request_id: str) -> str | None:
         row = self.store.one("SELECT job_id FROM requests WHERE id = ?", request_id)
@@ -266,7 +270,8 @@ class Ledger:
             self.log(attempt.job_id, severity, message, attempt.level)
             self._settle(attempt.job_id)
         if ending.outcome == "finished" and attempt.level is not None:
-            attempt.folder.prune(attempt.spec, keep=0 if ending.solved and not ending.reason else 1)
+            is_final = ending.solved and not (ending.reason or attempt.solution)
+            attempt.folder.prune(attempt.spec, keep=0 if is_final else 1)
 
     def _consequences(self, attempt: Attempt, ending: Ending) -> tuple[dict[str, Any], str, str]:
         """The task's new columns, and a line for the log."""

@@ -114,14 +114,14 @@ class Pool:
         warm = sum(worker.room for worker in self._of_kind(role, gpu) if worker.node in among)
         return warm + unstarted * (_TASKS_PER_GPU if gpu else 1)
 
-    def free_to_search(self, among: Sequence[Node]) -> dict[Node, int]:
-        """Nodes with a core to spare, and the number of searches on each."""
+    def with_spare_cores(self, among: Sequence[Node]) -> dict[Node, int]:
+        """Nodes with fewer searches than cores, and the number of searches on each."""
         searches = Counter(worker.node for worker in self.workers.values() if worker.is_searching)
-        return {
-            node: searches[node]
-            for node in among
-            if searches[node] < node.cpus and self.room(node.search_role, False, [node])
-        }
+        return {node: searches[node] for node in among if searches[node] < node.cpus}
+
+    def free_to_search(self, among: Sequence[Node]) -> dict[Node, int]:
+        spare = self.with_spare_cores(among).items()
+        return {node: count for node, count in spare if self.room(node.search_role, False, [node])}
 
     def take_to_search(self, task_id: int, among: Sequence[Node]) -> Worker:
         free = self.free_to_search(among)

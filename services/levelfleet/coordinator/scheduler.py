@@ -31,7 +31,7 @@ class _Needs(NamedTuple):
 
     @property
     def kinds(self) -> set[str]:
-        return {self.leader, "actor"} if self.actors else {self.leader}
+        return {self.leader, "actor"} if self.actors or self.leader == "search" else {self.leader}
 
 
 class Scheduler:
@@ -188,11 +188,13 @@ class Scheduler:
 
     def _lacking(self, task_id: int, needs: _Needs) -> set[str]:
         if needs.leader == "search":
-            leaders = len(self.pool.free_to_search(self._search_nodes(task_id)))
-        else:
-            nodes = self._usable(task_id, "learner")
-            leaders = self.pool.room("learner", needs.leader == "gpu", nodes)
-        lacking = set() if leaders else {needs.leader}
+            nodes = self._search_nodes(task_id)
+            if self.pool.free_to_search(nodes):
+                return set()
+            # A node with a core to spare has run out of workers.
+            return {"search"} | {node.search_role for node in self.pool.with_spare_cores(nodes)}
+        gpu, nodes = needs.leader == "gpu", self._usable(task_id, "learner")
+        lacking = set() if self.pool.room("learner", gpu, nodes) else {needs.leader}
         return lacking | ({"actor"} if self._free_actors(task_id) < needs.actors else set())
 
     def _place_one(self) -> bool:
@@ -201,19 +203,18 @@ class Scheduler:
         jobs = sorted(self._ledger.open_jobs(), key=lambda j: (-j["priority"], running[j["id"]]))
         awaited: set[str] = set()
         for job in jobs[: len(running) + _JOBS_CONSIDERED]:
-            if not (task := self._ledger.next_task(job["id"])):
-                continue
             spec = self._ledger.spec(job["id"])
-            needs = self._needs(task, spec)
-            # Only a task that needs none of what others wait for may overtake them.
-            if awaited & needs.kinds or (needs.actors and self._missing_node()):
-                continue
-            if lacking := self._lacking(task["id"], needs):
-                self._make_room(job["priority"], lacking)
-                awaited |= lacking
-                continue
-            self._start(task, needs, hand_over=needs.leader == "search" and self._wants_gpu(spec))
-            return True
+            for task in self._ledger.next_tasks(job["id"]):
+                needs = self._needs(task, spec)
+                # Only a task that needs none of what others wait for may overtake them.
+                if awaited & needs.kinds or (needs.actors and self._missing_node()):
+                    continue
+                if lacking := self._lacking(task["id"], needs):
+                    self._make_room(job["priority"], lacking)
+                    awaited |= lacking
+                    continue
+                self._start(task, needs, needs.leader == "search" and self._wants_gpu(spec))
+                return True
         return False
 
     def _start(self, task: Any, needs: _Needs, hand_over: bool) -> None:
@@ -292,5 +293,4 @@ class Scheduler:
 
 def _kinds_held_by(group: Group) -> set[str]:
     kinds = {"gpu" if worker.has_gpu else worker.role for worker in group.workers}
-    # Any actor may be what a search lacks.
-    return kinds | ({"search"} if group.leader.is_searching or "actor" in kinds else set())
+    return kinds | {"search"} if group.leader.is_searching else kinds

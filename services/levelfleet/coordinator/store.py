@@ -55,7 +55,7 @@ MIGRATIONS = (
         robustness REAL,
         reason TEXT
     );
-    CREATE INDEX tasks_by_job ON tasks (job_id, state, slices);
+    CREATE INDEX tasks_by_job ON tasks (job_id, state, stage, slices);
     CREATE TABLE attempts (
         task_id INTEGER NOT NULL REFERENCES tasks,
         number INTEGER NOT NULL,

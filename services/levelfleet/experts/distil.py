@@ -42,22 +42,25 @@ def distil(
     frames = torch.from_numpy(stacks).to(device)
     targets = torch.tensor(list(actions), device=device)
     if network.spec.center:  # the first stacks are partly blank, and would set the scale
-        network.center_on(frames[min(network.frame_stack, len(frames)) - 1 :])
-    inputs = torch.cat([network.prepare(part) for part in frames.split(_MINIBATCH)])
+        network.center_on(
+            frames[min(network.frame_stack, len(frames)) - 1 :: len(frames) // 512 + 1]
+        )
     for parameter in network.value.parameters():  # random values would wreck RL's first steps
         nn.init.zeros_(parameter)
-    _clone(network, inputs, targets, rng, check_stop)
+    _clone(network, frames, targets, rng, check_stop)
 
     dense = next(i for i, layer in enumerate(network.encoder) if isinstance(layer, nn.Linear))
     with torch.no_grad():
-        features = torch.cat([network.encoder[:dense](part) for part in inputs.split(_MINIBATCH)])
+        features = torch.cat(
+            [network.encoder[:dense](network.prepare(part)) for part in frames.split(_MINIBATCH)]
+        )
     above = nn.Sequential(*list(network.encoder)[dense + 1 :], network.policy)
     _sharpen(network.encoder[dense], above, features, targets, check_stop)
 
 
 def _clone(
     network: ActorCritic,
-    inputs: Tensor,
+    frames: Tensor,
     targets: Tensor,
     rng: np.random.Generator,
     check_stop: Callable[[], None],
@@ -66,8 +69,8 @@ def _clone(
     optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=True)
     for _ in range(_CLONING_STEPS):
         check_stop()
-        rows = torch.from_numpy(rng.permutation(len(inputs))[:_MINIBATCH]).to(inputs.device)
-        logits = network.policy(network.encoder(inputs[rows]))
+        rows = torch.from_numpy(rng.permutation(len(frames))[:_MINIBATCH]).to(frames.device)
+        logits = network(frames[rows])[0]
         if _is_clear(logits, targets[rows]):
             return
         optimizer.zero_grad()
@@ -92,7 +95,7 @@ def _sharpen(
     for ridge in _RIDGES:
         with torch.no_grad():
             outputs = layer(features)
-            if _is_clear(above(outputs), targets):
+            if _is_clear(above(outputs.clone()), targets):
                 return
         if gram is None:
             gram = features.double() @ features.double().T

@@ -1,6 +1,6 @@
 """Makes a route shorter and smoother, without losing any of its return."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, groupby
 
 import numpy as np
@@ -19,9 +19,11 @@ Edit = tuple[int, int, bytes]
 """Puts the bytes in place of actions[start:stop]."""
 
 
-def polish(simulator: Simulator, route: Route, steps: int) -> Route:
+def polish(
+    simulator: Simulator, route: Route, steps: int, has_time: Callable[[], bool] = lambda: True
+) -> Route:
     """Tries edits until none helps, within `steps`."""
-    polisher = _Polisher(simulator, route, steps)
+    polisher = _Polisher(simulator, route, steps, has_time)
     while polisher.has_budget:
         before = polisher.route
         for edits in (_loops, _long_cuts, _short_cuts, _smoothings):
@@ -60,13 +62,16 @@ def _cost(route: Route) -> tuple[float, int, int]:
 
 
 class _Polisher:
-    def __init__(self, simulator: Simulator, route: Route, steps: int) -> None:
+    def __init__(
+        self, simulator: Simulator, route: Route, steps: int, has_time: Callable[[], bool]
+    ) -> None:
+        self._has_time = has_time
         self._simulator, self.route, self._budget = simulator, route, steps
         self._traced = Route()
 
     @property
     def has_budget(self) -> bool:
-        return self._budget > len(self.route.actions) + _RESTORE_COST
+        return self._budget > len(self.route.actions) + _RESTORE_COST and self._has_time()
 
     def trace(self) -> None:
         """Finds the state, the scene and the return before each step."""

@@ -117,7 +117,8 @@ class Solver:
                 state.steps += self._simulator.steps - before
             if state.refine_until is None and search.state.best.completed:
                 # Where completing is all that pays, there is no higher return to look for.
-                pays = len(search.state.archive.rungs) > 1 and not state.searches
+                behind = not state.searches or search.state.best.rung < state.best.rung
+                pays = len(search.state.archive.rungs) > 1 and behind
                 brief = _REFINING_STEPS_PER_ACTION * len(search.state.best.actions)
                 wanted = self._options.refine_steps
                 state.refine_until = state.steps + (wanted if pays else min(wanted, brief))
@@ -127,8 +128,11 @@ class Solver:
         spec = self._task.spec
         if self._state.steps + steps_in_round + MAX_STEPS_PER_RESTORE > spec.steps:
             raise _Capped(f"steps: all {spec.steps:,} are spent")
-        if spec.time_limit and self._seconds() >= _SEARCH_SHARE * spec.time_limit:
+        if not self._has_time():
             raise _Capped(f"time_limit: all {spec.time_limit:g} CPU seconds are spent")
+
+    def _has_time(self) -> bool:
+        return self._seconds() < _SEARCH_SHARE * (self._task.spec.time_limit or math.inf)
 
     def _tidy(self) -> Route:
         state = self._state
@@ -136,7 +140,7 @@ class Solver:
         found, before = state.search.best, self._simulator.steps
         # A second search is left as it is: polishing could lead back to what the network failed at.
         budget = 0 if state.searches else min(_POLISH_STEPS, self._task.spec.steps - state.steps)
-        route = polish(self._simulator, found, budget)
+        route = polish(self._simulator, found, budget, self._has_time)
         state.steps += self._simulator.steps - before
         state.route = state.best = canonical(self._simulator, route)
         state.search = state.refine_until = None
@@ -177,6 +181,9 @@ class Solver:
         """The best attempt is distilled all the same, so that every level has a policy."""
         route = canonical(self._simulator, self._best)
         policy, proof = self._teach(route)
+        if proof.completed and not proof.solved:  # by luck, and with no margin yet
+            route = canonical(self._simulator, Route(proof.actions, proof.raw_return, True, True))
+            policy, proof = self._teach(route)
         if proof.solved:
             return self._succeed(route, policy, proof)
         self._save(policy, route)

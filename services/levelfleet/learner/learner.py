@@ -68,7 +68,7 @@ class Learner:
             agent=self._agent.state(),
             cpu_seconds=task.solution.cpu_seconds if task.solution else 0.0,
         )
-        self._is_fresh, self._clock = True, time.thread_time()
+        self._clock = time.thread_time()
         self._rows: list[dict[str, float]] = []
         self._saved_at = self._reported_at = time.monotonic()
 
@@ -91,7 +91,9 @@ class Learner:
             except _Diverged as error:
                 ending = Ending("hopeless", str(error))
             self._agent.load_state(self._state.agent)
-            self._save(resumable=not ending.solved or bool(ending.reason))
+            self._save(resumable=not ending.solved or bool(ending.reason or self._task.solution))
+            if best := self._state.champion:
+                ending = replace(ending, greedy_return=best.raw_return, robustness=best.robustness)
             return replace(ending, cpu_seconds=self._state.cpu_seconds)
 
     def _train(self) -> Ending:
@@ -144,9 +146,7 @@ class Learner:
             reason = ""
         elif not reason:
             return None
-        score = best.raw_return if best else self._task.solution.raw_return
-        robustness = best.robustness if best else None
-        return Ending("finished", "", True, score, reason=reason, robustness=robustness)
+        return Ending("finished", solved=True, reason=reason)
 
     def _try_level(self) -> Trial:
         trial = self._feed.try_level()
@@ -157,7 +157,8 @@ class Learner:
         options, unrolls = self._spec.algorithm, collected.unrolls
         waited = time.monotonic() - began
         batch, progress = Batch(unrolls), self._steps / self._spec.budget
-        if self._spec.network.center and self._is_fresh and not self._state.updates:
+        is_untrained = not (self._state.updates or self._task.solution or self._spec.init_from)
+        if self._spec.network.center and is_untrained:
             self._agent.network.center_on(self._engine.tensor(batch.sample_stacks(256)))
         self._engine.load(batch)
         losses = self._agent.update(batch, progress, self._task.rng("update", self._state.updates))
@@ -219,7 +220,6 @@ class Learner:
             except BadInput as error:
                 raise TaskError(f"cannot open the policy to start from: {error}") from None
             self._state = replace(self._state, agent=self._agent.state(), promising=True)
-            self._is_fresh = False
 
     def _charge(self, others: float) -> None:
         """Adds the CPU time of this task's threads since the last call, and that of its actors."""

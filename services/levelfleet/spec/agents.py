@@ -153,8 +153,7 @@ class APPOSpec(AsyncSpec, PPOSpec):
     implementation: ClassVar[str] = "levelfleet.algorithms.appo:APPO"
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "procgen": _PPO_PROCGEN | {
-            "envs": 128, "batch_envs": 64, "rollout": 32, "epochs": 1, "minibatches": 2,
-            "learning_rate": {"start": 7e-4, "end": 1e-4},
+            "batch_envs": 32, "minibatches": 8, "learning_rate": {"start": 5e-4, "end": 1e-4},
         },
         "atari": _ASYNC_SHAPE | {
             "epochs": 1, "minibatches": 1, "learning_rate": 1e-4, "entropy": 0.003, "gamma": 0.99,

@@ -120,8 +120,12 @@ class JobSpec(Section):
             if self.env.frame_stack > SEARCH_FRAME_STACK:
                 most = f"a distilled expert sees at most {SEARCH_FRAME_STACK} frames"
                 raise FieldProblem("env.frame_stack", most)
+            if self.milestones:
+                raise FieldProblem("milestones", "search has no policy until its end; leave it out")
             if self.init_from:
                 raise FieldProblem("init_from", "search starts afresh; use ppo, or reuse")
+        if self.network.name != "mlp" and self.network.pool > 1:
+            raise FieldProblem("network.pool", "leaves too few pixels for convolutions; use mlp")
         if agent.envs % shard_size or agent.envs_per_update % shard_size:
             common = math.gcd(agent.envs, agent.envs_per_update)
             raise FieldProblem(
@@ -188,9 +192,15 @@ class JobSpec(Section):
     def amended(self, changes: Iterable[str] | Mapping[str, Any]) -> "JobSpec":
         """This spec with changes that its checkpoints can go on under."""
         amended = load_spec(self, changes)
-        if change := self.first_difference(amended, _FIXED_FIELDS):
+        if change := self.first_difference(amended, self._fixed_fields):
             raise SpecError(f"{change[0]}: cannot change once a job has begun; submit a new job")
         return amended
+
+    @property
+    def _fixed_fields(self) -> tuple[str, ...]:
+        # Scores of robustness hold for one level of noise.
+        robustifies = isinstance(self.algorithm, SearchSpec) and self.algorithm.robustify
+        return (*_FIXED_FIELDS, "algorithm.noise") if robustifies else _FIXED_FIELDS
 
     def check_source(self, field: str, source: "JobSpec") -> None:
         """Refuses a job that `reuse` or `init_from` names, unless its files fit this one."""
@@ -202,7 +212,7 @@ class JobSpec(Section):
             "network",
         )
         if field == "reuse":
-            paths = tuple(path for path in _FIXED_FIELDS if path not in ("reuse", "init_from"))
+            paths = [path for path in source._fixed_fields if path not in ("reuse", "init_from")]
         ignored = ("env.levels", "network.dropout")
         if change := self.first_difference(source, paths, ignored):
             path, ours, theirs = change
