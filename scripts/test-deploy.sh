@@ -13,4 +13,5 @@ fi
 
 as_root=()
 [ "$(id -u)" = 0 ] || as_root=(sudo --preserve-env)
-exec "${as_root[@]}" unshare --net --mount .venv/bin/pytest -p no:cacheprovider "${@:-tests/deploy}"
+exec "${as_root[@]}" unshare --net --mount \
+  .venv/bin/pytest -p no:cacheprovider --basetemp "$(mktemp -d)/deploy" "${@:-tests/deploy}"

@@ -27,6 +27,8 @@ from levelfleet.versions import env_build, library_versions
 _RECENT_EPISODES = 100
 _REPORT_SECONDS = 0.5
 _UPDATES_PER_TRIAL = 15
+_TRAINING_SHARE = 0.97
+"""Of `time_limit`. The rest is for the update that is under way, and a last trial."""
 
 
 class Learner:
@@ -120,7 +122,7 @@ class Learner:
         spec, state, reason = self._spec, self._state, ""
         if self._steps + spec.algorithm.steps_per_update > spec.budget:
             reason = f"steps: all {spec.budget:,} are spent"
-        elif state.cpu_seconds >= (spec.time_limit or math.inf):
+        elif state.cpu_seconds >= _TRAINING_SHARE * (spec.time_limit or math.inf):
             reason = f"time_limit: all {spec.time_limit:g} CPU seconds are spent"
         if self._task.level is None:
             return Ending("finished", reason=reason) if reason else None
