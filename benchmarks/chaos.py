@@ -50,9 +50,9 @@ def train_specs() -> Iterator[dict[str, Any]]:
 def experts_specs() -> Iterator[dict[str, Any]]:
     for start in count(0, 4):
         env = {"id": "procgen/maze", "levels": {"start": start, "count": 4}}
-        yield {"kind": "experts", "env": env, "algorithm": "ppo", "steps": "8k"} | {
-            "checkpoint_every": 2
-        }
+        spec = {"kind": "experts", "env": env, "checkpoint_every": 2}
+        yield spec | {"env": env | {"id": "procgen/miner"}}
+        yield spec | {"algorithm": "ppo", "steps": "8k"}
 
 
 class Workload:

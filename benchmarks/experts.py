@@ -47,7 +47,7 @@ SUITES: dict[str, tuple[tuple[str, ...], str, dict[str, Any]]] = {
     "robust": (("maze", "coinrun", "heist", "miner"), "0-4", {"algorithm.robustify": True}),
     "hard": (PROCGEN_GAMES, "0-0", {"env.mode": "hard"}),
     "ppo": (
-        ("coinrun", "heist", "maze", "miner", "ninja", "starpilot"),
+        ("coinrun", "heist", "miner", "starpilot"),
         "1-1",
         {"algorithm": "ppo", "time_limit": CAP_SECONDS, "steps": "100M"},
     ),

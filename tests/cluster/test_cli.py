@@ -8,6 +8,8 @@ import pytest
 import yaml
 
 from levelfleet import load_policy, load_spec
+from levelfleet.client.serial import SerialRunner
+from levelfleet.cluster.home import Home
 from tests.cluster.helpers import ENDLESS, ROOT, TINY, command, write_spec
 
 
@@ -76,3 +78,11 @@ def test_doctor_says_how_to_get_redis(tmp_path):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
 def test_examples_are_valid(path):
     assert load_spec(path).name == path.stem
+
+
+def test_resuming_a_run_that_never_ended_applies_its_changes(tmp_path):
+    with SerialRunner.open(Home(tmp_path)) as runner:
+        job = runner.submit(TINY)
+    options = ("run", "--resume", job, "--serial", "--home", tmp_path, "--json", "--set")
+    assert command(*options, "nonsense=1").returncode == 2
+    assert json.loads(command(*options, "steps=128").stdout)["steps"] == 128

@@ -3,12 +3,12 @@
 import logging
 import time
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
-from levelfleet.coordinator.blame import Blame
 from levelfleet.coordinator.group import Group
 from levelfleet.coordinator.ledger import Ledger
-from levelfleet.coordinator.pool import ROLES, Fleet, Node, Pool, Worker
+from levelfleet.coordinator.placement import Needs, Placement, kinds_held_by
+from levelfleet.coordinator.pool import Fleet, Pool, Worker
 from levelfleet.coordinator.views import Activity
 from levelfleet.errors import SpecError
 from levelfleet.reports import Ending
@@ -24,22 +24,12 @@ _JOBS_CONSIDERED = 20
 _log = logging.getLogger(__name__)
 
 
-class _Needs(NamedTuple):
-    leader: str
-    """search (a core, on any node), learner or gpu"""
-    actors: int
-
-    @property
-    def kinds(self) -> set[str]:
-        return {self.leader, "actor"} if self.actors or self.leader == "search" else {self.leader}
-
-
 class Scheduler:
     def __init__(self, ledger: Ledger, fleet: Fleet, settings: Settings, weights_url: str) -> None:
         self._ledger, self._settings, self._weights_url = ledger, settings, weights_url
         self.pool = Pool(fleet, settings, self._on_loss)
         self.groups: dict[int, Group] = {}
-        self._blame = Blame()
+        self._placement = Placement(self.pool)
         self._draining = False
         self._ticked_at = time.monotonic()
 
@@ -97,7 +87,9 @@ class Scheduler:
     def conclude(self, group: Group, worker: Worker, ending: Ending) -> None:
         """Ends an attempt on a worker's word. After an error, another node is tried."""
         is_suspect = ending.outcome == "failed" or worker is not group.leader
-        if is_suspect and self._blame.shun(group.attempt.task_id, worker, self.pool.nodes):
+        if is_suspect and self._placement.blame.shun(
+            group.attempt.task_id, worker, self.pool.nodes
+        ):
             ending = Ending("stopped", f"{ending.error}; trying without {worker.node.host}")
         self.end(group, ending)
 
@@ -105,7 +97,7 @@ class Scheduler:
         self._ledger.end(group.attempt, ending)
         del self.groups[group.attempt.task_id]
         if ending.outcome in ("finished", "hopeless"):
-            self._blame.forget(group.attempt.task_id)
+            self._placement.blame.forget(group.attempt.task_id)
         for worker in group.workers:
             self.pool.release(group.attempt.task_id, worker)
 
@@ -129,7 +121,8 @@ class Scheduler:
         by_job = defaultdict(list)
         for group in self.groups.values():
             by_job[group.attempt.job_id].append(group)
-        queued = Activity(waiting=self._missing_node() or "waiting for workers to come free")
+        missing = self._placement.missing_node()
+        queued = Activity(waiting=missing or "waiting for workers to come free")
         no_gpu = queued if self.pool.gpus else Activity(waiting="no GPU node is available")
         return {
             job["id"]: self._activity(by_job[job["id"]])
@@ -142,7 +135,7 @@ class Scheduler:
         workers = dict.fromkeys(worker for group in groups for worker in group.workers)
         waiting = next((group.notice for group in groups if group.notice), None)
         if any(group.is_starved for group in groups):
-            waiting = self._missing_node() or "waiting for an actor to come free"
+            waiting = self._placement.missing_node() or "waiting for an actor to come free"
         elif not all(worker.pid for worker in workers):
             waiting = "waiting for workers to start"
         return Activity(
@@ -155,48 +148,6 @@ class Scheduler:
             waiting=waiting,
         )
 
-    def _missing_node(self) -> str | None:
-        missing = [role for role in ("learner", "actor") if not self.pool.cores(role)]
-        return f"no {' or '.join(missing)} node is available" if missing else None
-
-    def _wants_gpu(self, spec: JobSpec) -> bool:
-        device = spec.resources.device
-        return device == "cuda" or (device == "auto" and self.pool.gpus > 0)
-
-    def _usable(self, task_id: int, role: str) -> list[Node]:
-        return self._blame.usable(task_id, role, self.pool.nodes)
-
-    def _search_nodes(self, task_id: int) -> list[Node]:
-        usable = {role: self._usable(task_id, role) for role in ROLES}
-        return [node for node in self.pool.nodes if node in usable[node.search_role]]
-
-    def _wanted_actors(self, task_id: int, spec: JobSpec) -> int:
-        asked = spec.resources.actors or (1 if spec.kind == "experts" else spec.shards)
-        return min(asked, spec.shards, self.pool.cores("actor", self._usable(task_id, "actor")))
-
-    def _free_actors(self, task_id: int) -> int:
-        return self.pool.room("actor", False, self._usable(task_id, "actor"))
-
-    def _take(self, task_id: int, role: str, gpu: bool = False) -> Worker:
-        return self.pool.take(task_id, role, gpu, self._usable(task_id, role))
-
-    def _needs(self, task: Any, spec: JobSpec) -> _Needs:
-        gpu = self._wants_gpu(spec)
-        if task["stage"] == "train":
-            return _Needs("gpu" if gpu else "learner", self._wanted_actors(task["id"], spec) or 1)
-        return _Needs("gpu" if gpu and task["stage"] == "distil" else "search", 0)
-
-    def _lacking(self, task_id: int, needs: _Needs) -> set[str]:
-        if needs.leader == "search":
-            nodes = self._search_nodes(task_id)
-            if self.pool.free_to_search(nodes):
-                return set()
-            # A node with a core to spare has run out of workers.
-            return {"search"} | {node.search_role for node in self.pool.with_spare_cores(nodes)}
-        gpu, nodes = needs.leader == "gpu", self._usable(task_id, "learner")
-        lacking = set() if self.pool.room("learner", gpu, nodes) else {needs.leader}
-        return lacking | ({"actor"} if self._free_actors(task_id) < needs.actors else set())
-
     def _place_one(self) -> bool:
         """Starts the most urgent task that is ready. Equal jobs take turns."""
         running = Counter(group.attempt.job_id for group in self.groups.values())
@@ -205,25 +156,23 @@ class Scheduler:
         for job in jobs[: len(running) + _JOBS_CONSIDERED]:
             spec = self._ledger.spec(job["id"])
             for task in self._ledger.next_tasks(job["id"]):
-                needs = self._needs(task, spec)
+                needs = self._placement.needs(task, spec)
                 # Only a task that needs none of what others wait for may overtake them.
-                if awaited & needs.kinds or (needs.actors and self._missing_node()):
+                if awaited & needs.kinds or (needs.actors and self._placement.missing_node()):
                     continue
-                if lacking := self._lacking(task["id"], needs):
+                if lacking := self._placement.lacking(task["id"], needs):
                     self._make_room(job["priority"], lacking)
                     awaited |= lacking
                     continue
-                self._start(task, needs, needs.leader == "search" and self._wants_gpu(spec))
+                self._start(task, needs)
                 return True
         return False
 
-    def _start(self, task: Any, needs: _Needs, hand_over: bool) -> None:
+    def _start(self, task: Any, needs: Needs) -> None:
         attempt, task_id = self._ledger.start(task), task["id"]
-        if needs.leader == "search":
-            leader = self.pool.take_to_search(task_id, self._search_nodes(task_id))
-        else:
-            leader = self._take(task_id, "learner", needs.leader == "gpu")
-        actors = [self._take(task_id, "actor") for _ in range(needs.actors)]
+        leader = self._placement.take_leader(task_id, needs)
+        actors = [self._placement.take(task_id, "actor") for _ in range(needs.actors)]
+        hand_over = leader.is_searching and self._placement.wants_gpu(attempt.spec)
         group = self.groups[task_id] = Group(attempt, leader, actors, hand_over)
         names = ", ".join(worker.name for worker in group.workers)
         self._note(group, "info", f"attempt {attempt.number} runs on {names}")
@@ -235,7 +184,7 @@ class Scheduler:
         lower = [
             group
             for group in reversed(groups)
-            if group.attempt.spec.priority < priority and lacking & _kinds_held_by(group)
+            if group.attempt.spec.priority < priority and lacking & kinds_held_by(group)
         ]
         if lower:
             group = min(lower, key=lambda group: group.attempt.spec.priority)
@@ -244,21 +193,18 @@ class Scheduler:
 
     def _top_up(self, group: Group) -> None:
         task_id, spec = group.attempt.task_id, group.attempt.spec
-        if (
-            self._wants_gpu(spec)
-            and not group.leader.has_gpu
-            and self.pool.room("learner", True, self._usable(task_id, "learner"))
-        ):
+        if self._placement.has_gpu_for(group):
             self._note(group, "info", "a GPU has come free; moving to it")
             return self.stop(group)
-        while len(group.actors) < self._wanted_actors(task_id, spec) and self._free_actors(task_id):
+        wanted = self._placement.wanted_actors(task_id, spec)
+        while len(group.actors) < wanted and self._placement.free_actors(task_id):
             self._add_actor(group, len(group.actors))
-        if not group.actors and not group.notice and (missing := self._missing_node()):
+        if not group.actors and not group.notice and (missing := self._placement.missing_node()):
             group.notice = missing
             self._note(group, "warning", f"{missing}; waiting for one")
 
     def _add_actor(self, group: Group, position: int) -> None:
-        actor = self._take(group.attempt.task_id, "actor")
+        actor = self._placement.take(group.attempt.task_id, "actor")
         group.actors.insert(position, actor)
         group.latecomers.add(actor)
         group.leader.notify()
@@ -267,7 +213,7 @@ class Scheduler:
     def _on_loss(self, worker: Worker, what_happened: str) -> None:
         _log.warning("%s", what_happened)
         for group in [self.groups[task_id] for task_id in worker.tasks]:
-            counts = self._blame.loss_counts(group.attempt.task_id, worker)
+            counts = self._placement.blame.loss_counts(group.attempt.task_id, worker)
             if worker is group.leader:
                 going_on = Ending("stopped", f"{what_happened}; going on from the last checkpoint")
                 self.end(group, Ending("failed", what_happened) if counts else going_on)
@@ -283,14 +229,9 @@ class Scheduler:
                 self.end(group, Ending("hopeless", f"actors keep dying: {what_happened}"))
                 continue
             self._note(group, "warning", what_happened)
-            if self._free_actors(group.attempt.task_id):
+            if self._placement.free_actors(group.attempt.task_id):
                 # In the same place, so that the other actors keep their shards.
                 self._add_actor(group, position)
 
     def _note(self, group: Group, severity: str, message: str) -> None:
         self._ledger.log(group.attempt.job_id, severity, message, group.attempt.level)
-
-
-def _kinds_held_by(group: Group) -> set[str]:
-    kinds = {"gpu" if worker.has_gpu else worker.role for worker in group.workers}
-    return kinds | {"search"} if group.leader.is_searching else kinds

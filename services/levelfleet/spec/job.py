@@ -12,9 +12,10 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from levelfleet.errors import SpecError
 from levelfleet.levels.sets import ALL_LEVELS, LevelSet
-from levelfleet.spec.agents import AgentSpec, SearchSpec, resolve_agent
-from levelfleet.spec.envs import EnvSpec, ProcgenSpec, resolve_env
-from levelfleet.spec.networks import NetworkSpec, resolve_network
+from levelfleet.spec.agents import AgentSpec, SearchSpec
+from levelfleet.spec.defaults import SEARCH_FRAME_STACK, with_defaults
+from levelfleet.spec.envs import EnvSpec, ProcgenSpec
+from levelfleet.spec.networks import NetworkSpec
 from levelfleet.spec.reading import apply_overrides, plain, read_file
 from levelfleet.spec.values import (
     FieldProblem,
@@ -34,7 +35,6 @@ MAX_EXPERT_LEVELS = 100_000
 MAX_FRAMES_PER_UNROLL = 65_536
 MAX_STEPS_PER_UPDATE = 2**22
 MAX_NAME_LENGTH = 200
-SEARCH_FRAME_STACK = 4
 
 Count = Annotated[Whole, Field(ge=1, le=65_536)]
 CountOrAuto = Annotated[Count | None, or_auto(whole_number)]
@@ -44,16 +44,6 @@ _FIXED_FIELDS = (
     "kind", "env", "network", "seed", "algorithm.name", "algorithm.envs", "algorithm.rollout",
     "algorithm.batch_envs", "algorithm.optimizer", "resources.shard_size", "reuse", "init_from",
 )  # fmt: skip
-
-
-_EXPERT_NETWORKS = {
-    "nature": {"center": True},
-    "impala": {"center": True},
-    "mlp": {"center": True},
-}
-_DISTILLED_NETWORKS = _EXPERT_NETWORKS | {
-    "mlp": {"center": True, "pool": 4, "hidden": 128, "activation": "relu"}
-}
 
 
 def _job_id(value: Any) -> str:
@@ -254,53 +244,7 @@ def _resolve(written: dict[str, Any]) -> JobSpec:
     with blame("kind"):
         JobSpec.refuse_unknown_keys(written)
         kind = choose(written.get("kind", "train"), ("train", "experts"), "kind")
-    expert = kind == "experts"
-    env = resolve_env(written.get("env"))
-    agent = resolve_agent(written.get("algorithm"), env, expert)
-    preset: dict[str, Any] = {
-        "name": f"{env.game}-{'experts' if expert else agent.name}",
-        "steps": _default_steps(env, expert),
-    }
-    searches = isinstance(agent, SearchSpec)
-    if searches:
-        preset |= {"steps": 100_000_000, "time_limit": 120}
-    if searches or (expert and "init_from" in written and isinstance(env, ProcgenSpec)):
-        # Telling steps apart by a few pixels takes more digits than bfloat16 has.
-        preset["precision"] = "float32"
-        env = resolve_env(written.get("env"), {"frame_stack": SEARCH_FRAME_STACK})
-        network = resolve_network(written.get("network"), "mlp", _DISTILLED_NETWORKS)
-    else:
-        presets = _EXPERT_NETWORKS if expert else {}
-        network = resolve_network(written.get("network"), _default_network(env, expert), presets)
-    resources = written.get("resources", {})
-    if isinstance(resources, dict):
-        resources = {
-            "shard_size": _default_shard_size(agent, expert),
-            "micro_batch": 64 if network.name == "impala" else 128,
-        } | resources
-    sections = {"env": env, "algorithm": agent, "network": network, "resources": resources}
-    return check(JobSpec, preset | written | sections | {"kind": kind})
-
-
-def _default_network(env: EnvSpec, expert: bool) -> str:
-    if env.family == "gym":
-        return "mlp"
-    return "impala" if env.family == "procgen" and not expert else "nature"
-
-
-def _default_steps(env: EnvSpec, expert: bool) -> int:
-    if expert or env.family == "gym":
-        return 500_000
-    if isinstance(env, ProcgenSpec):
-        return 25_000_000 if env.mode == "easy" else 200_000_000
-    return 10_000_000
-
-
-def _default_shard_size(agent: AgentSpec, expert: bool) -> int:
-    """Large enough to batch inference; a train job keeps two shards, so that actors can share."""
-    largest = min(32, agent.envs) if expert else min(16, max(agent.envs // 2, 1))
-    common = math.gcd(agent.envs, agent.envs_per_update)
-    return max(size for size in range(1, largest + 1) if common % size == 0)
+    return check(JobSpec, with_defaults(written, kind))
 
 
 def _flat(spec: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,69 @@
+"""The defaults of a job that depend on its kind, its env and its agent."""
+
+import math
+from typing import Any
+
+from levelfleet.spec.agents import AgentSpec, SearchSpec, resolve_agent
+from levelfleet.spec.envs import EnvSpec, ProcgenSpec, resolve_env
+from levelfleet.spec.networks import resolve_network
+
+SEARCH_FRAME_STACK = 4
+_EXPERT_NETWORKS = {
+    "nature": {"center": True},
+    "impala": {"center": True},
+    "mlp": {"center": True},
+}
+_DISTILLED_NETWORKS = _EXPERT_NETWORKS | {
+    "mlp": {"center": True, "pool": 4, "hidden": 128, "activation": "relu"}
+}
+
+
+def with_defaults(written: dict[str, Any], kind: str) -> dict[str, Any]:
+    """A spec's fields, with its sections resolved."""
+    expert = kind == "experts"
+    env = resolve_env(written.get("env"))
+    agent = resolve_agent(written.get("algorithm"), env, expert)
+    preset: dict[str, Any] = {
+        "name": f"{env.game}-{'experts' if expert else agent.name}",
+        "steps": _default_steps(env, expert),
+    }
+    searches = isinstance(agent, SearchSpec)
+    if searches:
+        preset |= {"steps": 100_000_000, "time_limit": 120}
+    if searches or (expert and "init_from" in written and isinstance(env, ProcgenSpec)):
+        # Telling steps apart by a few pixels takes more digits than bfloat16 has.
+        preset["precision"] = "float32"
+        env = resolve_env(written.get("env"), {"frame_stack": SEARCH_FRAME_STACK})
+        network = resolve_network(written.get("network"), "mlp", _DISTILLED_NETWORKS)
+    else:
+        presets = _EXPERT_NETWORKS if expert else {}
+        network = resolve_network(written.get("network"), _default_network(env, expert), presets)
+    resources = written.get("resources", {})
+    if isinstance(resources, dict):
+        resources = {
+            "shard_size": _default_shard_size(agent, expert),
+            "micro_batch": 64 if network.name == "impala" else 128,
+        } | resources
+    sections = {"env": env, "algorithm": agent, "network": network, "resources": resources}
+    return preset | written | sections | {"kind": kind}
+
+
+def _default_network(env: EnvSpec, expert: bool) -> str:
+    if env.family == "gym":
+        return "mlp"
+    return "impala" if env.family == "procgen" and not expert else "nature"
+
+
+def _default_steps(env: EnvSpec, expert: bool) -> int:
+    if expert or env.family == "gym":
+        return 500_000
+    if isinstance(env, ProcgenSpec):
+        return 25_000_000 if env.mode == "easy" else 200_000_000
+    return 10_000_000
+
+
+def _default_shard_size(agent: AgentSpec, expert: bool) -> int:
+    """Large enough to batch inference; a train job keeps two shards, so that actors can share."""
+    largest = min(32, agent.envs) if expert else min(16, max(agent.envs // 2, 1))
+    common = math.gcd(agent.envs, agent.envs_per_update)
+    return max(size for size in range(1, largest + 1) if common % size == 0)
