@@ -163,3 +163,12 @@ def test_robustifying_keeps_the_inputs_of_the_distilled_network_across_a_stop(tm
     (checkpoint,) = folder.glob("checkpoints/*.safetensors")
     distilled = load_file(folder / "initial.safetensors")["input_mean"]
     assert np.array_equal(load_file(checkpoint)["agent/network/input_mean"], distilled)
+
+
+def test_pooling_is_a_mean_and_may_be_done_ahead():
+    task, _ = level_of("maze", 0, network={"center": False})
+    network = task.new_network()
+    stacks = torch.randint(256, (3, 4, 64, 64, 3), dtype=torch.uint8)
+    planes = stacks.permute(0, 1, 4, 2, 3).flatten(1, 2) / 255
+    torch.testing.assert_close(network.prepare(stacks), torch.nn.functional.avg_pool2d(planes, 4))
+    assert torch.equal(network.prepare(network.shrink(stacks)), network.prepare(stacks))

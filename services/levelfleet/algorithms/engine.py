@@ -65,6 +65,8 @@ class Engine:
             and torch.cuda.is_bf16_supported(including_emulation=False)
         )
         self._micro_batch = max(micro_batch, _CUDA_MICRO_BATCH) if self._on_cuda else micro_batch
+        # Whether each frame is copied to the device, or pooled, once for the whole update.
+        self._keeps_frames = self._on_cuda or network.spec.pool > 1
         self._check_stop = check_stop
         self._pool = None
         self.pool_seconds = 0.0
@@ -83,11 +85,13 @@ class Engine:
     def load(self, batch: Batch) -> None:
         """Makes this the batch that observation numbers refer to."""
         self._batch = batch
-        if self._on_cuda:
+        if self._keeps_frames:
             # Copies are asynchronous, so the host gathers one chunk while the last is in flight.
             rows = np.arange(len(batch.frames))
             chunks = np.array_split(rows, math.ceil(len(rows) / _UPLOAD_FRAMES))
-            self._frames = torch.cat([self.tensor(batch.frames.gather(c)) for c in chunks])
+            self._frames = torch.cat(
+                [self.network.shrink(self.tensor(batch.frames.gather(c))) for c in chunks]
+            )
 
     def unload(self) -> None:
         self.__dict__.pop("_batch")
@@ -150,7 +154,7 @@ class Engine:
         distinct, places = np.unique(observations, return_inverse=True)
         # Each new batch size costs oneDNN a kernel set-up, and memory to keep it.
         rows = self._batch.stacks[np.resize(distinct, -(-len(distinct) // 4) * 4)]
-        if self._on_cuda:
+        if self._keeps_frames:
             stacks = self._frames[self.tensor(rows)]
         else:
             stacks = torch.from_numpy(self._batch.frames.gather(rows))

@@ -87,7 +87,7 @@ class Connection:
                 "`levelfleet token` prints on the cluster's machine"
             ) from None
         if code not in TRANSIENT:
-            raise ClusterError(details) from None
+            raise ClusterError(details or f"the coordinator answered {code.name}") from None
         self._failing_since = self._failing_since or time.monotonic()
         patience = self._patience if self._trusted else _FIRST_CONTACT_SECONDS
         if time.monotonic() - self._failing_since > patience:

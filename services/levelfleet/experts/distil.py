@@ -39,7 +39,8 @@ def distil(
 ) -> None:
     """Trains on the network's device. It can fail only where equal inputs ask for two actions."""
     device = next(network.parameters()).device
-    frames = torch.from_numpy(stacks).to(device)
+    parts = torch.from_numpy(stacks).split(_MINIBATCH)
+    frames = torch.cat([network.shrink(part.to(device)) for part in parts])
     targets = torch.tensor(list(actions), device=device)
     if network.spec.center:  # the first stacks are partly blank, and would set the scale
         network.center_on(

@@ -51,6 +51,11 @@ class ActorCritic(nn.Module):
             inputs.clamp_(-_MAX_INPUT, _MAX_INPUT)
         return inputs
 
+    def shrink(self, frames: Tensor) -> Tensor:
+        """Pools frames, unless that is done. Wherever stacks are taken, they may be shrunk ones."""
+        is_due = self._images and frames.shape[-3:] == self.spaces.frame_shape
+        return _block_sums(frames, self.spec.pool) if is_due and self.spec.pool > 1 else frames
+
     def center_on(self, stacks: Tensor) -> None:
         """Makes what varies among these observations the input, at about unit size.
 
@@ -61,11 +66,10 @@ class ActorCritic(nn.Module):
         self.input_scale.copy_(1 / (inputs - self.input_mean).std().clamp(min=0.02))
 
     def _inputs(self, stacks: Tensor) -> Tensor:
-        scale = 255 if stacks.dtype == torch.uint8 else 1
+        scale = 255 if self.spaces.frame_dtype == "uint8" else 1
         if not self._images:
             return stacks.float() / scale
-        if self.spec.pool > 1:
-            stacks, scale = _block_sums(stacks, self.spec.pool), scale * self.spec.pool**2
+        stacks, scale = self.shrink(stacks), scale * self.spec.pool**2
         planes = stacks.permute(0, 1, 4, 2, 3).flatten(1, 2)
         inputs = planes.to(torch.float32, memory_format=torch.channels_last)
         return inputs.mul_(1 / scale) if scale > 1 else inputs
@@ -88,7 +92,7 @@ class ActorCritic(nn.Module):
 def _block_sums(stacks: Tensor, size: int) -> Tensor:
     """Over squares of pixels. Adding rows as small integers is several times as fast as pooling."""
     sums = stacks.short() if stacks.dtype == torch.uint8 else stacks
-    for axis in (2, 3):
+    for axis in (sums.ndim - 3, sums.ndim - 2):
         blocks = sums.shape[axis] // size
         parts = sums.narrow(axis, 0, blocks * size).unflatten(axis, (blocks, size)).unbind(axis + 1)
         sums = reduce(Tensor.add_, parts[2:], parts[0] + parts[1])
