@@ -14,7 +14,8 @@ import psutil
 from benchmarks.common import Cells, cluster_processes, fresh_cluster, memory_gb, metrics
 from levelfleet import load_spec
 
-SPEC = {"env": "procgen/starpilot", "algorithm": "appo", "network": "nature", "steps": "1G"}
+AGENT = {"name": "appo", "rollout": 32, "epochs": 1, "minibatches": 1}
+SPEC = {"env": "procgen/starpilot", "algorithm": AGENT, "network": "nature", "steps": "1G"}
 WARM_UP_SECONDS = 300
 WINDOW_SECONDS = 120
 
