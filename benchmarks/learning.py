@@ -42,7 +42,7 @@ def train(spec: dict[str, Any], target: float) -> dict[str, Any]:
 
 
 def plot(results: dict[str, Any]) -> None:
-    figure, panels = plt.subplots(1, len(results), figsize=(10, 2.8), squeeze=False)
+    figure, panels = plt.subplots(1, len(results), figsize=(3.4 * len(results), 2.8), squeeze=False)
     for panel, (name, result) in zip(panels[0], results.items(), strict=True):
         points = [tuple(map(float, point.split(":"))) for point in result["curve"].split()]
         panel.plot([steps / 1000 for steps, _ in points], [score for _, score in points])
@@ -64,7 +64,7 @@ def main() -> None:
             f"{result['final_return']:.2f} at step {result['steps']}",
             flush=True,
         )
-    plot({name: cells.done[name] for name in RUNS})
+        plot({name: cells.done[name] for name in RUNS if name in cells.done})
 
 
 if __name__ == "__main__":
