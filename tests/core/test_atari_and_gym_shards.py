@@ -4,9 +4,9 @@ import pytest
 from ale_py import ALEInterface, roms
 from ale_py.vector_env import AtariVectorEnv
 
-from levelfleet.envs import make_env, spaces_of
+from levelfleet.envs import make_env
 from levelfleet.envs.base import UNSEEDED
-from levelfleet.errors import TaskError
+from levelfleet.errors import SpecError
 from levelfleet.spec.envs import resolve_env
 from tests.core.helpers import joined, make_task, one_torch_thread, roll_out  # noqa: F401
 
@@ -163,6 +163,6 @@ def test_gymnasium_time_limits_keep_the_last_observation(name, cap, kinds):
 
 
 @pytest.mark.parametrize("name", ["Pendulum-v1", "FrozenLake-v1", "BipedalWalker-v3"])
-def test_a_gymnasium_env_that_cannot_be_played_ends_the_task(name):
-    with pytest.raises(TaskError, match=name):
-        spaces_of(resolve_env(f"gym/{name}"))
+def test_a_gymnasium_env_that_cannot_be_played_is_refused(name):
+    with pytest.raises(SpecError, match=name):
+        resolve_env(f"gym/{name}")
