@@ -1,6 +1,6 @@
 """How the API copes with a thousand queued jobs, beside a running job of very many levels.
 
-Times are medians at the client, and include building its typed results.
+Times are medians at the client, and all but `status_api_ms` include building typed results.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from statistics import median
 from benchmarks.common import Cells, cluster_processes, fresh_cluster
 
 OTHER_JOBS = 1000
-WATCHED_SECONDS = 20
+WATCHED_SECONDS = 15
 
 
 def milliseconds(call: Callable[[], object]) -> float:
@@ -39,9 +39,11 @@ def measure(levels: int) -> dict[str, float]:
         time.sleep(WATCHED_SECONDS)
         status = job.status()
         assert not status.done and len(status.experts) == levels
+        call_status = partial(client._connection.call, "Status", job._request)
         return {
             "ms_per_level": 1000 * (time.monotonic() - began) / (status.levels_done - done),
             "submit_ms": submit,
+            "status_api_ms": median(milliseconds(call_status) for _ in range(21)),
             "status_ms": median(milliseconds(job.status) for _ in range(21)),
             "jobs_ms": median(milliseconds(client.jobs) for _ in range(21)),
             "coordinator_growth_mb": (coordinator.memory_info().rss - empty) / 1e6,

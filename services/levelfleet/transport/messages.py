@@ -1,6 +1,7 @@
 """Protobuf messages as plain dataclasses."""
 
 from dataclasses import fields
+from functools import cache
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -8,12 +9,14 @@ _T = TypeVar("_T")
 
 def from_message(kind: type[_T], message: Any, **converted: Any) -> _T:
     """Fills a dataclass from the fields of the same names. An unset optional becomes None."""
-    described = message.DESCRIPTOR.fields_by_name
-    names = (field.name for field in fields(kind) if field.name not in converted)  # type: ignore[arg-type]
-    values = {
-        name: None
-        if described[name].has_presence and not message.HasField(name)
-        else getattr(message, name)
-        for name in names
-    }
-    return kind(**values, **converted)
+    values = dict(_unset_values(kind, message.DESCRIPTOR))  # type: ignore[arg-type]
+    for field, value in message.ListFields():
+        if field.name in values:
+            values[field.name] = value
+    return kind(**values | converted)
+
+
+@cache
+def _unset_values(kind: Any, descriptor: Any) -> dict[str, Any]:
+    described = (descriptor.fields_by_name[field.name] for field in fields(kind))
+    return {field.name: None if field.has_presence else field.default_value for field in described}
