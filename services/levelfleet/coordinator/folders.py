@@ -56,7 +56,7 @@ class TaskFolder:
             _share(source._path / name, self._path / name, link=name != self._metrics.name)
 
     def begin_robustifying(self) -> None:
-        """The distilled policy is where training starts, and the search is no longer needed."""
+        """Makes the distilled policy the initial one, and removes the search's checkpoints."""
         if not self.initial_policy.exists():
             shutil.rmtree(self._path / "checkpoints", ignore_errors=True)
             self.start_from(self)

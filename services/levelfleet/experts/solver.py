@@ -53,12 +53,8 @@ class Solver:
         spec = task.spec
         assert isinstance(spec.env, ProcgenSpec) and isinstance(spec.algorithm, SearchSpec)
         assert task.level is not None
-        self._task, self._env, self._options, self._level = (
-            task,
-            spec.env,
-            spec.algorithm,
-            task.level,
-        )
+        self._task, self._level = task, task.level
+        self._env, self._options = spec.env, spec.algorithm
         self._records, self._check_stop = records, check_stop
         self._device, self._slice_seconds, self._hand_over = device, slice_seconds, hand_over
         self._simulator = Simulator(spec.env, task.level)
@@ -167,9 +163,13 @@ class Solver:
         self._simulator.restore(self._simulator.opening)
         state.origin = extend(self._simulator, Route(), route.actions[: max(followed - back, 0)])
 
+    def _route_of(self, proof: Proof) -> Route:
+        """That of a proof which completed the level."""
+        return canonical(self._simulator, Route(proof.actions, proof.raw_return, True, True))
+
     def _succeed(self, route: Route, policy: bytes, proof: Proof) -> Ending:
         if proof.actions != route.actions:  # it strayed, and got there all the same
-            route = canonical(self._simulator, Route(proof.actions, proof.raw_return, True, True))
+            route = self._route_of(proof)
         self._state.route = self._state.best = route
         self._state.search = None
         self._save(policy, route)
@@ -182,7 +182,7 @@ class Solver:
         route = canonical(self._simulator, self._best)
         policy, proof = self._teach(route)
         if proof.completed and not proof.solved:  # by luck, and with no margin yet
-            route = canonical(self._simulator, Route(proof.actions, proof.raw_return, True, True))
+            route = self._route_of(proof)
             policy, proof = self._teach(route)
         if proof.solved:
             return self._succeed(route, policy, proof)
