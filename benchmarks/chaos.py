@@ -19,7 +19,8 @@ from typing import Any
 import psutil
 from safetensors.numpy import load_file
 
-from benchmarks.common import Cells, cluster_processes, fresh_cluster
+from benchmarks.cells import Cells
+from benchmarks.common import cluster_processes, fresh_cluster
 from levelfleet import Client, Job, JobStatus, run_serial
 
 TRAIN = {

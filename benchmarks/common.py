@@ -1,40 +1,16 @@
-"""What the benchmarks share: stored cells, and measurements of a running cluster."""
+"""Starts clusters for the benchmarks, and measures them."""
 
 import json
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from levelfleet import Client, JobStatus
 from levelfleet.cluster.home import Home
-from levelfleet.files import write_json
-
-HERE = Path(__file__).resolve().parent
-
-
-class Cells:
-    """Results by name, stored as each one finishes. Delete the file to measure again."""
-
-    def __init__(self, benchmark: str) -> None:
-        self._path = HERE / "results" / f"{benchmark}.json"
-        self.done = json.loads(self._path.read_text())["cells"] if self._path.exists() else {}
-
-    def get(self, name: str, measure: Callable[[], Any]) -> Any:
-        if name not in self.done:
-            print(f"measuring {name}", flush=True)
-            self.done[name] = measure()
-            write_json(self._path, {"hardware": hardware(), "cells": self.done})
-        return self.done[name]
-
-
-def hardware() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    model = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{psutil.cpu_count()} cores of {model}"
 
 
 @contextmanager
@@ -58,6 +34,21 @@ def memory_gb(processes: list[psutil.Process]) -> dict[str, float]:
             info = process.memory_full_info()
             totals = {kind: total + getattr(info, kind) / 1e9 for kind, total in totals.items()}
     return totals
+
+
+class PeakMemory:
+    """Of a process and its descendants, as PSS in GB. Reading it costs CPU, so that is rare."""
+
+    def __init__(self, root: psutil.Process) -> None:
+        self._root, self._due, self.peak = root, 0.0, 0.0
+
+    def sample(self) -> float:
+        if time.monotonic() > self._due:
+            self._due = time.monotonic() + 4
+            with suppress(psutil.Error):
+                family = [self._root, *self._root.children(recursive=True)]
+                self.peak = max(self.peak, memory_gb(family)["pss"])
+        return self.peak
 
 
 def metrics(job: JobStatus) -> list[dict[str, float]]:

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.common import Cells, fresh_cluster
+from benchmarks.cells import Cells
+from benchmarks.common import fresh_cluster
 from levelfleet import Expert, Job, JobSpec, load_policy
 from levelfleet.envs.procgen import stock_env
 from levelfleet.spec import load_spec

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 
-from benchmarks.common import Cells, cluster_processes, fresh_cluster
+from benchmarks.cells import Cells
+from benchmarks.common import cluster_processes, fresh_cluster
 
 OTHER_JOBS = 1000
 WATCHED_SECONDS = 15

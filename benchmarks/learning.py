@@ -10,7 +10,8 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-from benchmarks.common import HERE, Cells, fresh_cluster, metrics
+from benchmarks.cells import HERE, Cells
+from benchmarks.common import fresh_cluster, metrics
 
 STARPILOT = {"env": "procgen/starpilot", "network": "nature", "steps": "2M"}
 APPO = {"algorithm": "appo", "network": {"name": "nature", "center": True}, "precision": "bfloat16"}

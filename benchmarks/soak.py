@@ -11,7 +11,8 @@ from typing import Any
 
 import psutil
 
-from benchmarks.common import Cells, cluster_processes, fresh_cluster, memory_gb, metrics
+from benchmarks.cells import Cells
+from benchmarks.common import cluster_processes, fresh_cluster, memory_gb, metrics
 from levelfleet import load_spec
 
 AGENT = {"name": "appo", "rollout": 32, "epochs": 1, "minibatches": 1}

@@ -1,83 +1,82 @@
-"""Steps trained per second: the whole cluster against Stable-Baselines3, in turns.
-
-Synchronous PPO in float32 on starpilot (easy, 200 levels): 64 envs, rollout 256, 3 epochs,
-minibatches of 2048, Nature CNN. The first update is warm-up, and is not counted.
-"""
+"""Steps trained per second: the whole cluster against its peers, in turns on the same cores."""
 
 import argparse
-import json
-import subprocess
-import sys
 import time
-from pathlib import Path
+from functools import partial
 from statistics import median
+from typing import Any
 
-from benchmarks.common import HERE, Cells, cluster_processes, fresh_cluster, memory_gb, metrics
+from benchmarks.cells import Cells, hardware
+from benchmarks.common import PeakMemory, cluster_processes, fresh_cluster, metrics
+from benchmarks.limits import limits
+from benchmarks.peer_runs import PACKAGES, install, run_peer
+from benchmarks.workloads import WORKLOADS, Workload
+from levelfleet import Client
+from levelfleet.networks.devices import cpu_has_bfloat16
 
-STEPS_PER_UPDATE = 64 * 256
+PRECISIONS = ("float32", "auto") if cpu_has_bfloat16() else ("float32",)
 
 
-def rate(update_ends: list[float]) -> float:
-    return (len(update_ends) - 1) * STEPS_PER_UPDATE / (update_ends[-1] - update_ends[0])
+def run_levelfleet(client: Client, workload: Workload, precision: str) -> dict[str, Any]:
+    job, memory = client.submit(workload.spec(precision)), PeakMemory(cluster_processes(client)[0])
+    rate = None
+    while not rate:
+        time.sleep(0.5)
+        memory.sample()
+        status = job.status()
+        assert not status.done, status.error
+        rows = metrics(status) if status.steps else []
+        rate = workload.rate([(row["time"], int(row["steps"])) for row in rows])
+    phases = {phase.name: round(phase.microseconds_per_step) for phase in job.profile().phases}
+    job.cancel()
+    return {"steps_per_second": rate, "peak_gb": memory.peak, "microseconds_per_step": phases}
 
 
-def levelfleet(updates: int) -> dict[str, float]:
-    spec = {
-        "env": "procgen/starpilot",
-        "network": "nature",
-        "precision": "float32",
-        "steps": updates * STEPS_PER_UPDATE,
-        "resources": {"device": "cpu"},
-    }
+def one_round(workload: Workload) -> dict[str, Any]:
+    """One cell, so that a ratio never compares two different runs."""
+    first, second = workload.peers
+    results = {first: run_peer(first, workload)}
     with fresh_cluster() as client:
-        job, samples = client.submit(spec), []
-        while not job.status().done:
-            samples.append(memory_gb(cluster_processes(client)))
-            time.sleep(3)
-        ends = [row["time"] for row in metrics(job.wait())]
-    peaks = {f"peak_{kind}_gb": max(s[kind] for s in samples) for kind in ("pss", "rss")}
-    return {"steps_per_second": rate(ends)} | peaks
+        results |= {name: run_levelfleet(client, workload, name) for name in PRECISIONS}
+    return results | {second: run_peer(second, workload)}
 
 
-def stable_baselines(python: Path, updates: int) -> dict[str, float]:
-    command = [python, HERE / "peers/sb3_ppo.py", str(updates)]
-    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return {"steps_per_second": rate(json.loads(printed.splitlines()[-1]))}
+def show(workload: Workload, rounds: list[dict[str, Any]], limit: dict[str, float]) -> None:
+    def rates(name: str) -> list[float]:
+        return [results[name]["steps_per_second"] or 0 for results in rounds]
 
-
-def install_peer(folder: Path) -> Path:
-    python = folder / "bin/python"
-    if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    procgen = "procgen" if sys.version_info < (3, 11) else "procgen-mirror"
-    packages = ["stable-baselines3==2.9.2", "torch==2.13.0", "numpy<2", f"{procgen}==0.10.7"]
-    subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
-    return python
+    fastest = [max(pair) for pair in zip(*map(rates, workload.peers), strict=True)]
+    targets = dict(zip(PRECISIONS, workload.targets, strict=False))
+    print(f"\n{workload.name}: {limit['mflop_per_step']:.0f} MFLOP a step, ", end="")
+    print(f"and {limit['env_microseconds']:.0f} microseconds in the env")
+    for name in (*workload.peers, *PRECISIONS):
+        peak = max(results[name]["peak_gb"] for results in rounds)
+        line = f"  {name:18}{median(rates(name)):7,.0f} steps/s {peak:5.1f} GB"
+        if name in targets:
+            ratios = [ours / theirs for ours, theirs in zip(rates(name), fastest, strict=True)]
+            line += f"  {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+            line += f", target {targets[name]}x; {median(rates(name)) / limit[name]:.0%} of the "
+            line += f"limit at {limit[f'{name}_gflops']:.0f} GFLOP/s"
+        elif not all(rates(name)):
+            line += "  (0 in a round that met the memory cap or the time limit)"
+        print(line, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--updates", type=int, default=3)
-    parser.add_argument("--peer-env", type=Path, default=HERE / ".peers/sb3")
-    options = parser.parse_args()
-    python, cells, ratios = install_peer(options.peer_env), Cells("speed"), []
-
-    def one_round() -> dict[str, dict[str, float]]:
-        """One cell, so that a ratio never compares two different runs."""
-        peer = stable_baselines(python, options.updates)
-        return {"stable_baselines3": peer, "levelfleet": levelfleet(options.updates)}
-
-    for number in range(1, options.rounds + 1):
-        peer, ours = cells.get(f"round {number}", one_round).values()
-        ratios.append(ours["steps_per_second"] / peer["steps_per_second"])
-        print(
-            f"round {number}: Levelfleet {ours['steps_per_second']:.0f} steps/s, "
-            f"Stable-Baselines3 {peer['steps_per_second']:.0f}, ratio {ratios[-1]:.2f}; "
-            f"peak memory {ours['peak_pss_gb']:.2f} GB PSS, {ours['peak_rss_gb']:.2f} GB RSS",
-            flush=True,
+    parser.add_argument("--rounds", type=int, default=3)
+    cells, numbers = Cells("speed"), range(1, parser.parse_args().rounds + 1)
+    for peer in PACKAGES:
+        install(peer)
+    for number in numbers:
+        for workload in WORKLOADS:
+            cells.get(f"{workload.name}, round {number}", partial(one_round, workload))
+    print(f"On {hardware()}. Rows float32 and auto are Levelfleet; ratios are to the faster peer.")
+    for workload in WORKLOADS:
+        limit = cells.get(
+            f"{workload.name}, limit", partial(limits, workload, "auto" in PRECISIONS)
         )
-    print(f"median ratio {median(ratios):.2f}")
+        show(workload, [cells.done[f"{workload.name}, round {n}"] for n in numbers], limit)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from levelfleet.errors import BadInput, ClusterError, JobFailed, LevelfleetError
 
 if TYPE_CHECKING:
     from levelfleet.client.client import Client, Job
-    from levelfleet.client.results import Expert, JobStatus, LogLine, Worker
+    from levelfleet.client.results import Expert, JobStatus, LogLine, Phase, Profile, Worker
     from levelfleet.client.serial import run_serial
     from levelfleet.networks.policy import Policy, load_policy
     from levelfleet.spec import JobSpec, load_spec
@@ -23,7 +23,9 @@ __all__ = [
     "JobStatus",
     "LevelfleetError",
     "LogLine",
+    "Phase",
     "Policy",
+    "Profile",
     "SpecError",
     "Worker",
     "load_policy",
@@ -34,7 +36,7 @@ __all__ = [
 # Imported on first use, so that the command line starts without torch or gRPC.
 _LAZY = {
     "client.client": ("Client", "Job"),
-    "client.results": ("Expert", "JobStatus", "LogLine", "Worker"),
+    "client.results": ("Expert", "JobStatus", "LogLine", "Phase", "Profile", "Worker"),
     "client.serial": ("run_serial",),
     "networks.policy": ("Policy", "load_policy"),
     "spec": ("JobSpec", "load_spec"),

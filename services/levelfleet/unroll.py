@@ -1,7 +1,7 @@
 """What actors send and learners train on."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,9 @@ import zstandard
 from levelfleet.envs.base import Arrays, Spaces
 from levelfleet.errors import BadInput
 from levelfleet.tensor_files import TensorFormat
+
+PHASES = ("rollout", "env", "inference", "compress", "decompress")
+"""The rollout includes its env and its inference."""
 
 _STATE_FORMAT = TensorFormat("shard state", 1)
 _MAX_SLOT_STATE_BYTES = 2 * 1024 * 1024
@@ -62,6 +65,12 @@ class Unroll:
     """The shard's state after this rollout, where it can be saved and is worth saving."""
     cpu_seconds: float = 0.0
     """What it cost its actor, unless that is the learner's own thread."""
+    timings: Mapping[str, float] = field(default_factory=dict)
+    """CPU seconds by phase, as named in `PHASES`."""
+    digests: Sequence[bytes] | None = None
+    """Of each frame, where a decoding thread has spared the learner that work."""
+    wire: bytes = b""
+    """The message that it came in, where other learners need it."""
 
     @property
     def next_position(self) -> ShardPosition:
@@ -141,6 +150,10 @@ class UnrollLayout:
                 raise BadUnroll(f"{name} holds a value outside 0 to {limit - 1}")
 
 
+def digests_of(frames: np.ndarray) -> list[bytes]:
+    return [xxhash.xxh3_128_digest(frame) for frame in np.ascontiguousarray(frames)]
+
+
 class FrameTable:
     """Numbers frames so that equal ones share a row. It keeps views of them, not copies."""
 
@@ -148,13 +161,13 @@ class FrameTable:
         self._rows: dict[bytes, int] = {}
         self._frames: list[np.ndarray] = []
 
-    def add(self, frames: np.ndarray) -> np.ndarray:
-        rows = np.empty(len(frames), np.int32)
-        for index, frame in enumerate(np.ascontiguousarray(frames)):
-            rows[index] = row = self._rows.setdefault(xxhash.xxh3_128_digest(frame), len(self))
-            if row == len(self):
-                self._frames.append(frame)
-        return rows
+    def add(self, frames: np.ndarray, digests: Sequence[bytes] | None = None) -> np.ndarray:
+        rows, kept = [], self._frames
+        for frame, digest in zip(frames, digests or digests_of(frames), strict=True):
+            rows.append(row := self._rows.setdefault(digest, len(kept)))
+            if row == len(kept):
+                kept.append(frame)
+        return np.array(rows, np.int32)
 
     def __len__(self) -> int:
         return len(self._frames)
@@ -162,5 +175,6 @@ class FrameTable:
     def gather(self, rows: np.ndarray | Sequence[int]) -> np.ndarray:
         """The frames at `rows`, in an array of shape (*rows.shape, *frame_shape)."""
         rows = np.asarray(rows)
-        frames = np.stack([self._frames[row] for row in rows.ravel().tolist()])
-        return frames.reshape(*rows.shape, *frames.shape[1:])
+        like = self._frames[0]
+        frames = np.array([self._frames[row] for row in rows.ravel().tolist()], like.dtype)
+        return frames.reshape(*rows.shape, *like.shape)

@@ -79,7 +79,7 @@ def spoilt_unrolls(unroll):
 def test_bad_unrolls_and_strangers_are_refused_without_harm(client, tmp_path):
     actor = Actor(Task(load_spec(ENDLESS)), lambda: None)
     actor.open(0, ShardPosition())
-    honest = actor.roll_out(0)
+    honest = actor.roll_out([0])[0]
     credentials, job = Credentials(Home(client.home).token()), client.submit(ENDLESS)
     name, orders = orders_of(client, job, credentials)
     task, attempt, learner = orders.attempt.task, orders.attempt.number, orders.learner_address

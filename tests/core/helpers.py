@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from levelfleet.actor.shard import Shard
+from levelfleet.actor.actor import Actor
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.spec import load_spec
 from levelfleet.task import Task
@@ -39,6 +39,7 @@ def make_task(env, slots=2, rollout=16, shards=1, network=None, **algorithm):
         "env": env,
         "algorithm": algorithm,
         "network": network or {"name": "mlp", "hidden": 2, "layers": 1},
+        "precision": "float32",
         "resources": {"shard_size": slots},
     }
     return Task(load_spec(spec))
@@ -57,9 +58,10 @@ def over_the_wire(task, unroll):
 
 def roll_out(task, count=1, network=None, shard=0, position=None):
     """Consecutive unrolls of one shard, as the learner receives them."""
-    player = Shard(task, shard, position or ShardPosition())
-    network = network or make_network(task)
-    return [over_the_wire(task, player.roll_out(network, 0)) for _ in range(count)]
+    actor = Actor(task, lambda: None)
+    actor.open(shard, position or ShardPosition())
+    actor.adopt(0, (network or make_network(task)).weights())
+    return [over_the_wire(task, actor.roll_out([shard])[0]) for _ in range(count)]
 
 
 def joined(unrolls):

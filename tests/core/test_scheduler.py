@@ -2,7 +2,7 @@
 
 import pytest
 
-from levelfleet import load_spec
+from levelfleet import SpecError, load_spec
 from levelfleet.coordinator.ledger import Ledger
 from levelfleet.coordinator.pool import Node
 from levelfleet.coordinator.scheduler import Scheduler
@@ -26,6 +26,9 @@ class Cluster:
 
     def spawn(self, worker, on_exit):
         pass
+
+    def reserve(self, team):
+        self.reserved = [worker.node.id for worker in team]
 
     def kill(self, worker):
         pass
@@ -127,3 +130,39 @@ def test_a_level_that_waits_for_a_learner_holds_up_no_search(cluster):
         groups = cluster.groups()
     stages = cluster.ledger.store.run("SELECT DISTINCT stage FROM tasks").fetchall()
     assert [tuple(row) for row in stages] == [("train",)] and len(groups) == 1
+
+
+def test_a_team_waits_until_it_can_have_all_its_gpus(cluster):
+    nodes = node("a", cpus=8, gpus=2), node("b", "learner", gpus=1)
+    (single,) = cluster.run(TRAIN, *nodes)
+    team = TRAIN | {"resources": {"learners": 8}}
+    assert "running with the 3 that fit" in cluster.scheduler.admit(load_spec(team))[0]
+    assert cluster.run(team) == [single]
+    assert cluster.run(TRAIN) == [single]  # a later job does not starve the team
+    cluster.scheduler.conclude(single, single.leader, Ending("finished"))
+    (group,) = cluster.groups()
+    assert cluster.reserved == ["a", "a", "b"]
+    orders = [cluster.scheduler.orders(w).assignments[0] for w in group.workers[:3]]
+    assert [(o.rank, o.learners, o.threads) for o in orders] == [(0, 3, 4), (1, 3, 4), (2, 3, 2)]
+
+
+def test_a_team_that_loses_a_node_saves_and_goes_on_with_the_rest(cluster):
+    nodes = [node(name, cpus=1) for name in "abc"]
+    (group,) = cluster.run(TRAIN | {"resources": {"learners": 3}}, *nodes)
+    cluster.groups(*nodes[:2])
+    assert cluster.scheduler.orders(group.leader).assignments[0].stop
+    cluster.scheduler.conclude(group, group.leader, Ending("stopped"))
+    (again,) = cluster.groups()
+    assert cluster.reserved == ["a", "b"]
+    assert not {group.leader, *group.followers} & {again.leader, *again.followers}
+
+
+def test_actors_that_need_a_gpu_share_those_of_their_node(cluster):
+    spec = TRAIN | {"resources": {"actor_device": "cuda", "actors": 3}}
+    assert not cluster.run(spec, node("cpu", cpus=8))
+    with pytest.raises(SpecError, match="no actor node of this cluster has a GPU"):
+        cluster.scheduler.admit(load_spec(spec))
+    (group,) = cluster.groups(node("cpu", cpus=8), node("gpu", cpus=4, gpus=2))
+    assert {actor.node.id for actor in group.actors} == {"gpu"}
+    devices = [cluster.scheduler.orders(actor).assignments[0].device for actor in group.actors]
+    assert devices == ["cuda:1", "cuda:0", "cuda:1"]

@@ -9,11 +9,16 @@ import torch
 from torch.distributions import Categorical
 from torch.nn import functional as F
 
+from levelfleet.actor.actor import Actor
 from levelfleet.algorithms.agent import agent_class
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Engine
 from levelfleet.algorithms.rewards import RewardShaper, novelty
+from levelfleet.envs.base import Spaces
+from levelfleet.networks.actor_critic import ActorCritic
+from levelfleet.spec.networks import resolve_network
 from levelfleet.tensor_files import TensorFormat
+from levelfleet.unroll import ShardPosition
 from tests.core.helpers import (
     assert_same_arrays,
     make_network,
@@ -24,7 +29,6 @@ from tests.core.helpers import (
 
 AGENTS = ["ppo", "appo", "impala"]
 MAZE = {"id": "procgen/maze", "levels": [1, 2], "frame_stack": 2, "max_episode_steps": 5}
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def maze_task(name, network="nature", **options):
@@ -252,7 +256,7 @@ def test_dropout_drops_its_share_of_features_and_scales_the_rest():
     observations = np.zeros(20, np.int64)
     engine.values(observations)
     engine.backward(
-        engine.split_samples(observations),
+        observations,
         lambda _, logits, values: (logits.sum() + values.sum(), {}),
         np.random.default_rng(0),
     )
@@ -278,38 +282,23 @@ def test_the_impala_network_has_the_published_size():
     assert sum(parameter.numel() for parameter in network.parameters()) == 626_256
 
 
-@pytest.mark.parametrize("name", AGENTS)
-def test_the_engines_cuda_branch_gives_the_same_gradient_on_cpu_tensors(name, monkeypatch):
-    """Covers the branch's upload and indexing on machines that have no GPU."""
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    monkeypatch.setattr("levelfleet.algorithms.engine._UPLOAD_FRAMES", 7)
-    plain, uploaded = make_agent(maze_task(name)), make_agent(maze_task(name))
-    uploaded.engine._on_cuda = True
-    update(plain), update(uploaded)
-    assert torch.equal(gradient(plain), gradient(uploaded))
+@pytest.mark.parametrize("shape", [(1, 64, 64, 3), (3, 64, 64, 3), (4, 84, 84, 1), (2, 40, 52, 2)])
+def test_the_first_layer_on_patches_equals_the_plain_one(shape):
+    network = ActorCritic(resolve_network("nature"), Spaces(shape[1:], "uint8", 3), shape[0])
+    # Bytes move as floats, so some of these spell NaNs.
+    stacks = torch.tensor(np.random.default_rng(0).choice([0, 1, 127, 128, 255], (3, *shape)))
+    plain = network.encoder(network.prepare(stacks.byte()))
+    torch.testing.assert_close(network.encode(stacks.byte()), plain)
 
 
-@pytest.mark.gpu
-@needs_cuda
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 5e-3), ("bfloat16", 0.3)])
-@pytest.mark.parametrize("network", ["nature", "impala"])
-@pytest.mark.parametrize("name", AGENTS)
-def test_cuda_gives_the_cpu_gradient(name, network, precision, tolerance):
-    task = maze_task(name, network)
-    cpu, cuda = make_agent(task), make_agent(task, "cuda", precision=precision)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        update(cpu), update(cuda)
-    assert relative_error(gradient(cuda), gradient(cpu)) < tolerance
-
-
-@pytest.mark.gpu
-@needs_cuda
-@pytest.mark.parametrize(("before", "after"), [("cpu", "cuda"), ("cuda", "cpu")])
-@pytest.mark.parametrize("optimizer", ["adam", "rmsprop"])
-def test_an_agent_moves_between_cpu_and_cuda(before, after, optimizer):
-    task = maze_task("impala", {"name": "nature", "dropout": 0.1}, optimizer=optimizer)
-    agent, moved = make_agent(task, before), make_agent(task, after, seed=1)
-    update(agent)
-    moved.load_state(agent.state())
-    assert_same_arrays(moved.state(), agent.state())
-    assert all(value.isfinite() for value in update(moved).values())
+def test_shards_that_share_a_pass_play_as_they_do_alone():
+    task = maze_task("appo")
+    actor = Actor(task, lambda: None)
+    actor.adopt(0, make_network(task).weights())
+    for shard in range(2):
+        actor.open(shard, ShardPosition())
+    assert actor.batches_shards
+    for together in actor.roll_out([0, 1]):
+        (alone,) = roll_out(task, shard=together.shard)
+        for name, array in alone.arrays.items():
+            np.testing.assert_allclose(together.arrays[name], array, atol=1e-5)

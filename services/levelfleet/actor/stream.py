@@ -2,8 +2,10 @@
 
 import math
 import queue
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import grpc
 
@@ -16,6 +18,7 @@ from levelfleet.transport.weights import UNREACHABLE, WeightSlot
 from levelfleet.unroll import ShardPosition
 
 _RETRY_SECONDS = 0.05
+_GATHERING_SECONDS = 0.003
 _REFUSALS = (
     grpc.StatusCode.INVALID_ARGUMENT,
     grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -47,8 +50,10 @@ class ActorStream:
             outbox: queue.SimpleQueue[unrolls_pb2.ActorMessage | None] = queue.SimpleQueue()
             outbox.put(unrolls_pb2.ActorMessage(hello=self._hello))
             try:
-                for grant in stub.Exchange(iter(outbox.get, None), metadata=credentials.metadata):
-                    outbox.put(self._answer(grant))
+                call = stub.Exchange(iter(outbox.get, None), metadata=credentials.metadata)
+                for grants in _gathered(call) if self._actor.batches_shards else zip(call):
+                    for answer in self._answer(grants):
+                        outbox.put(answer)
             except grpc.RpcError as error:
                 if error.code() in _REFUSALS:
                     raise TaskError(
@@ -62,20 +67,22 @@ class ActorStream:
                 outbox.put(None)
             time.sleep(_RETRY_SECONDS)
 
-    def _answer(self, grant: unrolls_pb2.Grant) -> unrolls_pb2.ActorMessage:
+    def _answer(self, grants: Sequence[unrolls_pb2.Grant]) -> Iterator[unrolls_pb2.ActorMessage]:
         began = time.thread_time()
-        if grant.open:
+        # A shard that was taken away and given back has two grants, and the later one stands.
+        by_shard = {grant.shard: grant for grant in grants if not grant.trial}
+        for grant in (grant for grant in grants if grant.open):
             self._actor.open(grant.shard, ShardPosition(grant.sequence, grant.state))
-        self._fetch_weights(at_least=grant.weight_version)
-        if grant.trial:
+        self._fetch_weights(at_least=max(grant.weight_version for grant in grants))
+        if any(grant.trial for grant in grants):
             fields = self._actor.try_level()._asdict()
             trial = unrolls_pb2.Trial(weight_version=self._actor.version, **fields)
-            trial.cpu_seconds = time.thread_time() - began
-            return unrolls_pb2.ActorMessage(trial=trial)
-        played = self._actor.roll_out(grant.shard)
-        unroll = encode_unroll(played, self._hello.task, self._hello.attempt)
-        unroll.cpu_seconds = time.thread_time() - began
-        return unrolls_pb2.ActorMessage(unroll=unroll)
+            trial.cpu_seconds, began = time.thread_time() - began, time.thread_time()
+            yield unrolls_pb2.ActorMessage(trial=trial)
+        for played in self._actor.roll_out(list(by_shard)) if by_shard else ():
+            unroll = encode_unroll(played, self._hello.task, self._hello.attempt)
+            unroll.cpu_seconds, began = time.thread_time() - began, time.thread_time()
+            yield unrolls_pb2.ActorMessage(unroll=unroll)
 
     def _fetch_weights(self, at_least: int) -> None:
         warn_at, trouble = time.monotonic() + self._patience, "the newest are not there"
@@ -96,3 +103,28 @@ class ActorStream:
                 warn_at = math.inf
             self._check_stop()
             time.sleep(_RETRY_SECONDS)
+
+
+def _gathered(call: Iterable[unrolls_pb2.Grant]) -> Iterator[list[unrolls_pb2.Grant]]:
+    """The grants that have come so far, each time that there are any."""
+    inbox: queue.SimpleQueue[unrolls_pb2.Grant | Exception | None] = queue.SimpleQueue()
+
+    def read() -> None:
+        try:
+            for grant in call:
+                inbox.put(grant)
+        except Exception as error:
+            inbox.put(error)
+        inbox.put(None)
+
+    threading.Thread(target=read, name="grants", daemon=True).start()
+    while True:
+        grants, item = [], inbox.get()
+        with suppress(queue.Empty):
+            while isinstance(item, unrolls_pb2.Grant):
+                grants.append(item)
+                item = inbox.get(timeout=_GATHERING_SECONDS)
+            if item:
+                raise item
+            return
+        yield grants

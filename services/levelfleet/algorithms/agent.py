@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import Engine, Loss, Metrics, Piece
+from levelfleet.algorithms.engine import Engine, Loss, Metrics
 from levelfleet.algorithms.rewards import RewardShaper, novelty
 from levelfleet.envs.base import Arrays
 from levelfleet.networks.actor_critic import ActorCritic, sample_actions, to_array
@@ -59,10 +59,10 @@ class Agent(ABC, Generic[SpecT]):
         return rewards, self.spec.gamma * tensor(goes_on).float()
 
     def descend(
-        self, pieces: list[Piece], loss: Loss, progress: float, rng: np.random.Generator
+        self, observations: np.ndarray, loss: Loss, progress: float, rng: np.random.Generator
     ) -> Metrics:
-        """One optimiser step on the loss, summed over the pieces."""
-        metrics = self.engine.backward(pieces, loss, rng)
+        """One optimiser step on the loss over these samples or trajectories."""
+        metrics = self.engine.backward(observations, loss, rng)
         norm = torch.nn.utils.clip_grad_norm_(self.network.parameters(), self.spec.max_grad_norm)
         for group in self.optimizer.param_groups:
             group["lr"] = self.spec.learning_rate.at(progress)

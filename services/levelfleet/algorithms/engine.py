@@ -3,47 +3,45 @@
 The encoder runs once per distinct observation, in micro-batches that fit the CPU's cache. These
 run side by side on single-threaded torch, and their gradients are added in a fixed order. So the
 result is the exact minibatch gradient, and its bits do not depend on the number of threads.
+
+On a GPU the batch's frames stay on the device as uint8, and nothing here waits for a result.
 """
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TypeVar
+from contextlib import suppress
+from functools import partial
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.pieces import Piece
 from levelfleet.errors import TaskError
 from levelfleet.networks.actor_critic import ActorCritic
+from levelfleet.networks.devices import autocast, upload, uses_bfloat16
 
 Metrics = dict[str, Tensor]
 Loss = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Metrics]]
 """(members, logits, values) to the members' share of the loss and of each metric."""
 
 _CUDA_MICRO_BATCH = 4096
-_UPLOAD_FRAMES = 2048
+# Each new batch size costs oneDNN or cuDNN a kernel set-up, and memory to keep it.
+_CPU_SIZE_STEP, _CUDA_SIZE_STEP = 4, 256
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
-class Piece:
-    """A micro-batch. `members` is the agent's own index of what it holds."""
+class Team(Protocol):
+    """Learners that hold the same batch, and each take a share of every minibatch."""
 
-    members: np.ndarray
-    observations: np.ndarray
+    rank: int
+    size: int
 
-
-def pick_device(wanted: str) -> torch.device:
-    if wanted == "cuda" and not torch.cuda.is_available():
-        raise TaskError(
-            f"resources.device is cuda, but torch {torch.__version__} finds no CUDA device here; "
-            "use device: auto, or install a CUDA build of torch"
-        )
-    return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
+    def add_up(self, tensor: Tensor) -> None:
+        """Replaces the tensor with the sum of every learner's."""
 
 
 class Engine:
@@ -55,61 +53,44 @@ class Engine:
         micro_batch: int,
         threads: int = 1,
         precision: str = "auto",
+        compiled: bool = False,
+        team: Team | None = None,
         check_stop: Callable[[], None] = lambda: None,
+        warn: Callable[[str], None] = lambda message: None,
     ) -> None:
         self.network, self.device = network.to(device), device
-        self._on_cuda = device.type == "cuda"
-        self.bfloat16 = precision == "bfloat16" or (
-            precision == "auto"
-            and self._on_cuda
-            and torch.cuda.is_bf16_supported(including_emulation=False)
-        )
-        self._micro_batch = max(micro_batch, _CUDA_MICRO_BATCH) if self._on_cuda else micro_batch
-        # Whether each frame is copied to the device, or pooled, once for the whole update.
-        self._keeps_frames = self._on_cuda or network.spec.pool > 1
-        self._check_stop = check_stop
-        self._pool = None
+        self.bfloat16 = uses_bfloat16(precision, device)
+        self._on_cpu = device.type == "cpu"
+        self._micro_batch = micro_batch if self._on_cpu else max(micro_batch, _CUDA_MICRO_BATCH)
+        self._compiled = torch.compile(network.encode, dynamic=True) if compiled else None
+        self._team, self._check_stop, self._warn = team, check_stop, warn
+        self._frames: Tensor | None = None
+        self._pool = ThreadPoolExecutor(threads, "gradient", torch.set_num_threads, (1,))
+        self._spreads_pieces = threads > 1 and self._on_cpu
         self.pool_seconds = 0.0
         """CPU time spent by threads other than the caller's."""
-        if threads > 1 and not self._on_cuda:
-            self._pool = ThreadPoolExecutor(threads, "gradient", torch.set_num_threads, (1,))
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown(cancel_futures=True)
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(np.ascontiguousarray(array))
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self._on_cuda else tensor
+        return upload(array, self.device)
 
     def load(self, batch: Batch) -> None:
         """Makes this the batch that observation numbers refer to."""
         self._batch = batch
-        if self._keeps_frames:
-            # Copies are asynchronous, so the host gathers one chunk while the last is in flight.
-            rows = np.arange(len(batch.frames))
-            chunks = np.array_split(rows, math.ceil(len(rows) / _UPLOAD_FRAMES))
-            self._frames = torch.cat(
-                [self.network.shrink(self.tensor(batch.frames.gather(c))) for c in chunks]
-            )
+        if self._on_cpu and self.network.spec.pool == 1:
+            return
+        # Each frame is copied to the device, or pooled, once for the whole update. Where they do
+        # not fit, each micro-batch brings its own.
+        with suppress(torch.OutOfMemoryError):
+            blocks = (map if self._on_cpu else self._pool.map)(self.tensor, batch.frame_blocks)
+            frames = torch.cat([self.network.shrink(block) for block in blocks])
+            self._frames = frames[self.tensor(batch.frame_places)]
 
     def unload(self) -> None:
-        self.__dict__.pop("_batch")
-        self.__dict__.pop("_frames", None)
-
-    def split_samples(self, observations: np.ndarray) -> list[Piece]:
-        """Splits independent samples so that equal observations share a piece."""
-        order = np.argsort(observations, kind="stable")
-        _, starts = np.unique(observations[order], return_index=True)
-        # Even pieces keep the threads equally busy.
-        size = math.ceil(len(starts) / math.ceil(len(starts) / self._micro_batch))
-        return [Piece(part, observations[part]) for part in np.split(order, starts[size::size])]
-
-    def split_trajectories(self, observations: np.ndarray) -> list[Piece]:
-        """Splits [envs, steps] observations into pieces of whole rows."""
-        pieces = math.ceil(len(np.unique(observations)) / self._micro_batch)
-        rows = np.array_split(np.arange(len(observations)), min(pieces, len(observations)))
-        return [Piece(part, observations[part]) for part in rows]
+        del self._batch
+        self._frames = None
 
     def values(self, observations: np.ndarray) -> Tensor:
         """The present network's values of a flat array of observations."""
@@ -119,18 +100,40 @@ class Engine:
         def evaluate(piece: Piece, index: int) -> Tensor:
             return self.network.heads(self._features(piece.observations))[1]
 
-        pieces = self.split_samples(observations) if len(observations) else []
-        for piece, result in zip(pieces, self._map(evaluate, pieces), strict=True):
-            values[self.tensor(piece.members)] = result
+        def evaluate_all(pieces: list[Piece]) -> None:
+            for piece, result in zip(pieces, self._map(evaluate, pieces), strict=True):
+                values[self.tensor(piece.members)] = result
+
+        if len(observations):
+            self._in_pieces(Piece.whole(observations), evaluate_all)
         return values
 
-    def backward(self, pieces: Sequence[Piece], loss: Loss, rng: np.random.Generator) -> Metrics:
-        """Sets each parameter's gradient to that of the summed loss, and sums the metrics."""
-        parameters = list(self.network.parameters())
-        dropout, dropout_seed = self.network.spec.dropout, int(rng.integers(2**62))
+    def backward(self, observations: np.ndarray, loss: Loss, rng: np.random.Generator) -> Metrics:
+        """Sets each parameter's gradient to that of the loss, and returns the summed metrics.
+
+        `observations` is flat for independent samples, or [envs, steps] for trajectories.
+        """
+        parameters, team = list(self.network.parameters()), self._team
+        rank, size = (team.rank, team.size) if team else (0, 1)
+        shares = Piece.whole(observations).cut(size)
+        work = partial(self._gradients, parameters, loss, int(rng.integers(2**62)) + (rank << 32))
+        gradients, metrics = self._in_pieces(shares[rank % len(shares)], work)
+        if team:
+            # With fewer shares than learners, the spare ones add nothing.
+            gradients, metrics = _add_up(team, gradients, metrics, counts=rank < len(shares))
+        for parameter, total in zip(parameters, gradients, strict=True):
+            # Fused optimisers walk a parameter and its gradient in memory order.
+            same_layout = total.stride() == parameter.stride()
+            parameter.grad = total if same_layout else torch.empty_like(parameter).copy_(total)
+        return metrics
+
+    def _gradients(
+        self, parameters: Sequence[Tensor], loss: Loss, dropout_seed: int, pieces: list[Piece]
+    ) -> tuple[Sequence[Tensor], Metrics]:
+        dropout = self.network.spec.dropout
 
         def differentiate(piece: Piece, index: int) -> tuple[Sequence[Tensor], Metrics]:
-            features = self._features(piece.observations)
+            features = self._features(piece.observations, self._compiled)
             if dropout:
                 generator = torch.Generator(self.device).manual_seed(dropout_seed + index)
                 draws = torch.rand(features.shape, generator=generator, device=self.device)
@@ -144,22 +147,41 @@ class Engine:
         for gradients, more in results:
             torch._foreach_add_(list(totals), list(gradients))
             metrics = {name: value + more[name] for name, value in metrics.items()}
-        for parameter, total in zip(parameters, totals, strict=True):
-            # Fused optimisers walk a parameter and its gradient in memory order.
-            same_layout = total.stride() == parameter.stride()
-            parameter.grad = total if same_layout else torch.empty_like(parameter).copy_(total)
-        return metrics
+        return totals, metrics
 
-    def _features(self, observations: np.ndarray) -> Tensor:
+    def _in_pieces(self, whole: Piece, work: Callable[[list[Piece]], _T]) -> _T:
+        """Tries again with smaller pieces when memory runs out, and eagerly if compiling fails."""
+        while True:
+            pieces = whole.cut_to(self._micro_batch, in_pairs=self._on_cpu)
+            try:
+                return work(pieces)
+            except torch.OutOfMemoryError:
+                if self._micro_batch == 1:
+                    raise TaskError(
+                        "the learner's device runs out of memory even on the smallest "
+                        "micro-batch; use a smaller network or algorithm.rollout"
+                    ) from None
+                largest = max(len(np.unique(piece.observations)) for piece in pieces)
+                self._micro_batch = max(min(self._micro_batch, largest) // 2, 1)
+                self._warn(f"out of memory; going on with micro-batches of {self._micro_batch}")
+            except RuntimeError as error:
+                if not self._compiled:
+                    raise
+                self._compiled = None
+                self._warn(f"torch.compile failed, so training is slower: {str(error)[:300]}")
+
+    def _features(
+        self, observations: np.ndarray, encode: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
         distinct, places = np.unique(observations, return_inverse=True)
-        # Each new batch size costs oneDNN a kernel set-up, and memory to keep it.
-        rows = self._batch.stacks[np.resize(distinct, -(-len(distinct) // 4) * 4)]
-        if self._keeps_frames:
-            stacks = self._frames[self.tensor(rows)]
+        step = min(_CPU_SIZE_STEP if self._on_cpu else _CUDA_SIZE_STEP, self._micro_batch)
+        rows = self._batch.stacks[np.resize(distinct, -(-len(distinct) // step) * step)]
+        if self._frames is None:
+            stacks = self.tensor(self._batch.frames.gather(rows))
         else:
-            stacks = torch.from_numpy(self._batch.frames.gather(rows))
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
-            features = self.network.encode(stacks)
+            stacks = self._frames[self.tensor(rows)]
+        with autocast(self.device, self.bfloat16):
+            features = (encode or self.network.encode)(stacks)
         return features.float().index_select(0, self.tensor(places)).view(*observations.shape, -1)
 
     def _map(self, work: Callable[[Piece, int], _T], pieces: Sequence[Piece]) -> Iterator[_T]:
@@ -171,9 +193,21 @@ class Engine:
             began = time.thread_time()
             return checked(piece, index), time.thread_time() - began
 
-        if not self._pool or len(pieces) < 2:
+        if not self._spreads_pieces or len(pieces) < 2:
             yield from map(checked, pieces, range(len(pieces)))
             return
         for result, seconds in self._pool.map(timed, pieces, range(len(pieces))):
             self.pool_seconds += seconds
             yield result
+
+
+def _add_up(
+    team: Team, gradients: Sequence[Tensor], metrics: Metrics, counts: bool
+) -> tuple[Sequence[Tensor], Metrics]:
+    """Sums both over the team, in one exchange."""
+    parts = [*gradients, *metrics.values()]
+    flat = torch.cat([part.flatten() for part in parts])
+    team.add_up(flat if counts else flat.zero_())
+    sums = flat.split([part.numel() for part in parts])
+    shaped = [total.view(part.shape) for total, part in zip(sums, parts, strict=True)]
+    return shaped[: len(gradients)], dict(zip(metrics, shaped[len(gradients) :], strict=True))

@@ -51,4 +51,4 @@ class Impala(Agent[ImpalaSpec]):
             )
             return total, {name: value / actions.numel() for name, value in sums.items()}
 
-        return self.descend(engine.split_trajectories(batch.observations), loss, progress, rng)
+        return self.descend(batch.observations, loss, progress, rng)

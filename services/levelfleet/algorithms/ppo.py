@@ -38,8 +38,7 @@ class PPO(Agent[PPOSpec]):
                 minibatch = {name: column[chosen] for name, column in samples.items()}
                 minibatch["advantages"] = losses.standardise(minibatch["advantages"])
                 loss = partial(self._loss, minibatch, progress)
-                pieces = engine.split_samples(observations[rows])
-                history.append(self.descend(pieces, loss, progress, rng))
+                history.append(self.descend(observations[rows], loss, progress, rng))
 
         metrics = {name: torch.stack([m[name] for m in history]).mean() for name in history[0]}
         fit = losses.explained_variance(samples["values"], samples["targets"])

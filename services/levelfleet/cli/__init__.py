@@ -22,7 +22,7 @@ app = typer.Typer(
 for command in (
     run.run, jobs.validate, cluster.up, cluster.join, cluster.token,
     jobs.submit, jobs.jobs, jobs.status, jobs.wait, jobs.logs, jobs.cancel, jobs.resume,
-    jobs.download, doctor.doctor,
+    jobs.profile, jobs.download, doctor.doctor,
 ):  # fmt: skip
     app.command()(command)
 app.add_typer(service, name="service")

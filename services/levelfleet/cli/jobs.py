@@ -1,5 +1,6 @@
 """Commands about specs, and about the jobs of a running cluster."""
 
+from dataclasses import asdict
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated
 
@@ -158,6 +159,23 @@ def resume(
         conclude(follow(job), as_json)
     else:
         print_job(resumed, as_json)
+
+
+def profile(
+    job_id: JobId, home: HomeDir = None, address: Address = None, as_json: AsJson = False
+) -> None:
+    """Show where a job's time goes, and whether its actors or its learner hold it up."""
+    found = _connect(home, address).job(job_id).profile()
+    if as_json:
+        print_json(asdict(found))
+        return
+    rows = [
+        (phase.side, phase.name, f"{phase.share:.0%}", f"{phase.microseconds_per_step:,.1f}")
+        for phase in found.phases
+    ]
+    print_table([("SIDE", "PHASE", "SHARE", "MICROSECONDS A STEP"), *rows])
+    print(f"\n{found.steps_per_second:,.0f} steps/s over the last {found.updates} updates")
+    print(f"bottleneck: {found.bottleneck}; to go faster, {found.advice}")
 
 
 def download(

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any
 
 from levelfleet.client.connection import Connection
-from levelfleet.client.results import JobStatus, LogLine, job_status
+from levelfleet.client.results import JobStatus, LogLine, Phase, Profile, job_status
 from levelfleet.cluster.addresses import with_port
 from levelfleet.cluster.home import Home, PathLike
 from levelfleet.cluster.launch import ClusterOptions
@@ -176,6 +176,12 @@ class Job:
             request_id=uuid.uuid4().hex,
         )
         return job_status(self._connection.call("Resume", request))
+
+    def profile(self) -> Profile:
+        """Where the time of its newest updates went, and whether actors or learner hold it up."""
+        message = self._connection.call("DescribeProfile", self._request)
+        phases = [from_message(Phase, phase) for phase in message.phases]
+        return from_message(Profile, message, phases=phases)
 
     def files(self) -> list[str]:
         """Paths within the job's folder."""

@@ -41,6 +41,25 @@ class LogLine:
 
 
 @dataclass(frozen=True)
+class Phase:
+    side: str
+    name: str
+    microseconds_per_step: float
+    share: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Where a job's time goes. `protos/levelfleet/v1/jobs.proto` describes each field."""
+
+    updates: int
+    steps_per_second: float
+    bottleneck: str
+    advice: str
+    phases: list[Phase]
+
+
+@dataclass(frozen=True)
 class JobStatus:
     """A job at one moment. `protos/levelfleet/v1/jobs.proto` describes each field."""
 

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
-from levelfleet.algorithms.engine import pick_device
 from levelfleet.client.results import JobStatus, job_status
 from levelfleet.client.serial_feed import SerialFeed
 from levelfleet.cluster.home import Home, PathLike
@@ -16,6 +16,8 @@ from levelfleet.coordinator.views import Activity, describe_job
 from levelfleet.errors import Interrupted, SpecError, TaskError
 from levelfleet.experts.solver import Solver
 from levelfleet.learner.learner import Learner
+from levelfleet.learner.trainer import Trainer
+from levelfleet.networks.devices import pick_device
 from levelfleet.reports import Ending, Progress, Records, TaskFiles
 from levelfleet.settings import Settings
 from levelfleet.solution import Solution
@@ -55,6 +57,7 @@ class SerialRunner:
         spec = load_spec(source)
         try:
             pick_device(spec.resources.device)
+            pick_device(spec.resources.actor_device, "resources.actor_device")
         except TaskError as error:
             raise SpecError(str(error)) from None
         return self.ledger.submit(spec)
@@ -103,8 +106,9 @@ def _perform(attempt: Attempt, records: Records, check_stop: Callable[[], None])
             task, records, check_stop, device=resources.device, slice_seconds=attempt.slice_seconds
         ).run()
     threads = resources.threads or len(os.sched_getaffinity(0))
-    feed = SerialFeed(task, check_stop)
-    return Learner(task, feed, records, check_stop, device=resources.device, threads=threads).run()
+    warn = partial(records.log, "warning")
+    trainer = Trainer(task, check_stop, warn, device=resources.device, threads=threads)
+    return Learner(task, trainer, SerialFeed(task, check_stop), records, check_stop).run()
 
 
 class _Records:

@@ -13,7 +13,7 @@ from levelfleet.unroll import ShardPosition, Trial
 class SerialFeed:
     def __init__(self, task: Task, check_stop: Callable[[], None]) -> None:
         spec = task.spec
-        self._actor = Actor(task, check_stop)
+        self._actor = Actor(task, check_stop, spec.resources.actor_device)
         self._turns = cycle(range(spec.shards))
         self._unrolls_per_update = spec.algorithm.envs_per_update // spec.resources.shard_size
 
@@ -26,7 +26,7 @@ class SerialFeed:
 
     def collect(self) -> Collected:
         shards = sorted(islice(self._turns, self._unrolls_per_update))
-        return Collected([self._actor.roll_out(shard) for shard in shards])
+        return Collected(self._actor.roll_out(shards))
 
     def try_level(self) -> Trial:
         return self._actor.try_level()

@@ -23,6 +23,13 @@ from levelfleet.transport.rpc import host_of
 
 # What is left of a Unix socket's 107 bytes once Ray has added its own folders.
 _MAX_TEMP_PATH = 20
+ALLOCATOR_SETTINGS = {
+    # glibc would otherwise hand each micro-batch's buffers back to the kernel, page by page.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 1024 * 1024),
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 1024 * 1024),
+    # What is larger than that comes in huge pages, where the kernel gives them on request.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 # Unrolls and weights travel outside Ray, so its object store can be the smallest it allows.
 _OBJECT_STORE_BYTES = 80 * 1024 * 1024
 
@@ -92,12 +99,11 @@ def _environment(place: Site) -> dict[str, str]:
         "RAY_health_check_timeout_ms": str(round(1000 * settings.worker_timeout / 4)),
         "RAY_health_check_failure_threshold": "4",
         "RAY_gcs_rpc_server_reconnect_timeout_s": str(math.ceil(settings.head_timeout)),
+        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # actors share GPUs that Ray gave to learners
         "DASHBOARD_METRIC_PORT": "0",
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
-        # glibc would otherwise hand each micro-batch's buffers back to the kernel, page by page.
-        "MALLOC_MMAP_THRESHOLD_": str(32 * 1024 * 1024),
-        "MALLOC_TRIM_THRESHOLD_": str(128 * 1024 * 1024),
+        **ALLOCATOR_SETTINGS,
     }
 
 
@@ -157,7 +163,7 @@ def _ray(
         "node-manager-port": node_port,
         "temp-dir": place.scratch / "ray",
         "num-cpus": (place.cpus or usable_cpus()) if place.roles else 0,
-        "num-gpus": place.gpus if "learner" in place.roles else 0,
+        "num-gpus": place.gpus if place.roles else 0,
         "resources": json.dumps({role_resource(role): 1 for role in place.roles}),
         "object-store-memory": _OBJECT_STORE_BYTES,
         # Port 0 lets clusters share a machine.

@@ -17,6 +17,7 @@ LEVELS_FOLDER = "levels"
 POLICY_NAME = "policy.safetensors"
 SOLUTION_NAME = "solution.json"
 _KEPT_CHECKPOINTS = 2
+_MAX_ROW_BYTES = 2000
 
 
 def job_files(folder: Path) -> list[str]:
@@ -98,6 +99,12 @@ class TaskFolder:
             for row in rows:
                 tidy = {name: int(v) if v == int(v) else v for name, v in sorted(row.items())}
                 file.write(json.dumps({"steps": tidy["steps"]} | tidy) + "\n")
+
+    def newest_metrics(self, count: int) -> list[dict[str, float]]:
+        with suppress(FileNotFoundError), self._metrics.open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - count * _MAX_ROW_BYTES, 0))
+            return [json.loads(line) for line in file if _steps_of(line)][-count:]
+        return []
 
     def rewind(self, steps: int) -> None:
         """Forgets what came after `steps`, so that no step or episode is on record twice."""

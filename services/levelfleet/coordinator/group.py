@@ -13,7 +13,8 @@ from levelfleet.transport.v1 import workers_pb2
 class Group:
     attempt: Attempt
     leader: Worker
-    """The learner, or the one worker that searches or distils."""
+    """The first learner, or the one worker that searches or distils."""
+    followers: list[Worker]
     actors: list[Worker]
     hand_over: bool
     weights_key: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -35,7 +36,7 @@ class Group:
 
     @property
     def workers(self) -> list[Worker]:
-        return [self.leader, *self.actors]
+        return [self.leader, *self.followers, *self.actors]
 
     @property
     def is_starved(self) -> bool:
@@ -43,6 +44,8 @@ class Group:
 
     def assignment(self, worker: Worker, weights_url: str) -> workers_pb2.Assignment:
         attempt, leader, resources = self.attempt, self.leader, self.attempt.spec.resources
+        learners = [leader, *self.followers]
+        neighbours = sum(learner.node == worker.node for learner in learners) or 1
         return workers_pb2.Assignment(
             attempt=workers_pb2.AttemptId(task=attempt.task_id, number=attempt.number),
             job_id=attempt.job_id,
@@ -58,7 +61,19 @@ class Group:
             roster=self.roster,
             checkpoint_steps=self.checkpoint_steps,
             has_initial_policy=attempt.has_initial_policy,
-            device=resources.device if leader.has_gpu else "cpu",
-            threads=resources.threads or leader.node.cpus,
+            device=self._device_of(worker),
+            threads=resources.threads or max(worker.node.cpus // neighbours, 1),
+            learners=len(learners),
+            rank=learners.index(worker) if worker in learners else 0,
             stop=worker is leader and self.stop_by is not None,
         )
+
+    def _device_of(self, worker: Worker) -> str:
+        resources = self.attempt.spec.resources
+        if worker not in self.actors:
+            return resources.device if worker.has_gpu else "cpu"
+        if resources.actor_device == "cpu" or not worker.node.gpus:
+            return "cpu"
+        # Actors share their node's GPUs, starting from the last, which learners take last.
+        turn = [actor for actor in self.actors if actor.node == worker.node].index(worker)
+        return f"{resources.actor_device}:{-(turn + 1) % worker.node.gpus}"

@@ -8,6 +8,7 @@ from typing import Any
 
 from levelfleet.coordinator.folders import job_files
 from levelfleet.coordinator.ledger import ENDED, Ledger
+from levelfleet.coordinator.profiles import profile_job
 from levelfleet.coordinator.refusals import refusing
 from levelfleet.coordinator.scheduler import Scheduler
 from levelfleet.coordinator.views import Activity, describe_job, describe_jobs, log_lines
@@ -81,6 +82,10 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
                 return
             else:
                 await asyncio.sleep(_WATCH_SECONDS)
+
+    @refusing
+    async def DescribeProfile(self, request: pb.JobRequest, context: Any) -> pb.Profile:
+        return profile_job(self._ledger, request.job_id)
 
     @refusing
     async def ListFiles(self, request: pb.JobRequest, context: Any) -> pb.FileList:

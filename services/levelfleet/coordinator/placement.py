@@ -12,6 +12,7 @@ class Needs(NamedTuple):
     leader: str
     """search (a core, on any node), learner or gpu"""
     actors: int
+    learners: int = 1
 
     @property
     def kinds(self) -> set[str]:
@@ -37,23 +38,37 @@ class Placement:
         usable = {role: self._usable(task_id, role) for role in ROLES}
         return [node for node in self._pool.nodes if node in usable[node.search_role]]
 
+    def actor_nodes(self, task_id: int, spec: JobSpec) -> list[Node]:
+        nodes = [node for node in self._pool.nodes if "actor" in node.roles]
+        if spec.resources.actor_device == "cuda":
+            nodes = [node for node in nodes if node.gpus]
+        return self.blame.usable(task_id, "actor", nodes)
+
+    def wanted_learners(self, task_id: int, spec: JobSpec, gpu: bool) -> int:
+        if spec.resources.learners == 1:
+            return 1
+        seats = self._pool.seats(gpu, self._usable(task_id, "learner"), in_all=True)
+        return max(min(spec.resources.learners, len(seats)), 1)
+
     def wanted_actors(self, task_id: int, spec: JobSpec) -> int:
         asked = spec.resources.actors or (1 if spec.kind == "experts" else spec.shards)
-        return min(asked, spec.shards, self._pool.cores("actor", self._usable(task_id, "actor")))
+        return min(asked, spec.shards, self._pool.cores("actor", self.actor_nodes(task_id, spec)))
 
-    def free_actors(self, task_id: int) -> int:
-        return self._pool.room("actor", False, self._usable(task_id, "actor"))
+    def free_actors(self, task_id: int, spec: JobSpec) -> int:
+        return self._pool.room("actor", False, self.actor_nodes(task_id, spec))
 
-    def take(self, task_id: int, role: str, gpu: bool = False) -> Worker:
-        return self._pool.take(task_id, role, gpu, self._usable(task_id, role))
+    def take_actor(self, task_id: int, spec: JobSpec) -> Worker:
+        return self._pool.take(task_id, "actor", False, self.actor_nodes(task_id, spec))
 
     def needs(self, task: Any, spec: JobSpec) -> Needs:
         gpu = self.wants_gpu(spec)
         if task["stage"] == "train":
-            return Needs("gpu" if gpu else "learner", self.wanted_actors(task["id"], spec) or 1)
+            actors = self.wanted_actors(task["id"], spec) or 1
+            learners = self.wanted_learners(task["id"], spec, gpu)
+            return Needs("gpu" if gpu else "learner", actors, learners)
         return Needs("gpu" if gpu and task["stage"] == "distil" else "search", 0)
 
-    def lacking(self, task_id: int, needs: Needs) -> set[str]:
+    def lacking(self, task_id: int, spec: JobSpec, needs: Needs) -> set[str]:
         if needs.leader == "search":
             nodes = self._search_nodes(task_id)
             if self._pool.free_to_search(nodes):
@@ -61,20 +76,29 @@ class Placement:
             # A node with a core to spare has run out of workers.
             return {"search"} | {node.search_role for node in self._pool.with_spare_cores(nodes)}
         gpu, nodes = needs.leader == "gpu", self._usable(task_id, "learner")
-        lacking = set() if self._pool.room("learner", gpu, nodes) else {needs.leader}
-        return lacking | ({"actor"} if self.free_actors(task_id) < needs.actors else set())
+        if needs.learners > 1:
+            fits = len(self._pool.seats(gpu, nodes)) >= needs.learners
+        else:
+            fits = self._pool.room("learner", gpu, nodes) > 0
+        lacking = set() if fits else {needs.leader}
+        return lacking | ({"actor"} if self.free_actors(task_id, spec) < needs.actors else set())
 
-    def take_leader(self, task_id: int, needs: Needs) -> Worker:
+    def take_leaders(self, task_id: int, needs: Needs) -> list[Worker]:
+        """The leader, and any followers."""
         if needs.leader == "search":
-            return self._pool.take_to_search(task_id, self._search_nodes(task_id))
-        return self.take(task_id, "learner", needs.leader == "gpu")
+            return [self._pool.take_to_search(task_id, self._search_nodes(task_id))]
+        gpu, nodes = needs.leader == "gpu", self._usable(task_id, "learner")
+        if needs.learners == 1:
+            return [self._pool.take(task_id, "learner", gpu, nodes)]
+        return self._pool.take_team(task_id, gpu, self._pool.seats(gpu, nodes)[: needs.learners])
 
     def has_gpu_for(self, group: Group) -> bool:
         """Whether a group that trains on a CPU would rather have a GPU that is now free."""
         attempt = group.attempt
         if group.leader.has_gpu or not self.wants_gpu(attempt.spec):
             return False
-        return not self.lacking(attempt.task_id, Needs("gpu", 0))
+        learners = self.wanted_learners(attempt.task_id, attempt.spec, gpu=True)
+        return not self.lacking(attempt.task_id, attempt.spec, Needs("gpu", 0, learners))
 
 
 def kinds_held_by(group: Group) -> set[str]:

@@ -55,6 +55,8 @@ class Worker:
     role: str
     node: Node
     has_gpu: bool = False
+    in_team: bool = False
+    """It is one of several learners of an attempt, and ends with that attempt."""
     tasks: set[int] = field(default_factory=set)
     is_searching: bool = False
     """Its task keeps a core busy all by itself."""
@@ -67,7 +69,7 @@ class Worker:
 
     @property
     def room(self) -> int:
-        return (_TASKS_PER_GPU if self.has_gpu else 1) - len(self.tasks)
+        return (_TASKS_PER_GPU if self.has_gpu and not self.in_team else 1) - len(self.tasks)
 
     def notify(self) -> None:
         self.revision += 1
@@ -82,6 +84,9 @@ class Fleet(Protocol):
     """Starts and ends worker processes."""
 
     def spawn(self, worker: Worker, on_exit: Callable[[str], None]) -> None: ...
+
+    def reserve(self, team: Sequence[Worker]) -> None:
+        """Holds room for all of a team at once, before they are spawned."""
 
     def kill(self, worker: Worker) -> None: ...
 
@@ -138,6 +143,36 @@ class Pool:
         worker.notify()
         return worker
 
+    def seats(self, gpu: bool, among: Sequence[Node], in_all: bool = False) -> list[Node]:
+        """A node for each learner of a team that could start now, or that ever could."""
+
+        def count(node: Node) -> int:
+            learners = (w for w in self._of_kind("learner", gpu) if w.node == node)
+            return self._vacancies(node, "learner", gpu) + sum(
+                in_all or not worker.tasks for worker in learners
+            )
+
+        ranked = sorted(among, key=lambda node: (node in self._doubtful, -count(node)))
+        if gpu:  # GPUs of one node talk fastest
+            return [node for node in ranked for _ in range(count(node))]
+        turns = [(turn, node) for node in ranked for turn in range(count(node))]
+        return [node for _, node in sorted(turns, key=lambda s: (s[1] in self._doubtful, s[0]))]
+
+    def take_team(self, task_id: int, gpu: bool, seats: Sequence[Node]) -> list[Worker]:
+        """Fresh learners, since a process group cannot be trusted once a member is lost."""
+        team = []
+        for node in seats:
+            if not self._vacancies(node, "learner", gpu):
+                learners = self._of_kind("learner", gpu)
+                self._retire(next(w for w in learners if w.node == node and not w.tasks))
+            worker = self._enrol(node, "learner", gpu)
+            worker.in_team, worker.tasks = True, {task_id}
+            team.append(worker)
+        self._fleet.reserve(team)
+        for worker in team:
+            self._launch(worker)
+        return team
+
     def _choices(self, role: str, gpu: bool, nodes: Sequence[Node]) -> list[_Choice]:
 
         def load(node: Node) -> float:
@@ -152,6 +187,8 @@ class Pool:
         worker.tasks.discard(task_id)
         worker.is_searching = False
         worker.notify()
+        if worker.in_team:
+            self._retire(worker)
 
     def set_nodes(self, nodes: list[Node]) -> None:
         known = {node.id for node in self.nodes}
@@ -181,9 +218,13 @@ class Pool:
             worker.heard_at = time.monotonic()
 
     def lose(self, worker: Worker, reason: str) -> None:
+        if worker.name in self.workers:
+            self._retire(worker)
+            self._on_loss(worker, f"{worker.name} on {worker.node.host} {reason}")
+
+    def _retire(self, worker: Worker) -> None:
         if self.workers.pop(worker.name, None):
             self._fleet.kill(worker)
-            self._on_loss(worker, f"{worker.name} on {worker.node.host} {reason}")
 
     def _warm_up(self, node: Node) -> None:
         for role, wanted in (("learner", 1), ("actor", min(node.cpus, node.capacity("actor"), 4))):
@@ -191,8 +232,14 @@ class Pool:
                 self._spawn(node, role, gpu=role == "learner" and node.gpus > 0)
 
     def _spawn(self, node: Node, role: str, gpu: bool) -> Worker:
+        return self._launch(self._enrol(node, role, gpu))
+
+    def _enrol(self, node: Node, role: str, gpu: bool) -> Worker:
         worker = Worker(f"{role}-{next(self._numbers[role])}-{self._suffix}", role, node, gpu)
         self.workers[worker.name] = worker
+        return worker
+
+    def _launch(self, worker: Worker) -> Worker:
         self._fleet.spawn(worker, lambda reason: self.lose(worker, reason))
         return worker
 

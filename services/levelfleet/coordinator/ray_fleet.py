@@ -3,19 +3,23 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
 from levelfleet.coordinator.pool import ROLES, Node, Worker, role_resource
 from levelfleet.settings import Settings
 from levelfleet.worker.shells import LevelfleetActor, LevelfleetLearner
 
 _SHELLS = {"actor": LevelfleetActor, "learner": LevelfleetLearner}
+_SEAT = {role_resource("learner"): 0.001}
 
 
 class RayFleet:
@@ -25,6 +29,8 @@ class RayFleet:
         self._coordinator_address, self._settings = coordinator_address, settings
         self._thread = ThreadPoolExecutor(1, "ray")
         self._handles: dict[str, Any] = {}
+        self._bundles: dict[str, tuple[Any, int]] = {}
+        """The placement group of each learner in a team, and its place in it."""
         self._watchers: dict[str, asyncio.Task[None]] = {}
 
     def connect(self, ray_address: str, host: str) -> str:
@@ -53,9 +59,26 @@ class RayFleet:
     def spawn(self, worker: Worker, on_exit: Callable[[str], None]) -> None:
         self._watchers[worker.name] = asyncio.create_task(self._watch(worker, on_exit))
 
+    def reserve(self, team: Sequence[Worker]) -> None:
+        self._thread.submit(self._reserve, team)
+
     def kill(self, worker: Worker) -> None:
         self._watchers.pop(worker.name).cancel()
-        self._thread.submit(lambda: ray.kill(self._handles.pop(worker.name)))
+        self._thread.submit(self._kill, worker)
+
+    def _reserve(self, team: Sequence[Worker]) -> None:
+        group = ray.util.placement_group(
+            [_SEAT | ({"GPU": 1} if worker.has_gpu else {}) for worker in team],
+            bundle_label_selector=[{"ray.io/node-id": worker.node.id} for worker in team],
+        )
+        self._bundles |= {worker.name: (group, rank) for rank, worker in enumerate(team)}
+
+    def _kill(self, worker: Worker) -> None:
+        if handle := self._handles.pop(worker.name, None):
+            ray.kill(handle)
+        group, _ = self._bundles.pop(worker.name, (None, 0))
+        if group and all(other is not group for other, _ in self._bundles.values()):
+            ray.util.remove_placement_group(group)
 
     async def _watch(self, worker: Worker, on_exit: Callable[[str], None]) -> None:
         try:
@@ -77,6 +100,9 @@ class RayFleet:
             "num_gpus": int(worker.has_gpu),
             "scheduling_strategy": NodeAffinitySchedulingStrategy(worker.node.id, soft=False),
         }
+        if worker.in_team:
+            strategy = PlacementGroupSchedulingStrategy(*self._bundles[worker.name])
+            options |= {"scheduling_strategy": strategy, "resources": _SEAT}
         handle = self._classes[worker.role].options(**options).remote(worker.name)
         self._handles[worker.name] = handle
         return handle.serve.remote(self._coordinator_address, asdict(self._settings))

@@ -20,6 +20,7 @@ from levelfleet.transport.v1 import jobs_pb2, workers_pb2
 _SAME_FAULT_SECONDS = 2.0
 # Beyond the jobs that are running, so many are looked at for one that can start.
 _JOBS_CONSIDERED = 20
+_NO_TASK = -1
 
 _log = logging.getLogger(__name__)
 
@@ -40,13 +41,27 @@ class Scheduler:
                 "resources.device: cuda is asked for, but no learner node of this cluster has a "
                 "GPU; use auto or cpu"
             )
-        cores = self.pool.cores("actor")
+        actor_nodes = self._placement.actor_nodes(_NO_TASK, spec)
+        if spec.resources.actor_device == "cuda" and not actor_nodes:
+            raise SpecError(
+                "resources.actor_device: cuda is asked for, but no actor node of this cluster has "
+                "a GPU; use auto or cpu"
+            )
+        warnings, cores = [], self.pool.cores("actor", actor_nodes)
         if 0 < cores < (spec.resources.actors or 0):
-            return [
+            warnings.append(
                 f"resources.actors: {spec.resources.actors} actors need a CPU core and memory "
                 f"each, but the cluster has {cores} for actors; running with at most {cores}"
-            ]
-        return []
+            )
+        gpu = self._placement.wants_gpu(spec)
+        if (
+            seats := self._placement.wanted_learners(_NO_TASK, spec, gpu)
+        ) < spec.resources.learners:
+            warnings.append(
+                f"resources.learners: {spec.resources.learners} learners need a "
+                f"{'GPU' if gpu else 'CPU core'} each; running with the {seats} that fit"
+            )
+        return warnings
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -61,7 +76,7 @@ class Scheduler:
             elif now > group.stop_by:
                 late = f"{group.leader.name} did not stop in time; the last checkpoint stands"
                 self.end(group, Ending("stopped", late))
-                if not group.leader.tasks:
+                if not (group.leader.tasks or group.leader.in_team):
                     self.pool.lose(group.leader, "was stuck")
         while not self._draining and self._place_one():
             pass
@@ -160,7 +175,9 @@ class Scheduler:
                 # Only a task that needs none of what others wait for may overtake them.
                 if awaited & needs.kinds or (needs.actors and self._placement.missing_node()):
                     continue
-                if lacking := self._placement.lacking(task["id"], needs):
+                if needs.actors and not self._placement.actor_nodes(task["id"], spec):
+                    continue
+                if lacking := self._placement.lacking(task["id"], spec, needs):
                     self._make_room(job["priority"], lacking)
                     awaited |= lacking
                     continue
@@ -170,10 +187,10 @@ class Scheduler:
 
     def _start(self, task: Any, needs: Needs) -> None:
         attempt, task_id = self._ledger.start(task), task["id"]
-        leader = self._placement.take_leader(task_id, needs)
-        actors = [self._placement.take(task_id, "actor") for _ in range(needs.actors)]
+        leader, *followers = self._placement.take_leaders(task_id, needs)
+        actors = [self._placement.take_actor(task_id, attempt.spec) for _ in range(needs.actors)]
         hand_over = leader.is_searching and self._placement.wants_gpu(attempt.spec)
-        group = self.groups[task_id] = Group(attempt, leader, actors, hand_over)
+        group = self.groups[task_id] = Group(attempt, leader, followers, actors, hand_over)
         names = ", ".join(worker.name for worker in group.workers)
         self._note(group, "info", f"attempt {attempt.number} runs on {names}")
 
@@ -197,14 +214,14 @@ class Scheduler:
             self._note(group, "info", "a GPU has come free; moving to it")
             return self.stop(group)
         wanted = self._placement.wanted_actors(task_id, spec)
-        while len(group.actors) < wanted and self._placement.free_actors(task_id):
+        while len(group.actors) < wanted and self._placement.free_actors(task_id, spec):
             self._add_actor(group, len(group.actors))
         if not group.actors and not group.notice and (missing := self._placement.missing_node()):
             group.notice = missing
             self._note(group, "warning", f"{missing}; waiting for one")
 
     def _add_actor(self, group: Group, position: int) -> None:
-        actor = self._placement.take(group.attempt.task_id, "actor")
+        actor = self._placement.take_actor(group.attempt.task_id, group.attempt.spec)
         group.actors.insert(position, actor)
         group.latecomers.add(actor)
         group.leader.notify()
@@ -218,6 +235,9 @@ class Scheduler:
                 going_on = Ending("stopped", f"{what_happened}; going on from the last checkpoint")
                 self.end(group, Ending("failed", what_happened) if counts else going_on)
                 continue
+            if worker in group.followers:
+                self._on_follower_loss(group, what_happened, counts)
+                continue
             position = group.actors.index(worker)
             del group.actors[position]
             group.latecomers.discard(worker)
@@ -229,9 +249,16 @@ class Scheduler:
                 self.end(group, Ending("hopeless", f"actors keep dying: {what_happened}"))
                 continue
             self._note(group, "warning", what_happened)
-            if self._placement.free_actors(group.attempt.task_id):
+            if self._placement.free_actors(group.attempt.task_id, group.attempt.spec):
                 # In the same place, so that the other actors keep their shards.
                 self._add_actor(group, position)
+
+    def _on_follower_loss(self, group: Group, what_happened: str, counts: bool) -> None:
+        """The leader saves its last whole update, and a new team goes on from there."""
+        if counts and not self._ledger.count_failure(group.attempt):
+            return self.end(group, Ending("hopeless", f"learners keep dying: {what_happened}"))
+        self._note(group, "warning", f"{what_happened}; forming the learners' team again")
+        self.stop(group)
 
     def _note(self, group: Group, severity: str, message: str) -> None:
         self._ledger.log(group.attempt.job_id, severity, message, group.attempt.level)

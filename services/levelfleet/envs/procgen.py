@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from levelfleet.envs.base import Arrays, BatchedEnv, Outcome, Spaces
-from levelfleet.spec.envs import ProcgenSpec
+from levelfleet.spec.envs import ProcgenSpec, resolve_env
 from levelfleet.spec.games import procgen_time_limit
 
 SPACES = Spaces((64, 64, 3), "uint8", 15)
@@ -40,6 +40,13 @@ def stock_env(spec: ProcgenSpec, level: int, slots: int = 1) -> Any:
     # of another look-up, and had to find `close` first, the thread would wait for itself.
     _ = env._c_lib.libenv_close
     return env
+
+
+def load_assets() -> None:
+    """The first env of a process takes seconds, and 350 MB, to load every game's images."""
+    spec = resolve_env("procgen/maze")
+    assert isinstance(spec, ProcgenSpec)
+    stock_env(spec, 0).close()
 
 
 def opening_state(spec: ProcgenSpec, level: int) -> bytes:

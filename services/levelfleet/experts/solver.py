@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import torch
 
-from levelfleet.algorithms.engine import pick_device
 from levelfleet.envs.simulator import Simulator
 from levelfleet.errors import Interrupted
 from levelfleet.evaluation.trials import Proof, prove
@@ -17,6 +16,7 @@ from levelfleet.experts.distil import distil, observations_along
 from levelfleet.experts.polish import canonical, polish
 from levelfleet.experts.routes import Route, extend
 from levelfleet.experts.search import MAX_STEPS_PER_RESTORE, Search
+from levelfleet.networks.devices import pick_device
 from levelfleet.reports import Ending, Progress, Records, TaskFiles
 from levelfleet.restoring import newest_checkpoint
 from levelfleet.solution import Solution

@@ -9,19 +9,17 @@ from statistics import fmean
 
 import numpy as np
 
-from levelfleet.algorithms.agent import agent_class
-from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import Engine, pick_device
 from levelfleet.errors import BadInput, Interrupted, TaskError
 from levelfleet.learner.checkpoint import Champion, Checkpoint
 from levelfleet.learner.ports import Collected, Feed
+from levelfleet.learner.trainer import Trainer
 from levelfleet.networks.policy import policy_from_bytes
 from levelfleet.reports import Ending, Progress, Records, TaskFiles
 from levelfleet.restoring import newest_checkpoint
 from levelfleet.spec.agents import SearchSpec
 from levelfleet.task import Task
 from levelfleet.tensor_files import under
-from levelfleet.unroll import ShardPosition, Trial
+from levelfleet.unroll import PHASES, ShardPosition, Trial
 from levelfleet.versions import env_build, library_versions
 
 _RECENT_EPISODES = 100
@@ -41,25 +39,15 @@ class Learner:
     def __init__(
         self,
         task: Task,
+        trainer: Trainer,
         feed: Feed,
         records: Records,
         check_stop: Callable[[], None],
-        *,
-        device: str,
-        threads: int,
     ) -> None:
         spec = task.spec
         self._task, self._spec, self._feed, self._records = task, spec, feed, records
         self._check_stop = check_stop
-        self._engine = Engine(
-            task.new_network(),
-            pick_device(device),
-            micro_batch=spec.resources.micro_batch,
-            threads=threads,
-            precision=spec.precision,
-            check_stop=check_stop,
-        )
-        self._agent = agent_class(spec.algorithm)(spec.algorithm, self._engine)
+        self._trainer, self._engine, self._agent = trainer, trainer.engine, trainer.agent
         self._state = Checkpoint(
             updates=0,
             episodes=0,
@@ -80,7 +68,7 @@ class Learner:
         return searched + self._state.updates * self._spec.algorithm.steps_per_update
 
     def run(self) -> Ending:
-        with closing(self._engine):
+        with closing(self._trainer):
             self._restore()
             precision = "bfloat16" if self._engine.bfloat16 else "float32"
             hardware = {"device": self._engine.device.type, "precision": precision}
@@ -104,10 +92,12 @@ class Learner:
             began = time.monotonic()
             version = self._task.weight_version(self._state.updates)
             self._feed.publish(version, under("network", self._state.agent))
+            published = time.monotonic() - began
             if ending := self._judge():
                 return ending
 
             self._update(self._feed.collect(), version, began)
+            self._rows[-1]["publish_seconds"] = published
             now = time.monotonic()
             # Saves now if the next update would end after the interval does.
             due = now + (now - began) - self._saved_at >= self._spec.checkpoint_every
@@ -158,18 +148,10 @@ class Learner:
     def _update(self, collected: Collected, version: int, began: float) -> None:
         options, unrolls = self._spec.algorithm, collected.unrolls
         waited = time.monotonic() - began
-        batch, progress = Batch(unrolls), self._steps / self._spec.budget
-        is_untrained = not (self._state.updates or self._task.solution or self._spec.init_from)
-        if self._spec.network.center and is_untrained:
-            self._agent.network.center_on(self._engine.tensor(batch.sample_stacks(256)))
-        self._engine.load(batch)
-        losses = self._agent.update(batch, progress, self._task.rng("update", self._state.updates))
-        # Weights can be finite, and yet so large that the next pass is not.
-        next_value = self._engine.values(batch.observations[:4, -1]).mean().item()
-        self._engine.unload()
-        row = {name: float(value) for name, value in losses.items()}
+        progress = self._steps / self._spec.budget
+        row = self._trainer.learn(unrolls, self._state.updates, progress)
         agent = self._agent.state()
-        self._check_finite(row | {"the value": next_value}, agent)
+        self._check_finite(row, agent)
 
         episodes = [episode for unroll in unrolls for episode in unroll.episodes()]
         returns = [episode.raw_return for episode in episodes]
@@ -190,6 +172,7 @@ class Learner:
             row["episode_return"] = fmean(returns)
             row["episode_length"] = fmean(episode.length for episode in episodes)
             row["episode_completed"] = fmean(episode.completed for episode in episodes)
+        row |= {f"{p}_seconds": sum(u.timings.get(p, 0.0) for u in unrolls) for p in PHASES}
         lags, seconds = [version - unroll.version for unroll in unrolls], time.monotonic() - began
         row |= collected.metrics | {
             "episodes": state.episodes,

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -12,7 +13,7 @@ from levelfleet.learner.exchange import Exchange, Send
 from levelfleet.transport.codec import checked_seconds, decode_unroll
 from levelfleet.transport.rpc import MAX_UNROLL_BYTES, Credentials, open_server
 from levelfleet.transport.v1 import unrolls_pb2, unrolls_pb2_grpc
-from levelfleet.unroll import BadUnroll, Trial, unpack_state
+from levelfleet.unroll import BadUnroll, Trial, digests_of, unpack_state
 from levelfleet.versions import env_build
 
 Warn = Callable[[str], None]
@@ -106,4 +107,5 @@ def _deliver(
     exchange.layout.check(unroll.arrays)
     if unroll.state:  # it goes into checkpoints, and to other actors
         unpack_state(unroll.state, exchange.layout.max_state_bytes)
-    exchange.receive(send, unroll)
+    wire = message.unroll.SerializeToString() if exchange.task.spec.resources.learners > 1 else b""
+    exchange.receive(send, replace(unroll, digests=digests_of(unroll.arrays["frames"]), wire=wire))

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from levelfleet.envs.base import Arrays, Spaces
 from levelfleet.networks.encoders import make_encoder, orthogonal
-from levelfleet.spec.networks import NetworkSpec
+from levelfleet.networks.kernels import convolve_patches, fits_patches
+from levelfleet.spec.networks import NatureSpec, NetworkSpec
 
 # Layers draw their first weights from torch's one global generator.
 _initialisation = threading.Lock()
@@ -35,13 +36,25 @@ class ActorCritic(nn.Module):
             self.encoder = make_encoder(spec, shape)
             self.policy = orthogonal(nn.Linear(spec.hidden, spaces.actions), gain=0.01)
             self.value = orthogonal(nn.Linear(spec.hidden, 1), gain=1.0)
+        self._takes_patches = (
+            isinstance(spec, NatureSpec)
+            and not spec.center
+            and fits_patches(spaces.frame_shape, spaces.frame_dtype)
+        )
         if spec.center:
             self.register_buffer("input_mean", torch.zeros(1, *shape))
             self.register_buffer("input_scale", torch.ones(()))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def encode(self, stacks: Tensor) -> Tensor:
-        return self.encoder(self.prepare(stacks))
+        if not self._takes_patches:
+            return self.encoder(self.prepare(stacks))
+        first, *rest = self.encoder
+        assert isinstance(first, nn.Conv2d)
+        maps = convolve_patches(first, stacks)
+        for layer in rest:
+            maps = layer(maps)
+        return maps
 
     def prepare(self, stacks: Tensor) -> Tensor:
         """The encoder's input. Nothing that is trained goes into it."""
@@ -70,8 +83,9 @@ class ActorCritic(nn.Module):
         if not self._images:
             return stacks.float() / scale
         stacks, scale = self.shrink(stacks), scale * self.spec.pool**2
-        planes = stacks.permute(0, 1, 4, 2, 3).flatten(1, 2)
-        inputs = planes.to(torch.float32, memory_format=torch.channels_last)
+        # A conversion that also moves values is many times slower than the two apart.
+        pixels = stacks.permute(0, 2, 3, 1, 4).flatten(3).contiguous()
+        inputs = pixels.to(torch.float32, copy=True).permute(0, 3, 1, 2)
         return inputs.mul_(1 / scale) if scale > 1 else inputs
 
     def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:

@@ -31,13 +31,15 @@ def with_defaults(written: dict[str, Any], kind: str) -> dict[str, Any]:
     if searches:
         preset |= {"steps": 100_000_000, "time_limit": 120}
     if searches or (expert and "init_from" in written and isinstance(env, ProcgenSpec)):
-        # Telling steps apart by a few pixels takes more digits than bfloat16 has.
-        preset["precision"] = "float32"
         env = resolve_env(written.get("env"), {"frame_stack": SEARCH_FRAME_STACK})
         network = resolve_network(written.get("network"), "mlp", _DISTILLED_NETWORKS)
     else:
         presets = _EXPERT_NETWORKS if expert else {}
         network = resolve_network(written.get("network"), _default_network(env, expert), presets)
+    if searches or network.name == "mlp":
+        # Telling steps apart by a few pixels takes more digits than bfloat16 has, and a small
+        # network gains nothing by it.
+        preset["precision"] = "float32"
     resources = written.get("resources", {})
     if isinstance(resources, dict):
         resources = {

@@ -69,6 +69,8 @@ def _label(value: Any) -> str:
 class Resources(Section):
     actors: CountOrAuto = None
     device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
+    actor_device: Annotated[str, one_of("auto", "cpu", "cuda")] = "cpu"
+    learners: Annotated[Whole, Field(ge=1, le=256)] = 1
     threads: CountOrAuto = None
     shard_size: Count
     micro_batch: Count
@@ -106,6 +108,8 @@ class JobSpec(Section):
             )
         if self.reuse and self.kind != "experts":
             raise FieldProblem("reuse", "only experts jobs reuse levels; did you mean init_from?")
+        if self.resources.learners > 1 and self.kind != "train":
+            raise FieldProblem("resources.learners", "each level has one learner; leave it out")
         if isinstance(agent, SearchSpec):
             if self.env.frame_stack > SEARCH_FRAME_STACK:
                 most = f"a distilled expert sees at most {SEARCH_FRAME_STACK} frames"

@@ -34,23 +34,23 @@ class WeightSlot(ABC):
     name: str
 
     def version(self) -> int:
-        return _version_of(self._read(_VERSION_BYTES))
+        return _version_of(self.read(_VERSION_BYTES))
 
     def get(self) -> tuple[int, Arrays]:
-        value = self._read(None)
+        value = self.read()
         return _version_of(value), _FORMAT.loads(value[_VERSION_BYTES:])[1] if value else {}
 
     def put(self, version: int, weights: Arrays) -> None:
-        self._write(version.to_bytes(_VERSION_BYTES, "big") + _FORMAT.dumps({}, weights))
+        self.write(version.to_bytes(_VERSION_BYTES, "big") + _FORMAT.dumps({}, weights))
 
     @abstractmethod
     def delete(self) -> None: ...
 
     @abstractmethod
-    def _read(self, length: int | None) -> bytes: ...
+    def read(self, length: int | None = None) -> bytes: ...
 
     @abstractmethod
-    def _write(self, value: bytes) -> None: ...
+    def write(self, value: bytes) -> None: ...
 
 
 class _RedisSlot(WeightSlot):
@@ -62,12 +62,12 @@ class _RedisSlot(WeightSlot):
     def delete(self) -> None:
         self._redis.delete(self._key)
 
-    def _read(self, length: int | None) -> bytes:
+    def read(self, length: int | None = None) -> bytes:
         value = self._redis.getrange(self._key, 0, length - 1 if length else -1)
         assert isinstance(value, bytes)
         return value
 
-    def _write(self, value: bytes) -> None:
+    def write(self, value: bytes) -> None:
         self._redis.set(self._key, value, ex=_EXPIRY_SECONDS)
 
 
@@ -80,12 +80,12 @@ class _FileSlot(WeightSlot):
     def delete(self) -> None:
         self._path.unlink(missing_ok=True)
 
-    def _read(self, length: int | None) -> bytes:
+    def read(self, length: int | None = None) -> bytes:
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             return file.read(length or -1)
         return b""
 
-    def _write(self, value: bytes) -> None:
+    def write(self, value: bytes) -> None:
         write_atomically(self._path, value, durable=False)
 
 

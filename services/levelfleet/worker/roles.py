@@ -2,14 +2,20 @@
 
 from contextlib import closing
 from functools import partial
+from importlib import import_module
 
 from levelfleet.actor.actor import Actor
 from levelfleet.actor.stream import ActorStream
+from levelfleet.envs.procgen import load_assets
 from levelfleet.learner.exchange import Exchange
 from levelfleet.learner.learner import Learner
 from levelfleet.learner.server import UnrollServer
+from levelfleet.learner.team import Learners, TeamTrainer
+from levelfleet.learner.trainer import Trainer
 from levelfleet.reports import Ending
 from levelfleet.settings import Settings
+from levelfleet.task import Task
+from levelfleet.transport.rendezvous import Rendezvous
 from levelfleet.transport.rpc import host_of, open_channel
 from levelfleet.transport.v1.unrolls_pb2 import Hello
 from levelfleet.transport.weights import WeightPublisher, open_slot
@@ -18,6 +24,9 @@ from levelfleet.worker.worker import Duty, Worker
 
 
 class ActorWorker(Worker):
+    def warm_up(self) -> None:
+        load_assets()
+
     def train(self, duty: Duty) -> None:
         orders, task = duty.orders, duty.task()
         hello = Hello(
@@ -27,7 +36,7 @@ class ActorWorker(Worker):
             env_build=env_build(task.spec.env.family),
         )
         weights = open_slot(orders.weights_url, orders.weights_key)
-        actor, warn = Actor(task, duty.check_stop), partial(duty.link.log, "warning")
+        actor, warn = Actor(task, duty.check_stop, orders.device), partial(duty.link.log, "warning")
         patience = 2 * self.settings.worker_timeout  # a dead learner is noticed well before that
         stream = ActorStream(actor, hello, weights, duty.check_stop, warn, patience)
         # Learners come and go at any address, so they show the coordinator's certificate.
@@ -43,6 +52,9 @@ class LearnerWorker(Worker):
         self._server = UnrollServer(host, self.credentials)
         self.address = self._server.address
 
+    def warm_up(self) -> None:
+        import_module("torch._dynamo")  # or the first optimiser would, which takes seconds
+
     def train(self, duty: Duty) -> Ending:
         orders, task = duty.orders, duty.task()
         stalled = False
@@ -55,17 +67,29 @@ class LearnerWorker(Worker):
                 message = f"no actor has sent the learner anything for {seconds:.0f} s"
                 duty.link.log("warning", message, waiting=True)
 
+        trainer = self._trainer(duty, task)
+        if isinstance(trainer, TeamTrainer) and orders.rank:
+            trainer.follow()
         slot = open_slot(orders.weights_url, orders.weights_key)
         with closing(WeightPublisher(slot, duty.link.log)) as publisher:
             exchange = Exchange(task, publisher.publish, while_waiting)
             duty.on_change(lambda: exchange.set_roster(duty.orders.roster))
             warn = partial(duty.link.log, "warning")
             with self._server.serving(orders.attempt.task, exchange, warn):
-                return Learner(
-                    task,
-                    exchange,
-                    duty.link,
-                    duty.check_stop,
-                    device=orders.device,
-                    threads=orders.threads,
-                ).run()
+                return Learner(task, trainer, exchange, duty.link, duty.check_stop).run()
+
+    def _trainer(self, duty: Duty, task: Task) -> Trainer:
+        orders, stop, warn = duty.orders, duty.check_stop, partial(duty.link.log, "warning")
+        if orders.learners <= 1:
+            return Trainer(task, stop, warn, device=orders.device, threads=orders.threads)
+        team = Learners(
+            Rendezvous(orders.weights_url, orders.weights_key, stop),
+            orders.rank,
+            orders.learners,
+            host=self.host,
+            check_stop=stop,
+            patience=2 * self.settings.worker_timeout,
+        )
+        return TeamTrainer(
+            task, stop, warn, device=orders.device, threads=orders.threads, team=team
+        )

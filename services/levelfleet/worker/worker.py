@@ -67,9 +67,14 @@ class Worker(ABC):
     def __init__(self, name: str, host: str, coordinator: str, settings: Settings) -> None:
         self.name, self.host, self.coordinator = name, host, coordinator
         self.settings, self.credentials = settings, Credentials.from_environment()
+        self._warming_up = threading.Thread(target=self.warm_up, daemon=True)
 
     @abstractmethod
     def train(self, duty: Duty) -> Ending | None: ...
+
+    @abstractmethod
+    def warm_up(self) -> None:
+        """Does ahead of time what its first task would most likely have to."""
 
     def solve(self, duty: Duty) -> Ending:
         orders = duty.orders
@@ -90,7 +95,7 @@ class Worker(ABC):
         )
         timeout = self.settings.heartbeat + self.settings.worker_timeout / 2
         duties: dict[tuple[int, int], Duty] = {}
-        heard_at = time.monotonic()
+        heard_at, is_cold = time.monotonic(), True
         while time.monotonic() - heard_at < self.settings.reconnect_timeout:
             try:
                 orders = stub.Poll(request, metadata=self.credentials.metadata, timeout=timeout)
@@ -99,6 +104,10 @@ class Worker(ABC):
                     raise RuntimeError(f"the coordinator said: {error.details()}") from None
                 time.sleep(0.2)
                 continue
+            if is_cold and (orders.assignments or orders.revision == request.revision):
+                is_cold = False
+                if not orders.assignments:  # a whole heartbeat has passed with nothing to do
+                    self._warming_up.start()
             heard_at, request.revision = time.monotonic(), orders.revision
             wanted = {(a.attempt.task, a.attempt.number): a for a in orders.assignments}
             for key in duties.keys() - wanted.keys():
@@ -114,10 +123,14 @@ class Worker(ABC):
         orders = duty.orders
         level = f", level {orders.level}" if orders.HasField("level") else ""
         _log.info("job %s%s: attempt %d", orders.job_id, level, orders.attempt.number)
+        if self._warming_up.ident:
+            self._warming_up.join()  # two threads must not import one package at once
         try:
             ending = self.train(duty) if orders.stage == "train" else self.solve(duty)
         except Abandoned:
             return
+        except Interrupted:  # before it had anything to save
+            ending = Ending("stopped")
         except TaskError as error:
             ending = Ending("hopeless", str(error))
         except Exception as error:

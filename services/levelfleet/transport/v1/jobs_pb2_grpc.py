@@ -69,6 +69,11 @@ class JobsStub:
                 request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ResumeRequest.SerializeToString,
                 response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
                 _registered_method=True)
+        self.DescribeProfile = channel.unary_unary(
+                '/levelfleet.v1.Jobs/DescribeProfile',
+                request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
+                response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Profile.FromString,
+                _registered_method=True)
         self.ListFiles = channel.unary_unary(
                 '/levelfleet.v1.Jobs/ListFiles',
                 request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
@@ -135,6 +140,13 @@ class JobsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DescribeProfile(self, request, context):
+        """Where the time of its newest updates went.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListFiles(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -190,6 +202,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.Resume,
                     request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ResumeRequest.FromString,
                     response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.SerializeToString,
+            ),
+            'DescribeProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeProfile,
+                    request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.FromString,
+                    response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Profile.SerializeToString,
             ),
             'ListFiles': grpc.unary_unary_rpc_method_handler(
                     servicer.ListFiles,
@@ -396,6 +413,33 @@ class Jobs:
             '/levelfleet.v1.Jobs/Resume',
             levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ResumeRequest.SerializeToString,
             levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/levelfleet.v1.Jobs/DescribeProfile',
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Profile.FromString,
             options,
             channel_credentials,
             insecure,

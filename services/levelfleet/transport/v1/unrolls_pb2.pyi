@@ -139,6 +139,26 @@ class Unroll(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TimingsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TASK_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
     SHARD_FIELD_NUMBER: _builtins.int
@@ -147,6 +167,7 @@ class Unroll(_message.Message):
     ARRAYS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
+    TIMINGS_FIELD_NUMBER: _builtins.int
     task: _builtins.int
     attempt: _builtins.int
     shard: _builtins.int
@@ -159,6 +180,10 @@ class Unroll(_message.Message):
     def arrays(self) -> _containers.MessageMap[_builtins.str, Global___Array]:
         """Their names and shapes are listed at levelfleet.unroll.Unroll."""
 
+    @_builtins.property
+    def timings(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """CPU seconds by phase, as named in levelfleet.unroll.PHASES."""
+
     def __init__(
         self,
         *,
@@ -170,10 +195,11 @@ class Unroll(_message.Message):
         arrays: _abc.Mapping[_builtins.str, Global___Array] | None = ...,
         state: _builtins.bytes = ...,
         cpu_seconds: _builtins.float = ...,
+        timings: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrays", b"arrays", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "sequence", b"sequence", "shard", b"shard", "state", b"state", "task", b"task", "weight_version", b"weight_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrays", b"arrays", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "sequence", b"sequence", "shard", b"shard", "state", b"state", "task", b"task", "timings", b"timings", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -129,10 +129,12 @@ class Assignment(_message.Message):
     HAND_OVER_FIELD_NUMBER: _builtins.int
     SOLUTION_FIELD_NUMBER: _builtins.int
     LEARNER_ADDRESS_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
     ROSTER_FIELD_NUMBER: _builtins.int
     CHECKPOINT_STEPS_FIELD_NUMBER: _builtins.int
-    DEVICE_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
+    LEARNERS_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
     HAS_INITIAL_POLICY_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
@@ -153,7 +155,11 @@ class Assignment(_message.Message):
     learner_address: _builtins.str
     """For actors."""
     device: _builtins.str
+    """auto, cpu or cuda. For an actor, :N may follow, which says which GPU."""
     threads: _builtins.int
+    learners: _builtins.int
+    """How many learners train together, and which of them this is. Rank 0 leads."""
+    rank: _builtins.int
     stop: _builtins.bool
     """Save a checkpoint and end."""
     has_initial_policy: _builtins.bool
@@ -182,16 +188,18 @@ class Assignment(_message.Message):
         hand_over: _builtins.bool = ...,
         solution: _builtins.bytes = ...,
         learner_address: _builtins.str = ...,
+        device: _builtins.str = ...,
         roster: _abc.Iterable[_builtins.str] | None = ...,
         checkpoint_steps: _abc.Iterable[_builtins.int] | None = ...,
-        device: _builtins.str = ...,
         threads: _builtins.int = ...,
+        learners: _builtins.int = ...,
+        rank: _builtins.int = ...,
         stop: _builtins.bool = ...,
         has_initial_policy: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "level", b"level"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "checkpoint_steps", b"checkpoint_steps", "device", b"device", "hand_over", b"hand_over", "has_initial_policy", b"has_initial_policy", "job_id", b"job_id", "learner_address", b"learner_address", "level", b"level", "roster", b"roster", "slice_seconds", b"slice_seconds", "solution", b"solution", "spec", b"spec", "stage", b"stage", "stop", b"stop", "threads", b"threads", "weights_key", b"weights_key", "weights_url", b"weights_url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "checkpoint_steps", b"checkpoint_steps", "device", b"device", "hand_over", b"hand_over", "has_initial_policy", b"has_initial_policy", "job_id", b"job_id", "learner_address", b"learner_address", "learners", b"learners", "level", b"level", "rank", b"rank", "roster", b"roster", "slice_seconds", b"slice_seconds", "solution", b"solution", "spec", b"spec", "stage", b"stage", "stop", b"stop", "threads", b"threads", "weights_key", b"weights_key", "weights_url", b"weights_url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__level: _TypeAlias = _typing.Literal["level"]  # noqa: Y015
     _WhichOneofArgType__level: _TypeAlias = _typing.Literal["_level", b"_level"]  # noqa: Y015

@@ -1,0 +1,52 @@
+"""Where a network runs, and in what precision."""
+
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from levelfleet.errors import TaskError
+
+
+def pick_device(wanted: str, field: str = "resources.device") -> torch.device:
+    """`wanted` is auto, cpu or cuda. A GPU's number may follow, as in cuda:1."""
+    if wanted.startswith("auto"):
+        wanted = wanted.replace("auto", "cuda") if torch.cuda.is_available() else "cpu"
+    if wanted != "cpu" and not torch.cuda.is_available():
+        raise TaskError(
+            f"{field} is cuda, but torch {torch.__version__} finds no CUDA device here; "
+            "use auto, or install a CUDA build of torch"
+        )
+    return torch.device(wanted)
+
+
+def uses_bfloat16(precision: str, device: torch.device) -> bool:
+    """`auto` takes it only in hardware: emulated, it is 15 times slower than float32."""
+    if precision != "auto":
+        return precision == "bfloat16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return cpu_has_bfloat16()
+
+
+@cache
+def cpu_has_bfloat16() -> bool:
+    with suppress(OSError):
+        return "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
+    return False
+
+
+def autocast(device: torch.device, bfloat16: bool) -> AbstractContextManager[object]:
+    if not bfloat16:
+        return nullcontext()
+    # A pass uses each weight once, and a cache of their casts would be shared between threads.
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """On a CPU it shares the array's memory. To a GPU it is copied while the host goes on."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

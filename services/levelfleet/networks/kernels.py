@@ -1,0 +1,52 @@
+"""Quicker ways to compute what a plain layer does. They hold no weights of their own."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor, nn
+
+_PATCH = 4
+
+
+def fits_patches(shape: tuple[int, ...], dtype: str) -> bool:
+    return dtype == "uint8" and shape[0] % _PATCH == shape[1] % _PATCH == 0
+
+
+def convolve_patches(layer: nn.Conv2d, stacks: Tensor) -> Tensor:
+    """The Nature network's first layer (8x8, stride 4) on uint8 stacks, scaled by 1 / 255.
+
+    It runs as a 2x2 convolution over patches of 4x4 pixels, which fills the vector units better.
+    The scale goes into the weights, so pixels are converted once, and exactly even in bfloat16.
+    Outputs that the next layer (4x4, stride 2) never reads are left out.
+    """
+    depth, height, width, channels = stacks.shape[1:]
+    rows, columns = ((side // _PATCH - 1) // 2 * 2 + 1 for side in (height, width))
+    if stacks.is_cpu and not torch.compiler.is_compiling():
+        # Four bytes move at a time. torch has a quick gather only for float32.
+        words = stacks.reshape(len(stacks), -1).view(torch.float32)
+        order = _word_order(stacks.shape[1:], rows, columns)
+        patches = words.index_select(1, order).view(torch.uint8)
+    else:
+        patches = _as_patches(stacks, rows, columns)
+    device = stacks.device.type
+    autocasts = device != "meta" and torch.is_autocast_enabled(device)
+    patches = patches.to(torch.bfloat16 if autocasts else layer.weight.dtype)
+    weights = layer.weight.unflatten(1, (depth, channels)).permute(0, 1, 3, 4, 2)
+    return nn.functional.conv2d(
+        patches.reshape(len(stacks), rows, columns, -1).permute(0, 3, 1, 2),
+        _as_patches(weights, 2, 2).permute(0, 3, 1, 2) / 255,
+        layer.bias,
+    )
+
+
+def _as_patches(stacks: Tensor, rows: int, columns: int) -> Tensor:
+    """[n, depth, height, width, channels] to [n, rows, columns, the values of a patch]."""
+    grid = stacks[:, :, : rows * _PATCH, : columns * _PATCH]
+    grid = grid.unflatten(3, (columns, _PATCH)).unflatten(2, (rows, _PATCH))
+    return grid.permute(0, 2, 4, 1, 3, 5, 6).flatten(3)
+
+
+@lru_cache(maxsize=8)
+def _word_order(shape: torch.Size, rows: int, columns: int) -> Tensor:
+    offsets = torch.arange(shape.numel()).view(1, *shape)
+    return _as_patches(offsets, rows, columns).flatten()[::4] // 4
