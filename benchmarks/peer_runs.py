@@ -49,13 +49,17 @@ def run_peer(peer: str, workload: Workload) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
         environment = os.environ | offline_ray_environment(Path(scratch), True) | ALLOCATOR_SETTINGS
         environment |= {"PYTHONPATH": str(HERE / "peers"), "TMPDIR": scratch}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start compiles torch anew
         process = psutil.Popen(command, env=environment, stdout=log, stderr=log, cwd=scratch)
         memory, deadline = PeakMemory(process), time.monotonic() + TIME_LIMIT_SECONDS
         try:
             while not (rate := workload.rate(_marks(Path(log.name)))):
-                if process.poll() is not None:
-                    raise RuntimeError(f"{peer} ended: {Path(log.name).read_text()[-3000:]}")
-                if memory.sample() > MEMORY_CAP_GB or time.monotonic() > deadline:
+                is_late = time.monotonic() > deadline
+                if process.poll() is not None or (is_late and not _marks(Path(log.name))):
+                    raise RuntimeError(
+                        f"{peer} did not train: {Path(log.name).read_text()[-3000:]}"
+                    )
+                if memory.sample() > MEMORY_CAP_GB or is_late:
                     break
                 time.sleep(0.5)
         finally:

@@ -8,6 +8,7 @@ from levelfleet.spec.envs import EnvSpec, ProcgenSpec, resolve_env
 from levelfleet.spec.networks import resolve_network
 
 SEARCH_FRAME_STACK = 4
+_MICRO_BATCHES = {"nature": 256, "impala": 64}
 _EXPERT_NETWORKS = {
     "nature": {"center": True},
     "impala": {"center": True},
@@ -44,7 +45,7 @@ def with_defaults(written: dict[str, Any], kind: str) -> dict[str, Any]:
     if isinstance(resources, dict):
         resources = {
             "shard_size": _default_shard_size(agent, expert),
-            "micro_batch": 64 if network.name == "impala" else 128,
+            "micro_batch": _MICRO_BATCHES.get(network.name, 128),
         } | resources
     sections = {"env": env, "algorithm": agent, "network": network, "resources": resources}
     return preset | written | sections | {"kind": kind}
