@@ -14,7 +14,14 @@ from benchmarks.cells import HERE, Cells
 from benchmarks.common import fresh_cluster, metrics
 
 STARPILOT = {"env": "procgen/starpilot", "network": "nature", "steps": "2M"}
-APPO = {"algorithm": "appo", "network": {"name": "nature", "center": True}, "precision": "bfloat16"}
+# The preset is made for 25M steps. In 2M, a shorter horizon and less entropy get further.
+APPO = {
+    "network": {"name": "nature", "center": True},
+    "algorithm": {
+        "name": "appo", "rollout": 128, "epochs": 2, "minibatches": 4, "gamma": 0.99,
+        "gae_lambda": 0.9, "clip_range": 0.3, "entropy": {"start": 0.003, "end": 0},
+    },
+}  # fmt: skip
 RUNS: dict[str, tuple[dict[str, Any], float]] = {
     "starpilot, ppo": (STARPILOT, 5.0),
     "breakout, ppo": ({"env": "atari/breakout", "steps": "1M"}, 3 * 1.7),
