@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from levelfleet.spec import load_spec
 from levelfleet.task import Task
 
 MINIBATCH = 2048
+NO_RECORDS = SimpleNamespace(log=print, read_file=None)
 
 
 def plain_update(task: Task, device: torch.device) -> Callable[[], object]:
@@ -78,7 +80,7 @@ def measure(network: str, envs: int, rollout: int, seconds: float) -> dict[str, 
     torch.set_num_threads(1)
     for precision in ("float32", "auto"):
         task = Task(load_spec(spec | {"precision": precision}))
-        trainer = Trainer(task, lambda: None, print, device=device.type, threads=cores)
+        trainer = Trainer(task, NO_RECORDS, lambda: None, device=device.type, threads=cores)
         rates[precision] = rate(partial(trainer.learn, synthetic_unrolls(task), 0, 0.0))
     return rates
 

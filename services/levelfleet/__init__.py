@@ -7,28 +7,46 @@ from levelfleet.errors import BadInput, ClusterError, JobFailed, LevelfleetError
 
 if TYPE_CHECKING:
     from levelfleet.client.client import Client, Job
-    from levelfleet.client.results import Expert, JobStatus, LogLine, Phase, Profile, Worker
+    from levelfleet.client.results import (
+        Expert,
+        JobStatus,
+        LevelResult,
+        LogLine,
+        Phase,
+        Profile,
+        Worker,
+    )
     from levelfleet.client.serial import run_serial
+    from levelfleet.evaluation.results import Comparison, Estimate, MethodResult, Score
     from levelfleet.networks.policy import Policy, load_policy
+    from levelfleet.replays import Replays, Trajectory, load_replays
     from levelfleet.spec import JobSpec, load_spec
 
 __all__ = [
     "BadInput",
     "Client",
     "ClusterError",
+    "Comparison",
+    "Estimate",
     "Expert",
     "Job",
     "JobFailed",
     "JobSpec",
     "JobStatus",
+    "LevelResult",
     "LevelfleetError",
     "LogLine",
+    "MethodResult",
     "Phase",
     "Policy",
     "Profile",
+    "Replays",
+    "Score",
     "SpecError",
+    "Trajectory",
     "Worker",
     "load_policy",
+    "load_replays",
     "load_spec",
     "run_serial",
 ]
@@ -36,8 +54,18 @@ __all__ = [
 # Imported on first use, so that the command line starts without torch or gRPC.
 _LAZY = {
     "client.client": ("Client", "Job"),
-    "client.results": ("Expert", "JobStatus", "LogLine", "Phase", "Profile", "Worker"),
+    "client.results": (
+        "Expert",
+        "JobStatus",
+        "LevelResult",
+        "LogLine",
+        "Phase",
+        "Profile",
+        "Worker",
+    ),
     "client.serial": ("run_serial",),
+    "evaluation.results": ("Comparison", "Estimate", "MethodResult", "Score"),
+    "replays": ("Replays", "Trajectory", "load_replays"),
     "networks.policy": ("Policy", "load_policy"),
     "spec": ("JobSpec", "load_spec"),
 }

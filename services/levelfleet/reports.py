@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from levelfleet.plans import Played
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -30,6 +32,8 @@ class Ending:
     best_return: float | None = None
     robustness: float | None = None
     cpu_seconds: float | None = None
+    episodes: Sequence[Played] = ()
+    """Those of a task that plays."""
 
 
 class TaskFiles(NamedTuple):
@@ -38,6 +42,8 @@ class TaskFiles(NamedTuple):
     checkpoint: bytes = b""
     policy: bytes = b""
     solution: bytes = b""
+    output: bytes = b""
+    """What a planned task makes. Its plan says where that goes."""
 
 
 class Records(Protocol):
@@ -49,6 +55,9 @@ class Records(Protocol):
     def read_checkpoint(self, steps: int) -> bytes: ...
 
     def initial_policy(self) -> bytes | None: ...
+
+    def read_file(self, path: str) -> bytes:
+        """From the job's folder."""
 
     def begin(self, steps: int, versions: dict[str, str]) -> None:
         """Training goes on from `steps`; whatever was recorded beyond that is void."""

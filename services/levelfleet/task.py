@@ -1,33 +1,37 @@
 """One policy's worth of training: the unit that the coordinator schedules."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from levelfleet.envs import spaces_of
-from levelfleet.levels.sets import LevelSet
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.policy import dump_policy
 from levelfleet.solution import Solution
-from levelfleet.spec import JobSpec
+from levelfleet.spec import TrainingSpec
+from levelfleet.spec.envs import EnvSpec
 from levelfleet.unroll import UnrollLayout
 from levelfleet.versions import env_build
 
-_PURPOSES = ("network", "update", "shard", "search", "distil", "trial")
+_PURPOSES = ("network", "update", "shard", "search", "distil", "trial", "levels", "parts")
 
 
 @dataclass(frozen=True)
 class Task:
-    spec: JobSpec
+    spec: TrainingSpec
     level: int | None = None
     """The one level of an expert. A train job's task has none, and plays them all."""
     attempt: int = 0
     solution: Solution | None = None
     """What search found, if this task is to make that expert robust."""
+    trained_levels: Mapping[str, str] = field(default_factory=dict)
+    """By game, every level that the policy learns from, here or through other jobs."""
 
     @property
-    def levels(self) -> LevelSet:
-        return self.spec.env.levels if self.level is None else LevelSet.parse([self.level])
+    def envs(self) -> tuple[EnvSpec, ...]:
+        """That of each phase."""
+        return self.spec.for_level(self.level).envs
 
     @property
     def layout(self) -> UnrollLayout:
@@ -41,10 +45,14 @@ class Task:
 
     def policy_file(self, network: ActorCritic, steps: int) -> bytes:
         metadata = {
-            "env": self.spec.env.model_dump(mode="json") | {"levels": str(self.levels)},
+            "env": self.envs[0].model_dump(mode="json"),
             "env_build": env_build(self.spec.env.family),
             "algorithm": self.spec.algorithm.name,
             "steps": steps,
+            "trained_levels": dict(self.trained_levels),
+            "method": self.spec.method,
+            "seed": self.spec.seed,
+            "recipe": self.spec.recipe,
         }
         return dump_policy(network, metadata)
 

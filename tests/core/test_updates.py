@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from levelfleet.actor.actor import Actor
 from levelfleet.algorithms.agent import agent_class
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import Engine
+from levelfleet.algorithms.engine import Engine, Term
 from levelfleet.algorithms.rewards import RewardShaper, novelty
 from levelfleet.envs.base import Spaces
 from levelfleet.networks.actor_critic import ActorCritic
@@ -255,11 +255,8 @@ def test_dropout_drops_its_share_of_features_and_scales_the_rest():
     agent.network.value.register_forward_hook(lambda _, given, __: inputs.append(given[0]))
     observations = np.zeros(20, np.int64)
     engine.values(observations)
-    engine.backward(
-        observations,
-        lambda _, logits, values: (logits.sum() + values.sum(), {}),
-        np.random.default_rng(0),
-    )
+    term = Term(observations, lambda _, features: (agent.network.value(features).sum(), {}))
+    engine.backward([term], np.random.default_rng(0))
     whole, dropped = inputs
     kept = dropped != 0
     assert kept.float().mean().item() == pytest.approx(0.75, abs=0.03)

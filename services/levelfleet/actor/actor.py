@@ -11,6 +11,7 @@ from levelfleet.actor.recording import Recording
 from levelfleet.actor.shard import Shard
 from levelfleet.envs.base import Arrays
 from levelfleet.evaluation.trials import try_expert
+from levelfleet.levels.course import Course
 from levelfleet.networks.devices import pick_device
 from levelfleet.stopwatch import Stopwatch
 from levelfleet.task import Task
@@ -26,11 +27,12 @@ class Actor:
         chosen = pick_device(device, "resources.actor_device")
         self._inference = Inference(self._network, chosen, task.spec.precision)
         self._shards: dict[int, Shard] = {}
-        self.version = -1
+        self._course, self.version = Course(), -1
         self.batches_shards = chosen.type != "cpu" or task.spec.algorithm.lag_limit > 0
         """Whether shards may share a pass of the encoder. That changes their bits."""
 
-    def adopt(self, version: int, weights: Arrays) -> None:
+    def adopt(self, version: int, published: Arrays) -> None:
+        self._course, weights = Course.split_off(published)
         self._network.load_weights(weights)
         self._inference.refresh()
         self.version = version
@@ -50,7 +52,7 @@ class Actor:
     def _play(self, indices: Sequence[int]) -> list[Unroll]:
         shards, watch = [self._shards[index] for index in indices], Stopwatch()
         with watch("rollout"):
-            recordings = [shard.begin() for shard in shards]
+            recordings = [shard.begin(self._course) for shard in shards]
             for _ in range(self._task.spec.algorithm.rollout):
                 self._check_stop()
                 with watch("inference"):

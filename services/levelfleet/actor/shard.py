@@ -6,7 +6,9 @@ import torch
 from levelfleet.actor.recording import Recording
 from levelfleet.algorithms.agent import agent_class
 from levelfleet.envs import draw_level, make_env
+from levelfleet.envs.base import Arrays, BatchedEnv
 from levelfleet.envs.practice import PracticeEnv
+from levelfleet.levels.course import Course
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.stacking import push
 from levelfleet.spec.agents import SearchSpec
@@ -18,25 +20,28 @@ from levelfleet.unroll import ShardPosition, Unroll, pack_state, unpack_state
 
 
 class Shard:
-    def __init__(self, task: Task, index: int, position: ShardPosition) -> None:
-        spec, slots = task.spec, task.spec.resources.shard_size
-        self._task, self.index, self.sequence = task, index, position.sequence
-        self._act = agent_class(spec.algorithm).act
-        levels = task.levels
-        self._rng = task.rng("shard", index, position.sequence, 0)
-        seed = int(self._rng.integers(2**62))
-        self._env = _practice_env(task, self._rng, position.sequence) or make_env(
-            spec.env, slots, lambda slot: draw_level(spec.env, levels, self._rng), seed
-        )
-        self._first = np.ones(slots, bool)
-        blank = np.zeros_like(self._env.frames[:, None]).repeat(spec.env.frame_stack, axis=1)
-        self._stacks = push(blank, self._env.frames, self._first)
-        if position.state:
-            saved = unpack_state(position.state, task.layout.max_state_bytes)
-            self._env.restore(under("env", saved))
-            self._first, self._stacks = saved["first"], saved["stacks"]
+    """Its env is made at its first rollout, when it is known which levels to play."""
 
-    def begin(self) -> Recording:
+    def __init__(self, task: Task, index: int, position: ShardPosition) -> None:
+        self._task, self.index, self.sequence = task, index, position.sequence
+        self._act = agent_class(task.spec.algorithm).act
+        self._saved = position.state
+        self._course: Course | None = None
+        self._phase, self._envs = 0, task.envs
+        self._turn = position.sequence * task.spec.resources.shard_size
+        """How many levels it has started, of its hand or of the round."""
+
+    def begin(self, course: Course) -> Recording:
+        is_open = self._course is not None
+        if self._saved and not is_open:
+            self._restore(unpack_state(self._saved, self._task.layout.max_state_bytes))
+            is_open = True
+        if course.hands is not None and course is not self._course:
+            self._turn = 0
+        before, after = (self._envs[p].without_levels() for p in (self._phase, course.phase))
+        self._phase, self._course = course.phase, course
+        if not is_open or before != after:  # episodes go on if only the levels have changed
+            self._open()
         # A stream per rollout: no generator has to be saved for a shard to go on exactly.
         self._rng = self._task.rng("shard", self.index, self.sequence, 1)
         self._env.begin_rollout(self._rng, self.sequence)
@@ -56,12 +61,43 @@ class Shard:
         self.sequence += 1
         return Unroll(self.index, self.sequence - 1, version, recording.arrays(), self._save())
 
+    def _next_level(self, slot: int) -> int:
+        spec, env, turn = self._task.spec, self._envs[self._phase], self._turn
+        self._turn += 1
+        if self._course and self._course.hands is not None:
+            hand = self._course.hands[self.index]
+            return int(hand[turn % len(hand)])
+        if spec.sampler.name == "round_robin":
+            # Every shard goes round all the levels, each from a place of its own.
+            count = len(env.levels)
+            return env.levels[(self.index * count // spec.shards + turn) % count]
+        return draw_level(env, env.levels, self._rng)
+
+    def _open(self) -> None:
+        task, env = self._task, self._envs[self._phase]
+        self._rng = task.rng("shard", self.index, self.sequence, 0)
+        slots, seed = task.spec.resources.shard_size, int(self._rng.integers(2**62))
+        self._env: BatchedEnv = _practice_env(task, self._rng, self.sequence) or make_env(
+            env, slots, self._next_level, seed
+        )
+        self._first = np.ones(slots, bool)
+        blank = np.zeros_like(self._env.frames[:, None]).repeat(env.frame_stack, axis=1)
+        self._stacks = push(blank, self._env.frames, self._first)
+
+    def _restore(self, saved: Arrays) -> None:
+        self._phase = int(saved.get("phase", 0))
+        self._open()
+        self._env.restore(under("env", saved))
+        self._first, self._stacks = saved["first"], saved["stacks"]
+        self._turn = int(saved.get("turn", 0))
+
     def _save(self) -> bytes:
         # An asynchronous run cannot be repeated anyway, so it starts new episodes after a fault.
         if self._task.spec.algorithm.lag_limit or (env := self._env.save()) is None:
             return b""
-        saved = prefixed("env", env) | {"first": self._first, "stacks": self._stacks}
-        return pack_state(saved)
+        saved = {"first": self._first, "stacks": self._stacks}
+        saved |= {"phase": np.array(self._phase), "turn": np.array(self._turn)}
+        return pack_state(prefixed("env", env) | saved)
 
 
 def _practice_env(task: Task, rng: np.random.Generator, sequence: int) -> PracticeEnv | None:

@@ -1,15 +1,17 @@
 """What every agent has: an acting step, an update, and state that goes into checkpoints."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from importlib import import_module
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import Engine, Loss, Metrics
+from levelfleet.algorithms.engine import Engine, Metrics, Term
+from levelfleet.algorithms.returns import gae
 from levelfleet.algorithms.rewards import RewardShaper, novelty
 from levelfleet.envs.base import Arrays
 from levelfleet.networks.actor_critic import ActorCritic, sample_actions, to_array
@@ -19,9 +21,31 @@ from levelfleet.tensor_files import prefixed, under
 SpecT = TypeVar("SpecT", bound=AgentSpec)
 
 
+class Part(Protocol):
+    """An auxiliary loss, added to each of an agent's optimiser steps."""
+
+    def begin_update(self, rng: np.random.Generator) -> None: ...
+
+    def term(self, progress: float, rng: np.random.Generator) -> Term: ...
+
+
+class ValueErrors(NamedTuple):
+    """How far off the acting values were, at each step of a batch."""
+
+    envs: np.ndarray
+    levels: np.ndarray
+    first: np.ndarray
+    sizes: Tensor
+
+
 class Agent(ABC, Generic[SpecT]):
-    def __init__(self, spec: SpecT, engine: Engine) -> None:
-        self.spec, self.engine = spec, engine
+    def __init__(
+        self, spec: SpecT, engine: Engine, parts: Sequence[Part] = (), scores_levels: bool = False
+    ) -> None:
+        self.spec, self.engine, self.parts = spec, engine, parts
+        self.scores_levels = scores_levels
+        """If so, each update must leave `value_errors`, as `advantages` does."""
+        self.value_errors: ValueErrors | None = None
         self.network = engine.network
         self.optimizer = self.make_optimizer()
         self._shape_rewards = RewardShaper(spec)
@@ -58,11 +82,24 @@ class Agent(ABC, Generic[SpecT]):
         goes_on = ~(first[:, 1:] | batch["life_lost"])
         return rewards, self.spec.gamma * tensor(goes_on).float()
 
-    def descend(
-        self, observations: np.ndarray, loss: Loss, progress: float, rng: np.random.Generator
-    ) -> Metrics:
-        """One optimiser step on the loss over these samples or trajectories."""
-        metrics = self.engine.backward(observations, loss, rng)
+    def advantages(
+        self, batch: Batch, rewards: Tensor, discounts: Tensor, gae_lambda: float
+    ) -> Tensor:
+        """GAE over the values that the actors recorded."""
+        values = self.engine.tensor(batch["values"])
+        last_values = self.engine.values(batch.observations[:, -1])
+        next_values = torch.cat([values[:, 1:], last_values[:, None]], dim=1)
+        advantages = gae(rewards, discounts, values, next_values, gae_lambda)
+        if self.scores_levels:
+            self.value_errors = ValueErrors(
+                batch.envs, batch["levels"], batch["first"], advantages.abs()
+            )
+        return advantages
+
+    def descend(self, terms: Sequence[Term], progress: float, rng: np.random.Generator) -> Metrics:
+        """One optimiser step on these terms and on those of the parts."""
+        terms = [*terms, *(part.term(progress, rng) for part in self.parts)]
+        metrics = self.engine.backward(terms, rng)
         norm = torch.nn.utils.clip_grad_norm_(self.network.parameters(), self.spec.max_grad_norm)
         for group in self.optimizer.param_groups:
             group["lr"] = self.spec.learning_rate.at(progress)
@@ -86,6 +123,10 @@ class Agent(ABC, Generic[SpecT]):
             if saved := under(f"optimizer/{name}", state):
                 moments[index] = {key: _laid_out_like(parameter, a) for key, a in saved.items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+
+
+def averaged(history: Sequence[Metrics]) -> Metrics:
+    return {name: torch.stack([metrics[name] for metrics in history]).mean() for name in history[0]}
 
 
 def agent_class(spec: AgentSpec) -> type[Agent]:

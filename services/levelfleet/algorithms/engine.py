@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -23,15 +23,35 @@ from levelfleet.algorithms.pieces import Piece
 from levelfleet.errors import TaskError
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.devices import autocast, upload, uses_bfloat16
+from levelfleet.unroll import FrameTable
 
 Metrics = dict[str, Tensor]
-Loss = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Metrics]]
-"""(members, logits, values) to the members' share of the loss and of each metric."""
+Loss = Callable[[Tensor, Tensor], tuple[Tensor, Metrics]]
+"""(members, their features) to the members' share of the loss and of each metric."""
 
 _CUDA_MICRO_BATCH = 4096
 # Each new batch size costs oneDNN or cuDNN a kernel set-up, and memory to keep it.
 _CPU_SIZE_STEP, _CUDA_SIZE_STEP = 4, 256
+_P = TypeVar("_P")
 _T = TypeVar("_T")
+
+
+class Observations(Protocol):
+    frames: FrameTable
+    stacks: np.ndarray
+    """For each observation's number, its rows of `frames`."""
+
+
+class Term(NamedTuple):
+    """A loss over some observations: a flat array of samples, or [rows, steps] of trajectories."""
+
+    observations: np.ndarray
+    loss: Loss
+    source: Observations | None = None
+    """By default, the batch."""
+
+
+_Job = tuple[Term, Piece]
 
 
 class Team(Protocol):
@@ -98,29 +118,31 @@ class Engine:
 
         @torch.no_grad()
         def evaluate(piece: Piece, index: int) -> Tensor:
-            return self.network.heads(self._features(piece.observations))[1]
+            return self.network.heads(self._features(self._batch, piece.observations))[1]
 
-        def evaluate_all(pieces: list[Piece]) -> None:
+        def evaluate_all() -> None:
+            pieces = self._cut(Piece.whole(observations))
             for piece, result in zip(pieces, self._map(evaluate, pieces), strict=True):
                 values[self.tensor(piece.members)] = result
 
         if len(observations):
-            self._in_pieces(Piece.whole(observations), evaluate_all)
+            self._with_fallbacks(evaluate_all)
         return values
 
-    def backward(self, observations: np.ndarray, loss: Loss, rng: np.random.Generator) -> Metrics:
-        """Sets each parameter's gradient to that of the loss, and returns the summed metrics.
-
-        `observations` is flat for independent samples, or [envs, steps] for trajectories.
-        """
+    def backward(self, terms: Sequence[Term], rng: np.random.Generator) -> Metrics:
+        """Sets each parameter's gradient to that of the terms' sum, and returns their metrics."""
         parameters, team = list(self.network.parameters()), self._team
         rank, size = (team.rank, team.size) if team else (0, 1)
-        shares = Piece.whole(observations).cut(size)
-        work = partial(self._gradients, parameters, loss, int(rng.integers(2**62)) + (rank << 32))
-        gradients, metrics = self._in_pieces(shares[rank % len(shares)], work)
+        seed, shares = int(rng.integers(2**62)) + (rank << 32), []
+        for term in terms:
+            cut = Piece.whole(term.observations).cut(size)
+            # Where there are fewer shares than learners, the spare ones add zeros.
+            shares.append((term if rank < len(cut) else _zeroed(term), cut[rank % len(cut)]))
+        gradients, metrics = self._with_fallbacks(
+            partial(self._gradients, parameters, shares, seed)
+        )
         if team:
-            # With fewer shares than learners, the spare ones add nothing.
-            gradients, metrics = _add_up(team, gradients, metrics, counts=rank < len(shares))
+            gradients, metrics = _add_up(team, gradients, metrics)
         for parameter, total in zip(parameters, gradients, strict=True):
             # Fused optimisers walk a parameter and its gradient in memory order.
             same_layout = total.stride() == parameter.stride()
@@ -128,41 +150,46 @@ class Engine:
         return metrics
 
     def _gradients(
-        self, parameters: Sequence[Tensor], loss: Loss, dropout_seed: int, pieces: list[Piece]
+        self, parameters: Sequence[Tensor], shares: Sequence[_Job], dropout_seed: int
     ) -> tuple[Sequence[Tensor], Metrics]:
         dropout = self.network.spec.dropout
 
-        def differentiate(piece: Piece, index: int) -> tuple[Sequence[Tensor], Metrics]:
-            features = self._features(piece.observations, self._compiled)
+        def differentiate(job: _Job, index: int) -> tuple[Sequence[Tensor], Metrics]:
+            term, piece = job
+            source = term.source or self._batch
+            features = self._features(source, piece.observations, self._compiled)
             if dropout:
                 generator = torch.Generator(self.device).manual_seed(dropout_seed + index)
                 draws = torch.rand(features.shape, generator=generator, device=self.device)
                 features = features * (draws >= dropout) / (1 - dropout)
-            share, metrics = loss(self.tensor(piece.members), *self.network.heads(features))
-            gradients = torch.autograd.grad(share, parameters)
+            share, metrics = term.loss(self.tensor(piece.members), features)
+            gradients = torch.autograd.grad(share, parameters, materialize_grads=True)
             return gradients, {name: value.detach() for name, value in metrics.items()}
 
-        results = self._map(differentiate, pieces)
+        jobs = [(term, piece) for term, share in shares for piece in self._cut(share)]
+        results = self._map(differentiate, jobs)
         totals, metrics = next(results)
+        totals = [total.detach() for total in totals]
         for gradients, more in results:
-            torch._foreach_add_(list(totals), list(gradients))
-            metrics = {name: value + more[name] for name, value in metrics.items()}
+            torch._foreach_add_(totals, [gradient.detach() for gradient in gradients])
+            metrics |= {name: metrics.get(name, 0) + value for name, value in more.items()}
         return totals, metrics
 
-    def _in_pieces(self, whole: Piece, work: Callable[[list[Piece]], _T]) -> _T:
+    def _cut(self, whole: Piece) -> list[Piece]:
+        return whole.cut_to(self._micro_batch, in_pairs=self._on_cpu)
+
+    def _with_fallbacks(self, work: Callable[[], _T]) -> _T:
         """Tries again with smaller pieces when memory runs out, and eagerly if compiling fails."""
         while True:
-            pieces = whole.cut_to(self._micro_batch, in_pairs=self._on_cpu)
             try:
-                return work(pieces)
+                return work()
             except torch.OutOfMemoryError:
                 if self._micro_batch == 1:
                     raise TaskError(
                         "the learner's device runs out of memory even on the smallest "
                         "micro-batch; use a smaller network or algorithm.rollout"
                     ) from None
-                largest = max(len(np.unique(piece.observations)) for piece in pieces)
-                self._micro_batch = max(min(self._micro_batch, largest) // 2, 1)
+                self._micro_batch //= 2
                 self._warn(f"out of memory; going on with micro-batches of {self._micro_batch}")
             except RuntimeError as error:
                 if not self._compiled:
@@ -171,25 +198,28 @@ class Engine:
                 self._warn(f"torch.compile failed, so training is slower: {str(error)[:300]}")
 
     def _features(
-        self, observations: np.ndarray, encode: Callable[[Tensor], Tensor] | None = None
+        self,
+        source: Observations,
+        observations: np.ndarray,
+        encode: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
         distinct, places = np.unique(observations, return_inverse=True)
         step = min(_CPU_SIZE_STEP if self._on_cpu else _CUDA_SIZE_STEP, self._micro_batch)
-        rows = self._batch.stacks[np.resize(distinct, -(-len(distinct) // step) * step)]
-        if self._frames is None:
-            stacks = self.tensor(self._batch.frames.gather(rows))
+        rows = source.stacks[np.resize(distinct, -(-len(distinct) // step) * step)]
+        if self._frames is None or source is not self._batch:
+            stacks = self.tensor(source.frames.gather(rows))
         else:
             stacks = self._frames[self.tensor(rows)]
         with autocast(self.device, self.bfloat16):
             features = (encode or self.network.encode)(stacks)
         return features.float().index_select(0, self.tensor(places)).view(*observations.shape, -1)
 
-    def _map(self, work: Callable[[Piece, int], _T], pieces: Sequence[Piece]) -> Iterator[_T]:
-        def checked(piece: Piece, index: int) -> _T:
+    def _map(self, work: Callable[[_P, int], _T], pieces: Sequence[_P]) -> Iterator[_T]:
+        def checked(piece: _P, index: int) -> _T:
             self._check_stop()
             return work(piece, index)
 
-        def timed(piece: Piece, index: int) -> tuple[_T, float]:
+        def timed(piece: _P, index: int) -> tuple[_T, float]:
             began = time.thread_time()
             return checked(piece, index), time.thread_time() - began
 
@@ -201,13 +231,21 @@ class Engine:
             yield result
 
 
+def _zeroed(term: Term) -> Term:
+    def loss(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+        share, metrics = term.loss(members, features)
+        return 0 * share, {name: 0 * value for name, value in metrics.items()}
+
+    return term._replace(loss=loss)
+
+
 def _add_up(
-    team: Team, gradients: Sequence[Tensor], metrics: Metrics, counts: bool
+    team: Team, gradients: Sequence[Tensor], metrics: Metrics
 ) -> tuple[Sequence[Tensor], Metrics]:
     """Sums both over the team, in one exchange."""
     parts = [*gradients, *metrics.values()]
     flat = torch.cat([part.flatten() for part in parts])
-    team.add_up(flat if counts else flat.zero_())
+    team.add_up(flat)
     sums = flat.split([part.numel() for part in parts])
     shaped = [total.view(part.shape) for total, part in zip(sums, parts, strict=True)]
     return shaped[: len(gradients)], dict(zip(metrics, shaped[len(gradients) :], strict=True))

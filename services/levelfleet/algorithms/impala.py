@@ -7,7 +7,7 @@ from torch import Tensor
 from levelfleet.algorithms import losses
 from levelfleet.algorithms.agent import Agent
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import Metrics
+from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.algorithms.returns import vtrace
 from levelfleet.spec.agents import ImpalaSpec
 
@@ -23,8 +23,11 @@ class Impala(Agent[ImpalaSpec]):
         rewards, discounts = self.rewards_and_discounts(batch)
         actions = engine.tensor(batch["actions"])
         acting_log_probs = engine.tensor(batch["log_probs"])
+        if self.scores_levels:
+            self.advantages(batch, rewards, discounts, gae_lambda=0.95)
 
-        def loss(rows: Tensor, logits: Tensor, all_values: Tensor) -> tuple[Tensor, Metrics]:
+        def loss(rows: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+            logits, all_values = self.network.heads(features)
             values, next_values = all_values[:, :-1], all_values[:, 1:]
             log_probs, entropy = losses.log_prob_and_entropy(logits[:, :-1], actions[rows])
             log_ratios = log_probs - acting_log_probs[rows]
@@ -51,4 +54,4 @@ class Impala(Agent[ImpalaSpec]):
             )
             return total, {name: value / actions.numel() for name, value in sums.items()}
 
-        return self.descend(batch.observations, loss, progress, rng)
+        return self.descend([Term(batch.observations, loss)], progress, rng)

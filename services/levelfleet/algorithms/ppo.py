@@ -3,14 +3,12 @@
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from levelfleet.algorithms import losses
-from levelfleet.algorithms.agent import Agent
+from levelfleet.algorithms.agent import Agent, averaged
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import Metrics
-from levelfleet.algorithms.returns import gae
+from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.spec.agents import PPOSpec
 
 
@@ -19,9 +17,7 @@ class PPO(Agent[PPOSpec]):
         engine = self.engine
         rewards, discounts = self.rewards_and_discounts(batch)
         values = engine.tensor(batch["values"])
-        last_values = engine.values(batch.observations[:, -1])
-        next_values = torch.cat([values[:, 1:], last_values[:, None]], dim=1)
-        advantages = gae(rewards, discounts, values, next_values, self.spec.gae_lambda)
+        advantages = self.advantages(batch, rewards, discounts, self.spec.gae_lambda)
         samples = {
             "actions": engine.tensor(batch["actions"]).flatten(),
             "log_probs": engine.tensor(batch["log_probs"]).flatten(),
@@ -37,25 +33,20 @@ class PPO(Agent[PPOSpec]):
                 chosen = engine.tensor(rows)
                 minibatch = {name: column[chosen] for name, column in samples.items()}
                 minibatch["advantages"] = losses.standardise(minibatch["advantages"])
-                loss = partial(self._loss, minibatch, progress)
-                history.append(self.descend(observations[rows], loss, progress, rng))
+                term = Term(observations[rows], partial(self._loss, minibatch, progress))
+                history.append(self.descend([term], progress, rng))
 
-        metrics = {name: torch.stack([m[name] for m in history]).mean() for name in history[0]}
         fit = losses.explained_variance(samples["values"], samples["targets"])
-        return metrics | {"explained_variance": fit}
+        return averaged(history) | {"explained_variance": fit}
 
     def ratios_and_bounds(self, log_ratios: Tensor, clip: float) -> tuple[Tensor, float, float]:
         return log_ratios.exp(), 1 - clip, 1 + clip
 
     def _loss(
-        self,
-        minibatch: dict[str, Tensor],
-        progress: float,
-        members: Tensor,
-        logits: Tensor,
-        values: Tensor,
+        self, minibatch: dict[str, Tensor], progress: float, members: Tensor, features: Tensor
     ) -> tuple[Tensor, Metrics]:
         spec, size = self.spec, len(minibatch["actions"])
+        logits, values = self.network.heads(features)
         old = {name: column[members] for name, column in minibatch.items()}
         log_probs, entropy = losses.log_prob_and_entropy(logits, old["actions"])
         log_ratios = log_probs - old["log_probs"]

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from levelfleet.cli import cluster, doctor, jobs, run
+from levelfleet.cli import cluster, comparing, doctor, jobs, run
 from levelfleet.cli.output import print_error
 from levelfleet.cli.services import service
 from levelfleet.errors import BadInput, LevelfleetError
@@ -22,7 +22,7 @@ app = typer.Typer(
 for command in (
     run.run, jobs.validate, cluster.up, cluster.join, cluster.token,
     jobs.submit, jobs.jobs, jobs.status, jobs.wait, jobs.logs, jobs.cancel, jobs.resume,
-    jobs.profile, jobs.download, doctor.doctor,
+    jobs.profile, jobs.download, comparing.compare, doctor.doctor,
 ):  # fmt: skip
     app.command()(command)
 app.add_typer(service, name="service")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Wait = Annotated[bool, Option("--wait", help="Shows progress until the job ends.")]
 
 
-def _connect(home: str | None, address: str | None) -> "Client":
+def connect(home: str | None, address: str | None) -> "Client":
     from levelfleet import Client
 
     return Client(address, home=home)
@@ -44,9 +44,9 @@ def validate(
     """Print the resolved spec. Starts nothing and checks no hardware."""
     import yaml
 
-    from levelfleet import load_spec
+    from levelfleet.client.uploads import load_for_cluster
 
-    resolved = load_spec(spec, overrides or ())
+    resolved = load_for_cluster(spec, overrides or ())
     print_warnings(resolved.warnings())
     if as_json:
         print_json(resolved.to_dict())
@@ -63,10 +63,10 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Queue a job, and print its id."""
-    from levelfleet import load_spec
+    from levelfleet.client.uploads import load_for_cluster
 
-    resolved = load_spec(spec, overrides or ())
-    job = _connect(home, address).submit(resolved)
+    resolved = load_for_cluster(spec, overrides or ())
+    job = connect(home, address).submit(resolved)
     if and_wait:
         say(f"job {job.id}")
         conclude(follow(job), as_json)
@@ -81,14 +81,16 @@ def submit(
 
 def jobs(home: HomeDir = None, address: Address = None, as_json: AsJson = False) -> None:
     """List the jobs."""
-    found = _connect(home, address).jobs()
+    from levelfleet.client.results import DETAILS
+
+    found = connect(home, address).jobs()
     if as_json:
-        print_json([{k: v for k, v in job.to_dict().items() if k != "experts"} for job in found])
+        print_json([{k: v for k, v in job.to_dict().items() if k not in DETAILS} for job in found])
         return
     header = ("ID", "STATE", "ENV", "STEPS", "RETURN", "SOLVED", "NAME")
     rows = [
         (
-            *(job.id, job.state, job.env, f"{job.steps:,}", score(job.mean_return)),
+            *(job.id, job.state, job.env or None, f"{job.steps:,}", score(job.mean_return)),
             *(f"{job.levels_solved}/{job.levels}" if job.levels else None, job.name),
         )
         for job in found
@@ -100,7 +102,7 @@ def status(
     job_id: JobId, home: HomeDir = None, address: Address = None, as_json: AsJson = False
 ) -> None:
     """Show one job."""
-    print_job(_connect(home, address).job(job_id).status(), as_json)
+    print_job(connect(home, address).job(job_id).status(), as_json)
 
 
 def wait(
@@ -112,7 +114,7 @@ def wait(
 ) -> None:
     """Show a job's progress until it ends. Ctrl-C leaves the job running."""
     try:
-        conclude(follow(_connect(home, address).job(job_id), timeout), as_json)
+        conclude(follow(connect(home, address).job(job_id), timeout), as_json)
     except TimeoutError as error:
         raise ClusterError(str(error)) from None
 
@@ -125,7 +127,7 @@ def logs(
     as_json: AsJson = False,
 ) -> None:
     """Print a job's log."""
-    lines = _connect(home, address).job(job_id).logs(keep_on)
+    lines = connect(home, address).job(job_id).logs(keep_on)
     if as_json:
         print_json([vars(line) for line in lines])
         return
@@ -138,7 +140,7 @@ def cancel(
     job_id: JobId, home: HomeDir = None, address: Address = None, as_json: AsJson = False
 ) -> None:
     """Stop a job at a checkpoint."""
-    print_job(_connect(home, address).job(job_id).cancel(), as_json)
+    print_job(connect(home, address).job(job_id).cancel(), as_json)
 
 
 def resume(
@@ -153,7 +155,7 @@ def resume(
     """Go on with a cancelled or failed job, or extend a finished one."""
     from levelfleet.spec.reading import read_overrides
 
-    job = _connect(home, address).job(job_id)
+    job = connect(home, address).job(job_id)
     resumed = job.resume(steps, read_overrides(overrides or ()))
     if and_wait:
         conclude(follow(job), as_json)
@@ -165,7 +167,7 @@ def profile(
     job_id: JobId, home: HomeDir = None, address: Address = None, as_json: AsJson = False
 ) -> None:
     """Show where a job's time goes, and whether its actors or its learner hold it up."""
-    found = _connect(home, address).job(job_id).profile()
+    found = connect(home, address).job(job_id).profile()
     if as_json:
         print_json(asdict(found))
         return
@@ -196,7 +198,7 @@ def download(
     as_json: AsJson = False,
 ) -> None:
     """Copy a job's policies, metrics and spec. The job may still be running."""
-    paths = _connect(home, address).job(job_id).download(out, level=level, checkpoints=checkpoints)
+    paths = connect(home, address).job(job_id).download(out, level=level, checkpoints=checkpoints)
     if as_json:
         print_json({"id": job_id, "files": [str(path) for path in paths]})
     else:

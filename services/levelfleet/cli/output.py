@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from levelfleet.client.results import Expert, JobStatus
+    from levelfleet.evaluation.results import Comparison, Score
 
 _SHOWN_LEVELS = 50
 
@@ -49,13 +50,17 @@ def print_job(job: "JobStatus", as_json: bool) -> None:
         "job": f"{job.id} ({job.name})",
         "state": job.state + (f": {job.waiting}" if job.waiting else ""),
         "error": job.error,
-        "steps": f"{job.steps:,} of {'at most ' * bool(job.levels)}{job.budget:,}",
-        "checkpoint": f"{job.checkpoint_steps:,}" if not job.levels else None,
+        "steps": f"{job.steps:,} of {'at most ' * bool(job.levels)}{job.budget:,}"
+        if job.budget
+        else None,
+        "checkpoint": f"{job.checkpoint_steps:,}" if job.kind == "train" else None,
         "speed": f"{job.steps_per_second:,.0f} steps/s" if job.steps_per_second else None,
         "return": None if job.mean_return is None else score(job.mean_return),
         "solved": f"{job.levels_solved} of {job.levels} levels" if job.levels else None,
         "workers": ", ".join(f"{w.name} ({w.host}, pid {w.pid})" for w in job.workers),
         "policy": job.policy,
+        "replays": job.replays,
+        "pipeline": job.pipeline,
         "folder": job.folder,
     }
     print_table([(name, value) for name, value in facts.items() if value])
@@ -71,6 +76,46 @@ def print_job(job: "JobStatus", as_json: bool) -> None:
         print_table([("LEVEL", "RESULT", "RETURN", "STEPS", "CPU S", "POLICY"), *rows])
         if len(job.experts) > _SHOWN_LEVELS:
             print(f"... and {len(job.experts) - _SHOWN_LEVELS} more; --json prints them all")
+    if job.scores:
+        print()
+        _print_scores(job.scores)
+    if job.jobs:
+        members = [(m.id, m.state, m.kind, score(m.mean_return), m.name) for m in job.jobs]
+        print()
+        print_table([("ID", "STATE", "KIND", "RETURN", "NAME"), *members])
+    for comparison in filter(None, (each.comparison for each in (job, *job.jobs))):
+        print()
+        print_comparison(comparison)
+        print_warnings(comparison.warnings)
+
+
+def _print_scores(scores: Sequence["Score"]) -> None:
+    fields = ("mean", "deviation", "p10", "median", "p90", "normalised", "gap")
+    rows = [
+        (f"{s.steps:,}", s.suite, s.split, s.episodes, *(score(getattr(s, f)) for f in fields))
+        for s in scores[-_SHOWN_LEVELS:]
+    ]
+    print_table([("STEPS", "SUITE", "LEVELS", "EPISODES", *map(str.upper, fields)), *rows])
+
+
+def print_comparison(comparison: "Comparison") -> None:
+    """Brackets hold 95% intervals."""
+    methods = comparison.methods
+    aggregates = [
+        (m.method, m.seeds, f"{m.iqm:.2f}", f"{m.mean:.2f}", f"{m.optimality_gap:.2f}")
+        for m in methods
+    ]
+    print_table([("METHOD", "SEEDS", "IQM", "MEAN", "OPTIMALITY GAP"), *aggregates])
+    returns = [(game, *(f"{m.returns[game]:.2f}" for m in methods)) for game in comparison.games]
+    print()
+    print_table([("RETURN ON", *(m.method for m in methods)), *returns])
+    if len(methods) > 1:
+        chances = [
+            (m.method, *(None if o is m else f"{m.improves_on[o.method]:.2f}" for o in methods))
+            for m in methods
+        ]
+        print()
+        print_table([("CHANCE TO BEAT", *(m.method for m in methods)), *chances])
 
 
 def _verdict(expert: "Expert") -> str:

@@ -16,7 +16,11 @@ _LINE_SECONDS = 5.0
 
 def describe(job: JobStatus) -> str:
     parts = [f"{job.steps:,} steps", f"{job.steps_per_second:,.0f} steps/s"]
-    parts.append(f"mean return {score(job.mean_return)}")
+    if job.kind in ("train", "experts"):
+        parts.append(f"mean return {score(job.mean_return)}")
+    else:
+        done = f"{job.tasks_done}/{job.tasks} {'jobs' if job.kind == 'pipeline' else 'tasks'} done"
+        parts = [done, *parts] if job.budget else [done]
     if job.levels:
         parts.append(f"{job.levels_solved}/{job.levels} levels solved")
     if job.waiting or job.done:
@@ -42,7 +46,11 @@ def live_progress() -> Iterator[Callable[[JobStatus], None]]:
             print_warnings(warning for warning in job.warnings if warning not in warned)
             warned.update(job.warnings)
             if console.is_terminal:
-                share = job.levels_done / job.levels if job.levels else job.steps / job.budget
+                share = (
+                    job.steps / job.budget
+                    if job.kind == "train"
+                    else job.tasks_done / (job.tasks or 1)
+                )
                 bar.update(row, completed=share, description=describe(job))
             elif job.done or time.monotonic() - printed_at >= _LINE_SECONDS:
                 printed_at = time.monotonic()

@@ -56,13 +56,13 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Start a private local cluster, run one job with live progress, and stop."""
+    from levelfleet.client.uploads import load_for_cluster
     from levelfleet.cluster.home import Home
-    from levelfleet.spec import load_spec
     from levelfleet.spec.reading import read_overrides
 
     if (spec is None) == (resume is None):
         raise BadInput("give either a spec or --resume ID")
-    work = load_spec(spec, overrides or ()) if spec else str(resume)
+    work = load_for_cluster(spec, overrides or ()) if spec else str(resume)
     changes = read_overrides(overrides or ())
     folder = Home(home) if resume else Home(home).or_free_sibling()
     signals = _Signals(interrupt=not serial)
@@ -97,16 +97,16 @@ def _run_on_cluster(
             if (job := client.job(work)).status().done or changes:
                 job.cancel()  # only a job that has ended can change
                 job.resume(changes=changes)
-        elif job_id := _unfinished(work, [job.folder for job in client.jobs() if not job.done]):
-            job = client.job(job_id)
         else:
-            job = client.submit(work)
+            work = client.prepare(work)
+            job_id = _unfinished(work, [job.folder for job in client.jobs() if not job.done])
+            job = client.job(job_id) if job_id else client.submit(work)
         say(f"job {job.id}")
         print_warnings(
             f"job {other.id} ({other.name}) was left unfinished in this home, and goes on too; "
             f"`levelfleet cancel {other.id}` stops it"
             for other in client.jobs()
-            if not other.done and other.id != job.id
+            if not other.done and job.id not in (other.id, other.pipeline)
         )
         try:
             return follow(job)
@@ -122,14 +122,16 @@ def _run_serially(
 ) -> "JobStatus":
     from levelfleet.cli.progress import live_progress
     from levelfleet.client.serial import SerialRunner
+    from levelfleet.coordinator.store import ENDED
+    from levelfleet.coordinator.views import describe_jobs
 
     with SerialRunner.open(home) as runner:
         ledger = runner.ledger
         if isinstance(work, str):
             runner.resume(job_id := work, changes)
         else:
-            folders = [str(ledger.jobs_folder / job["id"]) for job in ledger.open_jobs()]
-            job_id = _unfinished(work, folders) or runner.submit(work)
+            folders = [job.folder for job in describe_jobs(ledger, {}) if job.state not in ENDED]
+            job_id = _unfinished(runner.prepare(work), folders) or runner.submit(work)
         say(f"job {job_id}")
         with live_progress() as show:
             show(runner.run(job_id, show, should_stop=lambda: signals.received is not None))
@@ -140,8 +142,10 @@ def _run_serially(
 
 def _unfinished(spec: "JobSpec", job_folders: list[str]) -> str | None:
     """The job that an earlier run of this spec left unfinished, as when Slurm requeues a run."""
+    from levelfleet.spec import load_spec
+
     for folder in map(Path, job_folders):
-        if json.loads((folder / "spec.json").read_text()) == spec.to_dict():
+        if load_spec(json.loads((folder / "spec.json").read_text())).to_dict() == spec.to_dict():
             say("an earlier run left this spec unfinished; going on with it")
             return folder.name
     return None
@@ -150,8 +154,8 @@ def _unfinished(spec: "JobSpec", job_folders: list[str]) -> str | None:
 def _stored_status(home: "Home", job_id: str) -> "JobStatus":
     from levelfleet.client.results import job_status
     from levelfleet.coordinator.ledger import Ledger
-    from levelfleet.coordinator.views import Activity, describe_job
+    from levelfleet.coordinator.views import describe_job
     from levelfleet.settings import Settings
 
     with home.owned():
-        return job_status(describe_job(Ledger(home.path, Settings()), job_id, Activity(), True))
+        return job_status(describe_job(Ledger(home.path, Settings()), job_id, {}, details=True))

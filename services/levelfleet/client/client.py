@@ -2,27 +2,30 @@
 
 import json
 import os
+import re
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from levelfleet.client.connection import Connection
 from levelfleet.client.results import JobStatus, LogLine, Phase, Profile, job_status
+from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.addresses import with_port
 from levelfleet.cluster.home import Home, PathLike
 from levelfleet.cluster.launch import ClusterOptions
 from levelfleet.cluster.private import PrivateCluster
 from levelfleet.coordinator.folders import POLICY_NAME, task_folder_name
 from levelfleet.errors import BadInput, ClusterError, JobFailed
+from levelfleet.evaluation.results import Comparison
 from levelfleet.files import atomic_writer
-from levelfleet.spec import SpecSource, load_spec
+from levelfleet.spec import JobSpec, SpecSource
 from levelfleet.spec.reading import plain
 from levelfleet.transport.messages import from_message
-from levelfleet.transport.rpc import Credentials, token_from_environment
+from levelfleet.transport.rpc import Credentials, chunks, token_from_environment
 from levelfleet.transport.v1 import jobs_pb2 as pb
 
 
@@ -98,15 +101,37 @@ class Client:
         self, spec: SpecSource, overrides: Mapping[str, Any] | list[str] | None = None
     ) -> "Job":
         """Queues a job. `spec` is a mapping, a `JobSpec`, or the path of a YAML or JSON file."""
-        resolved = load_spec(spec, overrides or ()).model_dump_json()
+        resolved = self.prepare(spec, overrides).model_dump_json()
         request = pb.SubmitRequest(spec=resolved, request_id=uuid.uuid4().hex)
         return Job(self, self._connection.call("Submit", request).id)
+
+    def prepare(
+        self, spec: SpecSource, overrides: Mapping[str, Any] | list[str] | None = None
+    ) -> JobSpec:
+        """The spec as `submit` sends it: resolved, and with its policy files uploaded."""
+        return with_uploads(load_for_cluster(spec, overrides or ()), self._upload)
+
+    def compare(
+        self,
+        jobs: Sequence["Job | str"] | Mapping[str, Sequence["Job | str"]],
+        suite: str | None = None,
+    ) -> Comparison:
+        """Aggregates evaluated jobs, or pipelines of them. A mapping names their methods."""
+        from levelfleet.client.comparing import compare_jobs
+
+        groups: Mapping[Any, Any] = jobs if isinstance(jobs, Mapping) else {None: jobs}
+        named = [
+            (method, job.id if isinstance(job, Job) else job)
+            for method, group in groups.items()
+            for job in ([group] if isinstance(group, Job | str) else group)
+        ]
+        return compare_jobs(named, suite, lambda: self)
 
     def job(self, job_id: str) -> "Job":
         return Job(self, job_id)
 
     def jobs(self) -> list[JobStatus]:
-        """Every job, oldest first. Their `experts` are left empty."""
+        """Every job, oldest first. Their experts, results and scores are left out."""
         return [job_status(job) for job in self._connection.call("List", pb.ListRequest()).jobs]
 
     def close(self) -> None:
@@ -120,6 +145,13 @@ class Client:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.close()
+
+    def _upload(self, data: bytes) -> str:
+        def send() -> str:
+            parts = (pb.Chunk(data=chunk) for chunk in chunks(data))
+            return self._connection.open_stream("Upload", parts).name
+
+        return self._connection.retry(send)
 
     def _locate(self) -> str | None:
         if not self._is_running():
@@ -144,7 +176,7 @@ class Job:
         return job_status(self._connection.call("Status", self._request))
 
     def watch(self, timeout: float | None = None) -> Iterator[JobStatus]:
-        """The job whenever it changes, until it ends. Only the last has `experts`."""
+        """The job whenever it changes, until it ends. Only the last has the details."""
         return map(job_status, self._connection.stream("Watch", lambda: self._request, timeout))
 
     def wait(self, timeout: float | None = None, *, check: bool = True) -> JobStatus:
@@ -187,6 +219,13 @@ class Job:
         """Paths within the job's folder."""
         return list(self._connection.call("ListFiles", self._request).paths)
 
+    def read(self, path: str) -> bytes:
+        """One file of the job's folder."""
+        request = pb.DownloadRequest(job_id=self.id, path=path)
+        return self._connection.retry(
+            lambda: b"".join(c.data for c in self._connection.open_stream("Download", request))
+        )
+
     def download(
         self, out: PathLike | None = None, *, level: int | None = None, checkpoints: bool = False
     ) -> list[Path]:
@@ -205,8 +244,14 @@ class Job:
             raise BadInput(f"job {self.id} has no files for level {level}")
         if any(Path(path).is_absolute() or ".." in Path(path).parts for path in paths):
             raise ClusterError("the coordinator listed a path outside the job's folder")
-        copies = []
-        for path in (p for p in paths if checkpoints or "checkpoints" not in Path(p).parts):
+        copies, skipped = [], {"inputs"} if checkpoints else {"inputs", "checkpoints"}
+        for member in self.status().jobs if level is None else ():
+            if not re.fullmatch(r"\w+", member.id):
+                raise ClusterError("the coordinator listed a job whose id is no folder's name")
+            copies += Job(self._client, member.id).download(
+                target / member.id, checkpoints=checkpoints
+            )
+        for path in (path for path in paths if skipped.isdisjoint(Path(path).parts)):
             try:
                 copies.append(self._fetch(path, target / path))
             except BadInput:

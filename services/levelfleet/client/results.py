@@ -3,7 +3,19 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from levelfleet.evaluation.results import Comparison, Score
 from levelfleet.transport.messages import from_message
+
+DETAILS = ("experts", "results", "scores", "comparison", "jobs")
+"""What a list of jobs leaves out."""
+_KEYS_BY_KIND = {
+    "train": ("policy", "scores"),
+    "experts": ("levels", "levels_done", "levels_solved", "experts"),
+    "evaluate": ("results", "scores"),
+    "replays": ("replays", "results", "scores"),
+    "compare": ("comparison",),
+    "pipeline": ("jobs",),
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,14 @@ class Expert:
     best_return: float | None
     robustness: float | None
     stage: str
+
+
+@dataclass(frozen=True)
+class LevelResult:
+    level: int
+    returns: list[float]
+    expert: int | None
+    held_out: bool
 
 
 @dataclass(frozen=True)
@@ -89,6 +109,14 @@ class JobStatus:
     submitted_at: float
     started_at: float | None
     finished_at: float | None
+    tasks: int
+    tasks_done: int
+    pipeline: str | None
+    replays: str | None
+    results: list[LevelResult]
+    scores: list[Score]
+    comparison: Comparison | None
+    jobs: list["JobStatus"]
 
     @property
     def done(self) -> bool:
@@ -101,10 +129,13 @@ class JobStatus:
             {"return" if name == "greedy_return" else name: v for name, v in vars(expert).items()}
             for expert in self.experts
         ]
-        unused = ("levels", "levels_done", "levels_solved", "experts")
-        for name in ("policy",) if self.kind == "experts" else unused:
-            del document[name]
-        return document
+        document["results"] = [dict(vars(result)) for result in self.results]
+        document["scores"] = [asdict(score) for score in self.scores]
+        document["comparison"] = asdict(self.comparison) if self.comparison else None
+        document["jobs"] = [member.to_dict() for member in self.jobs]
+        unused = {key for keys in _KEYS_BY_KIND.values() for key in keys}
+        unused -= set(_KEYS_BY_KIND.get(self.kind, unused))
+        return {key: value for key, value in document.items() if key not in unused}
 
 
 def job_status(message: Any) -> JobStatus:
@@ -115,4 +146,8 @@ def job_status(message: Any) -> JobStatus:
         warnings=list(message.warnings),
         workers=[from_message(Worker, worker) for worker in message.workers],
         experts=[from_message(Expert, expert) for expert in message.experts],
+        results=[from_message(LevelResult, r, returns=list(r.returns)) for r in message.results],
+        scores=[from_message(Score, score) for score in message.scores],
+        comparison=Comparison.loads(message.comparison) if message.comparison else None,
+        jobs=[job_status(member) for member in message.jobs],
     )

@@ -10,10 +10,16 @@ import torch
 
 from levelfleet.client.results import JobStatus, job_status
 from levelfleet.client.serial_feed import SerialFeed
+from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.home import Home, PathLike
-from levelfleet.coordinator.ledger import ENDED, Attempt, Ledger
+from levelfleet.coordinator.attempt import Attempt
+from levelfleet.coordinator.dependencies import awaited_by
+from levelfleet.coordinator.inputs import store_upload
+from levelfleet.coordinator.ledger import Ledger
+from levelfleet.coordinator.store import ENDED
 from levelfleet.coordinator.views import Activity, describe_job
 from levelfleet.errors import Interrupted, SpecError, TaskError
+from levelfleet.evaluation.tasks import PLANNED_STAGES
 from levelfleet.experts.solver import Solver
 from levelfleet.learner.learner import Learner
 from levelfleet.learner.trainer import Trainer
@@ -21,7 +27,8 @@ from levelfleet.networks.devices import pick_device
 from levelfleet.reports import Ending, Progress, Records, TaskFiles
 from levelfleet.settings import Settings
 from levelfleet.solution import Solution
-from levelfleet.spec import SpecSource, load_spec
+from levelfleet.spec import JobSpec, SpecSource, TrainingSpec
+from levelfleet.spec.pipeline import Pipeline
 from levelfleet.task import Task
 
 
@@ -54,13 +61,18 @@ class SerialRunner:
                 torch.set_num_threads(threads)
 
     def submit(self, source: SpecSource) -> str:
-        spec = load_spec(source)
+        spec = self.prepare(source)
         try:
-            pick_device(spec.resources.device)
-            pick_device(spec.resources.actor_device, "resources.actor_device")
+            for job in spec.jobs.values() if isinstance(spec, Pipeline) else [spec]:
+                if isinstance(job, TrainingSpec):
+                    pick_device(job.resources.device)
+                    pick_device(job.resources.actor_device, "resources.actor_device")
         except TaskError as error:
             raise SpecError(str(error)) from None
         return self.ledger.submit(spec)
+
+    def prepare(self, source: SpecSource) -> JobSpec:
+        return with_uploads(load_for_cluster(source, ()), partial(store_upload, self.ledger.home))
 
     def resume(self, job_id: str, changes: Mapping[str, Any]) -> None:
         if self.ledger.job(job_id)["state"] in ENDED or changes:
@@ -69,7 +81,7 @@ class SerialRunner:
             self.ledger.resume(job_id, spec)
 
     def status(self, job_id: str) -> JobStatus:
-        return job_status(describe_job(self.ledger, job_id, Activity(), experts=True))
+        return job_status(describe_job(self.ledger, job_id, {}, details=True))
 
     def run(
         self,
@@ -81,10 +93,11 @@ class SerialRunner:
             if should_stop():
                 raise Interrupted
 
-        while not should_stop() and (ready := self.ledger.next_tasks(job_id)):
-            attempt = self.ledger.start(ready[0])
+        while not should_stop() and (task := self._next_task(job_id)):
+            attempt = self.ledger.start(task)
             try:
-                ending = _perform(attempt, _Records(self.ledger, attempt, on_progress), check_stop)
+                records = _Records(self.ledger, attempt, job_id, on_progress)
+                ending = _perform(attempt, records, check_stop)
             except (TaskError, OSError) as error:
                 ending = Ending("hopeless", str(error))
             except BaseException as error:
@@ -94,27 +107,37 @@ class SerialRunner:
             self.ledger.end(attempt, ending)
         return self.status(job_id)
 
+    def _next_task(self, job_id: str) -> Any:
+        """Of this job or, if it has none ready, of its members or of a job that it waits for."""
+        if ready := self.ledger.next_tasks(job_id):
+            return ready[0]
+        others = [(member["id"], member["state"]) for member in self.ledger.members(job_id)]
+        if self.ledger.job(job_id)["state"] not in ENDED:
+            others += awaited_by(self.ledger, job_id)
+        tasks = (self._next_task(other) for other, state in others if state not in ENDED)
+        return next(filter(None, tasks), None)
+
 
 def _perform(attempt: Attempt, records: Records, check_stop: Callable[[], None]) -> Ending:
+    if attempt.plan:
+        return PLANNED_STAGES[attempt.stage](attempt.plan, records, check_stop)
     solution = Solution.loads(attempt.solution) if attempt.solution else None
-    task, resources = (
-        Task(attempt.spec, attempt.level, attempt.number, solution),
-        attempt.spec.resources,
-    )
+    task = Task(attempt.training, attempt.level, attempt.number, solution, attempt.trained_levels)
+    resources = task.spec.resources
     if attempt.stage != "train":
         return Solver(
             task, records, check_stop, device=resources.device, slice_seconds=attempt.slice_seconds
         ).run()
     threads = resources.threads or len(os.sched_getaffinity(0))
-    warn = partial(records.log, "warning")
-    trainer = Trainer(task, check_stop, warn, device=resources.device, threads=threads)
+    trainer = Trainer(task, records, check_stop, device=resources.device, threads=threads)
     return Learner(task, trainer, SerialFeed(task, check_stop), records, check_stop).run()
 
 
 class _Records:
     def __init__(
-        self, ledger: Ledger, attempt: Attempt, on_progress: Callable[[JobStatus], None]
+        self, ledger: Ledger, attempt: Attempt, shown: str, on_progress: Callable[[JobStatus], None]
     ) -> None:
+        self._shown = shown
         self._ledger, self._attempt, self._on_progress = ledger, attempt, on_progress
 
     def checkpoint_steps(self) -> Sequence[int]:
@@ -126,6 +149,9 @@ class _Records:
     def initial_policy(self) -> bytes | None:
         attempt = self._attempt
         return attempt.folder.initial_policy.read_bytes() if attempt.has_initial_policy else None
+
+    def read_file(self, path: str) -> bytes:
+        return (self._ledger.jobs_folder / self._attempt.job_id / path).read_bytes()
 
     def begin(self, steps: int, versions: dict[str, str]) -> None:
         self._ledger.begin(self._attempt, steps, versions)
@@ -142,5 +168,5 @@ class _Records:
         self._ledger.log(self._attempt.job_id, severity, message, self._attempt.level)
 
     def _show(self) -> None:
-        job = describe_job(self._ledger, self._attempt.job_id, Activity([self._attempt]), False)
-        self._on_progress(job_status(job))
+        now = {self._attempt.job_id: Activity([self._attempt])}
+        self._on_progress(job_status(describe_job(self._ledger, self._shown, now, details=False)))

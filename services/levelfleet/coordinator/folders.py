@@ -11,7 +11,7 @@ from pathlib import Path
 from levelfleet.coordinator.reserve import RESERVE_BYTES
 from levelfleet.files import PARTIAL_SUFFIX, atomic_writer, write_atomically
 from levelfleet.reports import TaskFiles
-from levelfleet.spec import JobSpec
+from levelfleet.spec import TrainingSpec
 
 LEVELS_FOLDER = "levels"
 POLICY_NAME = "policy.safetensors"
@@ -30,6 +30,15 @@ def job_files(folder: Path) -> list[str]:
     )
 
 
+def file_in(folder: Path, path: str) -> Path | None:
+    """None unless it is a file inside the folder."""
+    with suppress(OSError, ValueError):
+        found = (folder / path).resolve()
+        if found.is_relative_to(folder.resolve()) and found.is_file():
+            return found
+    return None
+
+
 def task_folder_name(level: int | None) -> str:
     """Relative to the job's folder; empty, or ending in a slash."""
     return "" if level is None else f"{LEVELS_FOLDER}/{level}/"
@@ -40,7 +49,7 @@ class TaskFolder:
         self._job_folder = job_folder
         self._path = job_folder / task_folder_name(level)
         self._metrics = self._path / "metrics.jsonl"
-        self._policy, self._solution = self._path / POLICY_NAME, self._path / SOLUTION_NAME
+        self.policy, self._solution = self._path / POLICY_NAME, self._path / SOLUTION_NAME
         self.initial_policy = self._path / "initial.safetensors"
 
     def solution(self) -> bytes:
@@ -49,12 +58,12 @@ class TaskFolder:
         return b""
 
     def start_from(self, source: "TaskFolder") -> None:
-        _share(source._policy, self.initial_policy)
+        share(source.policy, self.initial_policy)
 
     def copy_from(self, source: "TaskFolder") -> None:
         for name in job_files(source._path):
             # The metrics are the one file that changes in place.
-            _share(source._path / name, self._path / name, link=name != self._metrics.name)
+            share(source._path / name, self._path / name, link=name != self._metrics.name)
 
     def begin_robustifying(self) -> None:
         """Makes the distilled policy the initial one, and removes the search's checkpoints."""
@@ -67,30 +76,39 @@ class TaskFolder:
 
     def checkpoint_steps(self) -> list[int]:
         """Newest first."""
-        names = (path.stem[5:] for path in self._path.glob("checkpoints/step-*.safetensors"))
-        return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+        return _steps_in(self._path / "checkpoints")
 
-    def save(self, spec: JobSpec, steps: int, files: TaskFiles) -> None:
-        checkpoint, policy, solution = files
-        # Files never take the space that the store needs to record why a job failed.
-        if shutil.disk_usage(self._job_folder).free < (
-            len(checkpoint) + 2 * len(policy) + RESERVE_BYTES
-        ):
+    def kept_policy(self, steps: int) -> Path:
+        return self._path / "milestones" / self.checkpoint(steps).name
+
+    def kept_policy_steps(self) -> list[int]:
+        return _steps_in(self._path / "milestones")
+
+    def save_output(self, path: str, data: bytes) -> None:
+        self._check_room(len(data))
+        write_atomically(self._job_folder / path, data)
+
+    def _check_room(self, size: int) -> None:
+        """Files never take the space that the store needs to record why a job failed."""
+        if shutil.disk_usage(self._job_folder).free < size + RESERVE_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def save(self, spec: TrainingSpec, steps: int, files: TaskFiles) -> None:
+        checkpoint, policy, solution, _ = files
+        self._check_room(len(checkpoint) + 2 * len(policy))
         if checkpoint:
             write_atomically(self.checkpoint(steps), checkpoint)
-        for path, data in ((self._policy, policy), (self._solution, solution)):
+        for path, data in ((self.policy, policy), (self._solution, solution)):
             if data:
                 write_atomically(path, data)
-        update = spec.algorithm.steps_per_update
-        if policy and spec.passes_milestone(steps - update, steps):
-            write_atomically(self._path / "milestones" / self.checkpoint(steps).name, policy)
+        if policy and spec.is_milestone(steps):
+            share(self.policy, self.kept_policy(steps))
         self.prune(spec, keep=_KEPT_CHECKPOINTS)
 
-    def prune(self, spec: JobSpec, keep: int) -> None:
+    def prune(self, spec: TrainingSpec, keep: int) -> None:
         """Keeps the newest `keep` checkpoints, and those of milestones."""
         for steps in self.checkpoint_steps()[keep:]:
-            if not spec.passes_milestone(steps - spec.algorithm.steps_per_update, steps):
+            if not spec.is_milestone(steps):
                 self.checkpoint(steps).unlink()
 
     def append_metrics(self, rows: Iterable[dict[str, float]]) -> None:
@@ -123,7 +141,7 @@ class TaskFolder:
                     new.write(line)
 
 
-def _share(source: Path, target: Path, link: bool = True) -> None:
+def share(source: Path, target: Path, link: bool = True) -> None:
     """Files are replaced and never rewritten, so two folders can hold one file."""
     target.parent.mkdir(parents=True, exist_ok=True)
     target.unlink(missing_ok=True)
@@ -131,6 +149,11 @@ def _share(source: Path, target: Path, link: bool = True) -> None:
         if link:
             return os.link(source, target)
     shutil.copyfile(source, target)
+
+
+def _steps_in(folder: Path) -> list[int]:
+    names = (path.stem[5:] for path in folder.glob("step-*.safetensors"))
+    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
 
 
 def _steps_of(line: bytes) -> int:

@@ -3,8 +3,9 @@
 import secrets
 from dataclasses import dataclass, field
 from itertools import cycle
+from typing import Any
 
-from levelfleet.coordinator.ledger import Attempt
+from levelfleet.coordinator.attempt import Attempt
 from levelfleet.coordinator.pool import Worker
 from levelfleet.transport.v1 import workers_pb2
 
@@ -43,17 +44,25 @@ class Group:
         return self.attempt.stage == "train" and not self.actors
 
     def assignment(self, worker: Worker, weights_url: str) -> workers_pb2.Assignment:
-        attempt, leader, resources = self.attempt, self.leader, self.attempt.spec.resources
+        attempt, leader = self.attempt, self.leader
+        common: dict[str, Any] = {
+            "attempt": workers_pb2.AttemptId(task=attempt.task_id, number=attempt.number),
+            "job_id": attempt.job_id,
+            "stage": attempt.stage,
+            "stop": worker is leader and self.stop_by is not None,
+        }
+        if attempt.plan:
+            return workers_pb2.Assignment(**common, plan=attempt.plan)
+        resources = attempt.training.resources
         learners = [leader, *self.followers]
         neighbours = sum(learner.node == worker.node for learner in learners) or 1
         return workers_pb2.Assignment(
-            attempt=workers_pb2.AttemptId(task=attempt.task_id, number=attempt.number),
-            job_id=attempt.job_id,
-            spec=attempt.spec.for_level(attempt.level).model_dump_json(),
+            **common,
+            trained_levels=attempt.trained_levels,
+            spec=attempt.training.for_level(attempt.level).model_dump_json(),
             level=attempt.level,
             weights_url=weights_url,
             weights_key=self.weights_key,
-            stage=attempt.stage,
             slice_seconds=attempt.slice_seconds,
             hand_over=self.hand_over,
             solution=attempt.solution,
@@ -65,11 +74,10 @@ class Group:
             threads=resources.threads or max(worker.node.cpus // neighbours, 1),
             learners=len(learners),
             rank=learners.index(worker) if worker in learners else 0,
-            stop=worker is leader and self.stop_by is not None,
         )
 
     def _device_of(self, worker: Worker) -> str:
-        resources = self.attempt.spec.resources
+        resources = self.attempt.training.resources
         if worker not in self.actors:
             return resources.device if worker.has_gpu else "cpu"
         if resources.actor_device == "cpu" or not worker.node.gpus:

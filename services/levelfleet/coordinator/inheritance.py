@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from levelfleet.errors import BadInput, SpecError
-from levelfleet.spec import JobSpec
+from levelfleet.errors import SpecError
+from levelfleet.spec import JobSpec, TrainingSpec
 from levelfleet.spec.agents import SearchSpec
 
 if TYPE_CHECKING:
@@ -17,6 +17,9 @@ _CARRIED = (
 
 def has_more_to_do(task: Any, before: JobSpec, now: JobSpec) -> bool:
     """Whether a task that ran under one spec should run again under another."""
+    if task["plan"] or task["stage"] == "wait":
+        return task["state"] != "succeeded"
+    assert isinstance(before, TrainingSpec) and isinstance(now, TrainingSpec)
     if task["state"] != "succeeded" or next_stage(task, now) != task["stage"]:
         return next_stage(task, now) is not None
     cap = (task["reason"] or "").partition(":")[0]
@@ -32,22 +35,22 @@ def has_more_to_do(task: Any, before: JobSpec, now: JobSpec) -> bool:
 
 def next_stage(task: Any, spec: JobSpec) -> str | None:
     """Where a task goes on. Asking for robustifying adds a stage, and not asking takes it away."""
-    stages = spec.algorithm.stages
+    stages = spec.stages
     if task["solved"] and task["has_solution"]:
         return "train" if "train" in stages else None
     return task["stage"]
 
 
-def inherit(ledger: "Ledger", job_id: str, spec: JobSpec) -> None:
+def inherit(ledger: "Ledger", job_id: str, spec: TrainingSpec) -> None:
     if spec.init_from:
-        sources = _tasks_of(ledger, "init_from", spec)
+        sources = _tasks_of(ledger, spec.init_from)
         for level in spec.env.levels if spec.kind == "experts" else [None]:
             if level not in sources or not sources[level]["has_policy"]:
                 which = "" if level is None else f" for level {level}"
                 raise SpecError(f"init_from: job {spec.init_from} has no policy{which} yet")
             ledger.folder(job_id, level).start_from(ledger.folder(spec.init_from, level))
     if spec.reuse:
-        sources, before = _tasks_of(ledger, "reuse", spec), ledger.spec(spec.reuse)
+        sources, before = _tasks_of(ledger, spec.reuse), ledger.spec(spec.reuse)
         tasks = ledger.store.run("SELECT id, level FROM tasks WHERE job_id = ?", job_id).fetchall()
         finished = 0
         for task_id, level in (task for task in tasks if task["level"] in sources):
@@ -64,12 +67,6 @@ def inherit(ledger: "Ledger", job_id: str, spec: JobSpec) -> None:
         )
 
 
-def _tasks_of(ledger: "Ledger", field: str, spec: JobSpec) -> dict[int | None, Any]:
-    source = getattr(spec, field)
-    try:
-        theirs = ledger.spec(source)
-    except BadInput as error:
-        raise SpecError(f"{field}: {error}") from None
-    spec.check_source(field, theirs)
-    rows = ledger.store.run("SELECT * FROM tasks WHERE job_id = ?", source)
+def _tasks_of(ledger: "Ledger", source: str) -> dict[int | None, Any]:
+    rows = ledger.store.run("SELECT * FROM tasks WHERE job_id = ? AND plan ISNULL", source)
     return {row["level"]: row for row in rows}

@@ -3,15 +3,16 @@
 import asyncio
 import platform
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import Any
 
-from levelfleet.coordinator.folders import job_files
-from levelfleet.coordinator.ledger import ENDED, Ledger
+from levelfleet.coordinator.folders import file_in, job_files
+from levelfleet.coordinator.inputs import MAX_UPLOAD_BYTES, store_upload
+from levelfleet.coordinator.ledger import Ledger
 from levelfleet.coordinator.profiles import profile_job
 from levelfleet.coordinator.refusals import refusing
 from levelfleet.coordinator.scheduler import Scheduler
-from levelfleet.coordinator.views import Activity, describe_job, describe_jobs, log_lines
+from levelfleet.coordinator.store import ENDED
+from levelfleet.coordinator.views import describe_job, describe_jobs, log_lines
 from levelfleet.errors import BadInput, SpecError
 from levelfleet.spec import load_spec
 from levelfleet.spec.reading import MAX_CHARACTERS, read_bytes
@@ -33,7 +34,18 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
         if not (job_id := self._ledger.job_of_request(request.request_id)):
             job_id = self._ledger.submit(spec, request.request_id, self._scheduler.admit(spec))
             self._scheduler.tick()
-        return self._describe(job_id, experts=False)
+        return self._describe(job_id, details=False)
+
+    @refusing
+    async def Upload(self, chunks: AsyncIterator[pb.Chunk], context: Any) -> pb.Uploaded:
+        data = bytearray()
+        async for chunk in chunks:
+            data += chunk.data
+            if len(data) > MAX_UPLOAD_BYTES:
+                raise BadInput(f"it is larger than the limit of {MAX_UPLOAD_BYTES >> 20} MiB")
+        return pb.Uploaded(
+            name=await asyncio.to_thread(store_upload, self._ledger.home, bytes(data))
+        )
 
     @refusing
     async def Resume(self, request: pb.ResumeRequest, context: Any) -> pb.Job:
@@ -62,11 +74,11 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
     @refusing
     async def Watch(self, request: pb.JobRequest, context: Any) -> AsyncIterator[pb.Job]:
         sent = None
-        while (job := self._describe(request.job_id, experts=False)).state not in ENDED:
+        while (job := self._describe(request.job_id, details=False)).state not in ENDED:
             if job != sent:
                 yield (sent := job)
             # A summary reads every level's row, so large jobs are looked at less often.
-            await asyncio.sleep(_WATCH_SECONDS * (1 + job.levels / 5000))
+            await asyncio.sleep(_WATCH_SECONDS * (1 + job.tasks / 5000))
         yield self._describe(request.job_id)
 
     @refusing
@@ -94,14 +106,10 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
 
     @refusing
     async def Download(self, request: pb.DownloadRequest, context: Any) -> AsyncIterator[pb.Chunk]:
-        folder = (self._ledger.jobs_folder / self._ledger.job(request.job_id)["id"]).resolve()
-        file = None
-        with suppress(OSError, ValueError):
-            if (path := (folder / request.path).resolve()).is_relative_to(folder):
-                file = path.open("rb")
-        if file is None:
+        folder = self._ledger.jobs_folder / self._ledger.job(request.job_id)["id"]
+        if not (path := file_in(folder, request.path)):
             raise BadInput(f"job {request.job_id} has no file {request.path[:200]!r}")
-        with file:
+        with path.open("rb") as file:
             while data := await asyncio.to_thread(file.read, CHUNK_BYTES):
                 yield pb.Chunk(data=data)
 
@@ -118,9 +126,8 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
             ],
         )
 
-    def _describe(self, job_id: str, experts: bool = True) -> pb.Job:
-        activity = self._scheduler.activities().get(job_id, Activity())
-        return describe_job(self._ledger, job_id, activity, experts)
+    def _describe(self, job_id: str, details: bool = True) -> pb.Job:
+        return describe_job(self._ledger, job_id, self._scheduler.activities(), details)
 
 
 def _mapping(text: str) -> dict[str, Any]:

@@ -7,21 +7,27 @@ import shutil
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from levelfleet.coordinator import dependencies
+from levelfleet.coordinator.attempt import Attempt
+from levelfleet.coordinator.episodes import record_episodes
 from levelfleet.coordinator.folders import TaskFolder
-from levelfleet.coordinator.inheritance import has_more_to_do, inherit, next_stage
-from levelfleet.coordinator.store import Store
+from levelfleet.coordinator.inheritance import has_more_to_do, next_stage
+from levelfleet.coordinator.planning import Planner
+from levelfleet.coordinator.store import ENDED, Store
 from levelfleet.errors import BadInput
 from levelfleet.files import write_json
 from levelfleet.reports import Ending, Progress, TaskFiles
 from levelfleet.settings import Settings
-from levelfleet.spec import JobSpec, load_spec
+from levelfleet.spec import JobSpec, TrainingSpec, load_spec
+from levelfleet.spec.job import with_job_ids
+from levelfleet.spec.pipeline import Pipeline, blame_job
+from levelfleet.spec.sources import check_sources, trained_levels
 
-ENDED = ("succeeded", "failed", "cancelled")
+_PRECEDENCE = ("running", "queued", "cancelled", "failed", "succeeded")
 
 _log = logging.getLogger(__name__)
 
@@ -30,44 +36,7 @@ class UnknownJob(BadInput):
     pass
 
 
-@dataclass
-class Attempt:
-    """One run of a task, and what it last reported."""
-
-    job_id: str
-    task_id: int
-    number: int
-    level: int | None
-    spec: JobSpec
-    folder: TaskFolder
-    stage: str
-    slices: int
-    """How many it has had already."""
-    first_slice: float
-    steps: int = 0
-    steps_per_second: float = 0.0
-    policy_lag: float | None = None
-
-    @property
-    def slice_seconds(self) -> float:
-        return self.first_slice * 2 ** min(self.slices, 20)
-
-    @cached_property
-    def solution(self) -> bytes:
-        """That of a level which is being robustified."""
-        # A lost file goes as an empty document, which the workers refuse by name.
-        return (self.folder.solution() or b"{}") if self._robustifies else b""
-
-    @property
-    def has_initial_policy(self) -> bool:
-        return self._robustifies or self.spec.init_from is not None
-
-    @property
-    def _robustifies(self) -> bool:
-        return self.stage == "train" != self.spec.algorithm.stages[0]
-
-
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def _stored_spec(text: str) -> JobSpec:
     return load_spec(json.loads(text))
 
@@ -75,7 +44,7 @@ def _stored_spec(text: str) -> JobSpec:
 class Ledger:
     def __init__(self, home: Path, settings: Settings) -> None:
         self.store = Store(home / "jobs.sqlite")
-        self.jobs_folder = home / "jobs"
+        self.home, self.jobs_folder = home, home / "jobs"
         self._settings = settings
 
     def job(self, job_id: str) -> Any:
@@ -90,17 +59,23 @@ class Ledger:
         return TaskFolder(self.jobs_folder / job_id, level)
 
     def open_jobs(self) -> list[Any]:
-        """Jobs that have not ended, in the order in which they were submitted."""
-        sql = """SELECT id, priority, needs_gpu FROM jobs WHERE state IN ('queued', 'running')
+        """Jobs that have tasks to run, in the order in which they were submitted."""
+        sql = """SELECT id, priority, needs_gpu FROM jobs
+                 WHERE state IN ('queued', 'running') AND NOT held AND kind != 'pipeline'
                  ORDER BY rowid"""
         return self.store.run(sql).fetchall()
+
+    def members(self, job_id: str) -> list[Any]:
+        """A pipeline's jobs, each after those that it needs. Any other job has none."""
+        sql = "SELECT id, name, state, error FROM jobs WHERE pipeline_id = ? ORDER BY rowid"
+        return self.store.run(sql, job_id).fetchall()
 
     def next_tasks(self, job_id: str) -> list[Any]:
         """The next ready task of each stage. Those that have had the fewest slices come first."""
         sql = """SELECT * FROM tasks
                  WHERE job_id = ? AND state = 'queued' AND stage = ? AND not_before <= ?
                  ORDER BY slices, id LIMIT 1"""
-        stages = self.spec(job_id).algorithm.stages
+        stages = self.spec(job_id).stages
         tasks = filter(None, (self.store.one(sql, job_id, stage, time.time()) for stage in stages))
         return sorted(tasks, key=lambda task: (task["slices"], task["id"]))
 
@@ -115,54 +90,64 @@ class Ledger:
             "logs", job_id=job_id, time=time.time(), severity=severity, message=message
         )
 
+    def warn(self, job_id: str, warnings: Sequence[str]) -> None:
+        known = json.loads(self.job(job_id)["warnings"])
+        for warning in (warning for warning in warnings if warning not in known):
+            known.append(warning)
+            self.log(job_id, "warning", warning)
+        self.store.update("jobs", job_id, warnings=json.dumps(known))
+
     def submit(self, spec: JobSpec, request_id: str = "", warnings: Sequence[str] = ()) -> str:
-        job_id = f"j{secrets.token_hex(5)}"
+        job_id, members = _new_id(), spec.jobs if isinstance(spec, Pipeline) else {}
+        ids = {key: _new_id() for key in members}
         try:
-            self._add(job_id, spec, request_id, warnings)
+            with self.store.transaction():
+                self._add(job_id, spec, request_id, warnings)
+                for key, member in members.items():
+                    with blame_job(key):
+                        self._add(ids[key], with_job_ids(member, ids), pipeline_id=job_id)
+                self._settle(*ids.values(), job_id)
         except BaseException:
-            shutil.rmtree(self.jobs_folder / job_id, ignore_errors=True)
+            for made in (job_id, *ids.values()):
+                shutil.rmtree(self.jobs_folder / made, ignore_errors=True)
             raise
         return job_id
 
-    def _add(self, job_id: str, spec: JobSpec, request_id: str, warnings: Sequence[str]) -> None:
-        with self.store.transaction():
-            self.store.insert(
-                "jobs",
-                id=job_id,
-                kind=spec.kind,
-                env=spec.env.id,
-                submitted_at=time.time(),
-                **_spec_columns(spec, warnings),
-            )
-            for level in spec.env.levels if spec.kind == "experts" else [None]:
-                self.store.insert(
-                    "tasks", job_id=job_id, level=level, stage=spec.algorithm.stages[0]
-                )
-            self._accept(job_id, spec, request_id, "submitted")
-            inherit(self, job_id, spec)
-            self._settle(job_id)
+    def _add(
+        self,
+        job_id: str,
+        spec: JobSpec,
+        request_id: str = "",
+        warnings: Sequence[str] = (),
+        pipeline_id: str | None = None,
+    ) -> None:
+        origin = {"kind": spec.kind, "env": spec.env_id, "pipeline_id": pipeline_id}
+        self.store.insert("jobs", id=job_id, submitted_at=time.time(), **origin, **_columns(spec))
+        self._accept(job_id, spec, request_id, "submitted", warnings)
+        dependencies.plan_or_hold(self, job_id, spec, in_pipeline=pipeline_id is not None)
 
     def resume(
         self, job_id: str, spec: JobSpec, request_id: str = "", warnings: Sequence[str] = ()
     ) -> None:
         """Queues what is left of a job that has ended, under an amended spec."""
-        job = self.job(job_id)
-        if job["state"] not in ENDED:
+        job, before = self.job(job_id), self.spec(job_id)
+        stopped = [m["id"] for m in self.members(job_id) if m["state"] in ("failed", "cancelled")]
+        if job["state"] not in ENDED and not stopped:
             raise BadInput(f"job {job_id} is {job['state']}; only one that has ended can resume")
         with self.store.transaction():
-            before = self.spec(job_id)
             tasks = self.store.run("SELECT * FROM tasks WHERE job_id = ?", job_id).fetchall()
-            if not (left := [task for task in tasks if has_more_to_do(task, before, spec)]):
-                raise BadInput(
-                    f"job {job_id} has nothing left to do; to go further, raise what stopped it: "
-                    f"steps ({job['task_budget']:,}) or time_limit ({before.time_limit or 'none'})"
-                )
+            left = [task for task in tasks if has_more_to_do(task, before, spec)]
+            if not (left or stopped):
+                raise BadInput(f"job {job_id} has nothing left to do{_how_to_go_further(before)}")
             self.store.run("UPDATE tasks SET state = 'succeeded' WHERE job_id = ?", job_id)
             for task in left:
                 self.queue_again(job_id, task, spec, task["id"])
-            columns = _spec_columns(spec, warnings)
-            self.store.update("jobs", job_id, cancelling=False, **columns)
-            self._accept(job_id, spec, request_id, "resumed")
+            self.store.update("jobs", job_id, cancelling=False, **_columns(spec))
+            self._accept(job_id, spec, request_id, "resumed", warnings)
+            for member in stopped:
+                self.resume(member, self.spec(member))
+            if job["held"]:
+                dependencies.review(self, job_id)
             self._settle(job_id)
 
     def queue_again(self, job_id: str, task: Any, spec: JobSpec, task_id: int) -> None:
@@ -172,13 +157,15 @@ class Ledger:
             cleared["greedy_return"] = None
         self.store.update("tasks", task_id, state="queued", stage=next_stage(task, spec), **cleared)
 
-    def _accept(self, job_id: str, spec: JobSpec, request_id: str, verb: str) -> None:
+    def _accept(
+        self, job_id: str, spec: JobSpec, request_id: str, verb: str, warnings: Sequence[str]
+    ) -> None:
         if request_id:
             self.store.insert("requests", id=request_id, job_id=job_id)
         each = " a level" if spec.kind == "experts" else ""
-        self.log(job_id, "info", f"{verb} with a budget of {spec.budget:,} steps{each}")
-        for warning in json.loads(self.job(job_id)["warnings"]):
-            self.log(job_id, "warning", warning)
+        budget = f" with a budget of {spec.budget:,} steps{each}" if spec.budget else ""
+        self.log(job_id, "info", verb + budget)
+        self.warn(job_id, [*spec.warnings(), *warnings, *check_sources(spec, self.spec)])
         write_json(self.jobs_folder / job_id / "spec.json", spec.to_dict())
 
     def cancel(self, job_id: str) -> None:
@@ -187,6 +174,8 @@ class Ledger:
             return
         with self.store.transaction():
             self.store.update("jobs", job_id, cancelling=True)
+            for member in reversed(self.members(job_id)):
+                self.cancel(member["id"])
             sql = "UPDATE tasks SET state = 'cancelled' WHERE job_id = ? AND state = 'queued'"
             self.store.run(sql, job_id)
             self._settle(job_id)
@@ -199,7 +188,7 @@ class Ledger:
 
     def start(self, task: Any) -> Attempt:
         attempt = self._attempt(task, task["attempt"] + 1)
-        if attempt.stage == "train" and task["has_solution"]:
+        if attempt.robustifies:
             with suppress(OSError):  # the learner will miss the file, and say so
                 attempt.folder.begin_robustifying()
         with self.store.transaction():
@@ -214,7 +203,12 @@ class Ledger:
         job_id, level = task["job_id"], task["level"]
         spec, folder = self.spec(job_id), self.folder(job_id, level)
         progress = task["stage"], task["slices"], self._settings.first_slice
-        return Attempt(job_id, task["id"], number, level, spec, folder, *progress)
+        attempt = Attempt(job_id, task["id"], number, level, spec, folder, *progress)
+        attempt.plan = task["plan"] or ""
+        if spec.kind == "train" and not attempt.plan:
+            found = trained_levels(attempt.training, self.spec)
+            attempt.trained_levels = {game: str(levels) for game, levels in found.items()}
+        return attempt
 
     def begin(self, attempt: Attempt, steps: int, versions: Mapping[str, str]) -> None:
         attempt.folder.rewind(steps)
@@ -242,9 +236,14 @@ class Ledger:
         )
 
     def save(self, attempt: Attempt, steps: int, files: TaskFiles) -> None:
-        attempt.folder.save(attempt.spec, steps, files)
+        if attempt.plan:
+            return attempt.folder.save_output(attempt.output, files.output)
+        attempt.folder.save(attempt.training, steps, files)
         saved = {f"has_{name}": True for name in ("policy", "solution") if getattr(files, name)}
-        self.store.update("tasks", attempt.task_id, checkpoint_steps=steps, **saved)
+        with self.store.transaction():
+            self.store.update("tasks", attempt.task_id, checkpoint_steps=steps, **saved)
+            if attempt.training.keeps_policy(steps):
+                Planner(self, attempt.job_id).plan_evaluation(attempt.training, steps)
 
     def count_failure(self, attempt: Attempt) -> bool:
         """Whether the task may go on. A step further than it has ever been clears the count."""
@@ -268,34 +267,19 @@ class Ledger:
                 columns["state"] = "cancelled"
             self.store.update("tasks", attempt.task_id, **columns)
             self.log(attempt.job_id, severity, message, attempt.level)
+            if ending.outcome == "finished" and attempt.stage == "play":
+                record_episodes(self, attempt, ending)
+            elif ending.outcome == "finished" and attempt.stage == "train":
+                Planner(self, attempt.job_id).plan_evaluation(attempt.training, attempt.steps)
             self._settle(attempt.job_id)
         if ending.outcome == "finished" and attempt.level is not None:
             is_final = ending.solved and not (ending.reason or attempt.solution)
-            attempt.folder.prune(attempt.spec, keep=0 if is_final else 1)
+            attempt.folder.prune(attempt.training, keep=0 if is_final else 1)
 
     def _consequences(self, attempt: Attempt, ending: Ending) -> tuple[dict[str, Any], str, str]:
         """The task's new columns, and a line for the log."""
-        after = f"after {attempt.steps:,} steps"
-        if ending.outcome == "finished":
-            verdict = "trained" if attempt.level is None else "unsolved"
-            message = f"{'solved' if ending.solved else verdict} {after}"
-            if ending.reason and not (attempt.level is None and ending.reason.startswith("steps")):
-                message += f" ({ending.reason})"
-            results = {"solved": ending.solved, "reason": ending.reason or None}
-            return {"state": "succeeded"} | results, "info", message
-        if ending.outcome == "paused":
-            columns = {"state": "queued", "stage": "search", "slices": attempt.slices + 1}
-            return columns, "info", f"no route yet {after}; its next slice is longer"
-        if ending.outcome == "advanced":
-            # A route is distilled at once. Robustifying waits until every level has had a slice.
-            slices = 1 if ending.solved else 0
-            columns = {"state": "queued", "stage": ending.stage, "solved": ending.solved}
-            news = "distilled, and to be robustified" if ending.solved else "found a route"
-            return columns | {"slices": slices}, "info", f"{news} {after}"
-        if ending.outcome == "stopped":
-            if ending.error:
-                return {"state": "queued"}, "warning", ending.error
-            return {"state": "queued"}, "info", f"saved a checkpoint and stopped {after}"
+        if ending.outcome not in ("failed", "hopeless"):
+            return attempt.consequences(ending)
         error = ending.error
         if ending.outcome == "failed":
             if self.count_failure(attempt):
@@ -304,40 +288,69 @@ class Ledger:
             error = f"{error} ({self._failures(attempt)} failures in a row)"
         return {"state": "failed", "error": error}, "error", error
 
-    def _settle(self, job_id: str) -> None:
-        """Derives the job's state from those of its tasks."""
-        job = self.job(job_id)
+    def _settle(self, *job_ids: str) -> None:
+        """Derives each job's state from those of its parts, and passes on any change."""
+        for job in map(self.job, job_ids):
+            is_pipeline = job["kind"] == "pipeline"
+            state, error = (self._state_of_members if is_pipeline else self._state_of_tasks)(job)
+            if state == job["state"]:
+                continue
+            self.store.update(
+                "jobs",
+                job["id"],
+                state=state,
+                error=error,
+                started_at=job["started_at"] or (time.time() if state == "running" else None),
+                finished_at=time.time() if state in ENDED else None,
+            )
+            if state in ENDED:
+                self.log(job["id"], "info", f"job {state}")
+                for held in dependencies.held_for(self, job["id"]):
+                    if self.job(held)["state"] not in ENDED:  # an earlier one may have ended it
+                        dependencies.review(self, held)
+                        self._settle(held)
+            if job["pipeline_id"]:
+                self._settle(job["pipeline_id"])
+
+    def _state_of_tasks(self, job: Any) -> tuple[str, str | None]:
         find = "SELECT * FROM tasks WHERE job_id = ? AND state = ? LIMIT 1"
-        state, task = next(
-            (state, task)
-            for state in ("running", "queued", "cancelled", "failed", "succeeded")
-            if (task := self.store.one(find, job_id, state))
-        )
-        if state == job["state"]:
-            return
+        task = next(filter(None, (self.store.one(find, job["id"], state) for state in _PRECEDENCE)))
         error = task["error"]
         if error and task["level"] is not None:
             count = "SELECT SUM(state = 'failed'), COUNT(*) FROM tasks WHERE job_id = ?"
-            failed, levels = self.store.one(count, job_id)
+            failed, levels = self.store.one(count, job["id"])
             error = f"{failed} of {levels} levels failed; level {task['level']}: {error}"
-        self.store.update(
-            "jobs",
-            job_id,
-            state=state,
-            error=error,
-            started_at=job["started_at"] or (time.time() if state == "running" else None),
-            finished_at=time.time() if state in ENDED else None,
-        )
-        if state in ENDED:
-            self.log(job_id, "info", f"job {state}")
+        return task["state"], error
+
+    def _state_of_members(self, pipeline: Any) -> tuple[str, str | None]:
+        members = self.members(pipeline["id"])
+        state = min((member["state"] for member in members), key=_PRECEDENCE.index)
+        if state == "queued" and pipeline["started_at"]:
+            return "running", None  # between two of its jobs
+        if state != "failed":
+            return state, None
+        first, *others = (member for member in members if member["state"] == "failed")
+        counts = f"{1 + len(others)} of {len(members)} jobs failed"
+        return state, f"{counts}; {first['name']} ({first['id']}): {first['error']}"
 
 
-def _spec_columns(spec: JobSpec, warnings: Sequence[str]) -> dict[str, Any]:
+def _new_id() -> str:
+    return f"j{secrets.token_hex(5)}"
+
+
+def _how_to_go_further(spec: JobSpec) -> str:
+    if not isinstance(spec, TrainingSpec):
+        return ""
+    caps = f"steps ({spec.budget:,}) or time_limit ({spec.time_limit or 'none'})"
+    return f"; to go further, raise what stopped it: {caps}"
+
+
+def _columns(spec: JobSpec) -> dict[str, Any]:
     return {
         "name": spec.name,
         "spec": spec.model_dump_json(),
         "priority": spec.priority,
-        "needs_gpu": spec.resources.device == "cuda",
+        "needs_gpu": isinstance(spec, TrainingSpec) and spec.resources.device == "cuda",
         "task_budget": spec.budget,
-        "warnings": json.dumps([*spec.warnings(), *warnings]),
+        "warnings": "[]",
     }

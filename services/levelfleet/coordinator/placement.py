@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 from levelfleet.coordinator.blame import Blame
 from levelfleet.coordinator.group import Group
 from levelfleet.coordinator.pool import ROLES, Node, Pool, Worker
-from levelfleet.spec import JobSpec
+from levelfleet.spec import JobSpec, TrainingSpec
 
 
 class Needs(NamedTuple):
     leader: str
-    """search (a core, on any node), learner or gpu"""
+    """search (a core on any node, as playing takes too), learner or gpu"""
     actors: int
     learners: int = 1
 
@@ -27,7 +27,7 @@ class Placement:
         missing = [role for role in ("learner", "actor") if not self._pool.cores(role)]
         return f"no {' or '.join(missing)} node is available" if missing else None
 
-    def wants_gpu(self, spec: JobSpec) -> bool:
+    def wants_gpu(self, spec: TrainingSpec) -> bool:
         device = spec.resources.device
         return device == "cuda" or (device == "auto" and self._pool.gpus > 0)
 
@@ -40,27 +40,30 @@ class Placement:
 
     def actor_nodes(self, task_id: int, spec: JobSpec) -> list[Node]:
         nodes = [node for node in self._pool.nodes if "actor" in node.roles]
-        if spec.resources.actor_device == "cuda":
+        if isinstance(spec, TrainingSpec) and spec.resources.actor_device == "cuda":
             nodes = [node for node in nodes if node.gpus]
         return self.blame.usable(task_id, "actor", nodes)
 
-    def wanted_learners(self, task_id: int, spec: JobSpec, gpu: bool) -> int:
+    def wanted_learners(self, task_id: int, spec: TrainingSpec, gpu: bool) -> int:
         if spec.resources.learners == 1:
             return 1
         seats = self._pool.seats(gpu, self._usable(task_id, "learner"), in_all=True)
         return max(min(spec.resources.learners, len(seats)), 1)
 
-    def wanted_actors(self, task_id: int, spec: JobSpec) -> int:
+    def wanted_actors(self, task_id: int, spec: TrainingSpec) -> int:
         asked = spec.resources.actors or (1 if spec.kind == "experts" else spec.shards)
         return min(asked, spec.shards, self._pool.cores("actor", self.actor_nodes(task_id, spec)))
 
-    def free_actors(self, task_id: int, spec: JobSpec) -> int:
+    def free_actors(self, task_id: int, spec: TrainingSpec) -> int:
         return self._pool.room("actor", False, self.actor_nodes(task_id, spec))
 
-    def take_actor(self, task_id: int, spec: JobSpec) -> Worker:
+    def take_actor(self, task_id: int, spec: TrainingSpec) -> Worker:
         return self._pool.take(task_id, "actor", False, self.actor_nodes(task_id, spec))
 
     def needs(self, task: Any, spec: JobSpec) -> Needs:
+        if task["plan"]:
+            return Needs("search", 0)
+        assert isinstance(spec, TrainingSpec)
         gpu = self.wants_gpu(spec)
         if task["stage"] == "train":
             actors = self.wanted_actors(task["id"], spec) or 1
@@ -75,6 +78,7 @@ class Placement:
                 return set()
             # A node with a core to spare has run out of workers.
             return {"search"} | {node.search_role for node in self._pool.with_spare_cores(nodes)}
+        assert isinstance(spec, TrainingSpec)
         gpu, nodes = needs.leader == "gpu", self._usable(task_id, "learner")
         if needs.learners > 1:
             fits = len(self._pool.seats(gpu, nodes)) >= needs.learners
@@ -95,10 +99,10 @@ class Placement:
     def has_gpu_for(self, group: Group) -> bool:
         """Whether a group that trains on a CPU would rather have a GPU that is now free."""
         attempt = group.attempt
-        if group.leader.has_gpu or not self.wants_gpu(attempt.spec):
+        if group.leader.has_gpu or not self.wants_gpu(attempt.training):
             return False
-        learners = self.wanted_learners(attempt.task_id, attempt.spec, gpu=True)
-        return not self.lacking(attempt.task_id, attempt.spec, Needs("gpu", 0, learners))
+        learners = self.wanted_learners(attempt.task_id, attempt.training, gpu=True)
+        return not self.lacking(attempt.task_id, attempt.training, Needs("gpu", 0, learners))
 
 
 def kinds_held_by(group: Group) -> set[str]:

@@ -4,6 +4,7 @@ from collections import Counter
 
 from levelfleet.coordinator.ledger import Ledger
 from levelfleet.errors import BadInput
+from levelfleet.spec import TrainingSpec
 from levelfleet.transport.v1 import jobs_pb2
 
 _TASKS, _UPDATES = 20, 50
@@ -18,6 +19,7 @@ _ADVICE = {
 
 def profile_job(ledger: Ledger, job_id: str) -> jobs_pb2.Profile:
     spec, rows = ledger.spec(job_id), _timed_rows(ledger, job_id)
+    assert isinstance(spec, TrainingSpec)
     total: Counter[str] = Counter()
     for row in rows:
         total.update(row)

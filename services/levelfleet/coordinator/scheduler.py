@@ -13,7 +13,8 @@ from levelfleet.coordinator.views import Activity
 from levelfleet.errors import SpecError
 from levelfleet.reports import Ending
 from levelfleet.settings import Settings
-from levelfleet.spec import JobSpec
+from levelfleet.spec import JobSpec, TrainingSpec
+from levelfleet.spec.pipeline import Pipeline, blame_job
 from levelfleet.transport.v1 import jobs_pb2, workers_pb2
 
 # Workers that go together, as with their node, count as one failure of a task.
@@ -36,6 +37,13 @@ class Scheduler:
 
     def admit(self, spec: JobSpec) -> list[str]:
         """Refuses a spec that this cluster cannot run, and warns of what it must scale down."""
+        warnings = []
+        for key, member in spec.jobs.items() if isinstance(spec, Pipeline) else ():
+            with blame_job(key):
+                warnings += self.admit(member)
+        return self._admit_training(spec) if isinstance(spec, TrainingSpec) else warnings
+
+    def _admit_training(self, spec: TrainingSpec) -> list[str]:
         if spec.resources.device == "cuda" and not self.pool.gpus:
             raise SpecError(
                 "resources.device: cuda is asked for, but no learner node of this cluster has a "
@@ -90,7 +98,8 @@ class Scheduler:
 
     def cancel(self, job_id: str) -> None:
         self._ledger.cancel(job_id)
-        for group in [g for g in self.groups.values() if g.attempt.job_id == job_id]:
+        ids = {job_id, *(member["id"] for member in self._ledger.members(job_id))}
+        for group in [g for g in self.groups.values() if g.attempt.job_id in ids]:
             self.stop(group)
 
     def drain(self) -> None:
@@ -188,8 +197,11 @@ class Scheduler:
     def _start(self, task: Any, needs: Needs) -> None:
         attempt, task_id = self._ledger.start(task), task["id"]
         leader, *followers = self._placement.take_leaders(task_id, needs)
-        actors = [self._placement.take_actor(task_id, attempt.spec) for _ in range(needs.actors)]
-        hand_over = leader.is_searching and self._placement.wants_gpu(attempt.spec)
+        actors = [
+            self._placement.take_actor(task_id, attempt.training) for _ in range(needs.actors)
+        ]
+        searches = leader.is_searching and not attempt.plan
+        hand_over = searches and self._placement.wants_gpu(attempt.training)
         group = self.groups[task_id] = Group(attempt, leader, followers, actors, hand_over)
         names = ", ".join(worker.name for worker in group.workers)
         self._note(group, "info", f"attempt {attempt.number} runs on {names}")
@@ -209,7 +221,7 @@ class Scheduler:
             self.stop(group)
 
     def _top_up(self, group: Group) -> None:
-        task_id, spec = group.attempt.task_id, group.attempt.spec
+        task_id, spec = group.attempt.task_id, group.attempt.training
         if self._placement.has_gpu_for(group):
             self._note(group, "info", "a GPU has come free; moving to it")
             return self.stop(group)
@@ -221,7 +233,7 @@ class Scheduler:
             self._note(group, "warning", f"{missing}; waiting for one")
 
     def _add_actor(self, group: Group, position: int) -> None:
-        actor = self._placement.take_actor(group.attempt.task_id, group.attempt.spec)
+        actor = self._placement.take_actor(group.attempt.task_id, group.attempt.training)
         group.actors.insert(position, actor)
         group.latecomers.add(actor)
         group.leader.notify()
@@ -249,7 +261,7 @@ class Scheduler:
                 self.end(group, Ending("hopeless", f"actors keep dying: {what_happened}"))
                 continue
             self._note(group, "warning", what_happened)
-            if self._placement.free_actors(group.attempt.task_id, group.attempt.spec):
+            if self._placement.free_actors(group.attempt.task_id, group.attempt.training):
                 # In the same place, so that the other actors keep their shards.
                 self._add_actor(group, position)
 

@@ -9,6 +9,8 @@ from typing import Any
 from levelfleet.coordinator.reserve import Reserve
 from levelfleet.errors import ClusterError
 
+ENDED = ("succeeded", "failed", "cancelled")
+
 # Each script takes the store one version further. Released scripts never change.
 MIGRATIONS = (
     """
@@ -75,6 +77,34 @@ MIGRATIONS = (
     CREATE INDEX logs_by_job ON logs (job_id);
     CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
     """,
+    """
+    ALTER TABLE jobs ADD COLUMN pipeline_id TEXT REFERENCES jobs;
+    ALTER TABLE jobs ADD COLUMN held INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX jobs_by_pipeline ON jobs (pipeline_id);
+    ALTER TABLE tasks ADD COLUMN plan TEXT;
+    ALTER TABLE tasks ADD COLUMN policy_steps INTEGER;
+    CREATE TABLE dependencies (
+        job_id TEXT NOT NULL REFERENCES jobs,
+        source_id TEXT NOT NULL REFERENCES jobs,
+        PRIMARY KEY (job_id, source_id)
+    );
+    CREATE INDEX dependencies_by_source ON dependencies (source_id);
+    CREATE TABLE episodes (
+        job_id TEXT NOT NULL REFERENCES jobs,
+        suite TEXT NOT NULL,
+        steps INTEGER NOT NULL,
+        expert INTEGER,
+        level INTEGER NOT NULL,
+        episode INTEGER NOT NULL,
+        env_seed INTEGER NOT NULL,
+        held_out INTEGER NOT NULL,
+        "return" REAL NOT NULL,
+        discounted_return REAL NOT NULL,
+        length INTEGER NOT NULL,
+        completed INTEGER NOT NULL
+    );
+    CREATE INDEX episodes_by_job ON episodes (job_id);
+    """,
 )
 
 
@@ -111,6 +141,20 @@ class Store:
         except BaseException:
             self._db.rollback()
             raise
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """Within a transaction: an error undoes this block alone."""
+        self._db.execute("SAVEPOINT block")
+        try:
+            yield
+        except BaseException:
+            if self._db.in_transaction:  # a full disk may have ended it
+                self._db.execute("ROLLBACK TO block")
+            raise
+        finally:
+            if self._db.in_transaction:
+                self._db.execute("RELEASE block")
 
     def run(self, sql: str, *parameters: Any) -> sqlite3.Cursor:
         if not (self._db.in_transaction or sql.lstrip().startswith("SELECT")):

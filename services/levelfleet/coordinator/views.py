@@ -1,28 +1,37 @@
 """A job as clients see it: what the store holds, and what is happening now."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from itertools import groupby
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from levelfleet.coordinator.attempt import Attempt
+from levelfleet.coordinator.dependencies import awaited_by
 from levelfleet.coordinator.folders import LEVELS_FOLDER, POLICY_NAME, SOLUTION_NAME
-from levelfleet.coordinator.ledger import Attempt, Ledger
+from levelfleet.coordinator.ledger import Ledger
+from levelfleet.evaluation.results import Summary
+from levelfleet.plans import COMPARISON_NAME, REPLAYS_FOLDER, SUMMARY_NAME
 from levelfleet.transport.v1 import jobs_pb2
 
+# A train job's evaluations are tasks too, but their steps are not its steps.
 _SUMMARY = """
     SELECT jobs.id, name, kind, env, priority, task_budget, warnings, jobs.state, jobs.error,
-           submitted_at, started_at, finished_at,
-           COUNT(*) AS tasks,
-           SUM(steps) AS steps,
+           submitted_at, started_at, finished_at, pipeline_id, held,
+           COUNT(tasks.id) AS tasks,
+           COALESCE(SUM(steps), 0) AS steps,
            SUM(checkpoint_steps) AS checkpoint_steps,
            SUM(solved) AS solved,
            MAX(has_policy) AS has_policy,
            AVG(COALESCE(greedy_return, mean_return)) AS mean_return,
            SUM(tasks.state IN ('succeeded', 'failed')) AS done,
            SUM(CASE WHEN tasks.state IN ('succeeded', 'failed') THEN steps ELSE 0 END) AS done_steps
-    FROM jobs JOIN tasks ON tasks.job_id = jobs.id {where}
-    GROUP BY jobs.rowid ORDER BY jobs.rowid
+    FROM jobs LEFT JOIN tasks
+        ON tasks.job_id = jobs.id AND stage != 'wait' AND (stage != 'play' OR kind != 'train')
+    {where} GROUP BY jobs.rowid ORDER BY jobs.rowid
 """
 
 
@@ -35,59 +44,117 @@ class Activity:
     waiting: str | None = None
 
 
-def describe_job(ledger: Ledger, job_id: str, activity: Activity, experts: bool) -> jobs_pb2.Job:
+Activities = Mapping[str, Activity]
+
+
+def describe_job(ledger: Ledger, job_id: str, now: Activities, details: bool) -> jobs_pb2.Job:
+    """`details` are the lists that can be long: experts, results, scores and a pipeline's jobs."""
     ledger.job(job_id)
-    row = ledger.store.one(_SUMMARY.format(where="WHERE jobs.id = ?"), job_id)
-    job = _summary(ledger, row, activity)
-    if experts and job.kind == "experts":
-        sql = """SELECT level, state, solved, greedy_return, steps, error, cpu_seconds, reason,
-                        best_return, robustness, stage,
-                        CASE WHEN has_policy THEN ?2 || level || ?3 END AS policy,
-                        CASE WHEN has_solution THEN ?2 || level || ?4 END AS solution
-                 FROM tasks WHERE job_id = ?1 ORDER BY level"""
-        paths = f"{job.folder}/{LEVELS_FOLDER}/", f"/{POLICY_NAME}", f"/{SOLUTION_NAME}"
-        rows = ledger.store.run(sql, job_id, *paths)
-        names = [column[0] for column in rows.description]
-        for values in rows:
-            job.experts.add(**dict(zip(names, values, strict=True), solved=bool(values["solved"])))
+    where = "WHERE jobs.id = ?1 OR pipeline_id = ?1"
+    job, *members = _summaries(ledger, ledger.store.run(_SUMMARY.format(where=where), job_id), now)
+    if details:
+        for each in (job, *members):
+            _add_outputs(each)
+        job.jobs.extend(members)
+        if job.kind == "experts":
+            _add_experts(ledger, job)
+        elif job.kind in ("evaluate", "replays"):
+            _add_results(ledger, job)
     return job
 
 
-def describe_jobs(ledger: Ledger, activities: dict[str, Activity]) -> list[jobs_pb2.Job]:
-    rows = ledger.store.run(_SUMMARY.format(where=""))
-    return [_summary(ledger, row, activities.get(row["id"], Activity())) for row in rows]
+def describe_jobs(ledger: Ledger, now: Activities) -> list[jobs_pb2.Job]:
+    return _summaries(ledger, ledger.store.run(_SUMMARY.format(where="")), now)
 
 
 def log_lines(ledger: Ledger, job_id: str, after: int) -> list[jobs_pb2.LogLine]:
-    """The next lines of a job's log; at most a thousand."""
-    sql = """SELECT number, time, severity, message FROM logs WHERE job_id = ? AND number > ?
+    """The next lines of a job's log, or of those of a pipeline's jobs; at most a thousand."""
+    sql = """SELECT number, time, severity,
+                    CASE WHEN job_id = ?1 THEN message ELSE name || ': ' || message END AS message
+             FROM logs JOIN jobs ON id = job_id WHERE (id = ?1 OR pipeline_id = ?1) AND number > ?2
              ORDER BY number LIMIT 1000"""
     return [jobs_pb2.LogLine(**row) for row in ledger.store.run(sql, job_id, after)]
+
+
+def _summaries(ledger: Ledger, rows: Any, now: Activities) -> list[jobs_pb2.Job]:
+    jobs = {row["id"]: _summary(ledger, row, now.get(row["id"], Activity())) for row in rows}
+    for job in jobs.values():
+        if pipeline := jobs.get(job.pipeline):
+            pipeline.tasks += 1
+            pipeline.tasks_done += job.HasField("finished_at")
+            pipeline.steps += job.steps if job.budget else 0
+            pipeline.budget += job.budget
+            pipeline.steps_per_second += job.steps_per_second
+            pipeline.workers.extend(w for w in job.workers if w not in pipeline.workers)
+            pipeline.warnings.extend(w for w in job.warnings if w not in pipeline.warnings)
+    return list(jobs.values())
 
 
 def _summary(ledger: Ledger, row: Any, activity: Activity) -> jobs_pb2.Job:
     copied = (
         "id", "name", "kind", "env", "priority", "state", "error", "steps", "checkpoint_steps",
-        "mean_return", "submitted_at", "started_at", "finished_at",
+        "mean_return", "submitted_at", "started_at", "finished_at", "tasks",
     )  # fmt: skip
     job = jobs_pb2.Job(
         **{name: row[name] for name in copied},
-        budget=float(row["task_budget"] * row["tasks"]),
+        budget=float(row["task_budget"] * max(row["tasks"], 1)),
         warnings=json.loads(row["warnings"]),
         folder=f"{ledger.jobs_folder}/{row['id']}",
         workers=activity.workers,
         waiting=activity.waiting,
         steps_per_second=sum(attempt.steps_per_second for attempt in activity.attempts),
+        tasks_done=row["done"],
+        pipeline=row["pipeline_id"],
     )
+    if row["held"] and job.state == "queued" and (awaited := awaited_by(ledger, job.id)):
+        job.waiting = f"waiting for job {awaited[0][0]}"
     if lags := [a.policy_lag for a in activity.attempts if a.policy_lag is not None]:
         job.policy_lag = fmean(lags)
     if job.steps_per_second:
         job.seconds_left = _steps_left(row) / job.steps_per_second
     if job.kind == "experts":
-        job.levels, job.levels_done, job.levels_solved = row["tasks"], row["done"], row["solved"]
+        job.levels, job.levels_done, job.levels_solved = (
+            job.tasks,
+            job.tasks_done,
+            row["solved"] or 0,
+        )
     elif row["has_policy"]:
         job.policy = f"{job.folder}/{POLICY_NAME}"
+    elif job.kind in ("evaluate", "replays") and job.state == "succeeded":
+        sql = 'SELECT AVG("return") FROM episodes WHERE job_id = ?'
+        job.mean_return = ledger.store.one(sql, job.id)[0]
+        if job.kind == "replays":
+            job.replays = f"{job.folder}/{REPLAYS_FOLDER}"
     return job
+
+
+def _add_outputs(job: jobs_pb2.Job) -> None:
+    with suppress(FileNotFoundError):
+        if job.kind == "compare":
+            job.comparison = Path(job.folder, COMPARISON_NAME).read_text()
+        for score in Summary.loads(Path(job.folder, SUMMARY_NAME).read_bytes()).scores:
+            job.scores.add(**asdict(score))
+
+
+def _add_experts(ledger: Ledger, job: jobs_pb2.Job) -> None:
+    sql = """SELECT level, state, solved, greedy_return, steps, error, cpu_seconds, reason,
+                    best_return, robustness, stage,
+                    CASE WHEN has_policy THEN ?2 || level || ?3 END AS policy,
+                    CASE WHEN has_solution THEN ?2 || level || ?4 END AS solution
+             FROM tasks WHERE job_id = ?1 AND level NOTNULL ORDER BY level"""
+    paths = f"{job.folder}/{LEVELS_FOLDER}/", f"/{POLICY_NAME}", f"/{SOLUTION_NAME}"
+    rows = ledger.store.run(sql, job.id, *paths)
+    names = [column[0] for column in rows.description]
+    for values in rows:
+        job.experts.add(**dict(zip(names, values, strict=True), solved=bool(values["solved"])))
+
+
+def _add_results(ledger: Ledger, job: jobs_pb2.Job) -> None:
+    sql = """SELECT expert, level, held_out, "return" FROM episodes WHERE job_id = ?
+             ORDER BY expert, level, episode"""
+    for (expert, level, held_out), rows in groupby(ledger.store.run(sql, job.id), lambda r: r[:3]):
+        returns = [row["return"] for row in rows]
+        job.results.add(level=level, returns=returns, expert=expert, held_out=bool(held_out))
 
 
 def _steps_left(row: Any) -> float:

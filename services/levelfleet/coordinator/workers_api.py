@@ -7,11 +7,13 @@ from typing import Any
 
 import grpc
 
+from levelfleet.coordinator.folders import file_in
 from levelfleet.coordinator.group import Group
 from levelfleet.coordinator.ledger import Ledger
 from levelfleet.coordinator.refusals import Stale, refusing
 from levelfleet.coordinator.scheduler import Scheduler
 from levelfleet.errors import BadInput
+from levelfleet.plans import Played
 from levelfleet.reports import Ending, Progress, TaskFiles
 from levelfleet.settings import Settings
 from levelfleet.transport.messages import from_message
@@ -66,13 +68,16 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
 
     @refusing
     async def Save(self, parts: AsyncIterator[pb.SavePart], context: Any) -> pb.Empty:
-        checkpoint, policy = [], []
+        checkpoint, policy, output = [], [], []
         async for part in parts:
             checkpoint.append(part.checkpoint)
             policy.append(part.policy)
+            output.append(part.output)
             if part.last:
                 attempt = self._group(part.attempt).attempt
-                files = TaskFiles(b"".join(checkpoint), b"".join(policy), part.solution)
+                files = TaskFiles(
+                    b"".join(checkpoint), b"".join(policy), part.solution, b"".join(output)
+                )
                 self._ledger.save(attempt, part.steps, files)
                 return pb.Empty()
         raise BadInput("the files were cut short")
@@ -81,8 +86,13 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
     async def ReadCheckpoint(
         self, request: pb.ReadCheckpointRequest, context: Any
     ) -> AsyncIterator[pb.CheckpointPart]:
-        folder = self._group(request.attempt).attempt.folder
+        attempt = self._group(request.attempt).attempt
+        folder = attempt.folder
         path = folder.initial_policy if request.initial_policy else folder.checkpoint(request.steps)
+        if request.path:
+            if not (found := file_in(self._ledger.jobs_folder / attempt.job_id, request.path)):
+                raise BadInput(f"the job's folder has lost {request.path[:200]!r}")
+            path = found
         for data in chunks(await asyncio.to_thread(path.read_bytes)):
             yield pb.CheckpointPart(data=data)
 
@@ -91,7 +101,10 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
         group = self._group(request.attempt)
         if not (worker := next((w for w in group.workers if w.name == request.worker), None)):
             raise Stale(f"{request.worker[:80]} has left this attempt")
-        self._scheduler.conclude(group, worker, from_message(Ending, request))
+        episodes = [
+            Played(*(getattr(e, name) for name in Played._fields)) for e in request.episodes
+        ]
+        self._scheduler.conclude(group, worker, from_message(Ending, request, episodes=episodes))
         self._scheduler.tick()
         return pb.Empty()
 

@@ -54,6 +54,9 @@ def opening_state(spec: ProcgenSpec, level: int) -> bytes:
         return donor.get_state()[0]
 
 
+_kept_opening_state = lru_cache(maxsize=1024)(opening_state)  # about 30 KB a level
+
+
 @lru_cache(maxsize=1)
 def _env_class() -> Any:
     with redirect_stderr(io.StringIO()):  # the old gym package prints a notice on import
@@ -72,8 +75,7 @@ class ProcgenEnv(BatchedEnv):
     ) -> None:
         self._spec = spec
         self._time_limit = procgen_time_limit(spec.game, spec.mode)
-        # About 30 KB a level.
-        self._opening = lru_cache(maxsize=512)(partial(opening_state, spec))
+        self._opening = partial(_kept_opening_state, spec.without_levels())
         super().__init__(spec, slots, next_level, seed)
 
     def _open(self, rng: np.random.Generator) -> Spaces:

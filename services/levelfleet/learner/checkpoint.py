@@ -1,14 +1,13 @@
 """A task's whole state between two updates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from levelfleet.envs.base import Arrays
-from levelfleet.tensor_files import TensorFormat, prefixed, under
+from levelfleet.policy_format import CHECKPOINT_FORMAT
+from levelfleet.tensor_files import prefixed, under
 from levelfleet.unroll import ShardPosition
-
-CHECKPOINT_FORMAT = TensorFormat("checkpoint", 1)
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,7 @@ class Checkpoint:
     agent: Arrays
     cpu_seconds: float = 0.0
     champion: Champion | None = None
+    curriculum: Arrays = field(default_factory=dict)
 
     def dumps(self) -> bytes:
         header = {
@@ -45,6 +45,7 @@ class Checkpoint:
         }
         states = {str(i): np.frombuffer(p.state, np.uint8) for i, p in enumerate(self.positions)}
         arrays = prefixed("agent", self.agent) | prefixed("shards", states)
+        arrays |= prefixed("curriculum", self.curriculum)
         if champion := self.champion:
             header["champion"] = champion.raw_return, champion.robustness
             arrays |= prefixed("champion", champion.weights)
@@ -70,4 +71,5 @@ class Checkpoint:
             agent=under("agent", arrays),
             cpu_seconds=header["cpu_seconds"],
             champion=champion,
+            curriculum=under("curriculum", arrays),
         )

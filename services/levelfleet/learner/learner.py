@@ -11,6 +11,7 @@ import numpy as np
 
 from levelfleet.errors import BadInput, Interrupted, TaskError
 from levelfleet.learner.checkpoint import Champion, Checkpoint
+from levelfleet.learner.curriculum import Curriculum
 from levelfleet.learner.ports import Collected, Feed
 from levelfleet.learner.trainer import Trainer
 from levelfleet.networks.policy import policy_from_bytes
@@ -48,6 +49,7 @@ class Learner:
         self._task, self._spec, self._feed, self._records = task, spec, feed, records
         self._check_stop = check_stop
         self._trainer, self._engine, self._agent = trainer, trainer.engine, trainer.agent
+        self._curriculum = Curriculum(task)
         self._state = Checkpoint(
             updates=0,
             episodes=0,
@@ -91,7 +93,8 @@ class Learner:
             self._check_stop()
             began = time.monotonic()
             version = self._task.weight_version(self._state.updates)
-            self._feed.publish(version, under("network", self._state.agent))
+            course = self._curriculum.course(self._steps, self._state.updates)
+            self._feed.publish(version, under("network", self._state.agent) | course.arrays())
             published = time.monotonic() - began
             if ending := self._judge():
                 return ending
@@ -101,8 +104,7 @@ class Learner:
             now = time.monotonic()
             # Saves now if the next update would end after the interval does.
             due = now + (now - began) - self._saved_at >= self._spec.checkpoint_every
-            before = self._steps - self._spec.algorithm.steps_per_update
-            if due or self._spec.passes_milestone(before, self._steps):
+            if due or self._spec.keeps_policy(self._steps):
                 self._save(resumable=True)
             elif now - self._reported_at >= _REPORT_SECONDS:
                 self._report()
@@ -152,6 +154,7 @@ class Learner:
         row = self._trainer.learn(unrolls, self._state.updates, progress)
         agent = self._agent.state()
         self._check_finite(row, agent)
+        row |= self._curriculum.observe(self._agent.value_errors)
 
         episodes = [episode for unroll in unrolls for episode in unroll.episodes()]
         returns = [episode.raw_return for episode in episodes]
@@ -164,6 +167,7 @@ class Learner:
             promising=any(episode.completed for episode in episodes),
             positions=tuple(moved.get(i, old) for i, old in enumerate(self._state.positions)),
             agent=agent,
+            curriculum=self._curriculum.state(),
         )
         self._charge(sum(unroll.cpu_seconds for unroll in unrolls))
         if state.recent_returns:
@@ -199,6 +203,7 @@ class Learner:
         if state := newest_checkpoint(self._records, Checkpoint.loads, self._state.env_build):
             self._state = state
             self._agent.load_state(state.agent)
+            self._curriculum.load_state(state.curriculum)
         elif policy := self._records.initial_policy():
             try:
                 self._agent.network.load_weights(policy_from_bytes(policy).network.weights())

@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from levelfleet.algorithms.agent import agent_class
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Engine, Team
+from levelfleet.algorithms.parts import make_parts
 from levelfleet.networks.devices import pick_device
+from levelfleet.reports import Records
 from levelfleet.stopwatch import Stopwatch
 from levelfleet.task import Task
 from levelfleet.unroll import Unroll
@@ -21,15 +24,15 @@ class Trainer:
     def __init__(
         self,
         task: Task,
+        records: Records,
         check_stop: Callable[[], None],
-        warn: Callable[[str], None],
         *,
         device: str,
         threads: int,
         team: Team | None = None,
     ) -> None:
         spec, chosen = task.spec, pick_device(device)
-        self._task = task
+        self._task, warn = task, partial(records.log, "warning")
         is_long = spec.kind == "train" and spec.budget >= _STEPS_WORTH_COMPILING
         self.engine = Engine(
             task.new_network(),
@@ -42,7 +45,9 @@ class Trainer:
             check_stop=check_stop,
             warn=warn,
         )
-        self.agent = agent_class(spec.algorithm)(spec.algorithm, self.engine)
+        parts = make_parts(spec, self.engine, records.read_file, warn)
+        scores_levels = spec.sampler.name == "plr"
+        self.agent = agent_class(spec.algorithm)(spec.algorithm, self.engine, parts, scores_levels)
 
     def close(self) -> None:
         self.engine.close()
@@ -55,6 +60,8 @@ class Trainer:
             if task.spec.network.center and not (updates or task.solution or task.spec.init_from):
                 engine.network.center_on(engine.tensor(batch.sample_stacks(256)))
             engine.load(batch)
+            for number, part in enumerate(self.agent.parts):
+                part.begin_update(task.rng("parts", updates, number))
         with watch("update_seconds"):
             metrics = self.agent.update(batch, progress, task.rng("update", updates))
             # Weights can be finite, and yet so large that the next pass is not.

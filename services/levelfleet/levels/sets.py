@@ -41,6 +41,8 @@ class LevelSet:
             raise ValueError(
                 f"more than {MAX_PARTS:,} levels and ranges are listed; write long runs as ranges"
             )
+        if not parts:
+            raise ValueError(f"no levels are given; {_SPELLINGS}")
         return cls._merge(parts)
 
     @classmethod
@@ -55,8 +57,6 @@ class LevelSet:
                 merged[-1] = range(merged[-1].start, max(part.stop, merged[-1].stop))
             else:
                 merged.append(part)
-        if not merged:
-            raise ValueError(f"no levels are given; {_SPELLINGS}")
         return cls(tuple(merged))
 
     @cached_property
@@ -70,7 +70,21 @@ class LevelSet:
         return chain.from_iterable(self.ranges)
 
     def __contains__(self, level: int) -> bool:
-        return any(int(level) in part for part in self.ranges)
+        after = bisect_right(self.ranges, level, key=lambda part: part.start)
+        return after > 0 and level < self.ranges[after - 1].stop
+
+    def __invert__(self) -> "LevelSet":
+        edges = [0, *chain.from_iterable((p.start, p.stop) for p in self.ranges), MAX_LEVEL + 1]
+        return LevelSet(tuple(filter(None, map(range, edges[::2], edges[1::2]))))
+
+    def __or__(self, other: "LevelSet") -> "LevelSet":
+        return self._merge(self.ranges + other.ranges)
+
+    def __and__(self, other: "LevelSet") -> "LevelSet":
+        return ~(~self | ~other)
+
+    def __sub__(self, other: "LevelSet") -> "LevelSet":
+        return ~(~self | other)
 
     def __getitem__(self, index: int) -> int:
         part = bisect_right(self._offsets, index) - 1
@@ -87,6 +101,7 @@ class LevelSet:
 
 
 ALL_LEVELS = LevelSet((range(MAX_LEVEL + 1),))
+NO_LEVELS = LevelSet(())
 
 
 def _ranges(value: Any) -> Iterator[range]:

@@ -13,10 +13,8 @@ from levelfleet.envs.base import Spaces
 from levelfleet.errors import BadInput, TaskError
 from levelfleet.networks.actor_critic import ActorCritic, sample_actions
 from levelfleet.networks.stacking import push
+from levelfleet.policy_format import POLICY_FORMAT
 from levelfleet.spec.networks import resolve_network
-from levelfleet.tensor_files import TensorFormat
-
-POLICY_FORMAT = TensorFormat("policy", 1)
 
 
 class Policy:

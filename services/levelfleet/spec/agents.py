@@ -6,6 +6,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, model_validator
 
 from levelfleet.spec.envs import EnvSpec, ProcgenSpec
+from levelfleet.spec.parts import CloningSpec, Samples, SimilaritySpec
+from levelfleet.spec.references import JobId
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.values import (
     FieldProblem,
@@ -42,6 +44,12 @@ class AgentSpec(Section):
     reward_scale: Positive = 1.0
     novelty: NonNegative = 0.0
     bootstrap_time_limits: bool = True
+    bc: CloningSpec | None = None
+    pse: SimilaritySpec | None = None
+
+    @property
+    def cloning(self) -> CloningSpec | None:
+        return self.bc
 
     @property
     def lag_limit(self) -> int:
@@ -146,6 +154,45 @@ class PPOSpec(AgentSpec):
         return self
 
 
+class PSESpec(PPOSpec):
+    @classmethod
+    def preset(cls, env: EnvSpec, expert: bool, written: dict[str, Any]) -> dict[str, Any]:
+        return super().preset(env, expert, written) | {"pse": {}}
+
+
+_CLONING = {
+    "envs": 16, "rollout": 32, "learning_rate": {"start": 1e-3, "end": 0}, "entropy": 0,
+    "gamma": 0.99, "max_grad_norm": 5.0, "reward": "raw",
+}  # fmt: skip
+
+
+class BCSpec(AgentSpec):
+    """Its steps are samples of the replays. Its few envs only show how it is getting on."""
+
+    implementation: ClassVar[str] = "levelfleet.algorithms.bc:BehaviourCloning"
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "procgen": _CLONING, "atari": _CLONING, "gym": _CLONING, "expert": {},
+    }  # fmt: skip
+
+    replays: JobId
+    batch: Samples = 256
+    minibatches: Size = 32
+
+    @property
+    def cloning(self) -> CloningSpec:
+        return CloningSpec(replays=self.replays, weight=Schedule(start=1, end=1), batch=self.batch)
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.minibatches * self.batch
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> "BCSpec":
+        if self.bc:
+            raise FieldProblem("bc", "is how another agent clones; here, write replays and batch")
+        return self
+
+
 _ASYNC_SHAPE = {"envs": 64, "batch_envs": 32, "rollout": 32}
 
 
@@ -213,6 +260,8 @@ AGENTS: dict[str, type[AgentSpec]] = {
     "ppo": PPOSpec,
     "appo": APPOSpec,
     "impala": ImpalaSpec,
+    "ppo_pse": PSESpec,
+    "bc": BCSpec,
     "search": SearchSpec,
 }
 

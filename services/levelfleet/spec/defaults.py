@@ -3,9 +3,11 @@
 import math
 from typing import Any
 
-from levelfleet.spec.agents import AgentSpec, SearchSpec, resolve_agent
+from levelfleet.spec.agents import AgentSpec, BCSpec, SearchSpec, resolve_agent
+from levelfleet.spec.curriculum import resolve_phases, resolve_sampler
 from levelfleet.spec.envs import EnvSpec, ProcgenSpec, resolve_env
 from levelfleet.spec.networks import resolve_network
+from levelfleet.spec.playing import resolve_evaluation
 
 SEARCH_FRAME_STACK = 4
 _MICRO_BATCHES = {"nature": 256, "impala": 64}
@@ -26,7 +28,7 @@ def with_defaults(written: dict[str, Any], kind: str) -> dict[str, Any]:
     agent = resolve_agent(written.get("algorithm"), env, expert)
     preset: dict[str, Any] = {
         "name": f"{env.game}-{'experts' if expert else agent.name}",
-        "steps": _default_steps(env, expert),
+        "steps": 1_000_000 if isinstance(agent, BCSpec) else _default_steps(env, expert),
     }
     searches = isinstance(agent, SearchSpec)
     if searches:
@@ -47,7 +49,17 @@ def with_defaults(written: dict[str, Any], kind: str) -> dict[str, Any]:
             "shard_size": _default_shard_size(agent, expert),
             "micro_batch": _MICRO_BATCHES.get(network.name, 128),
         } | resources
-    sections = {"env": env, "algorithm": agent, "network": network, "resources": resources}
+    sections: dict[str, Any] = {
+        "env": env,
+        "algorithm": agent,
+        "network": network,
+        "resources": resources,
+    }
+    sections["sampler"] = sampler = resolve_sampler(written.get("sampler"))
+    sections["phases"] = resolve_phases(written.get("phases", []), env)
+    if "evaluation" in written:
+        sections["evaluation"] = resolve_evaluation(written["evaluation"], env, agent.gamma)
+    preset["method"] = agent.name + ("" if sampler.name == "uniform" else f"+{sampler.name}")
     return preset | written | sections | {"kind": kind}
 
 

@@ -56,6 +56,9 @@ class EnvSpec(Section):
     def game(self) -> str:
         return self.id.partition("/")[2]
 
+    def without_levels(self) -> "EnvSpec":
+        return self.model_copy(update={"levels": ALL_LEVELS})
+
     @classmethod
     def preset(cls, written: dict[str, Any]) -> dict[str, Any]:
         """Defaults that depend on the other fields."""
@@ -152,6 +155,39 @@ def resolve_env(written: Any, preset: Mapping[str, Any] = {}) -> EnvSpec:
     section = _FAMILIES[family]
     written = implied | written | {"id": f"{family}/{game}"}
     return check(section, {**section.preset(written), **preset, **written}, "env")
+
+
+def vary_env(env: EnvSpec, changes: Any, path: str) -> EnvSpec:
+    """The env with some fields changed, as long as one network fits both."""
+    changes = {"id": changes} if isinstance(changes, str) else changes
+    if not isinstance(changes, dict):
+        raise SpecError(f"{path}: must be a mapping of env fields")
+    kept = env.model_dump(mode="json")
+    if "exploration" in (kept.get("mode"), str(changes.get("mode")).strip().lower()):
+        del kept["levels"]  # that mode has one level of its own
+    if "protocol" in changes:
+        kept = {k: v for k, v in kept.items() if k not in _ATARI_PROTOCOLS["noop30"]}
+    try:
+        varied = resolve_env(kept | changes)
+    except SpecError as error:
+        raise SpecError(re.sub(r"^env\b", path, str(error), flags=re.MULTILINE)) from None
+    if varied.frame_stack != env.frame_stack:
+        raise SpecError(f"{path}.frame_stack: must be {env.frame_stack}, as the network expects")
+    if reason := unlike_spaces(env, varied):
+        raise SpecError(f"{path}: one network cannot play {env.id} and {varied.id}: {reason}")
+    return varied
+
+
+def unlike_spaces(one: EnvSpec, other: EnvSpec) -> str | None:
+    """Why the two differ in their frames or their actions, if they do."""
+    if one.family != other.family or (isinstance(one, GymSpec) and one.id != other.id):
+        return "their observations differ"
+    if isinstance(one, AtariSpec) and isinstance(other, AtariSpec):
+        if one.full_action_space != other.full_action_space:
+            return "one has full_action_space, and the other has not"
+        if one.id != other.id and not one.full_action_space:
+            return "their actions differ, unless both have full_action_space: true"
+    return None
 
 
 def _read_id(text: str) -> tuple[str, str, dict[str, Any]]:

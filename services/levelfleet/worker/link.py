@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any, TypeVar
 
 import grpc
@@ -46,6 +45,9 @@ class Link:
             return None
         return self._read(pb.ReadCheckpointRequest(attempt=self._attempt, initial_policy=True))
 
+    def read_file(self, path: str) -> bytes:
+        return self._read(pb.ReadCheckpointRequest(attempt=self._attempt, path=path))
+
     def _read(self, request: pb.ReadCheckpointRequest) -> bytes:
         options = {"metadata": self._metadata, "timeout": _TRANSFER_SECONDS}
         return self._retry(
@@ -60,6 +62,7 @@ class Link:
         def parts() -> Iterator[pb.SavePart]:
             yield from (pb.SavePart(checkpoint=chunk) for chunk in chunks(files.checkpoint))
             yield from (pb.SavePart(policy=chunk) for chunk in chunks(files.policy))
+            yield from (pb.SavePart(output=chunk) for chunk in chunks(files.output))
             yield pb.SavePart(
                 attempt=self._attempt, steps=steps, solution=files.solution, last=True
             )
@@ -87,7 +90,9 @@ class Link:
 
     def end(self, worker: str, ending: Ending) -> None:
         """Goes on until it is on record, or the task would count as running for ever."""
-        request = pb.EndRequest(attempt=self._attempt, worker=worker, **asdict(ending))
+        fields = dict(vars(ending))
+        fields["episodes"] = [played._asdict() for played in ending.episodes]
+        request = pb.EndRequest(attempt=self._attempt, worker=worker, **fields)
         while True:
             try:
                 return self._call(self._stub.End, request)

@@ -79,9 +79,9 @@ class LearnerWorker(Worker):
                 return Learner(task, trainer, exchange, duty.link, duty.check_stop).run()
 
     def _trainer(self, duty: Duty, task: Task) -> Trainer:
-        orders, stop, warn = duty.orders, duty.check_stop, partial(duty.link.log, "warning")
+        orders, link, stop = duty.orders, duty.link, duty.check_stop
         if orders.learners <= 1:
-            return Trainer(task, stop, warn, device=orders.device, threads=orders.threads)
+            return Trainer(task, link, stop, device=orders.device, threads=orders.threads)
         team = Learners(
             Rendezvous(orders.weights_url, orders.weights_key, stop),
             orders.rank,
@@ -91,5 +91,5 @@ class LearnerWorker(Worker):
             patience=2 * self.settings.worker_timeout,
         )
         return TeamTrainer(
-            task, stop, warn, device=orders.device, threads=orders.threads, team=team
+            task, link, stop, device=orders.device, threads=orders.threads, team=team
         )

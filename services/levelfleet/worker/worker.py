@@ -13,11 +13,12 @@ from typing import Any
 import grpc
 
 from levelfleet.errors import Interrupted, TaskError
+from levelfleet.evaluation.tasks import PLANNED_STAGES
 from levelfleet.experts.solver import Solver
 from levelfleet.reports import Ending
 from levelfleet.settings import Settings
 from levelfleet.solution import Solution
-from levelfleet.spec import load_spec
+from levelfleet.spec import TrainingSpec, load_spec
 from levelfleet.task import Task
 from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
 from levelfleet.transport.v1 import workers_pb2, workers_pb2_grpc
@@ -40,7 +41,8 @@ class Duty:
         level = self.orders.level if self.orders.HasField("level") else None
         solution = Solution.loads(self.orders.solution) if self.orders.solution else None
         spec = load_spec(json.loads(self.orders.spec))
-        return Task(spec, level, self.orders.attempt.number, solution)
+        assert isinstance(spec, TrainingSpec)
+        return Task(spec, level, self.orders.attempt.number, solution, self.orders.trained_levels)
 
     def check_stop(self) -> None:
         if self.abandoned:
@@ -76,8 +78,10 @@ class Worker(ABC):
     def warm_up(self) -> None:
         """Does ahead of time what its first task would most likely have to."""
 
-    def solve(self, duty: Duty) -> Ending:
+    def work_alone(self, duty: Duty) -> Ending:
         orders = duty.orders
+        if orders.plan:
+            return PLANNED_STAGES[orders.stage](orders.plan, duty.link, duty.check_stop)
         return Solver(
             duty.task(),
             duty.link,
@@ -126,7 +130,7 @@ class Worker(ABC):
         if self._warming_up.ident:
             self._warming_up.join()  # two threads must not import one package at once
         try:
-            ending = self.train(duty) if orders.stage == "train" else self.solve(duty)
+            ending = self.train(duty) if orders.stage == "train" else self.work_alone(duty)
         except Abandoned:
             return
         except Interrupted:  # before it had anything to save

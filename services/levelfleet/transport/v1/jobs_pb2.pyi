@@ -127,14 +127,22 @@ class Job(_message.Message):
     LEVELS_FIELD_NUMBER: _builtins.int
     LEVELS_DONE_FIELD_NUMBER: _builtins.int
     LEVELS_SOLVED_FIELD_NUMBER: _builtins.int
-    EXPERTS_FIELD_NUMBER: _builtins.int
     SUBMITTED_AT_FIELD_NUMBER: _builtins.int
     STARTED_AT_FIELD_NUMBER: _builtins.int
     FINISHED_AT_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    TASKS_DONE_FIELD_NUMBER: _builtins.int
+    PIPELINE_FIELD_NUMBER: _builtins.int
+    REPLAYS_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    RESULTS_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    COMPARISON_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     kind: _builtins.str
-    """train or experts"""
+    """train, experts, evaluate, replays, compare or pipeline"""
     state: _builtins.str
     """queued, running, succeeded, failed or cancelled"""
     env: _builtins.str
@@ -162,6 +170,15 @@ class Job(_message.Message):
     """Seconds since the Unix epoch."""
     started_at: _builtins.float
     finished_at: _builtins.float
+    tasks: _builtins.int
+    """What its work is cut into: levels, batches of episodes, or a pipeline's jobs."""
+    tasks_done: _builtins.int
+    pipeline: _builtins.str
+    """The pipeline that it belongs to."""
+    replays: _builtins.str
+    """The folder of a replays job's dataset."""
+    comparison: _builtins.str
+    """A compare job's comparison.json."""
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -169,7 +186,17 @@ class Job(_message.Message):
         """Those that serve the job now."""
 
     @_builtins.property
-    def experts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Expert]: ...
+    def experts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Expert]:
+        """The details."""
+
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___LevelResult]: ...
+    @_builtins.property
+    def scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___Score]: ...
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Job]:
+        """A pipeline's, each with its scores or comparison but no other details."""
+
     def __init__(
         self,
         *,
@@ -195,25 +222,39 @@ class Job(_message.Message):
         levels: _builtins.int = ...,
         levels_done: _builtins.int = ...,
         levels_solved: _builtins.int = ...,
-        experts: _abc.Iterable[Global___Expert] | None = ...,
         submitted_at: _builtins.float = ...,
         started_at: _builtins.float | None = ...,
         finished_at: _builtins.float | None = ...,
+        tasks: _builtins.int = ...,
+        tasks_done: _builtins.int = ...,
+        pipeline: _builtins.str | None = ...,
+        replays: _builtins.str | None = ...,
+        experts: _abc.Iterable[Global___Expert] | None = ...,
+        results: _abc.Iterable[Global___LevelResult] | None = ...,
+        scores: _abc.Iterable[Global___Score] | None = ...,
+        comparison: _builtins.str | None = ...,
+        jobs: _abc.Iterable[Global___Job] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_finished_at", b"_finished_at", "_mean_return", b"_mean_return", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_waiting", b"_waiting", "error", b"error", "finished_at", b"finished_at", "mean_return", b"mean_return", "policy", b"policy", "policy_lag", b"policy_lag", "seconds_left", b"seconds_left", "started_at", b"started_at", "waiting", b"waiting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_error", b"_error", "_finished_at", b"_finished_at", "_mean_return", b"_mean_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_waiting", b"_waiting", "comparison", b"comparison", "error", b"error", "finished_at", b"finished_at", "mean_return", b"mean_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "replays", b"replays", "seconds_left", b"seconds_left", "started_at", b"started_at", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_finished_at", b"_finished_at", "_mean_return", b"_mean_return", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_waiting", b"_waiting", "budget", b"budget", "checkpoint_steps", b"checkpoint_steps", "env", b"env", "error", b"error", "experts", b"experts", "finished_at", b"finished_at", "folder", b"folder", "id", b"id", "kind", b"kind", "levels", b"levels", "levels_done", b"levels_done", "levels_solved", b"levels_solved", "mean_return", b"mean_return", "name", b"name", "policy", b"policy", "policy_lag", b"policy_lag", "priority", b"priority", "seconds_left", b"seconds_left", "started_at", b"started_at", "state", b"state", "steps", b"steps", "steps_per_second", b"steps_per_second", "submitted_at", b"submitted_at", "waiting", b"waiting", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_error", b"_error", "_finished_at", b"_finished_at", "_mean_return", b"_mean_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_waiting", b"_waiting", "budget", b"budget", "checkpoint_steps", b"checkpoint_steps", "comparison", b"comparison", "env", b"env", "error", b"error", "experts", b"experts", "finished_at", b"finished_at", "folder", b"folder", "id", b"id", "jobs", b"jobs", "kind", b"kind", "levels", b"levels", "levels_done", b"levels_done", "levels_solved", b"levels_solved", "mean_return", b"mean_return", "name", b"name", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "priority", b"priority", "replays", b"replays", "results", b"results", "scores", b"scores", "seconds_left", b"seconds_left", "started_at", b"started_at", "state", b"state", "steps", b"steps", "steps_per_second", b"steps_per_second", "submitted_at", b"submitted_at", "tasks", b"tasks", "tasks_done", b"tasks_done", "waiting", b"waiting", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__comparison: _TypeAlias = _typing.Literal["comparison"]  # noqa: Y015
+    _WhichOneofArgType__comparison: _TypeAlias = _typing.Literal["_comparison", b"_comparison"]  # noqa: Y015
     _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
     _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015
     _WhichOneofReturnType__finished_at: _TypeAlias = _typing.Literal["finished_at"]  # noqa: Y015
     _WhichOneofArgType__finished_at: _TypeAlias = _typing.Literal["_finished_at", b"_finished_at"]  # noqa: Y015
     _WhichOneofReturnType__mean_return: _TypeAlias = _typing.Literal["mean_return"]  # noqa: Y015
     _WhichOneofArgType__mean_return: _TypeAlias = _typing.Literal["_mean_return", b"_mean_return"]  # noqa: Y015
+    _WhichOneofReturnType__pipeline: _TypeAlias = _typing.Literal["pipeline"]  # noqa: Y015
+    _WhichOneofArgType__pipeline: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline"]  # noqa: Y015
     _WhichOneofReturnType__policy: _TypeAlias = _typing.Literal["policy"]  # noqa: Y015
     _WhichOneofArgType__policy: _TypeAlias = _typing.Literal["_policy", b"_policy"]  # noqa: Y015
     _WhichOneofReturnType__policy_lag: _TypeAlias = _typing.Literal["policy_lag"]  # noqa: Y015
     _WhichOneofArgType__policy_lag: _TypeAlias = _typing.Literal["_policy_lag", b"_policy_lag"]  # noqa: Y015
+    _WhichOneofReturnType__replays: _TypeAlias = _typing.Literal["replays"]  # noqa: Y015
+    _WhichOneofArgType__replays: _TypeAlias = _typing.Literal["_replays", b"_replays"]  # noqa: Y015
     _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
     _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
     _WhichOneofReturnType__started_at: _TypeAlias = _typing.Literal["started_at"]  # noqa: Y015
@@ -221,15 +262,21 @@ class Job(_message.Message):
     _WhichOneofReturnType__waiting: _TypeAlias = _typing.Literal["waiting"]  # noqa: Y015
     _WhichOneofArgType__waiting: _TypeAlias = _typing.Literal["_waiting", b"_waiting"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__comparison) -> _WhichOneofReturnType__comparison | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__error) -> _WhichOneofReturnType__error | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__finished_at) -> _WhichOneofReturnType__finished_at | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mean_return) -> _WhichOneofReturnType__mean_return | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pipeline) -> _WhichOneofReturnType__pipeline | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__policy) -> _WhichOneofReturnType__policy | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__policy_lag) -> _WhichOneofReturnType__policy_lag | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__replays) -> _WhichOneofReturnType__replays | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds_left) -> _WhichOneofReturnType__seconds_left | None: ...
     @_typing.overload
@@ -238,6 +285,132 @@ class Job(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__waiting) -> _WhichOneofReturnType__waiting | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class LevelResult(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEVEL_FIELD_NUMBER: _builtins.int
+    RETURNS_FIELD_NUMBER: _builtins.int
+    EXPERT_FIELD_NUMBER: _builtins.int
+    HELD_OUT_FIELD_NUMBER: _builtins.int
+    level: _builtins.int
+    """-1 stands for all, where each episode has a seed of its own."""
+    expert: _builtins.int
+    """The level of the expert that played, if one did."""
+    held_out: _builtins.bool
+    """The policy was never trained on this level."""
+    @_builtins.property
+    def returns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Raw, one for each episode."""
+
+    def __init__(
+        self,
+        *,
+        level: _builtins.int = ...,
+        returns: _abc.Iterable[_builtins.float] | None = ...,
+        expert: _builtins.int | None = ...,
+        held_out: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expert", b"_expert", "expert", b"expert"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expert", b"_expert", "expert", b"expert", "held_out", b"held_out", "level", b"level", "returns", b"returns"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__expert: _TypeAlias = _typing.Literal["expert"]  # noqa: Y015
+    _WhichOneofArgType__expert: _TypeAlias = _typing.Literal["_expert", b"_expert"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expert) -> _WhichOneofReturnType__expert | None: ...
+
+Global___LevelResult: _TypeAlias = LevelResult  # noqa: Y015
+
+@_typing.final
+class Score(_message.Message):
+    """The fields are those of levelfleet.Score."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUITE_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    SPLIT_FIELD_NUMBER: _builtins.int
+    EPISODES_FIELD_NUMBER: _builtins.int
+    MEAN_FIELD_NUMBER: _builtins.int
+    DEVIATION_FIELD_NUMBER: _builtins.int
+    MEDIAN_FIELD_NUMBER: _builtins.int
+    P10_FIELD_NUMBER: _builtins.int
+    P90_FIELD_NUMBER: _builtins.int
+    DISCOUNTED_MEAN_FIELD_NUMBER: _builtins.int
+    COMPLETED_FIELD_NUMBER: _builtins.int
+    NORMALISED_FIELD_NUMBER: _builtins.int
+    GAP_FIELD_NUMBER: _builtins.int
+    suite: _builtins.str
+    steps: _builtins.int
+    env: _builtins.str
+    mode: _builtins.str
+    split: _builtins.str
+    episodes: _builtins.int
+    mean: _builtins.float
+    deviation: _builtins.float
+    median: _builtins.float
+    p10: _builtins.float
+    p90: _builtins.float
+    discounted_mean: _builtins.float
+    completed: _builtins.float
+    normalised: _builtins.float
+    gap: _builtins.float
+    def __init__(
+        self,
+        *,
+        suite: _builtins.str = ...,
+        steps: _builtins.int = ...,
+        env: _builtins.str = ...,
+        mode: _builtins.str = ...,
+        split: _builtins.str = ...,
+        episodes: _builtins.int = ...,
+        mean: _builtins.float = ...,
+        deviation: _builtins.float = ...,
+        median: _builtins.float = ...,
+        p10: _builtins.float = ...,
+        p90: _builtins.float = ...,
+        discounted_mean: _builtins.float = ...,
+        completed: _builtins.float = ...,
+        normalised: _builtins.float | None = ...,
+        gap: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gap", b"_gap", "_normalised", b"_normalised", "gap", b"gap", "normalised", b"normalised"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gap", b"_gap", "_normalised", b"_normalised", "completed", b"completed", "deviation", b"deviation", "discounted_mean", b"discounted_mean", "env", b"env", "episodes", b"episodes", "gap", b"gap", "mean", b"mean", "median", b"median", "mode", b"mode", "normalised", b"normalised", "p10", b"p10", "p90", b"p90", "split", b"split", "steps", b"steps", "suite", b"suite"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__gap: _TypeAlias = _typing.Literal["gap"]  # noqa: Y015
+    _WhichOneofArgType__gap: _TypeAlias = _typing.Literal["_gap", b"_gap"]  # noqa: Y015
+    _WhichOneofReturnType__normalised: _TypeAlias = _typing.Literal["normalised"]  # noqa: Y015
+    _WhichOneofArgType__normalised: _TypeAlias = _typing.Literal["_normalised", b"_normalised"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gap) -> _WhichOneofReturnType__gap | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__normalised) -> _WhichOneofReturnType__normalised | None: ...
+
+Global___Score: _TypeAlias = Score  # noqa: Y015
+
+@_typing.final
+class Uploaded(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """What to write as a spec's policy."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Uploaded: _TypeAlias = Uploaded  # noqa: Y015
 
 @_typing.final
 class Worker(_message.Message):

@@ -39,6 +39,11 @@ class JobsStub:
                 request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.SubmitRequest.SerializeToString,
                 response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
                 _registered_method=True)
+        self.Upload = channel.stream_unary(
+                '/levelfleet.v1.Jobs/Upload',
+                request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Chunk.SerializeToString,
+                response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Uploaded.FromString,
+                _registered_method=True)
         self.List = channel.unary_unary(
                 '/levelfleet.v1.Jobs/List',
                 request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ListRequest.SerializeToString,
@@ -100,8 +105,15 @@ class JobsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Upload(self, request_iterator, context):
+        """Stores a policy file, so that a spec can name it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def List(self, request, context):
-        """Every job, oldest first, without `experts`.
+        """Every job, oldest first, without its details.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -114,7 +126,7 @@ class JobsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """The job whenever it changes, until it ends. Only the last message has `experts`.
+        """The job whenever it changes, until it ends. Only the last message has its details.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -172,6 +184,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.Submit,
                     request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.SubmitRequest.FromString,
                     response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.SerializeToString,
+            ),
+            'Upload': grpc.stream_unary_rpc_method_handler(
+                    servicer.Upload,
+                    request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Chunk.FromString,
+                    response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Uploaded.SerializeToString,
             ),
             'List': grpc.unary_unary_rpc_method_handler(
                     servicer.List,
@@ -251,6 +268,33 @@ class Jobs:
             '/levelfleet.v1.Jobs/Submit',
             levelfleet_dot_transport_dot_v1_dot_jobs__pb2.SubmitRequest.SerializeToString,
             levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Upload(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/levelfleet.v1.Jobs/Upload',
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Chunk.SerializeToString,
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Uploaded.FromString,
             options,
             channel_credentials,
             insecure,

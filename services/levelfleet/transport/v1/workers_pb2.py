@@ -24,13 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%levelfleet/transport/v1/workers.proto\x12\rlevelfleet.v1\"\x07\n\x05\x45mpty\")\n\tAttemptId\x12\x0c\n\x04task\x18\x01 \x01(\x03\x12\x0e\n\x06number\x18\x02 \x01(\x03\"[\n\x0bPollRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x03\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\x05\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\"J\n\x06Orders\x12\x10\n\x08revision\x18\x01 \x01(\x03\x12.\n\x0b\x61ssignments\x18\x02 \x03(\x0b\x32\x19.levelfleet.v1.Assignment\"\x96\x03\n\nAssignment\x12)\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x18.levelfleet.v1.AttemptId\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x0c\n\x04spec\x18\x03 \x01(\t\x12\x12\n\x05level\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bweights_url\x18\x05 \x01(\t\x12\x13\n\x0bweights_key\x18\x06 \x01(\t\x12\r\n\x05stage\x18\r \x01(\t\x12\x15\n\rslice_seconds\x18\x0e \x01(\x01\x12\x11\n\thand_over\x18\x0f \x01(\x08\x12\x10\n\x08solution\x18\x10 \x01(\x0c\x12\x17\n\x0flearner_address\x18\x07 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\n \x01(\t\x12\x0e\n\x06roster\x18\x08 \x03(\t\x12\x18\n\x10\x63heckpoint_steps\x18\t \x03(\x03\x12\x0f\n\x07threads\x18\x0b \x01(\x05\x12\x10\n\x08learners\x18\x12 \x01(\x05\x12\x0c\n\x04rank\x18\x13 \x01(\x05\x12\x0c\n\x04stop\x18\x0c \x01(\x08\x12\x1a\n\x12has_initial_policy\x18\x11 \x01(\x08\x42\x08\n\x06_level\"\xb6\x01\n\x0c\x42\x65ginRequest\x12)\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x18.levelfleet.v1.AttemptId\x12\r\n\x05steps\x18\x02 \x01(\x03\x12;\n\x08versions\x18\x03 \x03(\x0b\x32).levelfleet.v1.BeginRequest.VersionsEntry\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xcb\x01\n\rReportRequest\x12)\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x18.levelfleet.v1.AttemptId\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\x18\n\x0bmean_return\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x10steps_per_second\x18\x04 \x01(\x01\x12\'\n\x04rows\x18\x05 \x03(\x0b\x32\x19.levelfleet.v1.MetricsRow\x12\x13\n\x0b\x63pu_seconds\x18\x06 \x01(\x01\x42\x0e\n\x0c_mean_return\"r\n\nMetricsRow\x12\x35\n\x06values\x18\x01 \x03(\x0b\x32%.levelfleet.v1.MetricsRow.ValuesEntry\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"k\n\nLogRequest\x12)\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x18.levelfleet.v1.AttemptId\x12\x10\n\x08severity\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x0f\n\x07waiting\x18\x04 \x01(\x08\"\x88\x01\n\x08SavePart\x12)\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x18.levelfleet.v1.AttemptId\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\x12\n\ncheckpoint\x18\x03 \x01(\x0c\x12\x0e\n\x06policy\x18\x04 \x01(\x0c\x12\x0c\n\x04last\x18\x05 \x01(\x08\x12\x10\n\x08solution\x18\x06 \x01(\x0c\"i\n\x15ReadCheckpointRequest\x12)\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x18.levelfleet.v1.AttemptId\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\x16\n\x0einitial_policy\x18\x03 \x01(\x08\"\x1e\n\x0e\x43heckpointPart\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\xc0\x02\n\nEndRequest\x12)\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x18.levelfleet.v1.AttemptId\x12\x0f\n\x07outcome\x18\x02 \x01(\t\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x0e\n\x06solved\x18\x04 \x01(\x08\x12\x1a\n\rgreedy_return\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05stage\x18\x06 \x01(\t\x12\x0e\n\x06reason\x18\x07 \x01(\t\x12\x18\n\x0b\x62\x65st_return\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\x17\n\nrobustness\x18\t \x01(\x01H\x02\x88\x01\x01\x12\x18\n\x0b\x63pu_seconds\x18\n \x01(\x01H\x03\x88\x01\x01\x12\x0e\n\x06worker\x18\x0b \x01(\tB\x10\n\x0e_greedy_returnB\x0e\n\x0c_best_returnB\r\n\x0b_robustnessB\x0e\n\x0c_cpu_seconds2\xc0\x03\n\x07Workers\x12\x39\n\x04Poll\x12\x1a.levelfleet.v1.PollRequest\x1a\x15.levelfleet.v1.Orders\x12:\n\x05\x42\x65gin\x12\x1b.levelfleet.v1.BeginRequest\x1a\x14.levelfleet.v1.Empty\x12<\n\x06Report\x12\x1c.levelfleet.v1.ReportRequest\x1a\x14.levelfleet.v1.Empty\x12\x36\n\x03Log\x12\x19.levelfleet.v1.LogRequest\x1a\x14.levelfleet.v1.Empty\x12\x37\n\x04Save\x12\x17.levelfleet.v1.SavePart\x1a\x14.levelfleet.v1.Empty(\x01\x12W\n\x0eReadCheckpoint\x12$.levelfleet.v1.ReadCheckpointRequest\x1a\x1d.levelfleet.v1.CheckpointPart0\x01\x12\x36\n\x03\x45nd\x12\x19.levelfleet.v1.EndRequest\x1a\x14.levelfleet.v1.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%levelfleet/transport/v1/workers.proto\x12\rlevelfleet.v1\"\x07\n\x05\x45mpty\")\n\tAttemptId\x12\x0c\n\x04task\x18\x01 \x01(\x03\x12\x0e\n\x06number\x18\x02 \x01(\x03\"[\n\x0bPollRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x03\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\x05\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\"J\n\x06Orders\x12\x10\n\x08revision\x18\x01 \x01(\x03\x12.\n\x0b\x61ssignments\x18\x02 \x03(\x0b\x32\x19.levelfleet.v1.Assignment\"\xa0\x04\n\nAssignment\x12)\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x18.levelfleet.v1.AttemptId\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x0c\n\x04spec\x18\x03 \x01(\t\x12\x12\n\x05level\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bweights_url\x18\x05 \x01(\t\x12\x13\n\x0bweights_key\x18\x06 \x01(\t\x12\r\n\x05stage\x18\r \x01(\t\x12\x0c\n\x04plan\x18\x14 \x01(\t\x12\x44\n\x0etrained_levels\x18\x15 \x03(\x0b\x32,.levelfleet.v1.Assignment.TrainedLevelsEntry\x12\x15\n\rslice_seconds\x18\x0e \x01(\x01\x12\x11\n\thand_over\x18\x0f \x01(\x08\x12\x10\n\x08solution\x18\x10 \x01(\x0c\x12\x17\n\x0flearner_address\x18\x07 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\n \x01(\t\x12\x0e\n\x06roster\x18\x08 \x03(\t\x12\x18\n\x10\x63heckpoint_steps\x18\t \x03(\x03\x12\x0f\n\x07threads\x18\x0b \x01(\x05\x12\x10\n\x08learners\x18\x12 \x01(\x05\x12\x0c\n\x04rank\x18\x13 \x01(\x05\x12\x0c\n\x04stop\x18\x0c \x01(\x08\x12\x1a\n\x12has_initial_policy\x18\x11 \x01(\x08\x1a\x34\n\x12TrainedLevelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06_level\"\xb6\x01\n\x0c\x42\x65ginRequest\x12)\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x18.levelfleet.v1.AttemptId\x12\r\n\x05steps\x18\x02 \x01(\x03\x12;\n\x08versions\x18\x03 \x03(\x0b\x32).levelfleet.v1.BeginRequest.VersionsEntry\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xcb\x01\n\rReportRequest\x12)\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x18.levelfleet.v1.AttemptId\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\x18\n\x0bmean_return\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x10steps_per_second\x18\x04 \x01(\x01\x12\'\n\x04rows\x18\x05 \x03(\x0b\x32\x19.levelfleet.v1.MetricsRow\x12\x13\n\x0b\x63pu_seconds\x18\x06 \x01(\x01\x42\x0e\n\x0c_mean_return\"r\n\nMetricsRow\x12\x35\n\x06values\x18\x01 \x03(\x0b\x32%.levelfleet.v1.MetricsRow.ValuesEntry\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"k\n\nLogRequest\x12)\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x18.levelfleet.v1.AttemptId\x12\x10\n\x08severity\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x0f\n\x07waiting\x18\x04 \x01(\x08\"\x98\x01\n\x08SavePart\x12)\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x18.levelfleet.v1.AttemptId\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\x12\n\ncheckpoint\x18\x03 \x01(\x0c\x12\x0e\n\x06policy\x18\x04 \x01(\x0c\x12\x0c\n\x04last\x18\x05 \x01(\x08\x12\x10\n\x08solution\x18\x06 \x01(\x0c\x12\x0e\n\x06output\x18\x07 \x01(\x0c\"w\n\x15ReadCheckpointRequest\x12)\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x18.levelfleet.v1.AttemptId\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\x16\n\x0einitial_policy\x18\x03 \x01(\x08\x12\x0c\n\x04path\x18\x04 \x01(\t\"\x1e\n\x0e\x43heckpointPart\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\xe9\x02\n\nEndRequest\x12)\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x18.levelfleet.v1.AttemptId\x12\x0f\n\x07outcome\x18\x02 \x01(\t\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x0e\n\x06solved\x18\x04 \x01(\x08\x12\x1a\n\rgreedy_return\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05stage\x18\x06 \x01(\t\x12\x0e\n\x06reason\x18\x07 \x01(\t\x12\x18\n\x0b\x62\x65st_return\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\x17\n\nrobustness\x18\t \x01(\x01H\x02\x88\x01\x01\x12\x18\n\x0b\x63pu_seconds\x18\n \x01(\x01H\x03\x88\x01\x01\x12\x0e\n\x06worker\x18\x0b \x01(\t\x12\'\n\x08\x65pisodes\x18\x0c \x03(\x0b\x32\x15.levelfleet.v1.PlayedB\x10\n\x0e_greedy_returnB\x0e\n\x0c_best_returnB\r\n\x0b_robustnessB\x0e\n\x0c_cpu_seconds\"\x8c\x01\n\x06Played\x12\r\n\x05level\x18\x01 \x01(\x05\x12\x0f\n\x07\x65pisode\x18\x02 \x01(\x05\x12\x10\n\x08\x65nv_seed\x18\x03 \x01(\x05\x12\x12\n\nraw_return\x18\x04 \x01(\x01\x12\x19\n\x11\x64iscounted_return\x18\x05 \x01(\x01\x12\x0e\n\x06length\x18\x06 \x01(\x03\x12\x11\n\tcompleted\x18\x07 \x01(\x08\x32\xc0\x03\n\x07Workers\x12\x39\n\x04Poll\x12\x1a.levelfleet.v1.PollRequest\x1a\x15.levelfleet.v1.Orders\x12:\n\x05\x42\x65gin\x12\x1b.levelfleet.v1.BeginRequest\x1a\x14.levelfleet.v1.Empty\x12<\n\x06Report\x12\x1c.levelfleet.v1.ReportRequest\x1a\x14.levelfleet.v1.Empty\x12\x36\n\x03Log\x12\x19.levelfleet.v1.LogRequest\x1a\x14.levelfleet.v1.Empty\x12\x37\n\x04Save\x12\x17.levelfleet.v1.SavePart\x1a\x14.levelfleet.v1.Empty(\x01\x12W\n\x0eReadCheckpoint\x12$.levelfleet.v1.ReadCheckpointRequest\x1a\x1d.levelfleet.v1.CheckpointPart0\x01\x12\x36\n\x03\x45nd\x12\x19.levelfleet.v1.EndRequest\x1a\x14.levelfleet.v1.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'levelfleet.transport.v1.workers_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_ASSIGNMENT_TRAINEDLEVELSENTRY']._loaded_options = None
+  _globals['_ASSIGNMENT_TRAINEDLEVELSENTRY']._serialized_options = b'8\001'
   _globals['_BEGINREQUEST_VERSIONSENTRY']._loaded_options = None
   _globals['_BEGINREQUEST_VERSIONSENTRY']._serialized_options = b'8\001'
   _globals['_METRICSROW_VALUESENTRY']._loaded_options = None
@@ -44,27 +46,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ORDERS']._serialized_start=201
   _globals['_ORDERS']._serialized_end=275
   _globals['_ASSIGNMENT']._serialized_start=278
-  _globals['_ASSIGNMENT']._serialized_end=684
-  _globals['_BEGINREQUEST']._serialized_start=687
-  _globals['_BEGINREQUEST']._serialized_end=869
-  _globals['_BEGINREQUEST_VERSIONSENTRY']._serialized_start=822
-  _globals['_BEGINREQUEST_VERSIONSENTRY']._serialized_end=869
-  _globals['_REPORTREQUEST']._serialized_start=872
-  _globals['_REPORTREQUEST']._serialized_end=1075
-  _globals['_METRICSROW']._serialized_start=1077
-  _globals['_METRICSROW']._serialized_end=1191
-  _globals['_METRICSROW_VALUESENTRY']._serialized_start=1146
-  _globals['_METRICSROW_VALUESENTRY']._serialized_end=1191
-  _globals['_LOGREQUEST']._serialized_start=1193
-  _globals['_LOGREQUEST']._serialized_end=1300
-  _globals['_SAVEPART']._serialized_start=1303
-  _globals['_SAVEPART']._serialized_end=1439
-  _globals['_READCHECKPOINTREQUEST']._serialized_start=1441
-  _globals['_READCHECKPOINTREQUEST']._serialized_end=1546
-  _globals['_CHECKPOINTPART']._serialized_start=1548
-  _globals['_CHECKPOINTPART']._serialized_end=1578
-  _globals['_ENDREQUEST']._serialized_start=1581
-  _globals['_ENDREQUEST']._serialized_end=1901
-  _globals['_WORKERS']._serialized_start=1904
-  _globals['_WORKERS']._serialized_end=2352
+  _globals['_ASSIGNMENT']._serialized_end=822
+  _globals['_ASSIGNMENT_TRAINEDLEVELSENTRY']._serialized_start=760
+  _globals['_ASSIGNMENT_TRAINEDLEVELSENTRY']._serialized_end=812
+  _globals['_BEGINREQUEST']._serialized_start=825
+  _globals['_BEGINREQUEST']._serialized_end=1007
+  _globals['_BEGINREQUEST_VERSIONSENTRY']._serialized_start=960
+  _globals['_BEGINREQUEST_VERSIONSENTRY']._serialized_end=1007
+  _globals['_REPORTREQUEST']._serialized_start=1010
+  _globals['_REPORTREQUEST']._serialized_end=1213
+  _globals['_METRICSROW']._serialized_start=1215
+  _globals['_METRICSROW']._serialized_end=1329
+  _globals['_METRICSROW_VALUESENTRY']._serialized_start=1284
+  _globals['_METRICSROW_VALUESENTRY']._serialized_end=1329
+  _globals['_LOGREQUEST']._serialized_start=1331
+  _globals['_LOGREQUEST']._serialized_end=1438
+  _globals['_SAVEPART']._serialized_start=1441
+  _globals['_SAVEPART']._serialized_end=1593
+  _globals['_READCHECKPOINTREQUEST']._serialized_start=1595
+  _globals['_READCHECKPOINTREQUEST']._serialized_end=1714
+  _globals['_CHECKPOINTPART']._serialized_start=1716
+  _globals['_CHECKPOINTPART']._serialized_end=1746
+  _globals['_ENDREQUEST']._serialized_start=1749
+  _globals['_ENDREQUEST']._serialized_end=2110
+  _globals['_PLAYED']._serialized_start=2113
+  _globals['_PLAYED']._serialized_end=2253
+  _globals['_WORKERS']._serialized_start=2256
+  _globals['_WORKERS']._serialized_end=2704
 # @@protoc_insertion_point(module_scope)

@@ -118,6 +118,26 @@ Global___Orders: _TypeAlias = Orders  # noqa: Y015
 class Assignment(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TrainedLevelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ATTEMPT_FIELD_NUMBER: _builtins.int
     JOB_ID_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
@@ -125,6 +145,8 @@ class Assignment(_message.Message):
     WEIGHTS_URL_FIELD_NUMBER: _builtins.int
     WEIGHTS_KEY_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
+    PLAN_FIELD_NUMBER: _builtins.int
+    TRAINED_LEVELS_FIELD_NUMBER: _builtins.int
     SLICE_SECONDS_FIELD_NUMBER: _builtins.int
     HAND_OVER_FIELD_NUMBER: _builtins.int
     SOLUTION_FIELD_NUMBER: _builtins.int
@@ -145,7 +167,9 @@ class Assignment(_message.Message):
     """redis://..., or file://... for a folder. It may hold a password."""
     weights_key: _builtins.str
     stage: _builtins.str
-    """search or distil, which take this worker alone; or train."""
+    """search, distil, play or compare, which take this worker alone; or train."""
+    plan: _builtins.str
+    """Play and compare: what to do, as JSON. They need no spec."""
     slice_seconds: _builtins.float
     """Search: the CPU seconds after which it pauses, unless it has found a route."""
     hand_over: _builtins.bool
@@ -167,6 +191,10 @@ class Assignment(_message.Message):
     @_builtins.property
     def attempt(self) -> Global___AttemptId: ...
     @_builtins.property
+    def trained_levels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Train: by game, every level that the policy learns from."""
+
+    @_builtins.property
     def roster(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For the learner, or the one worker. Shard i belongs to roster[i % len(roster)]."""
 
@@ -184,6 +212,8 @@ class Assignment(_message.Message):
         weights_url: _builtins.str = ...,
         weights_key: _builtins.str = ...,
         stage: _builtins.str = ...,
+        plan: _builtins.str = ...,
+        trained_levels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         slice_seconds: _builtins.float = ...,
         hand_over: _builtins.bool = ...,
         solution: _builtins.bytes = ...,
@@ -199,7 +229,7 @@ class Assignment(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "level", b"level"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "checkpoint_steps", b"checkpoint_steps", "device", b"device", "hand_over", b"hand_over", "has_initial_policy", b"has_initial_policy", "job_id", b"job_id", "learner_address", b"learner_address", "learners", b"learners", "level", b"level", "rank", b"rank", "roster", b"roster", "slice_seconds", b"slice_seconds", "solution", b"solution", "spec", b"spec", "stage", b"stage", "stop", b"stop", "threads", b"threads", "weights_key", b"weights_key", "weights_url", b"weights_url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "checkpoint_steps", b"checkpoint_steps", "device", b"device", "hand_over", b"hand_over", "has_initial_policy", b"has_initial_policy", "job_id", b"job_id", "learner_address", b"learner_address", "learners", b"learners", "level", b"level", "plan", b"plan", "rank", b"rank", "roster", b"roster", "slice_seconds", b"slice_seconds", "solution", b"solution", "spec", b"spec", "stage", b"stage", "stop", b"stop", "threads", b"threads", "trained_levels", b"trained_levels", "weights_key", b"weights_key", "weights_url", b"weights_url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__level: _TypeAlias = _typing.Literal["level"]  # noqa: Y015
     _WhichOneofArgType__level: _TypeAlias = _typing.Literal["_level", b"_level"]  # noqa: Y015
@@ -375,12 +405,15 @@ class SavePart(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
     SOLUTION_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     checkpoint: _builtins.bytes
     policy: _builtins.bytes
     last: _builtins.bool
     """Without this, the stream was cut short and nothing is stored."""
     solution: _builtins.bytes
+    output: _builtins.bytes
+    """What a task with a plan has made."""
     @_builtins.property
     def attempt(self) -> Global___AttemptId: ...
     def __init__(
@@ -392,10 +425,11 @@ class SavePart(_message.Message):
         policy: _builtins.bytes = ...,
         last: _builtins.bool = ...,
         solution: _builtins.bytes = ...,
+        output: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "last", b"last", "policy", b"policy", "solution", b"solution", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "last", b"last", "output", b"output", "policy", b"policy", "solution", b"solution", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -408,9 +442,12 @@ class ReadCheckpointRequest(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     INITIAL_POLICY_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     initial_policy: _builtins.bool
     """Read the policy to start from instead."""
+    path: _builtins.str
+    """Read this file of the job's folder instead."""
     @_builtins.property
     def attempt(self) -> Global___AttemptId: ...
     def __init__(
@@ -419,10 +456,11 @@ class ReadCheckpointRequest(_message.Message):
         attempt: Global___AttemptId | None = ...,
         steps: _builtins.int = ...,
         initial_policy: _builtins.bool = ...,
+        path: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "initial_policy", b"initial_policy", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "initial_policy", b"initial_policy", "path", b"path", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -462,6 +500,7 @@ class EndRequest(_message.Message):
     ROBUSTNESS_FIELD_NUMBER: _builtins.int
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
     WORKER_FIELD_NUMBER: _builtins.int
+    EPISODES_FIELD_NUMBER: _builtins.int
     outcome: _builtins.str
     """The fields are those of levelfleet.reports.Ending."""
     error: _builtins.str
@@ -476,6 +515,8 @@ class EndRequest(_message.Message):
     """Who says so. An actor ends an attempt only with an error."""
     @_builtins.property
     def attempt(self) -> Global___AttemptId: ...
+    @_builtins.property
+    def episodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Played]: ...
     def __init__(
         self,
         *,
@@ -490,10 +531,11 @@ class EndRequest(_message.Message):
         robustness: _builtins.float | None = ...,
         cpu_seconds: _builtins.float | None = ...,
         worker: _builtins.str = ...,
+        episodes: _abc.Iterable[Global___Played] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_cpu_seconds", b"_cpu_seconds", "_greedy_return", b"_greedy_return", "_robustness", b"_robustness", "attempt", b"attempt", "best_return", b"best_return", "cpu_seconds", b"cpu_seconds", "greedy_return", b"greedy_return", "robustness", b"robustness"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_cpu_seconds", b"_cpu_seconds", "_greedy_return", b"_greedy_return", "_robustness", b"_robustness", "attempt", b"attempt", "best_return", b"best_return", "cpu_seconds", b"cpu_seconds", "error", b"error", "greedy_return", b"greedy_return", "outcome", b"outcome", "reason", b"reason", "robustness", b"robustness", "solved", b"solved", "stage", b"stage", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_cpu_seconds", b"_cpu_seconds", "_greedy_return", b"_greedy_return", "_robustness", b"_robustness", "attempt", b"attempt", "best_return", b"best_return", "cpu_seconds", b"cpu_seconds", "episodes", b"episodes", "error", b"error", "greedy_return", b"greedy_return", "outcome", b"outcome", "reason", b"reason", "robustness", b"robustness", "solved", b"solved", "stage", b"stage", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__best_return: _TypeAlias = _typing.Literal["best_return"]  # noqa: Y015
     _WhichOneofArgType__best_return: _TypeAlias = _typing.Literal["_best_return", b"_best_return"]  # noqa: Y015
@@ -513,3 +555,42 @@ class EndRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__robustness) -> _WhichOneofReturnType__robustness | None: ...
 
 Global___EndRequest: _TypeAlias = EndRequest  # noqa: Y015
+
+@_typing.final
+class Played(_message.Message):
+    """The fields are those of levelfleet.plans.Played."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEVEL_FIELD_NUMBER: _builtins.int
+    EPISODE_FIELD_NUMBER: _builtins.int
+    ENV_SEED_FIELD_NUMBER: _builtins.int
+    RAW_RETURN_FIELD_NUMBER: _builtins.int
+    DISCOUNTED_RETURN_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    COMPLETED_FIELD_NUMBER: _builtins.int
+    level: _builtins.int
+    episode: _builtins.int
+    env_seed: _builtins.int
+    raw_return: _builtins.float
+    discounted_return: _builtins.float
+    length: _builtins.int
+    completed: _builtins.bool
+    def __init__(
+        self,
+        *,
+        level: _builtins.int = ...,
+        episode: _builtins.int = ...,
+        env_seed: _builtins.int = ...,
+        raw_return: _builtins.float = ...,
+        discounted_return: _builtins.float = ...,
+        length: _builtins.int = ...,
+        completed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completed", b"completed", "discounted_return", b"discounted_return", "env_seed", b"env_seed", "episode", b"episode", "length", b"length", "level", b"level", "raw_return", b"raw_return"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Played: _TypeAlias = Played  # noqa: Y015

@@ -1,0 +1,39 @@
+"""Trajectories from outside the rollouts, laid out so that the engine can encode them."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from levelfleet.plans import INPUTS_INDEX, inputs_folder
+from levelfleet.replays import Replays, Trajectory
+from levelfleet.unroll import FrameTable
+
+ReadFile = Callable[[str], bytes]
+"""From a path in the job's folder."""
+
+
+class Demonstrations:
+    """Steps are numbered through all the trajectories, and `stacks` has a row for each."""
+
+    def __init__(self, trajectories: Iterable[Trajectory], frame_stack: int) -> None:
+        self.frames = FrameTable()
+        self.spans: list[np.ndarray] = []
+        """The steps of each trajectory, in order of time."""
+        stacks, choices, steps = [], [], 0
+        for trajectory in trajectories:
+            blank = self.frames.add(np.zeros_like(trajectory.frames[:1])).repeat(frame_stack - 1)
+            rows = np.concatenate([blank, self.frames.add(trajectory.frames)])
+            stacks.append(np.lib.stride_tricks.sliding_window_view(rows, frame_stack))
+            choices.append(trajectory.choices)
+            self.spans.append(np.arange(steps, steps := steps + len(trajectory.choices)))
+        self.stacks, self.choices = np.concatenate(stacks), np.concatenate(choices)
+
+
+def input_paths(job_id: str, read: ReadFile) -> Iterator[str]:
+    folder = inputs_folder(job_id)
+    return (f"{folder}/{name}" for name in json.loads(read(f"{folder}/{INPUTS_INDEX}")))
+
+
+def read_replays(job_id: str, read: ReadFile) -> Replays:
+    return Replays(map(read, input_paths(job_id, read)))

@@ -1,0 +1,66 @@
+"""Where the episodes that `similarity` compares come from: replays, experts or random actions."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import PurePath
+
+import numpy as np
+
+from levelfleet.algorithms.demonstrations import ReadFile, input_paths, read_replays
+from levelfleet.algorithms.similarity import DrawPair
+from levelfleet.envs import spaces_of
+from levelfleet.errors import TaskError
+from levelfleet.evaluation.playing import play
+from levelfleet.levels.sets import LevelSet
+from levelfleet.networks.actor_critic import ActorCritic
+from levelfleet.networks.policy import policy_from_bytes
+from levelfleet.plans import Manner, Start
+from levelfleet.replays import Replays, Trajectory, unpack_trajectory
+from levelfleet.spec.envs import EnvSpec
+from levelfleet.spec.parts import SimilaritySpec
+
+_EXPERTS_IN_MEMORY = 256
+
+
+def level_pairs(
+    spec: SimilaritySpec, env: EnvSpec, read: ReadFile, warn: Callable[[str], None]
+) -> DrawPair:
+    if spec.replays:
+        return _stored(read_replays(spec.replays, read), warn)
+    paths = (
+        {int(PurePath(p).stem): p for p in input_paths(spec.experts, read)} if spec.experts else {}
+    )
+    levels = LevelSet.parse(list(paths)) if paths else env.levels
+    short = env.model_copy(update={"max_episode_steps": spec.max_steps})
+
+    @lru_cache(maxsize=_EXPERTS_IN_MEMORY)
+    def expert(level: int) -> ActorCritic | None:
+        return policy_from_bytes(read(paths[level])).network if paths else None
+
+    def fresh(level: int, rng: np.random.Generator) -> Trajectory:
+        manner = Manner(int(rng.integers(2**62)), greedy=True, epsilon=spec.epsilon)
+        (episode,) = play(expert(level), short, [Start(level, 0)], manner, record=True)
+        spaces = spaces_of(env)
+        return unpack_trajectory(*episode, spaces.frame_shape, spaces.frame_dtype)
+
+    return lambda rng: [fresh(levels[i], rng) for i in _two_of(len(levels), rng)]
+
+
+def _stored(replays: Replays, warn: Callable[[str], None]) -> DrawPair:
+    """Where the game has levels to complete and some were, only those episodes are used."""
+    episodes, by_level = replays.episodes, defaultdict(list)
+    any_completed = any(episode.completed for episode in episodes)
+    for index, episode in enumerate(episodes):
+        if episode.completed or not any_completed:
+            by_level[episode.level].append(index)
+    if unsolved := set(replays.levels) - set(by_level):
+        warn(f"pse leaves out the levels that no replay completes: {LevelSet.parse(unsolved)}")
+    usable = list(by_level.values())
+    return lambda rng: [replays[rng.choice(usable[i])] for i in _two_of(len(usable), rng)]
+
+
+def _two_of(count: int, rng: np.random.Generator) -> list[int]:
+    if count < 2:
+        raise TaskError(f"pse compares two solved levels, but its source has {count}")
+    return rng.choice(count, 2, replace=False).tolist()

@@ -1,0 +1,38 @@
+"""`levelfleet compare`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+from levelfleet.cli.jobs import connect
+from levelfleet.cli.options import Address, AsJson, HomeDir
+from levelfleet.cli.output import print_comparison, print_json, print_warnings
+
+
+def compare(
+    jobs: Annotated[
+        list[str],
+        Argument(
+            metavar="[NAME=]JOB[,JOB]...",
+            help="Ids of evaluated jobs or of pipelines, or their folders. NAME= names a method.",
+        ),
+    ],
+    suite: Annotated[str | None, Option(help="Which suite, where there are several.")] = None,
+    home: HomeDir = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare methods over seeds and games: IQM, optimality gap, probability of improvement."""
+    from levelfleet.client.comparing import compare_jobs
+
+    named = []
+    for argument in jobs:
+        name, _, listed = argument.rpartition("=")
+        named += [(name or None, job) for job in listed.split(",")]
+    comparison = compare_jobs(named, suite, lambda: connect(home, address))
+    print_warnings(comparison.warnings)
+    if as_json:
+        print_json(asdict(comparison))
+    else:
+        print_comparison(comparison)

@@ -1,0 +1,61 @@
+"""Jobs that wait for others. Until it is released, such a job has one task, in the stage `wait`."""
+
+from typing import TYPE_CHECKING
+
+from levelfleet.coordinator.planning import Planner
+from levelfleet.coordinator.store import ENDED
+from levelfleet.errors import BadInput
+from levelfleet.spec import JobSpec
+
+if TYPE_CHECKING:
+    from levelfleet.coordinator.ledger import Ledger
+
+WAIT = "wait"
+
+
+def plan_or_hold(ledger: "Ledger", job_id: str, spec: JobSpec, in_pipeline: bool) -> None:
+    """Outside a pipeline, what can be taken from a running job is taken as it is now."""
+    awaited = {
+        reference.job
+        for reference in spec.references()
+        if ledger.job(reference.job)["state"] not in ENDED
+        and (in_pipeline or not (reference.steps or reference.field in ("reuse", "init_from")))
+    }
+    if not awaited:
+        return Planner(ledger, job_id).plan(spec)
+    for source in sorted(awaited):
+        ledger.store.insert("dependencies", job_id=job_id, source_id=source)
+    ledger.store.insert("tasks", job_id=job_id, stage=WAIT)
+    ledger.store.update("jobs", job_id, held=True)
+
+
+def awaited_by(ledger: "Ledger", job_id: str) -> list[tuple[str, str]]:
+    """The id and the state of each job that it needs, and that has not succeeded."""
+    sql = """SELECT id, state FROM dependencies JOIN jobs ON id = source_id
+             WHERE job_id = ? AND state != 'succeeded' ORDER BY jobs.rowid"""
+    return [tuple(row) for row in ledger.store.run(sql, job_id)]
+
+
+def held_for(ledger: "Ledger", source_id: str) -> list[str]:
+    sql = """SELECT id FROM dependencies JOIN jobs ON id = job_id
+             WHERE source_id = ? AND held AND state = 'queued' ORDER BY jobs.rowid"""
+    return [row["id"] for row in ledger.store.run(sql, source_id)]
+
+
+def review(ledger: "Ledger", job_id: str) -> None:
+    """Releases a held job if it can start, and ends it if it never can."""
+    store, awaited = ledger.store, awaited_by(ledger, job_id)
+    sql = "UPDATE tasks SET state = ?, error = ? WHERE job_id = ? AND stage = ?"
+    for source, state in awaited:
+        if state in ENDED:
+            error = f"it needs job {source}, which failed" if state == "failed" else None
+            store.run(sql, state, error, job_id, WAIT)
+            return ledger.log(job_id, "warning", f"job {source}, which it needs, is {state}")
+    if not awaited:
+        try:
+            with store.savepoint():
+                store.run("DELETE FROM tasks WHERE job_id = ?", job_id)
+                store.update("jobs", job_id, held=False)
+                Planner(ledger, job_id).plan(ledger.spec(job_id))
+        except (BadInput, FileNotFoundError) as error:
+            store.run(sql, "failed", str(error), job_id, WAIT)

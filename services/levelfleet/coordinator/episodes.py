@@ -1,0 +1,79 @@
+"""The episodes that tasks have played: kept in the store, and written out with their scores."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from levelfleet.coordinator.attempt import Attempt
+from levelfleet.coordinator.inputs import policy_header
+from levelfleet.errors import BadInput
+from levelfleet.evaluation.results import Summary
+from levelfleet.evaluation.summaries import scores_of
+from levelfleet.files import atomic_writer, write_atomically
+from levelfleet.plans import SUMMARY_NAME, PlayPlan
+from levelfleet.reports import Ending
+from levelfleet.spec import TrainingSpec
+from levelfleet.spec.envs import resolve_env
+from levelfleet.spec.playing import PlaySpec
+from levelfleet.spec.references import RANDOM
+
+if TYPE_CHECKING:
+    from levelfleet.coordinator.ledger import Ledger
+
+_COLUMNS = {
+    "suite": "string", "steps": "int64", "expert": "int64", "level": "int64", "episode": "int64",
+    "env_seed": "int64", "held_out": "bool", "return": "float64", "discounted_return": "float64",
+    "length": "int64", "completed": "bool",
+}  # fmt: skip
+# A policy's episodes count only once all are in, as those that come first are the short ones.
+_WHOLE = """
+    SELECT * FROM episodes WHERE job_id = ?1 AND steps NOT IN (
+        SELECT policy_steps FROM tasks WHERE job_id = ?1 AND stage = 'play' AND state != 'succeeded'
+    ) ORDER BY steps, suite, expert, level, episode
+"""
+
+
+def record_episodes(ledger: "Ledger", attempt: Attempt, ending: Ending) -> None:
+    """For a task that has just succeeded."""
+    plan, store = PlayPlan.loads(attempt.plan), ledger.store
+    if [played[:2] for played in ending.episodes] != plan.starts:
+        raise BadInput("these are not the episodes that the task was to play")
+    steps = store.one("SELECT policy_steps FROM tasks WHERE id = ?", attempt.task_id)[0]
+    for level, episode, env_seed, *results in ending.episodes:
+        origin = plan.suite, steps, plan.expert, level, episode, env_seed, level in plan.held_out
+        columns = {f'"{name}"': v for name, v in zip(_COLUMNS, (*origin, *results), strict=True)}
+        store.insert("episodes", job_id=attempt.job_id, **columns)
+    store.update("tasks", attempt.task_id, steps=sum(played.length for played in ending.episodes))
+    sql = """SELECT 1 FROM tasks WHERE job_id = ? AND state IN ('queued', 'running', 'failed',
+             'cancelled') AND stage = 'play' AND policy_steps = ?"""
+    if not store.one(sql, attempt.job_id, steps):
+        _write_results(ledger, attempt, plan)
+
+
+def _write_results(ledger: "Ledger", attempt: Attempt, plan: PlayPlan) -> None:
+    spec, job_id, folder = attempt.spec, attempt.job_id, ledger.jobs_folder / attempt.job_id
+    assert isinstance(spec, TrainingSpec | PlaySpec)
+    rows = ledger.store.run(_WHOLE, job_id).fetchall()
+    _write_tables(folder, rows)
+    sql = """SELECT plan, MAX(id) FROM tasks WHERE job_id = ? AND stage = 'play'
+             GROUP BY json_extract(plan, '$.suite')"""
+    plans = (PlayPlan.loads(text) for text, _ in ledger.store.run(sql, job_id))
+    scores = scores_of(rows, {p.suite: resolve_env(p.env) for p in plans}, spec.env)
+    header: dict[str, Any] = {"algorithm": RANDOM}
+    if plan.policy:
+        header = policy_header(folder / plan.policy)
+    method = str(header.get("method", header["algorithm"]))
+    summary = Summary(job_id, method, header.get("seed"), header.get("recipe"), scores)
+    write_atomically(folder / SUMMARY_NAME, summary.dumps())
+
+
+def _write_tables(folder: Path, rows: list[Any]) -> None:
+    import pyarrow  # slow to import, and most coordinators never need it
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    columns = {n: pyarrow.array([row[n] for row in rows]).cast(t) for n, t in _COLUMNS.items()}
+    table = pyarrow.table(columns)
+    with atomic_writer(folder / "episodes.parquet") as file:
+        pyarrow.parquet.write_table(table, file)
+    with atomic_writer(folder / "episodes.csv") as file:
+        pyarrow.csv.write_csv(table, file)

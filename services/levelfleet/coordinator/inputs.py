@@ -1,0 +1,64 @@
+"""Policies that clients upload, and the files that a job takes from other jobs.
+
+A job's inputs are linked into its own folder when it starts, so it does not matter what becomes of
+their source afterwards.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from levelfleet.coordinator.folders import TaskFolder, share
+from levelfleet.errors import BadInput
+from levelfleet.files import write_atomically, write_json
+from levelfleet.plans import INPUTS_INDEX, inputs_folder
+from levelfleet.policy_format import CHECKPOINT_FORMAT, POLICY_FORMAT, levels_trained_on
+from levelfleet.spec.envs import resolve_env
+from levelfleet.spec.references import UPLOAD_PREFIX
+from levelfleet.tensor_files import under
+
+MAX_UPLOAD_BYTES = 1024**3
+
+
+def store_upload(home: Path, data: bytes) -> str:
+    """Returns the name by which a spec refers to it."""
+    header = POLICY_FORMAT.loads(data)[0]
+    try:
+        resolve_env(header["env"]), levels_trained_on(header), int(header["steps"])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise BadInput(f"its header does not say how it was trained ({error})") from None
+    name = UPLOAD_PREFIX + hashlib.sha256(data).hexdigest()
+    write_atomically(upload_path(home, name), data)
+    return name
+
+
+def upload_path(home: Path, name: str) -> Path:
+    return home / "uploads" / f"{name.removeprefix(UPLOAD_PREFIX)}.safetensors"
+
+
+def policy_header(path: Path) -> dict[str, Any]:
+    return POLICY_FORMAT.loads(path.read_bytes())[0]
+
+
+def link_inputs(job_folder: Path, source: str, files: Mapping[str, Path]) -> dict[str, str]:
+    """`files` is by new name. Returns their paths in the job's folder."""
+    folder = inputs_folder(source)
+    for name, path in files.items():
+        share(path, job_folder / folder / name)
+    write_json(job_folder / folder / INPUTS_INDEX, list(files))
+    return {name: f"{folder}/{name}" for name in files}
+
+
+def policy_at(source: TaskFolder, steps: int, update: int) -> bytes:
+    """The policy after the update that reached `steps`, from a milestone or a checkpoint."""
+    kept, checkpoints = source.kept_policy_steps(), source.checkpoint_steps()
+    for stored in sorted({*kept, *checkpoints}):
+        if stored - update < steps <= stored:
+            if stored in kept:
+                return source.kept_policy(stored).read_bytes()
+            header = policy_header(source.policy) | {"steps": stored}
+            arrays = CHECKPOINT_FORMAT.loads(source.checkpoint(stored).read_bytes())[1]
+            return POLICY_FORMAT.dumps(header, under("agent/network", arrays))
+    stored_steps = ", ".join(map(str, sorted({*kept, *checkpoints})[-20:])) or "none"
+    raise BadInput(f"there is no checkpoint of step {steps:,}; those kept are {stored_steps}")

@@ -1,0 +1,225 @@
+"""Turns a job into tasks, once the jobs that it needs have ended."""
+
+import json
+import random
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from levelfleet.coordinator.folders import POLICY_NAME, share
+from levelfleet.coordinator.inheritance import inherit
+from levelfleet.coordinator.inputs import link_inputs, policy_at, policy_header, upload_path
+from levelfleet.envs.base import UNSEEDED
+from levelfleet.errors import BadInput, SpecError
+from levelfleet.files import write_atomically
+from levelfleet.levels.sets import ALL_LEVELS, NO_LEVELS, LevelSet
+from levelfleet.plans import (
+    COMPARISON_NAME,
+    REPLAYS_FOLDER,
+    SUMMARY_NAME,
+    Manner,
+    PlayPlan,
+    Start,
+)
+from levelfleet.policy_format import levels_trained_on
+from levelfleet.spec import JobSpec, TrainingSpec
+from levelfleet.spec.envs import EnvSpec, ProcgenSpec, resolve_env, unlike_spaces
+from levelfleet.spec.playing import MAX_EPISODES, CompareSpec, EvaluateSpec, PlayOptions, PlaySpec
+from levelfleet.spec.references import RANDOM, UPLOAD_PREFIX
+from levelfleet.spec.sources import check_held_out, trained_levels
+from levelfleet.versions import env_build
+
+if TYPE_CHECKING:
+    from levelfleet.coordinator.ledger import Ledger
+
+# The cut into tasks depends on the spec alone, so results do not depend on the workers.
+_WANTED_TASKS = 8
+_EPISODES_PER_TASK = {"procgen": (32, 256), "atari": (4, 32), "gym": (32, 256)}
+
+
+class Planner:
+    def __init__(self, ledger: "Ledger", job_id: str) -> None:
+        self._ledger, self._job_id = ledger, job_id
+        self._folder = ledger.jobs_folder / job_id
+        self._parts = 0
+
+    def plan(self, spec: JobSpec) -> None:
+        if isinstance(spec, TrainingSpec):
+            self._plan_training(spec)
+        elif isinstance(spec, PlaySpec):
+            self._plan_play(spec)
+        elif isinstance(spec, CompareSpec):
+            summaries = [self._link_summary(source) for source in dict.fromkeys(spec.evaluations)]
+            plan = {"summaries": summaries, "suite": spec.suite, "output": COMPARISON_NAME}
+            self._add_task(stage="compare", plan=json.dumps(plan))
+
+    def plan_evaluation(self, spec: TrainingSpec, steps: int) -> None:
+        """Queues a train job's suites for the policy that it has just saved, unless they are."""
+        sql = "SELECT 1 FROM tasks WHERE job_id = ? AND stage = 'play' AND policy_steps = ?"
+        if not spec.evaluation or self._ledger.store.one(sql, self._job_id, steps):
+            return
+        folder, options = self._ledger.folder(self._job_id, None), spec.evaluation
+        share(folder.policy, folder.kept_policy(steps))
+        policy = str(folder.kept_policy(steps).relative_to(self._folder))
+        trained = trained_levels(spec, self._ledger.spec)
+        for name, suite in options.suites.items():
+            pool, seen = suite.env.levels, trained.get(suite.env.id, NO_LEVELS)
+            if suite.on_training_levels:
+                pool = spec.envs[spec.phase_at(steps - 1)].levels
+            levels = _levels_to_play(suite.env, pool, seen, options, 0, suite.on_training_levels)
+            manner = _manner(options, 0, is_expert=False)
+            self._add_plays(suite.env, levels, options, manner, seen, policy, steps, suite=name)
+
+    def _plan_training(self, spec: TrainingSpec) -> None:
+        for level in spec.env.levels if spec.kind == "experts" else [None]:
+            self._add_task(level=level, stage=spec.stages[0])
+        inherit(self._ledger, self._job_id, spec)
+        for field, source, _ in spec.references():
+            if field.endswith(".experts"):
+                self._link_experts(field, source, ALL_LEVELS, solved_only=True)
+            elif field.endswith(".replays"):
+                job = self._ledger.job(source)
+                if job["state"] != "succeeded":
+                    raise SpecError(f"{field}: job {source} {job['state']}; resume it first")
+                parts = sorted((self._ledger.jobs_folder / source / REPLAYS_FOLDER).glob("part-*"))
+                link_inputs(self._folder, source, {part.name: part for part in parts})
+
+    def _plan_play(self, spec: PlaySpec) -> None:
+        source = next((reference.job for reference in spec.references()), None)
+        if source and self._ledger.job(source)["kind"] == "experts":
+            return self._plan_experts(spec, source)
+        policy, header = self._link_policy(spec)
+        trained = levels_trained_on(header) if header else {}
+        if isinstance(spec, EvaluateSpec) and (spec.held_out or spec.env.levels == ALL_LEVELS):
+            self._ledger.warn(self._job_id, check_held_out("env.levels", spec.env, trained))
+        seen = trained.get(spec.env.id, NO_LEVELS)
+        levels = _levels_to_play(spec.env, spec.env.levels, seen, spec, spec.seed)
+        manner, steps = _manner(spec, spec.seed, is_expert=False), int(header.get("steps", 0))
+        self._add_plays(spec.env, levels, spec, manner, seen, policy, steps)
+
+    def _plan_experts(self, spec: PlaySpec, source: str) -> None:
+        cross = isinstance(spec, EvaluateSpec) and spec.cross
+        wanted, solved_only = ALL_LEVELS if cross else spec.env.levels, spec.kind == "replays"
+        experts = self._link_experts("policy", source, wanted, solved_only)
+        manner, theirs = _manner(spec, spec.seed, is_expert=True), self._ledger.spec(source)
+        assert isinstance(theirs, TrainingSpec)
+        is_same_game = theirs.env.id == spec.env.id
+        seen = theirs.env.levels if is_same_game else NO_LEVELS
+        shared = _levels_to_play(spec.env, spec.env.levels, seen, spec, spec.seed) if cross else []
+        if len(experts) * len(shared) * spec.episodes > MAX_EPISODES:
+            raise SpecError(f"cross: that is more than the limit of {MAX_EPISODES:,} episodes")
+        for level, policy in experts.items():
+            own = LevelSet.parse([level]) if is_same_game else NO_LEVELS
+            self._add_plays(spec.env, shared or [level], spec, manner, own, policy, 0, expert=level)
+
+    def _link_policy(self, spec: PlaySpec) -> tuple[str, dict[str, Any]]:
+        if spec.policy == RANDOM:
+            return "", {}
+        target = self._folder / (name := f"inputs/{POLICY_NAME}")
+        try:
+            self._fetch_policy(spec, target)
+            header = policy_header(target)
+            theirs = resolve_env(header["env"])
+            if reason := unlike_spaces(theirs, spec.env):
+                raise BadInput(f"it is for {theirs.id}, which does not fit {spec.env.id}: {reason}")
+        except BadInput as error:
+            raise SpecError(f"policy: {error}") from None
+        if theirs.id != spec.env.id:
+            self._ledger.warn(self._job_id, [f"policy: it was trained on {theirs.id}"])
+        if (build := header.get("env_build")) != (ours := env_build(spec.env.family)):
+            text = f"policy: it was trained on {str(build)[:80]}, and here the game is {ours}"
+            self._ledger.warn(self._job_id, [text])
+        return name, header
+
+    def _fetch_policy(self, spec: PlaySpec, target: Path) -> None:
+        if spec.policy.startswith(UPLOAD_PREFIX):
+            if not (path := upload_path(self._ledger.home, spec.policy)).exists():
+                raise BadInput("this cluster has no such upload; give the path of the file")
+            return share(path, target)
+        if not spec.references():
+            raise BadInput("a file has to be uploaded, which Client.submit and the commands do")
+        ((_, source, steps),) = spec.references()
+        folder, theirs = self._ledger.folder(source, None), self._ledger.spec(source)
+        assert isinstance(theirs, TrainingSpec)
+        if not folder.policy.exists():
+            raise BadInput(f"job {source} has no policy yet")
+        if steps is None:
+            return share(folder.policy, target)
+        write_atomically(target, policy_at(folder, steps, theirs.algorithm.steps_per_update))
+
+    def _link_experts(
+        self, field: str, source: str, wanted: LevelSet, solved_only: bool
+    ) -> dict[int, str]:
+        sql = "SELECT level, solved, has_policy FROM tasks WHERE job_id = ? AND level NOTNULL"
+        tasks = [task for task in self._ledger.store.run(sql, source) if task["level"] in wanted]
+        usable = [t["level"] for t in tasks if t["has_policy"] and (t["solved"] or not solved_only)]
+        lack = "unsolved" if solved_only else "without a policy"
+        if not usable:
+            raise SpecError(f"{field}: all of these levels of job {source} are {lack}")
+        if left_out := {task["level"] for task in tasks} - set(usable):
+            text = f"{field}: levels {LevelSet.parse(left_out)} are {lack}, and are left out"
+            self._ledger.warn(self._job_id, [text])
+        files = {f"{n}.safetensors": self._ledger.folder(source, n).policy for n in usable}
+        return dict(zip(usable, link_inputs(self._folder, source, files).values(), strict=True))
+
+    def _link_summary(self, source: str) -> str:
+        path, state = (
+            self._ledger.jobs_folder / source / SUMMARY_NAME,
+            self._ledger.job(source)["state"],
+        )
+        if state != "succeeded" or not path.exists():
+            raise SpecError(f"evaluations: job {source} has no final scores; it is {state}")
+        return link_inputs(self._folder, source, {SUMMARY_NAME: path})[SUMMARY_NAME]
+
+    def _add_plays(
+        self,
+        env: EnvSpec,
+        levels: list[int],
+        options: PlayOptions,
+        manner: Manner,
+        seen: LevelSet,
+        policy: str,
+        steps: int,
+        suite: str = "main",
+        expert: int | None = None,
+    ) -> None:
+        starts = [Start(level, episode) for level in levels for episode in range(options.episodes)]
+        least, most = _EPISODES_PER_TASK[env.family]
+        size = min(max(-(-len(starts) // _WANTED_TASKS), least), most)
+        fields = env.without_levels().model_dump(mode="json", exclude={"levels"})
+        records = isinstance(options, PlaySpec) and options.kind == "replays"
+        for begin in range(0, len(starts), size):
+            portion = starts[begin : begin + size]
+            played = dict.fromkeys(level for level, _ in portion)
+            held_out = [level for level in played if seen != ALL_LEVELS and level not in seen]
+            output = f"{REPLAYS_FOLDER}/part-{self._parts:06}.safetensors" if records else ""
+            self._parts += 1
+            plan = PlayPlan(fields, policy, manner, portion, held_out, suite, expert, output)
+            self._add_task(stage="play", plan=plan.dumps(), policy_steps=steps)
+
+    def _add_task(self, **columns: Any) -> None:
+        if "plan" in columns and self._ledger.job(self._job_id)["cancelling"]:
+            columns["state"] = "cancelled"
+        self._ledger.store.insert("tasks", job_id=self._job_id, **columns)
+
+
+def _manner(options: PlayOptions, seed: int, is_expert: bool) -> Manner:
+    greedy = is_expert if options.greedy is None else options.greedy
+    return Manner(seed, greedy, options.epsilon, options.gamma)
+
+
+def _levels_to_play(
+    env: EnvSpec,
+    pool: LevelSet,
+    seen: LevelSet,
+    options: PlayOptions,
+    seed: int,
+    is_sampled: bool = False,
+) -> list[int]:
+    """Named levels are played as they are. `all` is a sample of those that were not trained on."""
+    if pool == ALL_LEVELS:
+        if not isinstance(env, ProcgenSpec):
+            return [UNSEEDED]
+        pool, is_sampled = pool if is_sampled else (pool - seen) or pool, True
+    if not is_sampled or len(pool) <= options.sample:
+        return list(pool)
+    return sorted(pool[i] for i in random.Random(seed).sample(range(len(pool)), options.sample))

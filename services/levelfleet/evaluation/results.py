@@ -1,0 +1,110 @@
+"""What evaluations and comparisons come to, as plain data. Clients import it, so it is light."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from levelfleet.errors import BadInput
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Score:
+    """Raw returns over one suite's training levels, held-out levels, or both."""
+
+    suite: str
+    steps: int
+    """How long the policy had trained."""
+    env: str
+    mode: str
+    split: str
+    """train, held_out or all"""
+    episodes: int
+    mean: float
+    deviation: float
+    median: float
+    p10: float
+    p90: float
+    discounted_mean: float
+    completed: float
+    normalised: float | None
+    gap: float | None
+    """For held-out levels: the mean on training levels, less this mean."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    job: str
+    method: str
+    training_seed: int | None
+    recipe: str | None
+    scores: list[Score]
+
+    def dumps(self) -> bytes:
+        return _dumps(self)
+
+    @classmethod
+    def loads(cls, data: bytes) -> "Summary":
+        fields = _loads(data, "summary")
+        fields["scores"] = [Score(**score) for score in fields["scores"]]
+        return cls(**fields)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """With its 95% stratified bootstrap interval, unless there is only one seed."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def __format__(self, format_spec: str) -> str:
+        text = format(self.value, format_spec)
+        if self.low is None or self.high is None:
+            return text
+        return f"{text} [{self.low:{format_spec}}, {self.high:{format_spec}}]"
+
+
+@dataclass(frozen=True)
+class MethodResult:
+    method: str
+    seeds: int
+    iqm: Estimate
+    mean: Estimate
+    optimality_gap: Estimate
+    returns: dict[str, Estimate]
+    """Raw, by game."""
+    improves_on: dict[str, Estimate]
+    """By method: the probability that a run of this one beats a run of that one."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    games: list[str]
+    methods: list[MethodResult]
+    warnings: list[str]
+
+    def dumps(self) -> bytes:
+        return _dumps(self)
+
+    @classmethod
+    def loads(cls, data: bytes | str) -> "Comparison":
+        fields = _loads(data, "comparison")
+        for method in fields["methods"]:
+            method |= {name: Estimate(**method[name]) for name in ("iqm", "mean", "optimality_gap")}
+            for name in ("returns", "improves_on"):
+                method[name] = {key: Estimate(**value) for key, value in method[name].items()}
+        fields["methods"] = [MethodResult(**method) for method in fields["methods"]]
+        return cls(**fields)
+
+
+def _dumps(result: Any) -> bytes:
+    return json.dumps({"format_version": _VERSION} | asdict(result), indent=2).encode() + b"\n"
+
+
+def _loads(data: bytes | str, name: str) -> dict[str, Any]:
+    fields = json.loads(data)
+    if fields.pop("format_version") > _VERSION:
+        raise BadInput(f"this {name} is from a newer release; upgrade Levelfleet")
+    return fields

@@ -1,0 +1,68 @@
+"""What the coordinator asks of a task that plays or compares, and what comes back."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+
+class Start(NamedTuple):
+    level: int
+    episode: int
+    """Counts from 0 within the level."""
+
+
+class Played(NamedTuple):
+    level: int
+    episode: int
+    env_seed: int
+    """What the env was reset with: the level, unless each episode needs a seed of its own."""
+    raw_return: float
+    discounted_return: float
+    length: int
+    completed: bool
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How a policy is played."""
+
+    seed: int = 0
+    greedy: bool = False
+    epsilon: float = 0.0
+    gamma: float = 1.0
+
+
+@dataclass(frozen=True)
+class PlayPlan:
+    env: dict[str, Any]
+    policy: str
+    """A path in the job's folder, or empty for random actions."""
+    manner: Manner
+    starts: list[Start]
+    held_out: list[int]
+    """Those of its levels that the policy was never trained on."""
+    suite: str = ""
+    expert: int | None = None
+    output: str = ""
+    """Where its replay goes, if it records one."""
+
+    def dumps(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def loads(cls, text: str) -> "PlayPlan":
+        fields = json.loads(text)
+        starts = [Start(*start) for start in fields["starts"]]
+        return cls(**fields | {"manner": Manner(**fields["manner"]), "starts": starts})
+
+
+def inputs_folder(job_id: str) -> str:
+    """Where a job's folder holds the files that it takes from another job."""
+    return f"inputs/{job_id}"
+
+
+INPUTS_INDEX = "index.json"
+"""In such a folder: a list of the other files' names."""
+COMPARISON_NAME = "comparison.json"
+SUMMARY_NAME = "summary.json"
+REPLAYS_FOLDER = "replays"

@@ -1,0 +1,58 @@
+"""The `sampler` and `phases` sections: which levels are played, and when that changes."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, SerializeAsAny
+
+from levelfleet.errors import SpecError
+from levelfleet.spec.envs import EnvSpec, vary_env
+from levelfleet.spec.values import Fraction, Positive, Real, Section, Steps, blame, check, choose
+
+MAX_PHASES = 200
+MAX_SCORED_LEVELS = 100_000
+
+
+class SamplerSpec(Section):
+    name: str
+
+
+class LevelReplaySpec(SamplerSpec):
+    temperature: Positive = 0.1
+    staleness: Fraction = 0.1
+    replay_after: Fraction = 1.0
+    max_share: Annotated[Real, Field(gt=0, le=1)] = 0.05
+
+
+_SAMPLERS = {"uniform": SamplerSpec, "round_robin": SamplerSpec, "plr": LevelReplaySpec}
+
+
+class Phase(Section):
+    at: Steps
+    env: SerializeAsAny[EnvSpec]
+
+
+def resolve_sampler(written: Any) -> SamplerSpec:
+    if not isinstance(written, dict):
+        written = {} if written is None else {"name": written}
+    with blame("sampler.name"):
+        name = choose(written.get("name", "uniform"), _SAMPLERS, "sampler")
+    return check(_SAMPLERS[name], written | {"name": name}, "sampler")
+
+
+def resolve_phases(written: Any, env: EnvSpec) -> list[Phase]:
+    """Each phase's env is the one before it, with what the phase changes."""
+    if not isinstance(written, list) or len(written) > MAX_PHASES:
+        raise SpecError(f"phases: must be a list of at most {MAX_PHASES}, each like {_EXAMPLE}")
+    phases: list[Phase] = []
+    for number, phase in enumerate(written):
+        path = f"phases.{number}"
+        if not isinstance(phase, dict):
+            raise SpecError(f"{path}: must be like {_EXAMPLE}")
+        env = vary_env(env, phase.get("env") or {}, f"{path}.env")
+        phases.append(check(Phase, phase | {"env": env}, path))
+        if number and phases[-1].at <= phases[-2].at:
+            raise SpecError(f"{path}.at: must be later than the phase before, {phases[-2].at:,}")
+    return phases
+
+
+_EXAMPLE = "{at: 1M, env: {levels: 0-499}}"

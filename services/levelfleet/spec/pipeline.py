@@ -1,0 +1,205 @@
+"""Several jobs in one file: matrices are expanded, and `$name` references are matched up."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from graphlib import CycleError, TopologicalSorter
+from itertools import product
+from typing import Any, NamedTuple
+
+from pydantic import SerializeAsAny
+
+from levelfleet.errors import SpecError
+from levelfleet.spec.base import MAX_NAME_LENGTH, JobSpec
+from levelfleet.spec.reading import apply_overrides
+from levelfleet.spec.references import is_reference_field, references_in, replace_references
+from levelfleet.spec.sources import check_sources
+from levelfleet.spec.values import blame, check, suggest
+
+MAX_JOBS = 500
+_TOO_MANY = f"matrix: the pipeline expands to more than the limit of {MAX_JOBS} jobs"
+_NOT_A_METHOD = ("seed", "env", "env.id")
+
+Point = dict[str, Any]
+"""Where a job lies in the matrices: dotted fields and their values."""
+
+
+class Pipeline(JobSpec):
+    jobs: dict[str, SerializeAsAny[JobSpec]]
+    """Each comes after those that it needs."""
+
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(text for job in self.jobs.values() for text in job.warnings()))
+
+
+class _Job(NamedTuple):
+    key: str
+    point: Point
+    written: dict[str, Any]
+
+
+def resolve_pipeline(
+    written: dict[str, Any], resolve: Callable[[dict[str, Any]], JobSpec]
+) -> Pipeline:
+    """A single job with a `matrix` is a pipeline too."""
+    if "jobs" not in written and written.get("kind") != "pipeline":
+        only = {key: value for key, value in written.items() if key != "name"}
+        written = {"name": written.get("name", "sweep"), "jobs": {"job": only}}
+    shared, entries = _points(written.get("matrix"), "matrix"), written.get("jobs")
+    header = {key: value for key, value in written.items() if key != "matrix"}
+    with blame("jobs"):
+        Pipeline.refuse_unknown_keys(header)
+    if not isinstance(entries, dict) or not entries:
+        raise SpecError("jobs: must be a mapping from names to job specs")
+
+    drafts = {key: _drafts(key, entry, shared) for key, entry in entries.items()}
+    if sum(map(len, drafts.values())) > MAX_JOBS:
+        raise SpecError(_TOO_MANY)
+    expanded: dict[str, list[_Job]] = {}
+    specs: dict[str, JobSpec] = {}
+    for key in _in_order(drafts):
+        linked = [job for draft in drafts[key] for job in _link(draft, expanded)]
+        if len(specs) + len(linked) > MAX_JOBS:
+            raise SpecError(_TOO_MANY)
+        numbered = (job._replace(key=f"{key}.{n}") for n, job in enumerate(linked, start=1))
+        expanded[key] = list(numbered) if len(linked) > 1 else linked
+        for job in expanded[key]:
+            if job.key in specs or (job.key != key and job.key in drafts):
+                raise SpecError(f"jobs.{job.key}: is also a job of {key}'s matrix; rename it")
+            defaults = _labels(key, job) | {k: written[k] for k in ("priority",) if k in written}
+            specs[job.key] = _resolve_job(key, defaults | job.written, resolve, specs)
+    return check(Pipeline, {"name": "pipeline"} | header | {"kind": "pipeline", "jobs": specs})
+
+
+def _points(matrix: Any, path: str) -> list[Point]:
+    if matrix is None:
+        return [{}]
+    if not isinstance(matrix, dict) or not all(v and isinstance(v, list) for v in matrix.values()):
+        raise SpecError(f"{path}: must map fields to lists of values, as in {{seed: [0, 1, 2]}}")
+    if math.prod(map(len, matrix.values())) > MAX_JOBS:
+        raise SpecError(_TOO_MANY)
+    for field, values in matrix.items():
+        if len({json.dumps(value, default=str) for value in values}) < len(values):
+            raise SpecError(f"{path}.{field[:60]}: lists a value twice")
+    return [dict(zip(matrix, values, strict=True)) for values in product(*matrix.values())]
+
+
+def _drafts(key: str, entry: Any, shared: list[Point]) -> list[_Job]:
+    if not re.fullmatch(r"[a-z0-9_][a-z0-9_.-]{0,59}", key):
+        raise SpecError(f"jobs.{key[:60]}: a job's name here is up to 60 letters, digits, _ and -")
+    if not isinstance(entry, dict) or "jobs" in entry or entry.get("kind") == "pipeline":
+        raise SpecError(f"jobs.{key}: must be the spec of one job")
+    own = _points(entry.get("matrix"), f"jobs.{key}.matrix")
+    if twice := own[0].keys() & shared[0].keys():
+        raise SpecError(f"jobs.{key}.matrix.{min(twice)}: the pipeline's matrix already sets it")
+    if len(shared) * len(own) > MAX_JOBS:
+        raise SpecError(_TOO_MANY)
+    drafts = []
+    for outer, inner in product([{}] if _gathers(entry) else shared, own):
+        written = {name: deepcopy(value) for name, value in entry.items() if name != "matrix"}
+        apply_overrides(written, outer | inner)
+        drafts.append(_Job(key, outer | inner, written))
+    return drafts
+
+
+def _gathers(written: dict[str, Any]) -> bool:
+    return str(written.get("kind")).strip().lower() == "compare"
+
+
+def _needs(job: _Job) -> list[str]:
+    with blame(f"jobs.{job.key}"):
+        names = (reference.job for reference in references_in(job.written))
+        return list(dict.fromkeys(name[1:] for name in names if name.startswith("$")))
+
+
+def _in_order(drafts: dict[str, list[_Job]]) -> list[str]:
+    graph = {key: [need for job in jobs for need in _needs(job)] for key, jobs in drafts.items()}
+    for key, needs in graph.items():
+        if unknown := next((need for need in needs if need not in drafts), None):
+            raise SpecError(f"jobs.{key}: there is no job ${unknown}; {suggest(unknown, drafts)}")
+    try:
+        return list(TopologicalSorter(graph).static_order())
+    except CycleError as error:
+        raise SpecError(f"jobs: these wait for each other: {', '.join(error.args[1])}") from None
+
+
+def _link(draft: _Job, expanded: dict[str, list[_Job]]) -> list[_Job]:
+    """One job for each choice of the jobs that it names, among those at its point in the matrix.
+
+    A comparison takes all of them at once.
+    """
+    choices: list[tuple[Point, dict[str, list[str]]]] = [(draft.point, {})]
+    for need in _needs(draft):
+        if _gathers(draft.written):
+            choices[0][1][f"${need}"] = [f"${job.key}" for job in expanded[need]]
+            continue
+        choices = [
+            (_inherited(job.point) | point, chosen | {f"${need}": [f"${job.key}"]})
+            for point, chosen in choices
+            for job in expanded[need]
+            if all(point.get(field, v) == v for field, v in _inherited(job.point).items())
+        ]
+        if not choices:
+            raise SpecError(f"jobs.{draft.key}: no job of ${need} has {_describe(draft.point)}")
+        if len(choices) > MAX_JOBS:
+            raise SpecError(_TOO_MANY)
+    linked = [_Job(draft.key, point, deepcopy(draft.written)) for point, _ in choices]
+    for job, (_, chosen) in zip(linked, choices, strict=True):
+        replace_references(job.written, lambda name, to=chosen: to.get(name, [name]))  # type: ignore[misc]
+    return linked
+
+
+def _inherited(point: Point) -> Point:
+    """A source's choice of its own sources is not the same field as ours."""
+    return {f"source {f}" if is_reference_field(f) else f: value for f, value in point.items()}
+
+
+def _describe(point: Point) -> str:
+    def word(field: str, value: Any) -> str:
+        if field in ("env", "env.id") or is_reference_field(field.removeprefix("source ")):
+            return str(value).rpartition("/")[2].lstrip("$")
+        return f"{field.rpartition('.')[2]}={value}"
+
+    return " ".join(word(field, value) for field, value in point.items())
+
+
+def _labels(key: str, job: _Job) -> dict[str, str]:
+    def label(point: Point) -> str:
+        return f"{key} {_describe(point)}".strip()[:MAX_NAME_LENGTH]
+
+    labels = {"name": label(job.point)}
+    if str(job.written.get("kind", "train")).strip().lower() in ("train", "experts"):
+        labels["method"] = label({f: v for f, v in job.point.items() if f not in _NOT_A_METHOD})
+    return labels
+
+
+class _Outside(Exception):
+    """A job that only the cluster knows."""
+
+
+def _resolve_job(
+    key: str,
+    written: dict[str, Any],
+    resolve: Callable[[dict[str, Any]], JobSpec],
+    earlier: dict[str, JobSpec],
+) -> JobSpec:
+    def spec_of(job: str) -> JobSpec:
+        if not job.startswith("$"):
+            raise _Outside
+        return earlier[job[1:]]
+
+    with blame_job(key), suppress(_Outside):
+        check_sources(spec := resolve(written), spec_of)
+    return spec
+
+
+@contextmanager
+def blame_job(key: str) -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        lines = str(error).splitlines()
+        raise SpecError("\n".join(f"jobs.{key}.{line}" for line in lines)) from None

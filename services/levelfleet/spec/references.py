@@ -1,0 +1,99 @@
+"""How one job names another's output: by id, or in a pipeline as `$name`."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BeforeValidator
+
+from levelfleet.spec.values import whole_number
+
+RANDOM = "random"
+UPLOAD_PREFIX = "upload:"
+
+_FIELDS = (
+    "reuse", "init_from", "policy", "evaluations", "algorithm.replays", "algorithm.bc.replays",
+    "algorithm.pse.replays", "algorithm.pse.experts",
+)  # fmt: skip
+_JOB = re.compile(r"(j[0-9a-f]{10}|\$[a-z0-9_.-]{1,80})(?:@(.{1,40}))?")
+
+
+class Reference(NamedTuple):
+    field: str
+    job: str
+    steps: int | None = None
+    """For a policy from the middle of training."""
+
+
+def read_reference(field: str, value: Any) -> Reference | None:
+    if not (match := _JOB.fullmatch(str(value).strip().lower())):
+        return None
+    return Reference(field, match[1], whole_number(match[2]) if match[2] else None)
+
+
+def references_in(spec: dict[str, Any]) -> list[Reference]:
+    found: list[Reference] = []
+    for field, section, key in _places(spec):
+        values = section[key] if isinstance(section[key], list) else [section[key]]
+        found += filter(None, (read_reference(field, value) for value in values))
+    return found
+
+
+def replace_references(spec: dict[str, Any], jobs_for: Callable[[str], list[str]]) -> None:
+    """Rewrites each reference in place. Only a list can take several jobs for one."""
+    for field, section, key in _places(spec):
+        values = section[key] if isinstance(section[key], list) else [section[key]]
+        replaced = []
+        for value in values:
+            if reference := read_reference(field, value):
+                suffix = "" if reference.steps is None else f"@{reference.steps}"
+                replaced += [job + suffix for job in jobs_for(reference.job)]
+            else:
+                replaced.append(value)
+        is_list = isinstance(section[key], list) or field == "evaluations"
+        section[key] = replaced if is_list else replaced[0]
+
+
+def is_reference_field(field: str) -> bool:
+    return field in _FIELDS
+
+
+def is_local_file(policy: str) -> bool:
+    return not (policy == RANDOM or policy.startswith(UPLOAD_PREFIX) or _JOB.fullmatch(policy))
+
+
+def _places(spec: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
+    for field in _FIELDS:
+        *parents, key = field.split(".")
+        section: Any = spec
+        for parent in parents:
+            section = section.get(parent) if isinstance(section, dict) else None
+        if isinstance(section, dict) and section.get(key) is not None:
+            yield field, section, key
+
+
+def _job_id(value: Any) -> str:
+    if not (reference := read_reference("", value)) or reference.steps is not None:
+        raise ValueError(
+            f"{str(value)[:60]!r} is not a job's id; `levelfleet jobs` lists them, and in a "
+            "pipeline another job is $its_name"
+        )
+    return reference.job
+
+
+def _policy(value: Any) -> str:
+    if reference := read_reference("", value):
+        return reference.job + ("" if reference.steps is None else f"@{reference.steps}")
+    text = str(value).strip()
+    if text.lower() == RANDOM or re.fullmatch(UPLOAD_PREFIX + "[0-9a-f]{64}", text):
+        return text.lower()
+    if not text.lower().endswith(".safetensors") or text.startswith(UPLOAD_PREFIX):
+        raise ValueError(
+            f"{text[:60]!r} is not a policy; write a job's id, ID@STEPS, the path of a "
+            ".safetensors file, or random"
+        )
+    return text
+
+
+JobId = Annotated[str, BeforeValidator(_job_id)]
+PolicySource = Annotated[str, BeforeValidator(_policy)]
