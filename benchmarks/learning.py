@@ -5,23 +5,18 @@ is the mean raw return of the last 100 whole episodes.
 """
 
 import argparse
+import shutil
 from functools import partial
 from typing import Any
 
 import matplotlib.pyplot as plt
 
 from benchmarks.cells import HERE, Cells
-from benchmarks.common import fresh_cluster, metrics
+from benchmarks.common import metrics
+from levelfleet import Client
 
 STARPILOT = {"env": "procgen/starpilot", "network": "nature", "steps": "2M"}
-# The preset is made for 25M steps. In 2M, a shorter horizon and less entropy get further.
-APPO = {
-    "network": {"name": "nature", "center": True},
-    "algorithm": {
-        "name": "appo", "rollout": 128, "epochs": 2, "minibatches": 4, "gamma": 0.99,
-        "gae_lambda": 0.9, "clip_range": 0.3, "entropy": {"start": 0.003, "end": 0},
-    },
-}  # fmt: skip
+APPO = {"algorithm": "appo", "network": {"name": "nature", "center": True}}
 RUNS: dict[str, tuple[dict[str, Any], float]] = {
     "starpilot, ppo": (STARPILOT, 5.0),
     "breakout, ppo": ({"env": "atari/breakout", "steps": "1M"}, 3 * 1.7),
@@ -32,14 +27,16 @@ MARGIN = 1.1
 CURVE_POINTS = 150
 
 
-def train(spec: dict[str, Any], target: float) -> dict[str, Any]:
-    with fresh_cluster() as client:
-        job = client.submit(spec)
+def train(name: str, spec: dict[str, Any], target: float) -> dict[str, Any]:
+    home = HERE / ".work" / name.replace(", ", "-")  # so that a run that was stopped goes on
+    with Client.local(home) as client:
+        job = client.job(begun[0].id) if (begun := client.jobs()) else client.submit(spec)
         for status in job.watch():
             if (status.mean_return or 0) >= MARGIN * target:
                 job.cancel()
         assert status.state != "failed", status.error
         rows = [row for row in metrics(status) if row["episodes"] >= 100]
+    shutil.rmtree(home)
     shown = rows[:: -max(len(rows) // CURVE_POINTS, 1)][::-1]
     return {
         "reached_at": next((row["steps"] for row in rows if row["mean_return"] >= target), None),
@@ -66,7 +63,7 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     cells = Cells("learning")
     for name, (spec, target) in RUNS.items():
-        result = cells.get(name, partial(train, spec, target))
+        result = cells.get(name, partial(train, name, spec, target))
         print(
             f"{name}: reached {target:.1f} at step {result['reached_at']}; "
             f"{result['final_return']:.2f} at step {result['steps']}",

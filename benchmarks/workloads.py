@@ -39,7 +39,7 @@ class Workload:
             "algorithm": algorithm,
             "network": self.network,
             "precision": precision,
-            "resources": {"device": "cpu"},
+            "resources": {"device": "cpu", "shard_size": 32},
         }
 
     def rate(self, marks: Marks) -> float | None:

@@ -12,6 +12,8 @@ from shared import atari, mark, procgen, workload
 
 WORK = workload()
 HALVES = 2
+# Sample Factory reads `num_agents` through wrappers, which Gymnasium 1 no longer passes on.
+gymnasium.Wrapper.__getattr__ = lambda self, name: getattr(object.__getattribute__(self, "env"), name)
 
 
 class Batched(gymnasium.Env):
