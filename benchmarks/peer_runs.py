@@ -48,6 +48,7 @@ def run_peer(peer: str, workload: Workload) -> dict[str, Any]:
     command = [install(peer), HERE / f"peers/run_{peer}.py", json.dumps(asdict(workload))]
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
         environment = os.environ | offline_ray_environment(Path(scratch), True) | ALLOCATOR_SETTINGS
+        environment["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # for their whole minibatches
         environment |= {"PYTHONPATH": str(HERE / "peers"), "TMPDIR": scratch}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start compiles torch anew
         process = psutil.Popen(command, env=environment, stdout=log, stderr=log, cwd=scratch)

@@ -2,9 +2,12 @@
 
 import argparse
 import time
+from collections.abc import Callable
 from functools import partial
 from statistics import median
 from typing import Any
+
+import psutil
 
 from benchmarks.cells import Cells, hardware
 from benchmarks.common import PeakMemory, cluster_processes, fresh_cluster, metrics
@@ -14,6 +17,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 from levelfleet import Client
 from levelfleet.networks.devices import cpu_has_bfloat16
 
+MOST_STOLEN = 0.05
 PRECISIONS = ("float32", "auto") if cpu_has_bfloat16() else ("float32",)
 
 
@@ -32,13 +36,25 @@ def run_levelfleet(client: Client, workload: Workload, precision: str) -> dict[s
     return {"steps_per_second": rate, "peak_gb": memory.peak, "microseconds_per_step": phases}
 
 
-def one_round(workload: Workload) -> dict[str, Any]:
+def undisturbed(run: Callable[[], dict[str, Any]], tries: int) -> dict[str, Any]:
+    """Runs again if the hypervisor took much of the cores away. The least disturbed run counts."""
+    results: list[dict[str, Any]] = []
+    while len(results) < tries and all(r["stolen"] > MOST_STOLEN for r in results):
+        before, began = psutil.cpu_times().steal, time.monotonic()
+        result = run()
+        stolen = (psutil.cpu_times().steal - before) / (time.monotonic() - began)
+        results.append(result | {"stolen": round(stolen / psutil.cpu_count(), 3)})
+    return min(results, key=lambda result: result["stolen"])
+
+
+def one_round(workload: Workload, tries: int) -> dict[str, Any]:
     """One cell, so that a ratio never compares two different runs."""
     first, second = workload.peers
-    results = {first: run_peer(first, workload)}
+    results = {first: undisturbed(partial(run_peer, first, workload), tries)}
     with fresh_cluster() as client:
-        results |= {name: run_levelfleet(client, workload, name) for name in PRECISIONS}
-    return results | {second: run_peer(second, workload)}
+        for name in PRECISIONS:
+            results[name] = undisturbed(partial(run_levelfleet, client, workload, name), tries)
+    return results | {second: undisturbed(partial(run_peer, second, workload), tries)}
 
 
 def show(workload: Workload, rounds: list[dict[str, Any]], limit: dict[str, float]) -> None:
@@ -65,12 +81,18 @@ def show(workload: Workload, rounds: list[dict[str, Any]], limit: dict[str, floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    cells, numbers = Cells("speed"), range(1, parser.parse_args().rounds + 1)
+    parser.add_argument("--tries", type=int, default=2, help="of a run that a busy host disturbs")
+    options = parser.parse_args()
+    cells, numbers = Cells("speed"), range(1, options.rounds + 1)
     for peer in PACKAGES:
         install(peer)
     for number in numbers:
         for workload in WORKLOADS:
-            cells.get(f"{workload.name}, round {number}", partial(one_round, workload))
+            cells.get(
+                f"{workload.name}, round {number}", partial(one_round, workload, options.tries)
+            )
+    runs = [run for name, cell in cells.done.items() if "round" in name for run in cell.values()]
+    print(f"The host took at most {max(run['stolen'] for run in runs):.0%} of the cores in a run.")
     print(f"On {hardware()}. Rows float32 and auto are Levelfleet; ratios are to the faster peer.")
     for workload in WORKLOADS:
         limit = cells.get(

@@ -71,7 +71,9 @@ class Module(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
         torch.set_num_threads(CORES)
         if not WORK.synchronous:  # its own count comes late, and in bursts
             mark(self.trained)
-            self.trained += len(batch["obs"])
+            self.trained += (
+                len(batch["obs"]) * WORK.rollout // (WORK.rollout + 1)
+            )  # less bootstraps
         features = self.encoder(self.pixels(batch))
         return {"action_dist_inputs": self.policy(features), "embeddings": features}
 
@@ -99,7 +101,9 @@ class Module(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
 
 def configure():
     if WORK.synchronous:
-        config, runners = PPOConfig().training(minibatch_size=WORK.minibatch), CORES
+        # It adds a row for each episode, which must not spill into one more minibatch.
+        size = None if WORK.batch == WORK.minibatch else round(1.025 * WORK.minibatch)
+        config, runners = PPOConfig().training(minibatch_size=size), CORES
     else:
         # A short queue that blocks, so that no time goes on samples which are then dropped.
         config = APPOConfig().training(use_circular_buffer=False, simple_queue_size=2)

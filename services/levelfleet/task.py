@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from levelfleet.envs import spaces_of
+from levelfleet.envs.base import Arrays
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.policy import dump_policy
 from levelfleet.solution import Solution
@@ -43,7 +44,7 @@ class Task:
         spec, seed = self.spec, int(self.rng("network").integers(2**62))
         return ActorCritic(spec.network, spaces_of(spec.env), spec.env.frame_stack, seed)
 
-    def policy_file(self, network: ActorCritic, steps: int) -> bytes:
+    def policy_file(self, network: ActorCritic, steps: int, weights: Arrays | None = None) -> bytes:
         metadata = {
             "env": self.envs[0].model_dump(mode="json"),
             "env_build": env_build(self.spec.env.family),
@@ -54,7 +55,7 @@ class Task:
             "seed": self.spec.seed,
             "recipe": self.spec.recipe,
         }
-        return dump_policy(network, metadata)
+        return dump_policy(network, metadata, weights)
 
     def rng(self, purpose: str, *position: int) -> np.random.Generator:
         """A random stream that depends on where it is used, and not on the attempt or the host."""

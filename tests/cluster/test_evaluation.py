@@ -109,13 +109,14 @@ def test_with_unlimited_training_levels_nothing_is_held_out(client):
 def test_experts_give_a_matrix_and_replays_without_their_unsolved_levels(client, tmp_path):
     search = {"kind": "experts", "env": MAZES, "algorithm": {"refine_steps": 0}}
     solved = client.submit(search | {"env": MAZES | {"levels": "0-1"}}).wait()
-    experts = client.submit(search | {"reuse": solved.id, "steps": 1})
+    more = MAZES | {"levels": [0, 1, 4]}
+    experts = client.submit(search | {"env": more, "reuse": solved.id, "steps": 1})
     short = MAZES | {"levels": "0-1", "max_episode_steps": 50}
     matrix = client.submit({"kind": "evaluate", "policy": solved.id, "env": short, "cross": True})
-    replays = client.submit({"kind": "replays", "policy": experts.id, "env": MAZES})
+    replays = client.submit({"kind": "replays", "policy": experts.id, "env": more})
     cells = {(r.expert, r.level): (r.returns, r.held_out) for r in matrix.wait().results}
     assert cells[0, 0] == cells[1, 1] == ([10], False) and cells[0, 1][1] and len(cells) == 4
-    assert "levels 2-2 are unsolved, and are left out" in replays.wait().warnings[0]
+    assert "levels 4-4 are unsolved, and are left out" in replays.wait().warnings[0]
     replays.download(tmp_path)
     assert [(t.level, t.completed) for t in load_replays(tmp_path)] == [(0, True), (1, True)]
     assert not (tmp_path / "inputs").exists()
@@ -151,10 +152,26 @@ def test_a_failed_job_stops_only_what_needs_it_and_the_pipeline_resumes(client):
     assert any(line.message.startswith("after: played") for line in job.logs())
 
 
-def test_a_failed_pipeline_names_its_first_failure(client):
-    jobs = {"source": QUICK, "after": evaluation("$source@1M", [1])}
-    with pytest.raises(JobFailed, match=r"1 of 2 jobs failed; after .*no checkpoint of step"):
-        client.submit({"jobs": jobs}).wait()
+def test_a_failed_pipeline_names_its_first_failure_and_is_not_compared_without_it(client):
+    matrix = {"algorithm.learning_rate": [1e-4, 1e30]}
+    job = client.submit(QUICK | {"name": "lr", "evaluation": {"sample": 1}, "matrix": matrix})
+    with pytest.raises(JobFailed, match=r"1 of 2 jobs failed; lr learning_rate=1e\+30 .*diverged"):
+        job.wait()
+    with pytest.raises(BadInput, match="has no final scores"):
+        client.compare([job])
+
+
+def test_results_that_cannot_be_stored_fail_the_job_and_resuming_mends_it(client):
+    blocker = client.submit(ENDLESS | {"network": QUICK["network"]})
+    job = client.submit(evaluation(blocker.id, "all", sample=2))
+    (obstacle := Path(job.status().folder, "episodes.csv")).mkdir()
+    blocker.resume(once(blocker, lambda status: status.steps) and blocker.cancel().steps + 1)
+    blocker.wait()
+    job.resume()
+    assert "cannot store its results" in job.wait(check=False).error
+    obstacle.rmdir()
+    job.resume()
+    assert len(episodes(job.wait())) == 2
 
 
 def test_a_sweep_is_compared_from_the_cluster_and_from_folders(client, tmp_path):
@@ -164,13 +181,14 @@ def test_a_sweep_is_compared_from_the_cluster_and_from_folders(client, tmp_path)
     members = job.wait().jobs
     found = client.compare([job])
     assert [(m.method, m.seeds) for m in found.methods] == [
-        ("job sampler=uniform", 2), ("job sampler=round_robin", 2),
+        ("ppo", 2), ("ppo+round_robin", 2),
     ]  # fmt: skip
     assert not found.warnings and found.methods[0].iqm.low is not None
     job.download(tmp_path)
     done = command("compare", f"mine={tmp_path / members[0].id}", "--json")
     assert json.loads(done.stdout)["methods"][0]["method"] == "mine"
     assert "one seed" in done.stderr
+    assert client.compare([str(tmp_path)]) == found
     assert "CHANCE TO BEAT" in command("compare", job.id, "--home", client.home).stdout
 
 

@@ -1,11 +1,15 @@
 """`resources.learners` on gloo, through the cluster."""
 
+import os
+
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from levelfleet import run_serial
+from levelfleet.learner.team import Learners
+from levelfleet.transport.rendezvous import Rendezvous
 from tests.cluster.helpers import TINY, UPDATE, log_of, metrics, once
 
 ALONE = TINY | {"precision": "float32", "resources": {"device": "cpu"}}
@@ -38,3 +42,16 @@ def test_a_job_survives_the_loss_of_either_learner(client):
     rows = metrics(job.cancel())
     assert [row["steps"] for row in rows] == [UPDATE * (n + 1) for n in range(len(rows))]
     assert "forming the learners' team again" in log_of(job)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_team_of_one_forms_through_the_weights_folder(device, tmp_path, monkeypatch):
+    """On a single GPU, this is as much of NCCL as can be tried."""
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    store, tensor = Rendezvous(tmp_path.as_uri(), "key", lambda: None), torch.ones(3, device=device)
+    team = Learners(store, 0, 1, host="127.0.0.1", check_stop=lambda: None, patience=0)
+    team.add_up(tensor)
+    assert tensor.tolist() == [1, 1, 1] and team.broadcast(b"lesson") == b"lesson"
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "=lo"

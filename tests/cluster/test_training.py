@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from procgen import ProcgenGym3Env
 
-from levelfleet import JobFailed, load_policy, run_serial
-from tests.cluster.helpers import ENDLESS, TINY, log_of, metrics, once, weights
+from levelfleet import BadInput, JobFailed, load_policy, run_serial
+from tests.cluster.helpers import ENDLESS, TINY, UPDATE, command, log_of, metrics, once, weights
 
 ATARI = {
     "env": {"id": "atari/breakout", "max_episode_steps": 20},
@@ -123,5 +123,21 @@ def test_a_whole_job_trains_on_the_gpu(tmp_path):
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     with Client.local(tmp_path) as cluster:
-        result = cluster.submit(TINY).wait()
+        result = cluster.submit(TINY, {"resources.actor_device": "cuda"}).wait()
     assert json.loads(Path(result.folder, "versions.json").read_text())["device"] == "cuda"
+
+
+def test_a_profile_names_the_bottleneck(client):
+    light = {"network": {"name": "mlp", "hidden": 1, "pool": 8}, "env": "procgen/bossfight"}
+    once_through = TINY["algorithm"] | {"epochs": 1, "minibatches": 1}
+    starved = client.submit(TINY | light | {"algorithm": once_through, "steps": 8 * UPDATE})
+    with pytest.raises(BadInput, match="has made no update yet"):
+        client.submit({"kind": "evaluate", "policy": starved.id, "env": "procgen/maze"}).profile()
+    starved.wait()
+    busy = client.submit(TINY | {"algorithm": TINY["algorithm"] | {"epochs": 20}})
+    busy.wait()
+    assert (starved.profile().bottleneck, busy.profile().bottleneck) == ("actors", "learner")
+    for side in ("actors", "learner"):
+        shares = [phase.share for phase in busy.profile().phases if phase.side == side]
+        assert min(shares) > 0 and sum(shares) == pytest.approx(1)
+    assert "bottleneck: learner" in command("profile", busy.id, "--home", client.home).stdout

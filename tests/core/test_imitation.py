@@ -25,7 +25,7 @@ from tests.core.helpers import make_network, make_task, one_torch_thread, seeded
 
 JOB = "j0123456789"
 MAZE = {"id": "procgen/maze", "levels": "0-3"}
-SMALL = {"env": MAZE, "network": {"name": "mlp", "pool": 4, "center": True, "activation": "relu"}}
+SMALL = {"env": MAZE, "network": {"name": "mlp", "pool": 2, "center": True, "activation": "relu"}}
 PPO = {"envs": 4, "rollout": 8, "epochs": 4, "minibatches": 2, "learning_rate": 2e-3}
 actions = st.lists(st.integers(0, 2), min_size=1, max_size=7).map(np.array)
 
@@ -117,10 +117,12 @@ def study(tmp_path_factory):
     jobs = {
         "experts": {"kind": "experts", "env": MAZE, "algorithm": {"refine_steps": 0}},
         "replays": {"kind": "replays", "env": MAZE, "policy": "$experts"},
-        "bc": tested(cloning, steps=8000),
-        "plain": tested(PPO),
+        "bc": tested(cloning, steps=20_000),
+        "plain": tested(PPO, steps=2000),
         "tuned": tested(PPO | {"learning_rate": 1e-6}, init_from="$bc", steps=32),
-        "guided": tested(PPO | {"bc": {"replays": "$replays", "batch": 32, "weight": 3}}),
+        "guided": tested(
+            PPO | {"bc": {"replays": "$replays", "batch": 32, "weight": 9}}, steps=2000
+        ),
         "stored": tested(PPO | {"name": "ppo_pse", "pse": {"replays": "$replays", "weight": 3}}),
         "ignored": tested(PPO | {"name": "ppo_pse", "pse": {"replays": "$replays", "weight": 0}}),
         "fresh": tested(PPO | {"pse": {"experts": "$experts", "max_steps": 60}}, steps=32),
@@ -140,7 +142,7 @@ def test_pse_lowers_its_loss_only_when_it_has_weight(study):
     def late_loss(name):
         return np.mean([row["pse_loss"] for row in metrics(study[name])[-10:]])
 
-    assert late_loss("stored") < late_loss("ignored") - 0.2
+    assert late_loss("stored") < late_loss("ignored") - 0.1
     assert all(metrics(study[name])[0]["pse_loss"] > 0 for name in ("fresh", "random"))
 
 

@@ -166,3 +166,11 @@ def test_actors_that_need_a_gpu_share_those_of_their_node(cluster):
     assert {actor.node.id for actor in group.actors} == {"gpu"}
     devices = [cluster.scheduler.orders(actor).assignments[0].device for actor in group.actors]
     assert devices == ["cuda:1", "cuda:0", "cuda:1"]
+
+
+def test_a_team_survives_a_node_that_held_many_of_its_learners(cluster):
+    nodes = [node(name, cpus=16, gpus=8) for name in "ab"]
+    (group,) = cluster.run(TRAIN | {"resources": {"learners": 16}}, *nodes)
+    cluster.groups(nodes[0])
+    cluster.scheduler.conclude(group, group.leader, Ending("stopped"))
+    assert len(cluster.groups()[0].followers) == 7 and cluster.state == "running"

@@ -12,6 +12,7 @@ from tests.core.helpers import seeded
 JOB = "j0123456789"
 MAZE = {"env": {"id": "procgen/maze", "levels": "0-9"}}
 EVALUATE = MAZE | {"kind": "evaluate", "policy": JOB}
+HARD = MAZE["env"] | {"mode": "hard"}
 EXPERTS = MAZE | {"kind": "experts"}
 some_levels = st.sets(st.integers(0, 40), min_size=1)
 
@@ -67,6 +68,9 @@ REFUSED = [
     (pipeline(a=MAZE, b=EVALUATE | {"policy": "$a", "env": "atari/pong"}), "does not fit"),
     (pipeline(a=EXPERTS, b=EVALUATE | {"policy": "$a", "env": "procgen/maze"}), "levels 10-199"),
     (pipeline(a=MAZE, b={"kind": "compare", "evaluations": "$a"}), "no evaluation section"),
+    (pipeline(a=MAZE, b=EVALUATE | {"policy": "$a@1M"}), "keeps no policy of step 1,000,000"),
+    (pipeline(a=EVALUATE, b={"kind": "compare", "evaluations": "$a", "suite": "x"}), "no suite"),
+    (pipeline(a=EXPERTS, b=EVALUATE | {"policy": "$a", "env": HARD}), "has env.mode: easy"),
     (pipeline(a=pipeline(b=MAZE)), "the spec of one job"),
     (MAZE | {"matrix": {"seed": 3}}, "lists of values"),
     (MAZE | {"matrix": {"seed": [1, 1]}}, "lists a value twice"),
@@ -96,12 +100,14 @@ def test_suites_know_whether_they_are_held_out():
 
 def test_each_phase_builds_on_the_one_before():
     changes = [{"levels": "0-499"}, {"id": "procgen/heist"}, {"mode": "exploration"}]
+    changes.append({"mode": "hard"})
     spec = load_spec(MAZE | {"phases": [{"at": 10**n, "env": c} for n, c in enumerate(changes)]})
     assert [(env.game, env.mode, len(env.levels)) for env in spec.envs] == [
         ("maze", "easy", 10),
         ("maze", "easy", 500),
         ("heist", "easy", 500),
         ("heist", "exploration", 1),
+        ("heist", "hard", 500),
     ]
     assert [spec.phase_at(steps) for steps in (0, 1, 99, 100)] == [0, 1, 2, 3]
 
@@ -117,9 +123,9 @@ def test_a_reference_finds_the_jobs_at_its_own_point_of_the_matrix():
             "matrix": {"env.id": ["procgen/maze", "procgen/heist"]},
             "jobs": {
                 "all": {"kind": "compare", "evaluations": ["$test"]},
-                "test": {"kind": "evaluate", "matrix": {"policy": ["$a", "$b@1M"]}},
+                "test": {"kind": "evaluate", "matrix": {"policy": ["$a", "$b@25M"]}},
                 "a": {"matrix": {"seed": [0, 1]}},
-                "b": {"matrix": {"seed": [0, 1], "algorithm.gamma": [0.9]}, "init_from": "$a"},
+                "b": {"matrix": {"algorithm.gamma": [0.9]}, "init_from": "$a"},
             },
         }
     )
@@ -129,6 +135,7 @@ def test_a_reference_finds_the_jobs_at_its_own_point_of_the_matrix():
         for reference in job.references():
             assert list(jobs).index(reference.job[1:]) < place
             assert job.kind == "compare" or jobs[reference.job[1:]].env.id == job.env.id
+    assert [jobs[f"b.{n}"].seed for n in range(1, 5)] == [0, 1, 0, 1]
     assert all(jobs[f"b.{n}"].init_from == f"$a.{n}" for n in range(1, 5))
     assert len({job.policy for job in jobs.values() if job.kind == "evaluate"}) == 8
     assert len(jobs["all"].evaluations) == 8
@@ -145,7 +152,30 @@ def test_levels_seen_through_replays_and_earlier_jobs_are_not_held_out():
     }
     specs = load_spec({"jobs": jobs}).jobs
     seen = trained_levels(specs["tuned"], lambda job: specs[job[1:]])
-    assert str(seen["procgen/maze"]) == "0-9,20-29,40"
+    assert str(seen["procgen/maze"]) == "20-29,40"
     jobs["tuned"]["evaluation"] = {"suites": {"test": {"levels": "25-35"}}}
     with pytest.raises(SpecError, match="levels 25-29 are trained on"):
         load_spec({"jobs": jobs})
+
+
+def test_a_shared_matrix_leaves_alone_what_a_job_says_or_lacks():
+    matrix = {"env": ["procgen/maze"], "env.levels": ["0-9"], "algorithm": ["appo"], "steps": [99]}
+    jobs = {
+        "train": {"env": {"mode": "hard"}, "algorithm": {"gamma": 0.5}},
+        "test": {"kind": "evaluate", "policy": "$train", "env": {"levels": "all"}},
+    }
+    train, test = load_spec({"matrix": matrix, "jobs": jobs}).jobs.values()
+    assert (train.env.mode, len(train.env.levels), train.steps) == ("hard", 10, 99)
+    assert (train.algorithm.name, train.algorithm.gamma, test.env.levels) == (
+        "appo",
+        0.5,
+        ALL_LEVELS,
+    )
+    with pytest.raises(SpecError, match="did you mean 'seed'"):
+        load_spec({"matrix": matrix | {"sead": [1]}, "jobs": jobs})
+
+
+def test_a_sweeps_methods_are_those_that_its_jobs_would_have():
+    sweep = MAZE | {"sampler": "plr", "matrix": {"seed": [0, 1], "env.mode": ["easy", "hard"]}}
+    assert {job.method for job in load_spec(sweep).jobs.values()} == {"ppo+plr"}
+    assert {job.method for job in load_spec(sweep | {"name": "mine"}).jobs.values()} == {"mine"}

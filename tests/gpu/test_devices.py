@@ -16,7 +16,6 @@ from levelfleet.actor.inference import Inference
 from levelfleet.algorithms.agent import agent_class
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Engine
-from levelfleet.errors import TaskError
 from levelfleet.networks import devices
 from levelfleet.spec import load_spec
 from levelfleet.task import Task
@@ -106,7 +105,7 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_keeps_the_gradient(de
     assert "out of memory; going on with micro-batches of" in warnings[-1]
     assert gradient_error(agent, task) < 5e-3
     limit_memory(agent, 0)
-    with pytest.raises(TaskError, match="even on the smallest micro-batch"):
+    with pytest.raises(torch.OutOfMemoryError):
         update(agent, task)
 
 
@@ -119,6 +118,16 @@ def test_a_compiled_encoder_gives_the_plain_gradient(device, monkeypatch):
     update(agent, task)
     assert not warnings
     assert gradient_error(agent, task) < 5e-3
+
+
+@pytest.mark.gpu
+@no_cuda
+@pytest.mark.parametrize("network", ["nature", "impala"])
+def test_a_long_jobs_defaults_compile_on_the_gpu(network):
+    task, warnings = make_task(network=network), []
+    agent = make_agent(task, "cuda", precision="auto", compiled=True, warn=warnings.append)
+    update(agent, task)
+    assert not warnings and gradient_error(agent, task) < 0.3
 
 
 def test_training_goes_on_eagerly_when_compiling_fails(monkeypatch):

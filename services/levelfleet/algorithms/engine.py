@@ -20,7 +20,6 @@ from torch import Tensor
 
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.pieces import Piece
-from levelfleet.errors import TaskError
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.devices import autocast, upload, uses_bfloat16
 from levelfleet.unroll import FrameTable
@@ -92,6 +91,8 @@ class Engine:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # actors may share this GPU
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return upload(array, self.device)
@@ -184,12 +185,11 @@ class Engine:
             try:
                 return work()
             except torch.OutOfMemoryError:
-                if self._micro_batch == 1:
-                    raise TaskError(
-                        "the learner's device runs out of memory even on the smallest "
-                        "micro-batch; use a smaller network or algorithm.rollout"
-                    ) from None
-                self._micro_batch //= 2
+                if self._micro_batch == 1 and self._frames is None:
+                    raise
+                if self._micro_batch <= _CUDA_SIZE_STEP:
+                    self._frames = None
+                self._micro_batch = max(self._micro_batch // 2, 1)
                 self._warn(f"out of memory; going on with micro-batches of {self._micro_batch}")
             except RuntimeError as error:
                 if not self._compiled:

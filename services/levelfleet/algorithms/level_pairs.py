@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import PurePath
 
@@ -27,7 +28,7 @@ def level_pairs(
     spec: SimilaritySpec, env: EnvSpec, read: ReadFile, warn: Callable[[str], None]
 ) -> DrawPair:
     if spec.replays:
-        return _stored(read_replays(spec.replays, read), warn)
+        return _stored(read_replays(spec.replays, read), spec.max_steps, warn)
     paths = (
         {int(PurePath(p).stem): p for p in input_paths(spec.experts, read)} if spec.experts else {}
     )
@@ -47,7 +48,7 @@ def level_pairs(
     return lambda rng: [fresh(levels[i], rng) for i in _two_of(len(levels), rng)]
 
 
-def _stored(replays: Replays, warn: Callable[[str], None]) -> DrawPair:
+def _stored(replays: Replays, max_steps: int, warn: Callable[[str], None]) -> DrawPair:
     """Where the game has levels to complete and some were, only those episodes are used."""
     episodes, by_level = replays.episodes, defaultdict(list)
     any_completed = any(episode.completed for episode in episodes)
@@ -57,7 +58,15 @@ def _stored(replays: Replays, warn: Callable[[str], None]) -> DrawPair:
     if unsolved := set(replays.levels) - set(by_level):
         warn(f"pse leaves out the levels that no replay completes: {LevelSet.parse(unsolved)}")
     usable = list(by_level.values())
-    return lambda rng: [replays[rng.choice(usable[i])] for i in _two_of(len(usable), rng)]
+
+    def window(level: int, rng: np.random.Generator) -> Trajectory:
+        """The metric takes memory for every pair of steps."""
+        whole = replays[rng.choice(usable[level])]
+        begin = rng.integers(max(len(whole.actions) - max_steps, 0) + 1)
+        names = ("frames", "actions", "choices", "rewards")
+        return replace(whole, **{n: getattr(whole, n)[begin : begin + max_steps] for n in names})
+
+    return lambda rng: [window(level, rng) for level in _two_of(len(usable), rng)]
 
 
 def _two_of(count: int, rng: np.random.Generator) -> list[int]:

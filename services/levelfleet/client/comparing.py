@@ -1,6 +1,10 @@
 """Gathers the summaries of jobs, from a cluster or from their folders, and compares them."""
 
+import json
+import os
+import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -10,10 +14,12 @@ from levelfleet.errors import BadInput
 from levelfleet.evaluation.comparison import compare
 from levelfleet.evaluation.results import Comparison, Summary
 from levelfleet.plans import SUMMARY_NAME
-from levelfleet.spec.references import read_reference
 
 if TYPE_CHECKING:
     from levelfleet.client.client import Client
+
+_Read = Callable[[str], bytes]
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 def compare_jobs(
@@ -22,7 +28,9 @@ def compare_jobs(
     """Each job comes with the name of its method, or None for the one that it was trained under."""
     client, summaries = cache(connect), []
     for method, job in jobs:
-        found = _from_cluster(client(), job) if read_reference("", job) else _from_folder(job)
+        is_id = re.fullmatch(r"j[0-9a-f]{10}", job)
+        readers = _on_cluster(client(), job) if is_id else _in_folder(job)
+        found = [_final_summary(name, read) for name, read in readers if _evaluates(name, read)]
         if not found:
             raise BadInput(f"{job[:200]} has no scores; name a job that evaluates, or its folder")
         summaries += [replace(summary, method=method or summary.method) for summary in found]
@@ -31,17 +39,29 @@ def compare_jobs(
     return compare(summaries, suite)
 
 
-def _from_cluster(client: "Client", job_id: str) -> list[Summary]:
+def _on_cluster(client: "Client", job_id: str) -> list[tuple[str, _Read]]:
     status = client.job(job_id).status()
-    scored = [job for job in status.jobs or [status] if job.kind == "evaluate" or job.scores]
-    scored = [job for job in scored if job.kind != "replays"]
-    if late := next((job for job in scored if job.state != "succeeded"), None):
-        raise BadInput(f"job {late.id} is {late.state}, so its scores are not final")
-    return [Summary.loads(client.job(job.id).read(SUMMARY_NAME)) for job in scored]
+    return [(f"job {job.id}", client.job(job.id).read) for job in status.jobs or [status]]
 
 
-def _from_folder(folder: str) -> list[Summary]:
+def _in_folder(path: str) -> list[tuple[str, _Read]]:
+    """A job's, or those of a downloaded pipeline's jobs."""
+    folder = Path(os.path.expanduser(path))  # noqa: PTH111 (it never raises)
+    folders = [spec.parent for spec in sorted(folder.glob("j*/spec.json"))] or [folder]
+    return [(str(each), lambda name, each=each: (each / name).read_bytes()) for each in folders]  # type: ignore[misc]
+
+
+def _evaluates(name: str, read: _Read) -> bool:
+    """By its spec, so that a run that failed before its first score is not passed over."""
     try:
-        return [Summary.loads(Path(folder, SUMMARY_NAME).expanduser().read_bytes())]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError):
-        return []
+        spec = json.loads(read("spec.json"))
+        return spec["kind"] == "evaluate" or bool(spec.get("evaluation"))
+    except _UNREADABLE:
+        raise BadInput(f"{name[:200]} is neither a job's id nor a job's folder") from None
+
+
+def _final_summary(name: str, read: _Read) -> Summary:
+    with suppress(*_UNREADABLE):
+        if (summary := Summary.loads(read(SUMMARY_NAME))).final:
+            return summary
+    raise BadInput(f"{name} has no final scores; wait for it, resume it, or name only the others")

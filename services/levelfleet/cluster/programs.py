@@ -27,8 +27,6 @@ ALLOCATOR_SETTINGS = {
     # glibc would otherwise hand each micro-batch's buffers back to the kernel, page by page.
     "MALLOC_MMAP_THRESHOLD_": str(32 * 1024 * 1024),
     "MALLOC_TRIM_THRESHOLD_": str(128 * 1024 * 1024),
-    # What is larger than that comes in huge pages, where the kernel gives them on request.
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 # Unrolls and weights travel outside Ray, so its object store can be the smallest it allows.
 _OBJECT_STORE_BYTES = 80 * 1024 * 1024

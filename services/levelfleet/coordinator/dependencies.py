@@ -57,5 +57,5 @@ def review(ledger: "Ledger", job_id: str) -> None:
                 store.run("DELETE FROM tasks WHERE job_id = ?", job_id)
                 store.update("jobs", job_id, held=False)
                 Planner(ledger, job_id).plan(ledger.spec(job_id))
-        except (BadInput, FileNotFoundError) as error:
+        except (BadInput, OSError) as error:
             store.run(sql, "failed", str(error), job_id, WAIT)

@@ -24,6 +24,7 @@ _COLUMNS = {
     "env_seed": "int64", "held_out": "bool", "return": "float64", "discounted_return": "float64",
     "length": "int64", "completed": "bool",
 }  # fmt: skip
+_BYTES_PER_EPISODE = 200
 # A policy's episodes count only once all are in, as those that come first are the short ones.
 _WHOLE = """
     SELECT * FROM episodes WHERE job_id = ?1 AND steps NOT IN (
@@ -43,8 +44,8 @@ def record_episodes(ledger: "Ledger", attempt: Attempt, ending: Ending) -> None:
         columns = {f'"{name}"': v for name, v in zip(_COLUMNS, (*origin, *results), strict=True)}
         store.insert("episodes", job_id=attempt.job_id, **columns)
     store.update("tasks", attempt.task_id, steps=sum(played.length for played in ending.episodes))
-    sql = """SELECT 1 FROM tasks WHERE job_id = ? AND state IN ('queued', 'running', 'failed',
-             'cancelled') AND stage = 'play' AND policy_steps = ?"""
+    sql = """SELECT 1 FROM tasks WHERE job_id = ? AND stage = 'play' AND policy_steps = ?
+             AND state IN ('queued', 'running', 'failed', 'cancelled')"""
     if not store.one(sql, attempt.job_id, steps):
         _write_results(ledger, attempt, plan)
 
@@ -53,6 +54,7 @@ def _write_results(ledger: "Ledger", attempt: Attempt, plan: PlayPlan) -> None:
     spec, job_id, folder = attempt.spec, attempt.job_id, ledger.jobs_folder / attempt.job_id
     assert isinstance(spec, TrainingSpec | PlaySpec)
     rows = ledger.store.run(_WHOLE, job_id).fetchall()
+    attempt.folder.check_room(_BYTES_PER_EPISODE * len(rows))
     _write_tables(folder, rows)
     sql = """SELECT plan, MAX(id) FROM tasks WHERE job_id = ? AND stage = 'play'
              GROUP BY json_extract(plan, '$.suite')"""
@@ -62,7 +64,10 @@ def _write_results(ledger: "Ledger", attempt: Attempt, plan: PlayPlan) -> None:
     if plan.policy:
         header = policy_header(folder / plan.policy)
     method = str(header.get("method", header["algorithm"]))
-    summary = Summary(job_id, method, header.get("seed"), header.get("recipe"), scores)
+    training = ledger.store.one("SELECT * FROM tasks WHERE job_id = ? AND plan ISNULL", job_id)
+    last = training and (training["steps"] if training["state"] == "succeeded" else spec.budget)
+    is_final = not training or scores[-1].steps >= last
+    summary = Summary(job_id, method, header.get("seed"), header.get("recipe"), scores, is_final)
     write_atomically(folder / SUMMARY_NAME, summary.dumps())
 
 

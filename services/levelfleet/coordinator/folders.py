@@ -85,17 +85,17 @@ class TaskFolder:
         return _steps_in(self._path / "milestones")
 
     def save_output(self, path: str, data: bytes) -> None:
-        self._check_room(len(data))
+        self.check_room(len(data))
         write_atomically(self._job_folder / path, data)
 
-    def _check_room(self, size: int) -> None:
+    def check_room(self, size: int) -> None:
         """Files never take the space that the store needs to record why a job failed."""
         if shutil.disk_usage(self._job_folder).free < size + RESERVE_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def save(self, spec: TrainingSpec, steps: int, files: TaskFiles) -> None:
         checkpoint, policy, solution, _ = files
-        self._check_room(len(checkpoint) + 2 * len(policy))
+        self.check_room(len(checkpoint) + 2 * len(policy))
         if checkpoint:
             write_atomically(self.checkpoint(steps), checkpoint)
         for path, data in ((self.policy, policy), (self._solution, solution)):

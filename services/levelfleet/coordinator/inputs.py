@@ -25,7 +25,9 @@ def store_upload(home: Path, data: bytes) -> str:
     """Returns the name by which a spec refers to it."""
     header = POLICY_FORMAT.loads(data)[0]
     try:
-        resolve_env(header["env"]), levels_trained_on(header), int(header["steps"])
+        resolve_env(header["env"]), levels_trained_on(header), header["algorithm"]
+        if not all(0 <= int(header.get(n, 0)) < 2**63 for n in ("steps", "seed")):
+            raise ValueError("its steps or its seed are out of range")
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise BadInput(f"its header does not say how it was trained ({error})") from None
     name = UPLOAD_PREFIX + hashlib.sha256(data).hexdigest()

@@ -142,7 +142,9 @@ class Ledger:
             self.store.run("UPDATE tasks SET state = 'succeeded' WHERE job_id = ?", job_id)
             for task in left:
                 self.queue_again(job_id, task, spec, task["id"])
-            self.store.update("jobs", job_id, cancelling=False, **_columns(spec))
+            # Only a training job's warnings can be put right by a change.
+            kept = {} if isinstance(spec, TrainingSpec) else {"warnings": job["warnings"]}
+            self.store.update("jobs", job_id, cancelling=False, **_columns(spec) | kept)
             self._accept(job_id, spec, request_id, "resumed", warnings)
             for member in stopped:
                 self.resume(member, self.spec(member))
@@ -267,14 +269,25 @@ class Ledger:
                 columns["state"] = "cancelled"
             self.store.update("tasks", attempt.task_id, **columns)
             self.log(attempt.job_id, severity, message, attempt.level)
-            if ending.outcome == "finished" and attempt.stage == "play":
-                record_episodes(self, attempt, ending)
-            elif ending.outcome == "finished" and attempt.stage == "train":
-                Planner(self, attempt.job_id).plan_evaluation(attempt.training, attempt.steps)
+            if ending.outcome == "finished":
+                self._follow_up(attempt, ending)
             self._settle(attempt.job_id)
         if ending.outcome == "finished" and attempt.level is not None:
             is_final = ending.solved and not (ending.reason or attempt.solution)
             attempt.folder.prune(attempt.training, keep=0 if is_final else 1)
+
+    def _follow_up(self, attempt: Attempt, ending: Ending) -> None:
+        """An error here fails the task, which can be resumed. Its worker would retry for ever."""
+        try:
+            with self.store.savepoint():
+                if attempt.stage == "play":
+                    record_episodes(self, attempt, ending)
+                elif attempt.stage == "train":
+                    Planner(self, attempt.job_id).plan_evaluation(attempt.training, attempt.steps)
+        except (BadInput, OSError) as error:
+            text = f"cannot store its results: {getattr(error, 'strerror', None) or error}"
+            self.store.update("tasks", attempt.task_id, state="failed", error=text)
+            self.log(attempt.job_id, "error", text)
 
     def _consequences(self, attempt: Attempt, ending: Ending) -> tuple[dict[str, Any], str, str]:
         """The task's new columns, and a line for the log."""

@@ -7,6 +7,9 @@ from levelfleet.coordinator.group import Group
 from levelfleet.coordinator.pool import ROLES, Node, Pool, Worker
 from levelfleet.spec import JobSpec, TrainingSpec
 
+# Each holds a CUDA context, and fewer actors make larger batches.
+_ACTORS_PER_GPU = 4
+
 
 class Needs(NamedTuple):
     leader: str
@@ -52,7 +55,10 @@ class Placement:
 
     def wanted_actors(self, task_id: int, spec: TrainingSpec) -> int:
         asked = spec.resources.actors or (1 if spec.kind == "experts" else spec.shards)
-        return min(asked, spec.shards, self._pool.cores("actor", self.actor_nodes(task_id, spec)))
+        nodes = self.actor_nodes(task_id, spec)
+        if spec.resources.actor_device == "cuda" and not spec.resources.actors:
+            asked = min(asked, _ACTORS_PER_GPU * sum(node.gpus for node in nodes))
+        return min(asked, spec.shards, self._pool.cores("actor", nodes))
 
     def free_actors(self, task_id: int, spec: TrainingSpec) -> int:
         return self._pool.room("actor", False, self.actor_nodes(task_id, spec))

@@ -22,8 +22,16 @@ from levelfleet.plans import (
 )
 from levelfleet.policy_format import levels_trained_on
 from levelfleet.spec import JobSpec, TrainingSpec
+from levelfleet.spec.agents import BCSpec
 from levelfleet.spec.envs import EnvSpec, ProcgenSpec, resolve_env, unlike_spaces
-from levelfleet.spec.playing import MAX_EPISODES, CompareSpec, EvaluateSpec, PlayOptions, PlaySpec
+from levelfleet.spec.playing import (
+    MAIN_SUITE,
+    MAX_EPISODES,
+    CompareSpec,
+    EvaluateSpec,
+    PlayOptions,
+    PlaySpec,
+)
 from levelfleet.spec.references import RANDOM, UPLOAD_PREFIX
 from levelfleet.spec.sources import check_held_out, trained_levels
 from levelfleet.versions import env_build
@@ -64,7 +72,9 @@ class Planner:
         for name, suite in options.suites.items():
             pool, seen = suite.env.levels, trained.get(suite.env.id, NO_LEVELS)
             if suite.on_training_levels:
-                pool = spec.envs[spec.phase_at(steps - 1)].levels
+                so_far = spec.envs[: spec.phase_at(steps - 1) + 1]
+                pool = next((e.levels for e in reversed(so_far) if e.id == suite.env.id), pool)
+                pool = (seen or pool) if isinstance(spec.algorithm, BCSpec) else pool
             levels = _levels_to_play(suite.env, pool, seen, options, 0, suite.on_training_levels)
             manner = _manner(options, 0, is_expert=False)
             self._add_plays(suite.env, levels, options, manner, seen, policy, steps, suite=name)
@@ -123,8 +133,10 @@ class Planner:
                 raise BadInput(f"it is for {theirs.id}, which does not fit {spec.env.id}: {reason}")
         except BadInput as error:
             raise SpecError(f"policy: {error}") from None
-        if theirs.id != spec.env.id:
-            self._ledger.warn(self._job_id, [f"policy: it was trained on {theirs.id}"])
+        for field in ("id", "mode"):
+            if (was := getattr(theirs, field, None)) != (now := getattr(spec.env, field, None)):
+                text = f"policy: it was trained with env.{field}: {was}, and plays with {now}"
+                self._ledger.warn(self._job_id, [text])
         if (build := header.get("env_build")) != (ours := env_build(spec.env.family)):
             text = f"policy: it was trained on {str(build)[:80]}, and here the game is {ours}"
             self._ledger.warn(self._job_id, [text])
@@ -179,7 +191,7 @@ class Planner:
         seen: LevelSet,
         policy: str,
         steps: int,
-        suite: str = "main",
+        suite: str = MAIN_SUITE,
         expert: int | None = None,
     ) -> None:
         starts = [Start(level, episode) for level in levels for episode in range(options.episodes)]

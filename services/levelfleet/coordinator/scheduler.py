@@ -266,7 +266,9 @@ class Scheduler:
                 self._add_actor(group, position)
 
     def _on_follower_loss(self, group: Group, what_happened: str, counts: bool) -> None:
-        """The leader saves its last whole update, and a new team goes on from there."""
+        """The leader saves its last whole update if it can, and a new team goes on from there."""
+        if group.stop_by is not None:  # as when several go with one node
+            return None
         if counts and not self._ledger.count_failure(group.attempt):
             return self.end(group, Ending("hopeless", f"learners keep dying: {what_happened}"))
         self._note(group, "warning", f"{what_happened}; forming the learners' team again")

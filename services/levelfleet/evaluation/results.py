@@ -40,6 +40,8 @@ class Summary:
     training_seed: int | None
     recipe: str | None
     scores: list[Score]
+    final: bool = True
+    """False while a train job has further to go."""
 
     def dumps(self) -> bytes:
         return _dumps(self)

@@ -82,7 +82,6 @@ class Learner:
                 ending = Ending("stopped")
             except _Diverged as error:
                 ending = Ending("hopeless", str(error))
-            self._agent.load_state(self._state.agent)
             self._save(resumable=not ending.solved or bool(ending.reason or self._task.solution))
             if best := self._state.champion:
                 ending = replace(ending, greedy_return=best.raw_return, robustness=best.robustness)
@@ -228,13 +227,10 @@ class Learner:
 
     def _save(self, resumable: bool) -> None:
         self._report()
-        policy = b""
-        if champion := self._state.champion:
-            network = self._task.new_network()
-            network.load_weights(champion.weights)
-            policy = self._task.policy_file(network, self._steps)
-        elif not self._task.solution:  # else the distilled policy stands
-            policy = self._task.policy_file(self._agent.network, self._steps)
+        policy, champion = b"", self._state.champion
+        if champion or not self._task.solution:  # else the distilled policy stands
+            weights = champion.weights if champion else under("network", self._state.agent)
+            policy = self._task.policy_file(self._agent.network, self._steps, weights)
         self._records.save(
             self._steps, TaskFiles(self._state.dumps() if resumable else b"", policy)
         )

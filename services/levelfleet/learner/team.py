@@ -4,14 +4,18 @@ The first learner leads. It takes the unrolls and passes them on, still compress
 the same update, each with a share of every minibatch, so their weights never need to be sent.
 """
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NoReturn
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -20,9 +24,8 @@ from levelfleet.learner.trainer import Trainer
 from levelfleet.task import Task
 from levelfleet.tensor_files import TensorFormat, prefixed, under
 from levelfleet.transport.codec import decode_unroll
-from levelfleet.transport.rendezvous import Rendezvous
 from levelfleet.transport.v1 import unrolls_pb2
-from levelfleet.unroll import Unroll
+from levelfleet.unroll import Unroll, digests_of
 
 _LESSON = TensorFormat("lesson", 1)
 # A leader may wait long for its actors. It is the coordinator that notices a lost learner.
@@ -34,7 +37,7 @@ class Learners:
 
     def __init__(
         self,
-        rendezvous: Rendezvous,
+        rendezvous: dist.Store,
         rank: int,
         size: int,
         *,
@@ -47,6 +50,10 @@ class Learners:
         self._check_stop, self._patience = check_stop, patience
         self._rendezvous = rendezvous
         self._nccl: Any = None
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(address.address == host for address in addresses):
+                # Left alone, NCCL listens on any interface but loopback.
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname=host)], _NO_TIMEOUT
@@ -107,14 +114,16 @@ class TeamTrainer(Trainer):
     def follow(self) -> NoReturn:
         """Makes the leader's updates, until `check_stop` raises."""
         max_bytes = self._task.layout.max_bytes
-        with closing(self):
+
+        def decode(wire: np.ndarray) -> Unroll:
+            unroll = decode_unroll(unrolls_pb2.Unroll.FromString(wire.tobytes()), max_bytes)
+            return replace(unroll, digests=digests_of(unroll.arrays["frames"]))
+
+        with closing(self), ThreadPoolExecutor(thread_name_prefix="decode") as pool:
             while True:
                 header, arrays = _LESSON.loads(self._team.broadcast())
                 if state := under("agent", arrays):
                     self.agent.load_state(state)
                 packed = under("unrolls", arrays)
-                wires = (packed[str(index)].tobytes() for index in range(len(packed)))
-                unrolls = [
-                    decode_unroll(unrolls_pb2.Unroll.FromString(w), max_bytes) for w in wires
-                ]
+                unrolls = list(pool.map(decode, (packed[str(i)] for i in range(len(packed)))))
                 super().learn(unrolls, header["updates"], header["progress"])

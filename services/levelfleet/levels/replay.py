@@ -67,7 +67,8 @@ class LevelReplay:
         by_score = ranks ** (-1 / temperature)
         waited = (self._starts - self._started_at[seen]).astype(float)
         by_age = waited if waited.any() else np.ones(len(seen))
-        found = np.zeros(len(self.levels))
+        # With few levels, a low cap would leave no room for priority.
+        found, max_share = np.zeros(len(self.levels)), max(max_share, 3 / len(seen))
         found[seen] = (1 - staleness) * capped(by_score / by_score.sum(), max_share)
         found[seen] += staleness * capped(by_age / by_age.sum(), max_share)
         return found

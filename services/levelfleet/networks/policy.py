@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from levelfleet.envs.base import Spaces
+from levelfleet.envs.base import Arrays, Spaces
 from levelfleet.errors import BadInput, TaskError
 from levelfleet.networks.actor_critic import ActorCritic, sample_actions
 from levelfleet.networks.stacking import push
@@ -85,13 +85,16 @@ class Policy:
         return self._stacks
 
 
-def dump_policy(network: ActorCritic, metadata: dict[str, Any]) -> bytes:
+def dump_policy(
+    network: ActorCritic, metadata: dict[str, Any], weights: Arrays | None = None
+) -> bytes:
+    """`weights` stand in for the network's own."""
     header = metadata | {
         "network": network.spec.model_dump(mode="json"),
         "spaces": asdict(network.spaces),
         "frame_stack": network.frame_stack,
     }
-    return POLICY_FORMAT.dumps(header, network.weights())
+    return POLICY_FORMAT.dumps(header, weights or network.weights())
 
 
 def load_policy(path: str | os.PathLike[str], seed: int | None = None) -> Policy:

@@ -44,15 +44,25 @@ def resolve_phases(written: Any, env: EnvSpec) -> list[Phase]:
     if not isinstance(written, list) or len(written) > MAX_PHASES:
         raise SpecError(f"phases: must be a list of at most {MAX_PHASES}, each like {_EXAMPLE}")
     phases: list[Phase] = []
+    levels = None  # those that a phase of exploration has put aside
     for number, phase in enumerate(written):
         path = f"phases.{number}"
         if not isinstance(phase, dict):
             raise SpecError(f"{path}: must be like {_EXAMPLE}")
-        env = vary_env(env, phase.get("env") or {}, f"{path}.env")
+        changes = phase.get("env") or {}
+        if not _explores(env):
+            levels = str(env.levels)
+        env = vary_env(before := env, changes, f"{path}.env")
+        if levels and _explores(before) and not _explores(env) and "levels" not in changes:
+            env = vary_env(env, {"levels": levels}, f"{path}.env")
         phases.append(check(Phase, phase | {"env": env}, path))
         if number and phases[-1].at <= phases[-2].at:
             raise SpecError(f"{path}.at: must be later than the phase before, {phases[-2].at:,}")
     return phases
+
+
+def _explores(env: EnvSpec) -> bool:
+    return getattr(env, "mode", None) == "exploration"
 
 
 _EXAMPLE = "{at: 1M, env: {levels: 0-499}}"

@@ -14,14 +14,18 @@ from pydantic import SerializeAsAny
 
 from levelfleet.errors import SpecError
 from levelfleet.spec.base import MAX_NAME_LENGTH, JobSpec
-from levelfleet.spec.reading import apply_overrides
+from levelfleet.spec.playing import EvaluateSpec, ReplaysSpec
+from levelfleet.spec.reading import SHORT_FORMS, apply_overrides
 from levelfleet.spec.references import is_reference_field, references_in, replace_references
 from levelfleet.spec.sources import check_sources
+from levelfleet.spec.training import TrainingSpec
 from levelfleet.spec.values import blame, check, suggest
 
 MAX_JOBS = 500
 _TOO_MANY = f"matrix: the pipeline expands to more than the limit of {MAX_JOBS} jobs"
-_NOT_A_METHOD = ("seed", "env", "env.id")
+_NOT_A_METHOD = ("seed", "env.id", "env.mode")
+
+_SECTIONS: dict[str, type[JobSpec]] = {"evaluate": EvaluateSpec, "replays": ReplaysSpec}
 
 Point = dict[str, Any]
 """Where a job lies in the matrices: dotted fields and their values."""
@@ -30,6 +34,10 @@ Point = dict[str, Any]
 class Pipeline(JobSpec):
     jobs: dict[str, SerializeAsAny[JobSpec]]
     """Each comes after those that it needs."""
+
+    @property
+    def fixed_fields(self) -> tuple[str, ...]:
+        return ("kind", "priority", "jobs")
 
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(text for job in self.jobs.values() for text in job.warnings()))
@@ -45,7 +53,9 @@ def resolve_pipeline(
     written: dict[str, Any], resolve: Callable[[dict[str, Any]], JobSpec]
 ) -> Pipeline:
     """A single job with a `matrix` is a pipeline too."""
-    if "jobs" not in written and written.get("kind") != "pipeline":
+    is_sweep = "jobs" not in written and written.get("kind") != "pipeline"
+    stem = written.get("name") if is_sweep else None
+    if is_sweep:
         only = {key: value for key, value in written.items() if key != "name"}
         written = {"name": written.get("name", "sweep"), "jobs": {"job": only}}
     shared, entries = _points(written.get("matrix"), "matrix"), written.get("jobs")
@@ -69,8 +79,9 @@ def resolve_pipeline(
         for job in expanded[key]:
             if job.key in specs or (job.key != key and job.key in drafts):
                 raise SpecError(f"jobs.{job.key}: is also a job of {key}'s matrix; rename it")
-            defaults = _labels(key, job) | {k: written[k] for k in ("priority",) if k in written}
-            specs[job.key] = _resolve_job(key, defaults | job.written, resolve, specs)
+            defaults = {"priority": written["priority"]} if "priority" in written else {}
+            spec = _resolve_job(key, defaults | job.written, resolve, specs)
+            specs[job.key] = _labelled(spec, job, stem if is_sweep else key)
     return check(Pipeline, {"name": "pipeline"} | header | {"kind": "pipeline", "jobs": specs})
 
 
@@ -84,7 +95,31 @@ def _points(matrix: Any, path: str) -> list[Point]:
     for field, values in matrix.items():
         if len({json.dumps(value, default=str) for value in values}) < len(values):
             raise SpecError(f"{path}.{field[:60]}: lists a value twice")
-    return [dict(zip(matrix, values, strict=True)) for values in product(*matrix.values())]
+    return [_dotted(dict(zip(matrix, values, strict=True))) for values in product(*matrix.values())]
+
+
+def _dotted(fields: dict[str, Any]) -> Point:
+    """Opens sections, so that choosing a game or an agent leaves their other options alone."""
+    point: Point = {}
+    for field, value in fields.items():
+        if field in SHORT_FORMS:
+            section = value if isinstance(value, dict) else {SHORT_FORMS[field]: value}
+            point |= {f"{field}.{key}": inner for key, inner in section.items()}
+        else:
+            point[field] = value
+    return point
+
+
+def _fill_in(written: dict[str, Any], point: Point) -> None:
+    """Sets those of the point's fields that the job has, and does not set itself."""
+    own, section = _dotted(written), _SECTIONS.get(_kind(written), TrainingSpec)
+    for field, value in point.items():
+        top = field.partition(".")[0]
+        is_of_others = top not in section.model_fields and any(
+            top in other.model_fields for other in (TrainingSpec, EvaluateSpec)
+        )
+        if not is_of_others and own.get(field) is None:
+            apply_overrides(written, {field: value})
 
 
 def _drafts(key: str, entry: Any, shared: list[Point]) -> list[_Job]:
@@ -100,13 +135,18 @@ def _drafts(key: str, entry: Any, shared: list[Point]) -> list[_Job]:
     drafts = []
     for outer, inner in product([{}] if _gathers(entry) else shared, own):
         written = {name: deepcopy(value) for name, value in entry.items() if name != "matrix"}
-        apply_overrides(written, outer | inner)
+        apply_overrides(written, inner)
+        _fill_in(written, outer)
         drafts.append(_Job(key, outer | inner, written))
     return drafts
 
 
+def _kind(written: dict[str, Any]) -> str:
+    return str(written.get("kind", "train")).strip().lower()
+
+
 def _gathers(written: dict[str, Any]) -> bool:
-    return str(written.get("kind")).strip().lower() == "compare"
+    return _kind(written) == "compare"
 
 
 def _needs(job: _Job) -> list[str]:
@@ -149,6 +189,10 @@ def _link(draft: _Job, expanded: dict[str, list[_Job]]) -> list[_Job]:
     linked = [_Job(draft.key, point, deepcopy(draft.written)) for point, _ in choices]
     for job, (_, chosen) in zip(linked, choices, strict=True):
         replace_references(job.written, lambda name, to=chosen: to.get(name, [name]))  # type: ignore[misc]
+        if not _gathers(job.written):
+            # Evaluations keep one seed, so that every run takes the same test.
+            taken = ("env.id", "env.mode", *["seed"] * (_kind(job.written) not in _SECTIONS))
+            _fill_in(job.written, {f: value for f, value in job.point.items() if f in taken})
     return linked
 
 
@@ -159,21 +203,26 @@ def _inherited(point: Point) -> Point:
 
 def _describe(point: Point) -> str:
     def word(field: str, value: Any) -> str:
-        if field in ("env", "env.id") or is_reference_field(field.removeprefix("source ")):
+        if field.endswith((".id", ".name")) or is_reference_field(field.removeprefix("source ")):
             return str(value).rpartition("/")[2].lstrip("$")
         return f"{field.rpartition('.')[2]}={value}"
 
     return " ".join(word(field, value) for field, value in point.items())
 
 
-def _labels(key: str, job: _Job) -> dict[str, str]:
-    def label(point: Point) -> str:
-        return f"{key} {_describe(point)}".strip()[:MAX_NAME_LENGTH]
+def _labelled(spec: JobSpec, job: _Job, stem: Any) -> JobSpec:
+    """With a name and a method that say where in the matrix it is, unless it has its own."""
 
-    labels = {"name": label(job.point)}
-    if str(job.written.get("kind", "train")).strip().lower() in ("train", "experts"):
-        labels["method"] = label({f: v for f, v in job.point.items() if f not in _NOT_A_METHOD})
-    return labels
+    def label(start: str, point: Point) -> str:
+        text = f"{stem or start} {_describe(point)}".strip()[:MAX_NAME_LENGTH]
+        return "".join(character if character.isprintable() else " " for character in text)
+
+    labels = {"name": label(spec.name, job.point)}
+    if isinstance(spec, TrainingSpec):
+        left_out = _NOT_A_METHOD if stem else (*_NOT_A_METHOD, "algorithm.name", "sampler.name")
+        point = {field: value for field, value in job.point.items() if field not in left_out}
+        labels["method"] = label(spec.method, point)
+    return spec.model_copy(update={k: v for k, v in labels.items() if job.written.get(k) is None})
 
 
 class _Outside(Exception):

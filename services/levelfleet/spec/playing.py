@@ -15,6 +15,8 @@ from levelfleet.spec.values import FieldProblem, Fraction, Section, Steps, Whole
 MAX_EPISODES = 200_000
 MAX_SUITES = 20
 TRAINING_LEVELS = "train"
+MAIN_SUITE = "main"
+"""An evaluate job's only one."""
 
 EpisodeCount = Annotated[Whole, Field(ge=1, le=MAX_EPISODES)]
 
@@ -118,7 +120,7 @@ def resolve_evaluation(written: Any, env: EnvSpec, gamma: float) -> EvaluationSp
             "evaluation: must be a mapping, such as {every: 1M}; {} is once, at the end"
         )
     default = {"train": None, "test": {"levels": "all"}}
-    if env.family != "procgen":
+    if not isinstance(env, ProcgenSpec) or env.mode == "exploration":
         del default["test"]
     suites = written.get("suites", default)
     if not isinstance(suites, dict) or not 0 < len(suites) <= MAX_SUITES:

@@ -23,7 +23,7 @@ MAX_VALUES = 110_000
 # Above MAX_BYTES, because a resolved spec may spell out levels that came as Python numbers.
 MAX_CHARACTERS = 4 * MAX_BYTES
 
-_SHORT_FORMS = {"algorithm": "name", "network": "name", "sampler": "name", "env": "id"}
+SHORT_FORMS = {"algorithm": "name", "network": "name", "sampler": "name", "env": "id"}
 _NULLS = ("", "~", "null", "Null", "NULL")
 # UTF-32 comes first, as its mark begins with UTF-16's.
 _MARKS = (
@@ -150,7 +150,7 @@ def apply_overrides(data: dict[str, Any], overrides: Iterable[str] | Mapping[str
             child = section.get(key)
             if not isinstance(child, dict):
                 # Opens the short forms, `algorithm: ppo` and `env: procgen/maze`.
-                label = _SHORT_FORMS.get(key)
+                label = SHORT_FORMS.get(key)
                 child = section[key] = {label: child} if label and child is not None else {}
             section = child
         section[last] = value

@@ -1,14 +1,16 @@
 """Checks a spec against those of the jobs that it names, so that no mismatch waits for hours."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from levelfleet.errors import BadInput, SpecError
 from levelfleet.levels.sets import ALL_LEVELS, NO_LEVELS, LevelSet
+from levelfleet.spec.agents import BCSpec
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.envs import EnvSpec, unlike_spaces
-from levelfleet.spec.playing import EvaluateSpec, PlaySpec
+from levelfleet.spec.playing import MAIN_SUITE, CompareSpec, EvaluateSpec, PlaySpec
 from levelfleet.spec.references import Reference
 from levelfleet.spec.training import TrainingSpec
+from levelfleet.spec.values import suggest
 
 SpecOf = Callable[[str], JobSpec]
 LevelsByGame = Mapping[str, LevelSet]
@@ -21,7 +23,7 @@ _KINDS = {
     "replays": ("replays",),
     "experts": ("experts",),
 }
-_SAME_NETWORK = ("kind", "env.id", "env.frame_stack", "env.full_action_space", "network")
+_FREE_FOR_EXPERTS = ("env.levels", "env.frame_stack", "env.max_episode_steps")
 
 
 def check_sources(spec: JobSpec, spec_of: SpecOf) -> list[str]:
@@ -46,7 +48,8 @@ def check_sources(spec: JobSpec, spec_of: SpecOf) -> list[str]:
 
 def trained_levels(spec: TrainingSpec, spec_of: SpecOf) -> dict[str, LevelSet]:
     """Every level that a policy learns from: in any phase, in replays, or before `init_from`."""
-    parts = [(env.id, env.levels) for env in spec.envs]
+    played = () if isinstance(spec.algorithm, BCSpec) else spec.envs  # bc only watches its envs
+    parts = [(env.id, env.levels) for env in played]
     for reference in spec.references():
         source = spec_of(reference.job)
         if isinstance(source, TrainingSpec):
@@ -76,30 +79,56 @@ def _check_source(spec: JobSpec, reference: Reference, source: JobSpec) -> None:
     kinds = _KINDS[field.rpartition(".")[2]]
     if source.kind not in kinds:
         raise BadInput(f"{job} is of kind {source.kind}, and must be of {' or '.join(kinds)}")
-    if field == "evaluations":
-        if isinstance(source, TrainingSpec) and not source.evaluation:
-            raise BadInput(f"{job} has no evaluation section; name a job that evaluates it")
-        return
+    if isinstance(spec, CompareSpec):
+        return _check_suite(spec.suite, job, source)
     assert isinstance(spec, TrainingSpec | PlaySpec) and isinstance(source, TrainingSpec | PlaySpec)
-    if field in ("reuse", "init_from"):
-        paths = _SAME_NETWORK
-        if field == "reuse":
-            paths = tuple(set(source.fixed_fields) - {"reuse", "init_from"})  # type: ignore[assignment]
-        if change := spec.first_difference(source, paths, ("env.levels", "network.dropout")):
-            path, ours, theirs = change
-            raise BadInput(f"{job} has {path}: {theirs}, and this one has {ours}; make them equal")
-    elif reason := unlike_spaces(source.env, spec.env):
+    if reason := unlike_spaces(source.env, spec.env):
         raise BadInput(f"{job} is for {source.env.id}, which does not fit {spec.env.id}: {reason}")
-    if source.kind == "experts" and isinstance(spec, PlaySpec):
+    cross = isinstance(spec, EvaluateSpec) and spec.cross
+    if field == "reuse":
+        paths = [path for path in source.fixed_fields if path not in ("reuse", "init_from")]
+        _check_equal(spec, job, source, paths, "env.levels", "network.dropout")
+    elif field == "init_from":
+        paths = ["kind", "env.frame_stack", "network", *["env.id"] * (spec.kind == "experts")]
+        _check_equal(spec, job, source, paths, "network.dropout")
+    elif source.kind == "experts":
         if reference.steps is not None:
             raise BadInput("only a train job has policies by step")
-        if isinstance(spec, EvaluateSpec) and spec.cross:
-            return
-        if spec.env.id != source.env.id or (missing := spec.env.levels - source.env.levels):
-            which = f"levels {str(missing)[:60]}" if spec.env.id == source.env.id else spec.env.id
+        if not cross:  # an expert knows one level, as that level looks in its own env
+            _check_equal(spec, job, source, ["env"], *_FREE_FOR_EXPERTS)
+        if (
+            isinstance(spec, PlaySpec)
+            and not cross
+            and (missing := spec.env.levels - source.env.levels)
+        ):
             raise BadInput(
-                f"{job} has no expert for {which}; it has {source.env.id}, levels "
+                f"{job} has no expert for levels {str(missing)[:60]}; it has "
                 f"{str(source.env.levels)[:60]}. With cross: true, every expert plays every level"
             )
-    elif isinstance(spec, EvaluateSpec) and spec.cross:
+    elif cross:
         raise BadInput(f"cross is for an experts job, and {job} has one policy")
+    elif reference.steps and reference.job.startswith("$") and isinstance(source, TrainingSpec):
+        update = source.algorithm.steps_per_update
+        steps = -(-reference.steps // update) * update
+        if steps > source.budget or not (steps == source.budget or source.keeps_policy(steps)):
+            raise BadInput(f"{job} keeps no policy of step {reference.steps:,}; see its milestones")
+
+
+def _check_equal(
+    spec: JobSpec, job: str, source: JobSpec, paths: Sequence[str], *ignored: str
+) -> None:
+    if change := spec.first_difference(source, paths, ignored):
+        path, ours, theirs = change
+        raise BadInput(f"{job} has {path}: {theirs}, and this one has {ours}; make them equal")
+
+
+def _check_suite(suite: str | None, job: str, source: JobSpec) -> None:
+    suites = [MAIN_SUITE]
+    if isinstance(source, TrainingSpec):
+        if not source.evaluation:
+            raise BadInput(f"{job} has no evaluation section; name a job that evaluates it")
+        suites = list(source.evaluation.suites)
+        if not suite and sum(each.held_out for each in source.evaluation.suites.values()) > 1:
+            raise BadInput(f"{job} has several held-out suites; set suite to one of them")
+    if suite and suite not in suites:
+        raise BadInput(f"{job} has no suite {suite[:60]!r}; {suggest(suite, suites)}")

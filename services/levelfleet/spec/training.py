@@ -165,6 +165,7 @@ class TrainingSpec(JobSpec):
         """Equal for jobs that train in the same way, on whatever game and with whatever seed."""
         fields = self.model_dump(mode="json", include=_RECIPE)
         replace_references(fields, lambda job: [""])
+        fields["env"].pop("mode", None)
         text = json.dumps(fields, sort_keys=True).replace(self.env.id, "")
         return hashlib.sha256(text.encode()).hexdigest()[:12]
 
@@ -218,10 +219,23 @@ class TrainingSpec(JobSpec):
             )
         if self.phases and self.phases[-1].at >= self.budget:
             found.append(f"phases: the last begins at {self.phases[-1].at:,}, after the job ends")
+        if self.evaluation:
+            tested = {_game(suite.env) for suite in self.evaluation.suites.values()}
+            found += [
+                f"evaluation.suites: none plays {_game(env)}, which a phase trains on; a suite "
+                "changes the job's first env, so give it that id and mode"
+                for env in self.envs[1:]
+                if _game(env) not in tested
+            ]
         return found + (self.evaluation.warnings() if self.evaluation else [])
 
     @property
     def fixed_fields(self) -> tuple[str, ...]:
         # Scores of robustness hold for one level of noise.
         robustifies = isinstance(self.algorithm, SearchSpec) and self.algorithm.robustify
-        return (*_FIXED_FIELDS, "algorithm.noise") if robustifies else _FIXED_FIELDS
+        fields = (*_FIXED_FIELDS, "algorithm.noise") if robustifies else _FIXED_FIELDS
+        return (*fields, "evaluation.suites") if self.evaluation else fields
+
+
+def _game(env: EnvSpec) -> str:
+    return f"{env.id} in {env.mode} mode" if isinstance(env, ProcgenSpec) else env.id

@@ -145,3 +145,5 @@ class Worker(ABC):
             ending = Ending("failed", f"{self.name} raised {type(error).__name__}: {error}")
         if ending:
             duty.link.end(self.name, ending)
+            if "CUDA error" in ending.error:  # it has spoilt the GPU for this whole process
+                os._exit(1)

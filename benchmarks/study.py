@@ -1,0 +1,73 @@
+"""Held-out scores: the study in `examples/`, and what cloned experts buy within an hour."""
+
+import argparse
+import shutil
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from benchmarks.cells import HERE, Cells
+from levelfleet import Client, JobStatus
+
+PUBLISHED_PPO = {"maze": 5.54, "heist": 2.75}
+"""Held-out returns after 25M steps on 200 levels, from openai/train-procgen's logs."""
+LEVELS_IN_AN_HOUR = {"maze": 2500, "heist": 600}
+
+
+def run(name: str, spec: Any) -> JobStatus:
+    home = HERE / ".work" / name  # so that a run that was stopped goes on
+    with Client.local(home) as client:
+        job = client.job(begun[0].id) if (begun := client.jobs()) else client.submit(spec)
+        status = job.wait()
+    shutil.rmtree(home)
+    return status
+
+
+def minutes(status: JobStatus) -> float:
+    assert status.finished_at
+    return round((status.finished_at - status.submitted_at) / 60, 1)
+
+
+def study() -> dict[str, Any]:
+    status = run("study", HERE.parent / "examples/study.yaml")
+    (comparison,) = (job.comparison for job in status.jobs if job.comparison)
+    return {"minutes": minutes(status), "comparison": asdict(comparison)}
+
+
+def cloning(game: str, levels: int) -> dict[str, Any]:
+    env = {"id": f"procgen/{game}", "levels": {"count": levels}}
+    held_out = {"kind": "evaluate", "env": env | {"levels": "all"}, "sample": 500}
+    clone = {
+        "env": env,
+        "algorithm": {"name": "bc", "replays": "$replays", "rollout": 8, "entropy": 0.5},
+        "steps": min(1000 * levels, 1_000_000),
+    }
+    jobs = {
+        "experts": {"kind": "experts", "env": env, "time_limit": 20},
+        "replays": {"kind": "replays", "env": env, "policy": "$experts"},
+        "clone": clone,
+        "test": held_out | {"policy": "$clone"},
+        "random": held_out | {"policy": "random"},
+    }
+    status = run(f"{game}-{levels}", {"jobs": jobs})
+    found = {job.name: job for job in status.jobs}
+    result = {"minutes": minutes(status), "solved": found["experts"].levels_solved}
+    for name in ("test", "random"):
+        (score,) = found[name].scores
+        result |= {name: score.mean, f"{name}_error": score.deviation / score.episodes**0.5}
+    return result | {"published": PUBLISHED_PPO[game]}
+
+
+def main() -> None:
+    runs = {"study": study}
+    for game, most in LEVELS_IN_AN_HOUR.items():
+        runs |= {f"{game}-{levels}": partial(cloning, game, levels) for levels in (200, most)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=runs, nargs="+", default=list(runs))
+    cells = Cells("study")
+    for name in parser.parse_args().only:
+        print(name, cells.get(name, runs[name]), flush=True)
+
+
+if __name__ == "__main__":
+    main()
