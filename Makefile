@@ -1,5 +1,8 @@
 BIN := .venv/bin
 
+# Tests start hundreds of processes, which should not each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-deploy lint stubs
 
 demo: .venv/installed

@@ -144,11 +144,15 @@ class TaskFolder:
 def share(source: Path, target: Path, link: bool = True) -> None:
     """Files are replaced and never rewritten, so two folders can hold one file."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    target.unlink(missing_ok=True)
+    partial = target.with_name(f".{target.name}{PARTIAL_SUFFIX}")
+    partial.unlink(missing_ok=True)
     with suppress(OSError):
         if link:
-            return os.link(source, target)
-    shutil.copyfile(source, target)
+            os.link(source, partial)
+    if not partial.exists():
+        shutil.copyfile(source, partial)
+    partial.replace(target)
+    partial.unlink(missing_ok=True)  # it stays if the two were one file already
 
 
 def _steps_in(folder: Path) -> list[int]:

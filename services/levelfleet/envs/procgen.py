@@ -4,7 +4,7 @@ import io
 import threading
 from collections.abc import Callable
 from contextlib import closing, redirect_stderr
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,7 @@ def stock_env(spec: ProcgenSpec, level: int, slots: int = 1) -> Any:
     return env
 
 
+@cache
 def load_assets() -> None:
     """The first env of a process takes seconds, and 350 MB, to load every game's images."""
     spec = resolve_env("procgen/maze")
