@@ -1,5 +1,5 @@
 # A training set that grows from 10 to 500 levels under level replay, and then turns hard.
-name: coinrun-curriculum
+name: curriculum
 env: {id: procgen/coinrun, levels: 0-9}
 network: nature
 steps: 8M

@@ -21,7 +21,7 @@
 #   ninja        7.67   5.79
 #   plunder      5.27   4.63
 #   starpilot   30.03  23.80
-name: procgen-easy-200
+name: published-protocol
 matrix:
   env.id:
     - procgen/bigfish

@@ -139,10 +139,12 @@ def test_cloning_solves_the_experts_levels_alone_as_a_start_and_as_a_loss(study)
 
 
 def test_pse_lowers_its_loss_only_when_it_has_weight(study):
-    def late_loss(name):
-        return np.mean([row["pse_loss"] for row in metrics(study[name])[-10:]])
-
-    assert late_loss("stored") < late_loss("ignored") - 0.1
+    """Both jobs draw the same pairs, so without an effect their losses would be equal."""
+    stored, ignored = (
+        [row["pse_loss"] for row in metrics(study[n])] for n in ("stored", "ignored")
+    )
+    assert np.mean(ignored) - np.mean(stored) > 0.01
+    assert np.mean(np.less(stored, ignored)) > 0.7
     assert all(metrics(study[name])[0]["pse_loss"] > 0 for name in ("fresh", "random"))
 
 

@@ -33,7 +33,7 @@ def check_against_stock(game, mode="easy", cap=None, rollout=16, stack=1, **opti
         for t, action in enumerate(ours["actions"][slot]):
             if ours["first"][slot, t]:
                 level = int(ours["levels"][slot, t])
-                assert level in task.levels
+                assert level in task.spec.env.levels
                 stock, total, length = stock_procgen(game, level, mode, **options), 0, 0
                 history = [np.zeros((64, 64, 3), np.uint8)] * stack
             history.append(stock.observe()[1]["rgb"][0])
