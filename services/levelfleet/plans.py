@@ -30,6 +30,8 @@ class Manner:
     greedy: bool = False
     epsilon: float = 0.0
     gamma: float = 1.0
+    adapt: int = 0
+    """Updates that it makes on a level before it plays there."""
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,18 @@
 
 from typing import Any
 
+import numpy as np
+
 from levelfleet.levels.sets import LevelSet
-from levelfleet.tensor_files import TensorFormat
+from levelfleet.tensor_files import TensorFormat, under
 
 POLICY_FORMAT = TensorFormat("policy", 1)
 CHECKPOINT_FORMAT = TensorFormat("checkpoint", 1)
+
+
+def policy_weights(agent: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """From an agent's state. They are those that act, unless the agent keeps others."""
+    return under("policy", agent) or under("network", agent)
 
 
 def levels_trained_on(header: dict[str, Any]) -> dict[str, LevelSet]:

@@ -38,9 +38,9 @@ class EpisodeRecorder:
     def __init__(self) -> None:
         self._compressor = zstandard.ZstdCompressor(level=3, write_checksum=True).compressobj()
         self._packed = bytearray()
-        self._steps: list[tuple[int, int, float]] = []
+        self._steps: list[tuple[Any, Any, float]] = []
 
-    def add(self, frame: np.ndarray, choice: int, action: int, reward: float) -> None:
+    def add(self, frame: np.ndarray, choice: Any, action: Any, reward: float) -> None:
         self._packed += self._compressor.compress(frame.tobytes())
         self._steps.append((choice, action, reward))
 
@@ -48,8 +48,8 @@ class EpisodeRecorder:
         choices, actions, rewards = zip(*self._steps, strict=True)
         return {
             "frames": np.frombuffer(self._packed + self._compressor.flush(), np.uint8),
-            "actions": np.array(actions, np.int32),
-            "choices": np.array(choices, np.int32),
+            "actions": np.array(actions),
+            "choices": np.array(choices),
             "rewards": np.array(rewards, np.float32),
         }
 
@@ -103,6 +103,10 @@ class Replays:
         shape, dtype = self.metadata["frame_shape"], self.metadata["frame_dtype"]
         return unpack_trajectory(*self._episodes[index], shape, dtype)
 
+    def actions(self, index: int) -> np.ndarray:
+        """An episode's, without unpacking its frames."""
+        return self._episodes[index][1]["actions"]
+
     def steps(self) -> "ReplaySteps":
         """Every step, as a dataset for `torch.utils.data.DataLoader`. It unpacks all frames."""
         return ReplaySteps([self[index] for index in range(len(self))])
@@ -122,12 +126,16 @@ class ReplaySteps:
         trajectory, t = self._trajectories[number], index - int(self._offsets[number])
         return {
             "frame": trajectory.frames[t],
-            "action": int(trajectory.actions[t]),
-            "choice": int(trajectory.choices[t]),
+            "action": _plain(trajectory.actions[t]),
+            "choice": _plain(trajectory.choices[t]),
             "reward": float(trajectory.rewards[t]),
             "level": trajectory.level,
             "step": t,
         }
+
+
+def _plain(action: np.ndarray) -> int | np.ndarray:
+    return action if action.ndim else int(action)
 
 
 def load_replays(path: str | os.PathLike[str]) -> Replays:

@@ -15,7 +15,7 @@ from levelfleet.spec.envs import EnvSpec
 from levelfleet.unroll import UnrollLayout
 from levelfleet.versions import env_build
 
-_PURPOSES = ("network", "update", "shard", "search", "distil", "trial", "levels", "parts")
+_PURPOSES = ("network", "update", "shard", "search", "distil", "trial", "levels", "parts", "agent")
 
 
 @dataclass(frozen=True)
@@ -36,19 +36,29 @@ class Task:
 
     @property
     def layout(self) -> UnrollLayout:
-        spec = self.spec
-        slots, steps = spec.resources.shard_size, spec.algorithm.rollout
-        return UnrollLayout(slots, steps, spec.env.frame_stack, spaces_of(spec.env))
+        spec, agent = self.spec, self.spec.algorithm
+        return UnrollLayout(
+            spec.resources.shard_size,
+            agent.rollout,
+            spec.env.frame_stack,
+            spaces_of(spec.env),
+            spec.network.memory_size,
+            len(spec.env.logged_info),
+            agent.columns | ({"skills": "int32"} if agent.heads.skills else {}),
+        )
 
     def new_network(self) -> ActorCritic:
         spec, seed = self.spec, int(self.rng("network").integers(2**62))
-        return ActorCritic(spec.network, spaces_of(spec.env), spec.env.frame_stack, seed)
+        return ActorCritic(
+            spec.network, spaces_of(spec.env), spec.env.frame_stack, seed, spec.algorithm.heads
+        )
 
     def policy_file(self, network: ActorCritic, steps: int, weights: Arrays | None = None) -> bytes:
         metadata = {
             "env": self.envs[0].model_dump(mode="json"),
             "env_build": env_build(self.spec.env.family),
             "algorithm": self.spec.algorithm.name,
+            "options": self.spec.algorithm.model_dump(mode="json"),
             "steps": steps,
             "trained_levels": dict(self.trained_levels),
             "method": self.spec.method,

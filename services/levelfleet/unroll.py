@@ -8,8 +8,9 @@ import numpy as np
 import xxhash
 import zstandard
 
-from levelfleet.envs.base import Arrays, Spaces
+from levelfleet.envs.base import Arrays
 from levelfleet.errors import BadInput
+from levelfleet.spaces import Spaces
 from levelfleet.tensor_files import TensorFormat
 
 PHASES = ("rollout", "env", "inference", "compress", "decompress")
@@ -55,6 +56,12 @@ class Unroll:
     final_stacks      [K, S]        the last observation of each truncated episode, in row order
     episode_levels, episode_returns, episode_lengths, episode_completed
                       [E]           the episodes that ended
+
+    Continuous actions are [N, T, A]. An agent may add columns of [N, T]. Where they apply:
+
+    memory, last_memory  [N, M]     a core's state before the first step, and after the last
+    final_memory      [K, M]        and after the last step of each truncated episode
+    info, has_info    [N, T, I]     the env's logged fields, and which steps had them
     """
 
     shard: int
@@ -82,6 +89,20 @@ class Unroll:
         return [Episode(*row) for row in rows]
 
 
+def info_means(unrolls: Sequence[Unroll], names: Sequence[str]) -> dict[str, float]:
+    """Of each logged field: over the steps that had it, and over the last steps of episodes."""
+    means = {}
+    for index, name in enumerate(names):
+        values, present, ended = (
+            np.concatenate([unroll.arrays[key] for unroll in unrolls])
+            for key in ("info", "has_info", "first")
+        )
+        for prefix, steps in (("info", True), ("final_info", ended[:, 1:])):
+            if (chosen := values[..., index][present[..., index] & steps]).size:
+                means[f"{prefix}/{name}"] = float(chosen.mean(dtype=np.float64))
+    return means
+
+
 class BadUnroll(ValueError):
     """An unroll cannot be decoded, or is not what its task expects."""
 
@@ -107,12 +128,16 @@ class UnrollLayout:
     steps: int
     frame_stack: int
     spaces: Spaces
+    memory: int = 0
+    info: int = 0
+    columns: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def max_bytes(self) -> int:
         """The most that an honest unroll's arrays can hold: each step may add two frames."""
         frame = int(np.prod(self.spaces.frame_shape)) * np.dtype(self.spaces.frame_dtype).itemsize
-        return self.slots * (self.steps + self.frame_stack + 1) * (2 * frame + 256)
+        others = 256 + 8 * (self.spaces.actions + self.memory + self.info + len(self.columns))
+        return self.slots * (self.steps + self.frame_stack + 1) * (2 * frame + others)
 
     @property
     def max_state_bytes(self) -> int:
@@ -136,6 +161,15 @@ class UnrollLayout:
         expected |= dict.fromkeys(("actions", "levels"), ("int32", (n, t)))
         expected |= dict.fromkeys(("log_probs", "values", "rewards"), ("float32", (n, t)))
         expected |= dict.fromkeys(("life_lost", "truncated"), ("bool", (n, t)))
+        expected |= {name: (dtype, (n, t)) for name, dtype in self.columns.items()}
+        if self.spaces.bounds:
+            expected["actions"] = ("float32", (n, t, self.spaces.actions))
+        if self.memory:
+            expected |= dict.fromkeys(("memory", "last_memory"), ("float32", (n, self.memory)))
+            expected["final_memory"] = ("float32", (truncations, self.memory))
+        if self.info:
+            expected["info"] = ("float32", (n, t, self.info))
+            expected["has_info"] = ("bool", (n, t, self.info))
         if arrays.keys() != expected.keys():
             raise BadUnroll(f"missing or unknown arrays: {sorted(arrays.keys() ^ expected)[:9]}")
         for name, (dtype, shape) in expected.items():
@@ -144,7 +178,8 @@ class UnrollLayout:
                 raise BadUnroll(f"{name} is {array.dtype}{array.shape}, not {dtype}{shape}")
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 raise BadUnroll(f"{name} holds NaN or infinity")
-        limits = {"stacks": frames, "final_stacks": frames, "actions": self.spaces.actions}
+        limits = {"stacks": frames, "final_stacks": frames}
+        limits |= {} if self.spaces.bounds else {"actions": self.spaces.actions}
         for name, limit in limits.items():
             if ((arrays[name] < 0) | (arrays[name] >= limit)).any():
                 raise BadUnroll(f"{name} holds a value outside 0 to {limit - 1}")

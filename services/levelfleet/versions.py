@@ -6,7 +6,7 @@ from importlib import metadata
 
 _LIBRARIES = (
     "levelfleet", "torch", "numpy", "procgen", "procgen-mirror", "gym3", "ale-py", "gymnasium",
-    "ray", "grpcio", "redis",
+    "minigrid", "ray", "grpcio", "redis",
 )  # fmt: skip
 _ENV_LIBRARIES = {
     "procgen": ("procgen", "procgen-mirror"),

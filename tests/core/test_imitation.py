@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from levelfleet import load_replays, run_serial
-from levelfleet.algorithms.demonstrations import Demonstrations
 from levelfleet.algorithms.engine import Engine
-from levelfleet.algorithms.level_pairs import level_pairs
-from levelfleet.algorithms.similarity import Similarity, contrastive_loss, policy_distances
+from levelfleet.algorithms.parts.demonstrations import Demonstrations
+from levelfleet.algorithms.parts.level_pairs import level_pairs
+from levelfleet.algorithms.parts.similarity import Similarity, contrastive_loss, policy_distances
 from levelfleet.errors import TaskError
 from levelfleet.evaluation.playing import play
 from levelfleet.plans import Manner, Start
@@ -81,8 +81,8 @@ def test_each_embedding_meets_its_own_distances_from_the_whole_episodes(anchors)
     engine = Engine(make_network(make_task(MAZE)), torch.device("cpu"), micro_batch=8)
     spec = SimilaritySpec(random=True, anchors=anchors, weight=1, pairs=1)
     part = Similarity(spec, engine, lambda rng: pair)
-    part.begin_update(rng)
-    term = part.term(0, rng)
+    part.begin_update(None, 0, rng)
+    (term,) = part.terms(rng)
     shown = term.source.frames.gather(term.source.stacks[term.observations[0]])[:, 0, 0, 0, 0]
     rows, columns = shown[shown < 200] - 100, shown[shown >= 200] - 200
     assert (len(rows), len(columns)) == (min(anchors, 20), min(anchors, 15))

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 from levelfleet import BadInput, load_policy
-from levelfleet.networks.actor_critic import sample_actions
+from levelfleet.networks.distributions import sample_actions
 from levelfleet.networks.policy import POLICY_FORMAT, dump_policy
 from levelfleet.tensor_files import DamagedFile, TensorFormat
 from tests.core.helpers import (

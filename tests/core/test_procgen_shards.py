@@ -3,7 +3,7 @@ import pytest
 
 from levelfleet.envs import make_env
 from levelfleet.envs.procgen import stock_env
-from levelfleet.evaluation.episodes import play_greedily
+from levelfleet.evaluation.trials import play_greedily
 from levelfleet.levels.sets import MAX_LEVEL
 from levelfleet.networks.policy import Policy
 from levelfleet.spec.envs import resolve_env

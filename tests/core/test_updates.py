@@ -14,8 +14,8 @@ from levelfleet.algorithms.agent import agent_class
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Engine, Term
 from levelfleet.algorithms.rewards import RewardShaper, novelty
-from levelfleet.envs.base import Spaces
 from levelfleet.networks.actor_critic import ActorCritic
+from levelfleet.spaces import Spaces
 from levelfleet.spec.networks import resolve_network
 from levelfleet.tensor_files import TensorFormat
 from levelfleet.unroll import ShardPosition

@@ -9,6 +9,7 @@ import torch
 from levelfleet.actor.inference import Inference
 from levelfleet.actor.recording import Recording
 from levelfleet.actor.shard import Shard
+from levelfleet.algorithms.agent import agent_class
 from levelfleet.envs.base import Arrays
 from levelfleet.evaluation.trials import try_expert
 from levelfleet.levels.course import Course
@@ -28,14 +29,20 @@ class Actor:
         self._inference = Inference(self._network, chosen, task.spec.precision)
         self._shards: dict[int, Shard] = {}
         self._course, self.version = Course(), -1
-        self.batches_shards = chosen.type != "cpu" or task.spec.algorithm.lag_limit > 0
+        self._published: Arrays = {}
+        self._varies_weights = agent_class(task.spec.algorithm).behaviour.varies_weights
+        is_inexact = chosen.type != "cpu" or task.spec.algorithm.lag_limit > 0
+        self.batches_shards = is_inexact and not self._varies_weights
         """Whether shards may share a pass of the encoder. That changes their bits."""
 
     def adopt(self, version: int, published: Arrays) -> None:
-        self._course, weights = Course.split_off(published)
+        self._course, self._published = Course.split_off(published)
+        self._load(self._published)
+        self.version = version
+
+    def _load(self, weights: Arrays) -> None:
         self._network.load_weights(weights)
         self._inference.refresh()
-        self.version = version
 
     def open(self, shard: int, position: ShardPosition) -> None:
         self._shards[shard] = Shard(self._task, shard, position)
@@ -53,6 +60,8 @@ class Actor:
         shards, watch = [self._shards[index] for index in indices], Stopwatch()
         with watch("rollout"):
             recordings = [shard.begin(self._course) for shard in shards]
+            if self._varies_weights:
+                self._load(shards[0].behaviour.vary(self._network, self._published))
             for _ in range(self._task.spec.algorithm.rollout):
                 self._check_stop()
                 with watch("inference"):

@@ -20,7 +20,8 @@ class Inference:
             self._copy = deepcopy(network).to(device)
         if self._bfloat16:
             # The first layer may scale its weights, which must come before they are rounded.
-            self._copy.encoder[1:].bfloat16()
+            for encoder in filter(None, (self._copy.encoder, self._copy.value_encoder)):
+                encoder[1:].bfloat16()
 
     def refresh(self) -> None:
         """Takes over the network's present weights."""

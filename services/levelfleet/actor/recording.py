@@ -8,7 +8,8 @@ from levelfleet.unroll import FrameTable
 
 
 class Recording:
-    def __init__(self, stacks: np.ndarray, first: np.ndarray) -> None:
+    def __init__(self, stacks: np.ndarray, first: np.ndarray, memory: np.ndarray) -> None:
+        self._memories = [memory]
         self.frames = FrameTable()
         self._blank = int(self.frames.add(np.zeros_like(stacks[0, :1]))[0])
         rows = self.frames.add(stacks.reshape(-1, *stacks.shape[2:]))
@@ -33,7 +34,8 @@ class Recording:
             return of_unseen
         return np.array([self._features[key] for key in self._keys])
 
-    def add(self, choice: Arrays, step: Step, next_frames: np.ndarray) -> None:
+    def add(self, choice: Arrays, step: Step, next_frames: np.ndarray, memory: np.ndarray) -> None:
+        self._memories.append(memory)
         before = self.stacks[-1]
         final = np.zeros_like(before)
         if (cut := step.truncated).any():
@@ -44,8 +46,12 @@ class Recording:
         self.first.append(step.ended)
         kept = ("rewards", "levels", "life_lost", "truncated", "returns", "lengths", "completed")
         self._columns.append(choice | {name: getattr(step, name) for name in kept})
+        if step.info is not None and step.info.size:
+            info = step.info.astype(np.float32)
+            present = np.isfinite(info)
+            self._columns[-1] |= {"info": np.where(present, info, 0), "has_info": present}
 
-    def arrays(self) -> Arrays:
+    def arrays(self, with_frames: bool = True) -> Arrays:
         arrays = {
             name: np.stack([column[name] for column in self._columns], axis=1)
             for name in self._columns[0]
@@ -55,10 +61,15 @@ class Recording:
         arrays["episode_levels"] = arrays["levels"][ended]
         for name in ("returns", "lengths", "completed"):
             arrays[f"episode_{name}"] = arrays.pop(name)[ended]
+        if self._memories[0].size:
+            arrays["memory"], arrays["last_memory"] = self._memories[0], self._memories[-1]
+            arrays["final_memory"] = np.stack(self._memories[1:], axis=1)[arrays["truncated"]]
 
         # One slot's frames resemble each other, so side by side they compress many times better.
         stacks = np.stack(self.stacks, axis=1)
         finals = np.stack(self._finals, axis=1)[arrays["truncated"]]
+        if not with_frames:
+            stacks[:] = finals[:] = self._blank
         used = np.concatenate([stacks.ravel(), finals.ravel()])
         order = used[np.sort(np.unique(used, return_index=True)[1])]
         renumbered = np.zeros(len(self.frames), np.int32)

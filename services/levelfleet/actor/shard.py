@@ -22,12 +22,15 @@ from levelfleet.unroll import ShardPosition, Unroll, pack_state, unpack_state
 class Shard:
     """Its env is made at its first rollout, when it is known which levels to play."""
 
+    _memory: np.ndarray
+    _skills: np.ndarray
+
     def __init__(self, task: Task, index: int, position: ShardPosition) -> None:
         self._task, self.index, self.sequence = task, index, position.sequence
-        self._act = agent_class(task.spec.algorithm).act
+        self.behaviour = agent_class(task.spec.algorithm).behaviour(task, index)
         self._saved = position.state
         self._course: Course | None = None
-        self._phase, self._envs = 0, task.envs
+        self._phase, self._round, self._envs = 0, 0, task.envs
         self._turn = position.sequence * task.spec.resources.shard_size
         """How many levels it has started, of its hand or of the round."""
 
@@ -39,27 +42,39 @@ class Shard:
         if course.hands is not None and course is not self._course:
             self._turn = 0
         before, after = (self._envs[p].without_levels() for p in (self._phase, course.phase))
-        self._phase, self._course = course.phase, course
-        if not is_open or before != after:  # episodes go on if only the levels have changed
+        goes_on = is_open and before == after and self._round == course.round
+        self._phase, self._round, self._course = course.phase, course.round, course
+        if not goes_on:  # episodes go on if only the levels have changed
             self._open()
         # A stream per rollout: no generator has to be saved for a shard to go on exactly.
         self._rng = self._task.rng("shard", self.index, self.sequence, 1)
         self._env.begin_rollout(self._rng, self.sequence)
-        return Recording(self._stacks, self._first)
+        self.behaviour.begin(course)
+        return Recording(self._stacks, self._first, self._memory)
 
     def step(
         self, recording: Recording, network: ActorCritic, features: np.ndarray, watch: Stopwatch
     ) -> None:
-        choice = self._act(network, torch.from_numpy(features), self._rng)
+        first, seen = recording.first[-1], torch.from_numpy(features)
+        if (skills := network.head_spec.skills) and first.any():
+            drawn = self._rng.integers(skills, size=len(first), dtype=np.int32)
+            self._skills = np.where(first, drawn, self._skills)
+        if skills or network.memory_size:
+            before = torch.from_numpy(self._memory * ~first[:, None])
+            seen, after = network.step(seen, before, torch.from_numpy(self._skills))
+            self._memory = after.numpy()
+        choice = self.behaviour.act(network, seen, first, self._rng)
+        choice |= {"skills": self._skills} if skills else {}
         with watch("env"):
             step = self._env.step(choice["actions"])
-        recording.add(choice, step, self._env.frames)
+        recording.add(choice, step, self._env.frames, self._memory)
 
     def finish(self, recording: Recording, version: int) -> Unroll:
         self._stacks = recording.frames.gather(recording.stacks[-1])
         self._first = recording.first[-1]
         self.sequence += 1
-        return Unroll(self.index, self.sequence - 1, version, recording.arrays(), self._save())
+        arrays = recording.arrays(self._task.spec.algorithm.sends_frames)
+        return Unroll(self.index, self.sequence - 1, version, arrays, self._save())
 
     def _next_level(self, slot: int) -> int:
         spec, env, turn = self._task.spec, self._envs[self._phase], self._turn
@@ -80,7 +95,8 @@ class Shard:
         self._env: BatchedEnv = _practice_env(task, self._rng, self.sequence) or make_env(
             env, slots, self._next_level, seed
         )
-        self._first = np.ones(slots, bool)
+        self._first, self._skills = np.ones(slots, bool), np.zeros(slots, np.int32)
+        self._memory = np.zeros((slots, task.spec.network.memory_size), np.float32)
         blank = np.zeros_like(self._env.frames[:, None]).repeat(env.frame_stack, axis=1)
         self._stacks = push(blank, self._env.frames, self._first)
 
@@ -89,13 +105,17 @@ class Shard:
         self._open()
         self._env.restore(under("env", saved))
         self._first, self._stacks = saved["first"], saved["stacks"]
-        self._turn = int(saved.get("turn", 0))
+        self._turn, self._round = int(saved.get("turn", 0)), int(saved.get("round", 0))
+        self._memory = saved.get("memory", self._memory)
+        self._skills = saved.get("skills", self._skills)
 
     def _save(self) -> bytes:
         # An asynchronous run cannot be repeated anyway, so it starts new episodes after a fault.
-        if self._task.spec.algorithm.lag_limit or (env := self._env.save()) is None:
+        agent = self._task.spec.algorithm
+        if agent.lag_limit or not agent.sends_frames or (env := self._env.save()) is None:
             return b""
-        saved = {"first": self._first, "stacks": self._stacks}
+        saved = {"first": self._first, "stacks": self._stacks, "round": np.array(self._round)}
+        saved |= {"memory": self._memory, "skills": self._skills}
         saved |= {"phase": np.array(self._phase), "turn": np.array(self._turn)}
         return pack_state(prefixed("env", env) | saved)
 

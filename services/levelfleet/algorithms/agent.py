@@ -1,32 +1,29 @@
 """What every agent has: an acting step, an update, and state that goes into checkpoints."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from importlib import import_module
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from levelfleet import plugins
 from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.behaviour import Behaviour
 from levelfleet.algorithms.engine import Engine, Metrics, Term
+from levelfleet.algorithms.part import Part
 from levelfleet.algorithms.returns import gae
 from levelfleet.algorithms.rewards import RewardShaper, novelty
+from levelfleet.algorithms.samples import Columns, Samples
 from levelfleet.envs.base import Arrays
-from levelfleet.networks.actor_critic import ActorCritic, sample_actions, to_array
+from levelfleet.networks.actor_critic import to_array
+from levelfleet.replays import Replays
 from levelfleet.spec.agents import AgentSpec
 from levelfleet.tensor_files import prefixed, under
 
 SpecT = TypeVar("SpecT", bound=AgentSpec)
-
-
-class Part(Protocol):
-    """An auxiliary loss, added to each of an agent's optimiser steps."""
-
-    def begin_update(self, rng: np.random.Generator) -> None: ...
-
-    def term(self, progress: float, rng: np.random.Generator) -> Term: ...
 
 
 class ValueErrors(NamedTuple):
@@ -39,56 +36,67 @@ class ValueErrors(NamedTuple):
 
 
 class Agent(ABC, Generic[SpecT]):
+    behaviour: ClassVar[type[Behaviour]] = Behaviour
+
     def __init__(
-        self, spec: SpecT, engine: Engine, parts: Sequence[Part] = (), scores_levels: bool = False
+        self,
+        spec: SpecT,
+        engine: Engine,
+        parts: Mapping[str, Part] = {},
+        scores_levels: bool = False,
+        replays: Mapping[str, Replays] = {},
     ) -> None:
-        self.spec, self.engine, self.parts = spec, engine, parts
+        """`replays` holds those that the spec names, by their job."""
+        self.spec, self.engine, self.network = spec, engine, engine.network
+        self.parts, self.replays = list(parts.values()), replays
         self.scores_levels = scores_levels
         """If so, each update must leave `value_errors`, as `advantages` does."""
         self.value_errors: ValueErrors | None = None
-        self.network = engine.network
-        self.optimizer = self.make_optimizer()
+        self.updates = 0
+        """How many came before the one that is under way."""
+        self.layers = nn.ModuleDict({**parts, **self.make_layers()}).to(engine.device)
+        self.optimizers = self.make_optimizers()
         self._shape_rewards = RewardShaper(spec)
-
-    @staticmethod
-    def act(network: ActorCritic, features: Tensor, rng: np.random.Generator) -> Arrays:
-        """Runs on actors. Returns `actions`, and what else the unroll records for each step."""
-        logits, values = network.heads(features)
-        log_probs = logits.log_softmax(dim=1).numpy()
-        actions = sample_actions(log_probs, rng)
-        return {
-            "actions": actions.astype(np.int32),
-            "log_probs": log_probs[np.arange(len(actions)), actions],
-            "values": values.numpy(),
-        }
 
     @abstractmethod
     def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
         """Learns from the batch that the engine holds. `progress` is the budget's spent share."""
 
-    def make_optimizer(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.network.parameters(), eps=1e-5, fused=True)
+    def make_layers(self) -> dict[str, nn.Module]:
+        """Those that only the learner needs. They are checkpointed, and trained unless frozen."""
+        return {}
+
+    def make_optimizers(self) -> dict[str, Optimizer]:
+        return {"optimizer": adam(self.trained().values())}
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        named = (*self.network.named_parameters(), *self.layers.named_parameters("layers"))
+        return {name: parameter for name, parameter in named if parameter.requires_grad}
+
+    def rewards(self, batch: Batch) -> np.ndarray:
+        """Shaped as the spec says. It moves the running scale, so call it once for a batch."""
+        rewards = self._shape_rewards(batch["rewards"], batch["first"][:, :-1], batch.envs)
+        if self.spec.novelty:
+            rewards += self.spec.novelty * novelty(batch.observations[:, 1:])
+        return rewards
 
     def rewards_and_discounts(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Shaped rewards, with the value beyond a time limit folded in where the spec says so."""
-        tensor, first = self.engine.tensor, batch["first"]
-        rewards = tensor(self._shape_rewards(batch["rewards"], first[:, :-1], batch.envs))
-        if self.spec.novelty:
-            rewards += self.spec.novelty * tensor(novelty(batch.observations[:, 1:]))
-        if self.spec.bootstrap_time_limits and len(batch.final_observations):
-            beyond = self.engine.values(batch.final_observations)
-            beyond = beyond * tensor(~batch["life_lost"][batch["truncated"]])
-            rewards.view(-1)[tensor(np.flatnonzero(batch["truncated"]))] += self.spec.gamma * beyond
-        goes_on = ~(first[:, 1:] | batch["life_lost"])
-        return rewards, self.spec.gamma * tensor(goes_on).float()
+        tensor, cut = self.engine.tensor, batch["truncated"]
+        rewards = tensor(self.rewards(batch))
+        if self.spec.bootstrap_time_limits and cut.any():
+            beyond = self._values_after(batch, batch.final_observations, cut, "final_memory")
+            beyond = beyond * tensor(~batch["life_lost"][cut])
+            rewards.view(-1)[tensor(np.flatnonzero(cut))] += self.spec.gamma * beyond
+        return rewards, self.spec.gamma * tensor(batch.goes_on).float()
 
     def advantages(
         self, batch: Batch, rewards: Tensor, discounts: Tensor, gae_lambda: float
     ) -> Tensor:
         """GAE over the values that the actors recorded."""
         values = self.engine.tensor(batch["values"])
-        last_values = self.engine.values(batch.observations[:, -1])
-        next_values = torch.cat([values[:, 1:], last_values[:, None]], dim=1)
+        last = self._values_after(batch, batch.observations[:, -1], np.s_[:, -1], "last_memory")
+        next_values = torch.cat([values[:, 1:], last[:, None]], dim=1)
         advantages = gae(rewards, discounts, values, next_values, gae_lambda)
         if self.scores_levels:
             self.value_errors = ValueErrors(
@@ -96,42 +104,101 @@ class Agent(ABC, Generic[SpecT]):
             )
         return advantages
 
+    def columns(self, batch: Batch, gae_lambda: float) -> Columns:
+        """[envs, steps] of what a policy gradient needs, with the network's context."""
+        names = ("actions", "log_probs", "values")
+        columns = {name: self.engine.tensor(batch[name]) for name in names} | self.context(batch)
+        advantages = self.advantages(batch, *self.rewards_and_discounts(batch), gae_lambda)
+        targets = columns["values"] + advantages
+        for part in self.parts:
+            advantages = part.reshape(advantages)
+        return columns | {"advantages": advantages, "targets": targets}
+
+    def samples(self, batch: Batch, gae_lambda: float) -> Samples:
+        """With the columns actions, log_probs, values, advantages and targets."""
+        columns = self.columns(batch, gae_lambda)
+        return Samples.of_rollouts(self.engine, batch.observations[:, :-1], columns)
+
+    def context(self, batch: Batch) -> Columns:
+        """What `ActorCritic.recall` needs for the batch's steps."""
+        arrays = {"skills": batch["skills"]} if self.network.skills else {}
+        if self.network.memory_size:
+            arrays |= {"memory": batch["memory"], "first": batch["first"][:, :-1]}
+        return {name: self.engine.tensor(array) for name, array in arrays.items()}
+
     def descend(self, terms: Sequence[Term], progress: float, rng: np.random.Generator) -> Metrics:
         """One optimiser step on these terms and on those of the parts."""
-        terms = [*terms, *(part.term(progress, rng) for part in self.parts)]
-        metrics = self.engine.backward(terms, rng)
-        norm = torch.nn.utils.clip_grad_norm_(self.network.parameters(), self.spec.max_grad_norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.spec.learning_rate.at(progress)
-        self.optimizer.step()
+        terms = [*terms, *(term for part in self.parts for term in part.terms(rng))]
+        return self.step(self.optimizers["optimizer"], terms, progress, rng)
+
+    def step(
+        self, optimizer: Optimizer, terms: Sequence[Term], progress: float, rng: np.random.Generator
+    ) -> Metrics:
+        """One step on these terms alone, which moves that optimiser's parameters alone."""
+        (group,) = optimizer.param_groups
+        metrics = self.engine.backward(terms, rng, group["params"])
+        norm = nn.utils.clip_grad_norm_(group["params"], self.spec.max_grad_norm)
+        group["lr"] = self.spec.learning_rate.at(progress)
+        optimizer.step()
         return metrics | {"grad_norm": norm}
+
+    def start_from(self, weights: Arrays) -> None:
+        """Another job's, before the first update."""
+        self.network.load_weights(weights)
 
     def state(self) -> Arrays:
         """A copy of everything that training changes."""
         state = prefixed("network", self.network.weights())
+        state |= {f"layers/{name}": to_array(v) for name, v in self.layers.state_dict().items()}
         state |= prefixed("rewards", self._shape_rewards.state())
-        for name, parameter in self.network.named_parameters():
-            moments = self.optimizer.state.get(parameter, {})
-            state |= {f"optimizer/{name}/{key}": to_array(v) for key, v in moments.items()}
+        for name, parameter in self.trained().items():
+            for label, optimizer in self.optimizers.items():
+                moments = optimizer.state.get(parameter, {})
+                state |= {f"{label}/{name}/{key}": to_array(v) for key, v in moments.items()}
         return state
 
     def load_state(self, state: Arrays) -> None:
         self.network.load_weights(under("network", state))
+        # A part may be added or left out when a job is resumed.
+        layers = {name: torch.tensor(array) for name, array in under("layers", state).items()}
+        self.layers.load_state_dict(layers, strict=False)
         self._shape_rewards.load_state(under("rewards", state))
-        moments = {}
-        for index, (name, parameter) in enumerate(self.network.named_parameters()):
-            if saved := under(f"optimizer/{name}", state):
-                moments[index] = {key: _laid_out_like(parameter, a) for key, a in saved.items()}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        names = {parameter: name for name, parameter in self.trained().items()}
+        for label, optimizer in self.optimizers.items():
+            moments = {}
+            for index, parameter in enumerate(optimizer.param_groups[0]["params"]):
+                if saved := under(f"{label}/{names[parameter]}", state):
+                    moments[index] = {key: _laid_out_like(parameter, a) for key, a in saved.items()}
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+
+    def _values_after(
+        self, batch: Batch, observations: np.ndarray, steps: Any, memory_name: str
+    ) -> Tensor:
+        """Of the observations that follow some steps, in the episodes of those steps."""
+        network, tensor, blank = self.network, self.engine.tensor, np.zeros(len(observations))
+        if not (network.memory_size or network.skills):
+            return self.engine.values(observations)
+        memory = tensor(batch[memory_name] if network.memory_size else blank)
+        skills = tensor(batch["skills"][steps] if network.skills else blank)
+
+        def value(members: Tensor, features: Tensor) -> Tensor:
+            return network.heads(network.step(features, memory[members], skills[members])[0])[1]
+
+        return self.engine.evaluate(observations, value)
+
+
+def adam(parameters: Iterable[nn.Parameter], eps: float = 1e-5) -> Optimizer:
+    """Its rate is set at each step."""
+    return torch.optim.Adam(parameters, eps=eps, fused=True)
 
 
 def averaged(history: Sequence[Metrics]) -> Metrics:
-    return {name: torch.stack([metrics[name] for metrics in history]).mean() for name in history[0]}
+    names = dict.fromkeys(name for metrics in history for name in metrics)
+    return {name: torch.stack([m[name] for m in history if name in m]).mean() for name in names}
 
 
 def agent_class(spec: AgentSpec) -> type[Agent]:
-    module, _, name = spec.implementation.partition(":")
-    return getattr(import_module(module), name)
+    return plugins.implementation(spec.implementation)
 
 
 def _laid_out_like(parameter: Tensor, array: np.ndarray) -> Tensor:

@@ -9,10 +9,11 @@ import math
 from torch import Tensor
 
 from levelfleet.algorithms.ppo import PPO
+from levelfleet.spec.agents import APPOSpec
 
 _MAX_LOG_RATIO = math.log(20)
 
 
-class APPO(PPO):
+class APPO(PPO[APPOSpec]):
     def ratios_and_bounds(self, log_ratios: Tensor, clip: float) -> tuple[Tensor, float, float]:
         return log_ratios.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp(), 1 / (1 + clip), 1 + clip

@@ -1,6 +1,8 @@
 """The unrolls of one update, merged so that each distinct observation is held once."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -34,12 +36,43 @@ class Batch:
         slots = envs // len(unrolls)
         self.envs = np.concatenate([unroll.shard * slots + np.arange(slots) for unroll in unrolls])
 
+    @cached_property
+    def goes_on(self) -> np.ndarray:
+        """[envs, steps]: false where a step ends its episode, or a life."""
+        return ~(self["first"][:, 1:] | self["life_lost"])
+
+    def stacks_of(self, observations: np.ndarray) -> np.ndarray:
+        return self.frames.gather(self.stacks[observations])
+
+    def clip_starts(self, length: int) -> np.ndarray:
+        """Each (env, time) from which so many steps lie within one episode."""
+        episodes = self["first"][:, :-1].cumsum(axis=1)
+        return np.argwhere(
+            episodes[:, length - 1 :] == episodes[:, : episodes.shape[1] - length + 1]
+        )
+
     def sample_stacks(self, count: int) -> np.ndarray:
         """Up to `count` distinct observations, spread evenly over the batch."""
         return self.frames.gather(self.stacks[:: -(-len(self.stacks) // count)])
 
     def __getitem__(self, name: str) -> np.ndarray:
         return np.concatenate([unroll.arrays[name] for unroll in self._unrolls])
+
+
+@dataclass(frozen=True)
+class HeldFrames:
+    """Observations from outside the batch."""
+
+    frames: np.ndarray
+    stacks: np.ndarray
+
+    @classmethod
+    def of_stacks(cls, stacks: np.ndarray) -> "HeldFrames":
+        count, depth, *shape = stacks.shape
+        return cls(stacks.reshape(-1, *shape), np.arange(count * depth).reshape(count, depth))
+
+    def stacks_of(self, observations: np.ndarray) -> np.ndarray:
+        return self.frames[self.stacks[observations]]
 
 
 def _distinct_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

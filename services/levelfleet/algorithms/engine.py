@@ -22,11 +22,12 @@ from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.pieces import Piece
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.devices import autocast, upload, uses_bfloat16
-from levelfleet.unroll import FrameTable
 
 Metrics = dict[str, Tensor]
 Loss = Callable[[Tensor, Tensor], tuple[Tensor, Metrics]]
 """(members, their features) to the members' share of the loss and of each metric."""
+Encode = Callable[[Tensor], Tensor]
+"""From stacks to a row of features for each."""
 
 _CUDA_MICRO_BATCH = 4096
 # Each new batch size costs oneDNN or cuDNN a kernel set-up, and memory to keep it.
@@ -36,9 +37,8 @@ _T = TypeVar("_T")
 
 
 class Observations(Protocol):
-    frames: FrameTable
-    stacks: np.ndarray
-    """For each observation's number, its rows of `frames`."""
+    def stacks_of(self, observations: np.ndarray) -> np.ndarray:
+        """From their numbers. It is called from several threads."""
 
 
 class Term(NamedTuple):
@@ -48,6 +48,9 @@ class Term(NamedTuple):
     loss: Loss
     source: Observations | None = None
     """By default, the batch."""
+    encode: Encode | None = None
+    """By default, the network's."""
+    drops_out: bool = True
 
 
 _Job = tuple[Term, Piece]
@@ -114,25 +117,35 @@ class Engine:
         self._frames = None
 
     def values(self, observations: np.ndarray) -> Tensor:
-        """The present network's values of a flat array of observations."""
-        values = torch.empty(len(observations), device=self.device)
+        """A reactive network's present values of a flat array of observations."""
+        return self.evaluate(observations, lambda _, features: self.network.heads(features)[1])
+
+    def evaluate(
+        self,
+        observations: np.ndarray,
+        head: Callable[[Tensor, Tensor], Tensor],
+        source: Observations | None = None,
+        encode: Encode | None = None,
+    ) -> Tensor:
+        """`head(members, their features)` of them all, in their order, with no gradient."""
 
         @torch.no_grad()
-        def evaluate(piece: Piece, index: int) -> Tensor:
-            return self.network.heads(self._features(self._batch, piece.observations))[1]
+        def of_piece(piece: Piece, index: int) -> Tensor:
+            features = self._features(source, piece.observations, encode)
+            return head(self.tensor(piece.members), features)
 
-        def evaluate_all() -> None:
+        def of_all() -> Tensor:
             pieces = self._cut(Piece.whole(observations))
-            for piece, result in zip(pieces, self._map(evaluate, pieces), strict=True):
-                values[self.tensor(piece.members)] = result
+            order = np.concatenate([piece.members for piece in pieces]).argsort()
+            return torch.cat(list(self._map(of_piece, pieces)))[self.tensor(order)]
 
-        if len(observations):
-            self._with_fallbacks(evaluate_all)
-        return values
+        return self._with_fallbacks(of_all)
 
-    def backward(self, terms: Sequence[Term], rng: np.random.Generator) -> Metrics:
+    def backward(
+        self, terms: Sequence[Term], rng: np.random.Generator, parameters: Sequence[Tensor] = ()
+    ) -> Metrics:
         """Sets each parameter's gradient to that of the terms' sum, and returns their metrics."""
-        parameters, team = list(self.network.parameters()), self._team
+        parameters, team = parameters or list(self.network.parameters()), self._team
         rank, size = (team.rank, team.size) if team else (0, 1)
         seed, shares = int(rng.integers(2**62)) + (rank << 32), []
         for term in terms:
@@ -157,9 +170,10 @@ class Engine:
 
         def differentiate(job: _Job, index: int) -> tuple[Sequence[Tensor], Metrics]:
             term, piece = job
-            source = term.source or self._batch
-            features = self._features(source, piece.observations, self._compiled)
-            if dropout:
+            features = self._features(
+                term.source, piece.observations, term.encode or self._compiled
+            )
+            if dropout and term.drops_out:
                 generator = torch.Generator(self.device).manual_seed(dropout_seed + index)
                 draws = torch.rand(features.shape, generator=generator, device=self.device)
                 features = features * (draws >= dropout) / (1 - dropout)
@@ -199,17 +213,17 @@ class Engine:
 
     def _features(
         self,
-        source: Observations,
+        source: Observations | None,
         observations: np.ndarray,
-        encode: Callable[[Tensor], Tensor] | None = None,
+        encode: Encode | None,
     ) -> Tensor:
         distinct, places = np.unique(observations, return_inverse=True)
         step = min(_CPU_SIZE_STEP if self._on_cpu else _CUDA_SIZE_STEP, self._micro_batch)
-        rows = source.stacks[np.resize(distinct, -(-len(distinct) // step) * step)]
-        if self._frames is None or source is not self._batch:
-            stacks = self.tensor(source.frames.gather(rows))
+        padded = np.resize(distinct, -(-len(distinct) // step) * step)
+        if source is None and self._frames is not None:
+            stacks = self._frames[self.tensor(self._batch.stacks[padded])]
         else:
-            stacks = self._frames[self.tensor(rows)]
+            stacks = self.tensor((self._batch if source is None else source).stacks_of(padded))
         with autocast(self.device, self.bfloat16):
             features = (encode or self.network.encode)(stacks)
         return features.float().index_select(0, self.tensor(places)).view(*observations.shape, -1)

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from levelfleet.algorithms import losses
 from levelfleet.algorithms.agent import Agent
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Metrics, Term
@@ -13,23 +12,32 @@ from levelfleet.spec.agents import ImpalaSpec
 
 
 class Impala(Agent[ImpalaSpec]):
-    def make_optimizer(self) -> torch.optim.Optimizer:
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         if self.spec.optimizer == "rmsprop":
-            return torch.optim.RMSprop(self.network.parameters(), alpha=0.99, eps=0.1)
-        return super().make_optimizer()
+            return {"optimizer": torch.optim.RMSprop(self.trained().values(), alpha=0.99, eps=0.1)}
+        return super().make_optimizers()
 
     def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
-        spec, engine = self.spec, self.engine
+        spec, engine, network = self.spec, self.engine, self.network
         rewards, discounts = self.rewards_and_discounts(batch)
         actions = engine.tensor(batch["actions"])
         acting_log_probs = engine.tensor(batch["log_probs"])
         if self.scores_levels:
             self.advantages(batch, rewards, discounts, gae_lambda=0.95)
+        context = self.context(batch)
+        if "first" in context:
+            context["first"] = engine.tensor(batch["first"])
+        bonuses = torch.zeros_like(rewards)
+        for part in self.parts:
+            bonuses = part.reshape(bonuses)
 
         def loss(rows: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
-            logits, all_values = self.network.heads(features)
+            features = network.recall(features, {name: c[rows] for name, c in context.items()})[0]
+            outputs, all_values = network.heads(features)
             values, next_values = all_values[:, :-1], all_values[:, 1:]
-            log_probs, entropy = losses.log_prob_and_entropy(logits[:, :-1], actions[rows])
+            log_probs, entropy = network.distribution.log_prob_and_entropy(
+                outputs[:, :-1], actions[rows]
+            )
             log_ratios = log_probs - acting_log_probs[rows]
             targets, advantages = vtrace(
                 rewards[rows],
@@ -40,6 +48,7 @@ class Impala(Agent[ImpalaSpec]):
                 spec.rho_limit,
                 spec.trace_limit,
             )
+            advantages += log_ratios.detach().exp().clamp(max=spec.rho_limit) * bonuses[rows]
             sums = {
                 "policy_loss": -(advantages * log_probs).sum(),
                 "value_loss": 0.5 * (targets - values).square().sum(),

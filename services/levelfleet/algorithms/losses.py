@@ -4,12 +4,6 @@ import torch
 from torch import Tensor
 
 
-def log_prob_and_entropy(logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-    log_probs = logits.log_softmax(dim=-1)
-    taken = log_probs.gather(-1, actions.long().unsqueeze(-1)).squeeze(-1)
-    return taken, -(log_probs.exp() * log_probs).sum(dim=-1)
-
-
 def clipped_surrogate(ratios: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
     """PPO's policy loss (Schulman et al., 2017)."""
     return -torch.minimum(ratios * advantages, ratios.clamp(low, high) * advantages)

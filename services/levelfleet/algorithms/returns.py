@@ -4,6 +4,7 @@
 observation after each step.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,29 @@ def vtrace(
     targets = values + _discounted_sums(errors, discounts * traces)
     next_targets = torch.cat([targets[:, 1:], next_values[:, -1:]], dim=1)
     return targets, rhos * (rewards + discounts * next_targets - values)
+
+
+def n_step_returns(
+    rewards: np.ndarray,
+    goes_on: np.ndarray,
+    envs: np.ndarray,
+    times: np.ndarray,
+    lengths: np.ndarray,
+    gamma: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Discounted sums from some steps on, and how many steps each took in.
+
+    That is its length, or fewer where the episode or the rollout ends.
+    """
+    returns, spans = np.zeros(len(envs)), np.zeros(len(envs), np.int64)
+    is_running, last = np.ones(len(envs), bool), rewards.shape[1] - 1
+    for ahead in range(lengths.max()):
+        is_running &= (ahead < lengths) & (times + ahead <= last)
+        steps = envs, (times + ahead).clip(max=last)
+        returns += is_running * gamma**ahead * rewards[steps]
+        spans += is_running
+        is_running &= goes_on[steps]
+    return returns, spans
 
 
 def _discounted_sums(terms: Tensor, factors: Tensor) -> Tensor:

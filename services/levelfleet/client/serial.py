@@ -19,7 +19,6 @@ from levelfleet.coordinator.ledger import Ledger
 from levelfleet.coordinator.store import ENDED
 from levelfleet.coordinator.views import Activity, describe_job
 from levelfleet.errors import Interrupted, SpecError, TaskError
-from levelfleet.evaluation.tasks import PLANNED_STAGES
 from levelfleet.experts.solver import Solver
 from levelfleet.learner.learner import Learner
 from levelfleet.learner.trainer import Trainer
@@ -29,6 +28,7 @@ from levelfleet.settings import Settings
 from levelfleet.solution import Solution
 from levelfleet.spec import JobSpec, SpecSource, TrainingSpec
 from levelfleet.spec.pipeline import Pipeline
+from levelfleet.stages import PLANNED_STAGES
 from levelfleet.task import Task
 
 

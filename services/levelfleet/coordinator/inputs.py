@@ -13,7 +13,12 @@ from levelfleet.coordinator.folders import TaskFolder, share
 from levelfleet.errors import BadInput
 from levelfleet.files import write_atomically, write_json
 from levelfleet.plans import INPUTS_INDEX, inputs_folder
-from levelfleet.policy_format import CHECKPOINT_FORMAT, POLICY_FORMAT, levels_trained_on
+from levelfleet.policy_format import (
+    CHECKPOINT_FORMAT,
+    POLICY_FORMAT,
+    levels_trained_on,
+    policy_weights,
+)
 from levelfleet.spec.envs import resolve_env
 from levelfleet.spec.references import UPLOAD_PREFIX
 from levelfleet.tensor_files import under
@@ -61,6 +66,6 @@ def policy_at(source: TaskFolder, steps: int, update: int) -> bytes:
                 return source.kept_policy(stored).read_bytes()
             header = policy_header(source.policy) | {"steps": stored}
             arrays = CHECKPOINT_FORMAT.loads(source.checkpoint(stored).read_bytes())[1]
-            return POLICY_FORMAT.dumps(header, under("agent/network", arrays))
+            return POLICY_FORMAT.dumps(header, policy_weights(under("agent", arrays)))
     stored_steps = ", ".join(map(str, sorted({*kept, *checkpoints})[-20:])) or "none"
     raise BadInput(f"there is no checkpoint of step {steps:,}; those kept are {stored_steps}")

@@ -23,7 +23,7 @@ from levelfleet.plans import (
 from levelfleet.policy_format import levels_trained_on
 from levelfleet.spec import JobSpec, TrainingSpec
 from levelfleet.spec.agents import BCSpec
-from levelfleet.spec.envs import EnvSpec, ProcgenSpec, resolve_env, unlike_spaces
+from levelfleet.spec.envs import EnvSpec, resolve_env, unlike_spaces
 from levelfleet.spec.playing import (
     MAIN_SUITE,
     MAX_EPISODES,
@@ -216,7 +216,8 @@ class Planner:
 
 def _manner(options: PlayOptions, seed: int, is_expert: bool) -> Manner:
     greedy = is_expert if options.greedy is None else options.greedy
-    return Manner(seed, greedy, options.epsilon, options.gamma)
+    adapt = options.adapt if isinstance(options, EvaluateSpec) else 0
+    return Manner(seed, greedy, options.epsilon, options.gamma, adapt)
 
 
 def _levels_to_play(
@@ -229,7 +230,7 @@ def _levels_to_play(
 ) -> list[int]:
     """Named levels are played as they are. `all` is a sample of those that were not trained on."""
     if pool == ALL_LEVELS:
-        if not isinstance(env, ProcgenSpec):
+        if not env.has_levels:
             return [UNSEEDED]
         pool, is_sampled = pool if is_sampled else (pool - seen) or pool, True
     if not is_sampled or len(pool) <= options.sample:

@@ -6,9 +6,11 @@ from functools import lru_cache
 import numpy as np
 
 from levelfleet.envs import procgen
-from levelfleet.envs.base import UNSEEDED, BatchedEnv, Spaces
+from levelfleet.envs.base import UNSEEDED, BatchedEnv
+from levelfleet.envs.gym import GymEnv
 from levelfleet.levels.sets import ALL_LEVELS, LevelSet
-from levelfleet.spec.envs import AtariSpec, EnvSpec, ProcgenSpec
+from levelfleet.spaces import Spaces
+from levelfleet.spec.envs import AtariSpec, EnvSpec, GymSpec, ProcgenSpec
 
 
 def make_env(
@@ -22,8 +24,7 @@ def make_env(
         from levelfleet.envs.atari_variant import AtariVariantEnv
 
         return (AtariVariantEnv if spec.is_variant else AtariEnv)(spec, slots, next_level, seed)
-    from levelfleet.envs.gym import GymEnv
-
+    assert isinstance(spec, GymSpec)
     return GymEnv(spec, slots, next_level, seed)
 
 
@@ -31,6 +32,8 @@ def make_env(
 def spaces_of(spec: EnvSpec) -> Spaces:
     if isinstance(spec, ProcgenSpec):
         return procgen.SPACES  # spares the learner Procgen's 350 MB of assets
+    if isinstance(spec, GymSpec):
+        return spec.spaces
     return make_env(spec, 1, lambda slot: UNSEEDED).spaces
 
 

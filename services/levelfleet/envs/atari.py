@@ -7,7 +7,8 @@ import numpy as np
 from ale_py import ALEInterface, LoggerMode
 from ale_py.vector_env import AtariVectorEnv
 
-from levelfleet.envs.base import UNSEEDED, BatchedEnv, Outcome, Spaces
+from levelfleet.envs.base import UNSEEDED, BatchedEnv, Outcome
+from levelfleet.spaces import Spaces
 from levelfleet.spec.envs import AtariSpec
 
 FRAME_SHAPE = (84, 84, 1)

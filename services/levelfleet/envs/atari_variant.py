@@ -10,7 +10,8 @@ import numpy as np
 from ale_py import Action, ALEInterface, roms
 
 from levelfleet.envs.atari import FRAME_SHAPE, MAX_FRAMES
-from levelfleet.envs.base import UNSEEDED, BatchedEnv, Outcome, Spaces
+from levelfleet.envs.base import UNSEEDED, BatchedEnv, Outcome
+from levelfleet.spaces import Spaces
 from levelfleet.spec.envs import AtariSpec
 
 

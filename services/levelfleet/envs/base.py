@@ -7,19 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from levelfleet.spaces import Spaces
 from levelfleet.spec.envs import EnvSpec
 
 Arrays = dict[str, np.ndarray]
 UNSEEDED = -1
 """The level of an episode that continues its slot's random stream instead of seeding it."""
-
-
-@dataclass(frozen=True)
-class Spaces:
-    frame_shape: tuple[int, ...]
-    """(height, width, channels) for images."""
-    frame_dtype: str
-    actions: int
 
 
 class Outcome(NamedTuple):
@@ -32,6 +25,8 @@ class Outcome(NamedTuple):
     timed_out: np.ndarray
     completed: np.ndarray
     life_lost: np.ndarray
+    info: np.ndarray | None = None
+    """[slots, the fields that are logged], with NaN where a step lacks one."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +44,7 @@ class Step:
     last_frames: np.ndarray
     returns: np.ndarray
     lengths: np.ndarray
+    info: np.ndarray | None
 
 
 class BatchedEnv(ABC):
@@ -71,8 +67,9 @@ class BatchedEnv(ABC):
 
     def step(self, actions: np.ndarray) -> Step:
         # Procgen plays any number unchecked, and ale-py hangs.
-        if actions.shape != (self.slots,) or not (
-            actions.min() >= 0 and actions.max() < self.spaces.actions
+        if not self.spaces.bounds and not (
+            actions.shape == (self.slots,)
+            and 0 <= actions.min() <= actions.max() < self.spaces.actions
         ):
             raise ValueError(f"expected {self.slots} actions below {self.spaces.actions}")
         self._lengths = self._lengths + 1
@@ -90,6 +87,7 @@ class BatchedEnv(ABC):
             last_frames=outcome.frames,
             returns=self._returns,
             lengths=self._lengths,
+            info=outcome.info,
         )
         self.frames = outcome.frames
         if ended.any():

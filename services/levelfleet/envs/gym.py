@@ -1,43 +1,65 @@
-"""Gymnasium envs with discrete actions and array observations. A level is a reset seed."""
+"""Gymnasium envs. A level is a reset seed."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Discrete
 
-from levelfleet.envs.base import UNSEEDED, BatchedEnv, Outcome, Spaces
-from levelfleet.spec.envs import EnvSpec
+from levelfleet.envs.base import UNSEEDED, BatchedEnv, Outcome
+from levelfleet.envs.structure import flatten
+from levelfleet.errors import TaskError
+from levelfleet.spaces import Spaces
+from levelfleet.spec import gym_envs
+from levelfleet.spec.envs import GymSpec
 
 
 class GymEnv(BatchedEnv):
     def __init__(
-        self, spec: EnvSpec, slots: int, next_level: Callable[[int], int], seed: int
+        self, spec: GymSpec, slots: int, next_level: Callable[[int], int], seed: int
     ) -> None:
-        self._id = spec.game
+        self._spec = spec
         super().__init__(spec, slots, next_level, seed)
 
     def _open(self, rng: np.random.Generator) -> Spaces:
         self._rng = rng
-        self._envs = [gymnasium.make(self._id) for _ in range(self.slots)]
-        observations, actions = self._envs[0].observation_space, self._envs[0].action_space
-        assert isinstance(observations, Box) and isinstance(actions, Discrete)
-        self._first_action = int(actions.start)
-        dtype = "uint8" if observations.dtype == np.uint8 else "float32"
-        return Spaces(observations.shape, dtype, int(actions.n))
+        self._envs = [gym_envs.make(self._spec.game, self._spec.options) for _ in range(self.slots)]
+        return self._spec.spaces
 
     def _begin(self, slots: np.ndarray, finished: np.ndarray) -> np.ndarray:
-        frames = np.zeros((self.slots, *self.spaces.frame_shape), self.spaces.frame_dtype)
+        observations = []
         for slot in np.flatnonzero(slots):
             level = self.levels[slot]
             seed = self._rng.integers(2**31 - 1) if level == UNSEEDED else level
-            frames[slot] = self._envs[slot].reset(seed=int(seed))[0]
+            observations.append(self._envs[slot].reset(seed=int(seed))[0])
+        frames = np.zeros((self.slots, *self.spaces.frame_shape), self.spaces.frame_dtype)
+        frames[slots] = self._frames_of(observations)
         return frames
 
     def _advance(self, actions: np.ndarray) -> Outcome:
-        played = (actions + self._first_action).tolist()
-        steps = [env.step(action)[:4] for env, action in zip(self._envs, played, strict=True)]
-        frames, rewards, terminated, timed_out = map(np.array, zip(*steps, strict=True))
-        never = np.zeros(self.slots, bool)
-        frames = frames.astype(self.spaces.frame_dtype)
-        return Outcome(frames, rewards, terminated, timed_out, never, never)
+        space = self._envs[0].action_space
+        if self.spaces.bounds:
+            played = actions.clip(*self.spaces.bounds).astype(space.dtype).reshape(-1, *space.shape)
+        else:
+            played = (actions + space.start).tolist()
+        steps = [env.step(action) for env, action in zip(self._envs, played, strict=True)]
+        observations, *columns, infos = zip(*steps, strict=True)
+        rewards, terminated, timed_out = map(np.array, columns, (float, bool, bool))
+        if gym_envs.is_minigrid(self._spec.game):
+            completed = terminated & (rewards > 0)
+        else:
+            completed = np.array([bool(info.get("is_success")) for info in infos])
+        frames, never = self._frames_of(observations), np.zeros(self.slots, bool)
+        logged = np.array([[self._number(i, name) for name in self._spec.info] for i in infos])
+        return Outcome(frames, rewards, terminated, timed_out, completed, never, logged)
+
+    def _frames_of(self, observations: Sequence[Any]) -> np.ndarray:
+        if self.spaces.fields:
+            return flatten(self.spaces.fields, list(observations))
+        return np.array(observations, self.spaces.frame_dtype)
+
+    def _number(self, info: dict[str, Any], name: str) -> float:
+        try:
+            return float(info.get(name, math.nan))
+        except (TypeError, ValueError):
+            raise TaskError(f"env.info: {name} is {info[name]!r:.60}, not a number") from None

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from levelfleet.envs.base import Arrays, BatchedEnv, Outcome, Spaces
+from levelfleet.envs.base import Arrays, BatchedEnv, Outcome
+from levelfleet.spaces import Spaces
 from levelfleet.spec.envs import ProcgenSpec, resolve_env
 from levelfleet.spec.games import procgen_time_limit
 

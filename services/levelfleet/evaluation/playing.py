@@ -7,11 +7,13 @@ number, and not on what is played beside it.
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+from torch import Tensor
 
 from levelfleet.envs import make_env
 from levelfleet.envs.base import UNSEEDED, Arrays
@@ -20,11 +22,14 @@ from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.stacking import push
 from levelfleet.plans import Manner, Played, Start
 from levelfleet.replays import EpisodeRecorder
+from levelfleet.spaces import Spaces
 from levelfleet.spec.envs import AtariSpec, EnvSpec, ProcgenSpec
 
 # An env steps all of its slots. Small ones can be dropped as the episodes run out.
 _LANES, _SLOTS_PER_LANE = 8, 4
 _REMEMBERED_OBSERVATIONS = 100_000
+_Move = tuple[Any, Any]
+"""What the policy chose, and what is played."""
 
 
 @dataclass
@@ -35,6 +40,9 @@ class _Episode:
     recorder: EpisodeRecorder | None
     discounted: float = 0.0
     discount: float = 1.0
+    memory: Tensor | None = None
+    pending: deque[int] = field(default_factory=deque)
+    """What is left of a macro."""
 
 
 def play(
@@ -55,13 +63,13 @@ def play(
     depth = network.frame_stack if network else 1
     while waiting and len(lanes) < _LANES:
         lanes.append(_Lane(env, min(_SLOTS_PER_LANE, len(waiting)), depth, next_episode))
-    chances = _Chances(network, lanes[0].env.spaces.actions, manner.greedy)
+    player = _Player(network, lanes[0].env.spaces, manner)
     results: dict[tuple[int, int], tuple[Played, Arrays]] = {}
     while lanes := [lane for lane in lanes if any(lane.episodes)]:
         check_stop()
-        rows = iter(chances([stack for lane in lanes for stack in lane.stacks_in_play()]))
+        moves = player.moves([each for lane in lanes for each in lane.in_play()])
         for lane in lanes:
-            results |= {played[:2]: (played, replay) for played, replay in lane.step(rows, manner)}
+            results |= {played[:2]: (played, replay) for played, replay in lane.step(moves, manner)}
     return [results[start] for start in starts]
 
 
@@ -88,20 +96,21 @@ class _Lane:
         blank = np.zeros_like(self.env.frames[:, None]).repeat(depth, axis=1)
         self._stacks = push(blank, self.env.frames, np.ones(slots, bool))
 
-    def stacks_in_play(self) -> list[np.ndarray]:
-        return [
-            stack for stack, episode in zip(self._stacks, self.episodes, strict=True) if episode
-        ]
+    def in_play(self) -> list[tuple[_Episode, np.ndarray]]:
+        pairs = zip(self.episodes, self._stacks, strict=True)
+        return [(episode, stack) for episode, stack in pairs if episode]
 
-    def step(self, chances: Iterator[np.ndarray], manner: Manner) -> list[tuple[Played, Arrays]]:
-        """Takes a row of `chances` for each slot in play, and returns the episodes that end."""
+    def step(self, moves: Iterator[_Move], manner: Manner) -> list[tuple[Played, Arrays]]:
+        """Takes a move for each slot in play, and returns the episodes that end."""
         playing = [(slot, episode) for slot, episode in enumerate(self.episodes) if episode]
-        choices, actions = np.zeros((2, self.env.slots), np.int32)
-        for slot, episode in playing:
-            cumulative, draw = next(chances), episode.rng.random
-            choices[slot] = actions[slot] = cumulative.searchsorted(draw(), side="right")
-            if manner.epsilon and draw() < manner.epsilon:
-                actions[slot] = int(draw() * len(cumulative))
+        spaces, shape = self.env.spaces, (2, self.env.slots)
+        choices, actions = (
+            np.zeros((*shape, spaces.actions), np.float32)
+            if spaces.bounds
+            else np.zeros(shape, np.int32)
+        )
+        for slot, _ in playing:
+            choices[slot], actions[slot] = next(moves)
         frames, step, ended = self.env.frames, self.env.step(actions), []
         self._stacks = push(self._stacks, self.env.frames, step.ended)
         for slot, episode in playing:
@@ -123,27 +132,75 @@ class _Lane:
         return ended
 
 
-class _Chances:
-    """Cumulative probabilities of the actions. A stuck agent sees the same frames over and over."""
-
-    def __init__(self, network: ActorCritic | None, actions: int, greedy: bool) -> None:
-        self._network, self._greedy = network, greedy
-        self._uniform = np.arange(1, actions + 1) / actions
+class _Player:
+    def __init__(self, network: ActorCritic | None, spaces: Spaces, manner: Manner) -> None:
+        self._network, self._spaces, self._epsilon = network, spaces, manner.epsilon
+        self._greedy = manner.greedy or bool(network and network.head_spec.is_greedy)
         self._known: dict[bytes, np.ndarray] = {}
 
-    @torch.inference_mode()
-    def __call__(self, stacks: list[np.ndarray]) -> list[np.ndarray]:
+    def moves(self, playing: Sequence[tuple[_Episode, np.ndarray]]) -> Iterator[_Move]:
+        for (episode, _), row in zip(playing, self._rows(playing), strict=True):
+            choice = action = self._choose(episode, row)
+            if self._epsilon and episode.rng.random() < self._epsilon:
+                action = self._at_random(episode.rng)
+                episode.pending.clear()
+            yield choice, action
+
+    def _choose(self, episode: _Episode, row: np.ndarray | None) -> Any:
+        network, rng = self._network, episode.rng
+        if network is None or row is None:
+            return self._at_random(rng)
+        if bounds := self._spaces.bounds:
+            if self._greedy:
+                return network.distribution.mode(row).clip(*bounds)
+            noise = np.random.default_rng(rng.getrandbits(64))
+            return network.distribution.sample(row, noise).clip(*bounds)
+        choice = int(row.searchsorted(rng.random(), side="right"))
+        return network.macros.play(choice, episode.pending) if network.macros else choice
+
+    def _at_random(self, rng: random.Random) -> Any:
+        if bounds := self._spaces.bounds:
+            ends = zip(*bounds, strict=True)
+            return [
+                rng.uniform(a, b) if b - a < 1e29 else min(max(rng.gauss(0, 1), a), b)
+                for a, b in ends
+            ]
+        return int(rng.random() * self._spaces.actions)
+
+    def _rows(self, playing: Sequence[tuple[_Episode, np.ndarray]]) -> Sequence[np.ndarray | None]:
         if self._network is None:
-            return [self._uniform] * len(stacks)
+            return [None] * len(playing)
+        if not self._network.is_reactive:
+            return list(self._think(self._network, playing))
+        # A stuck agent sees the same frames over and over.
         if len(self._known) > _REMEMBERED_OBSERVATIONS:
             self._known.clear()
-        keys = [xxhash.xxh3_128_digest(np.ascontiguousarray(stack).data) for stack in stacks]
-        if new := {k: stack for k, stack in zip(keys, stacks, strict=True) if k not in self._known}:
-            logits = self._network(torch.from_numpy(np.array(list(new.values()))))[0].double()
-            if not logits.isfinite().all():
-                raise TaskError("the policy gives NaN or infinity on these levels")
-            if self._greedy:
-                logits = torch.nn.functional.one_hot(logits.argmax(dim=1), logits.shape[1]).log()
-            cumulative = logits.softmax(dim=1).cumsum(dim=1).numpy()
-            self._known.update(zip(new, cumulative / cumulative[:, -1:], strict=True))
+        keys = [xxhash.xxh3_128_digest(np.ascontiguousarray(stack).data) for _, stack in playing]
+        if new := {k: each for k, each in zip(keys, playing, strict=True) if k not in self._known}:
+            self._known.update(
+                zip(new, self._think(self._network, list(new.values())), strict=True)
+            )
         return [self._known[key] for key in keys]
+
+    @torch.inference_mode()
+    def _think(
+        self, network: ActorCritic, playing: Sequence[tuple[_Episode, np.ndarray]]
+    ) -> np.ndarray:
+        """For each, the cumulative chances of discrete actions, or else the policy's outputs."""
+        episodes, stacks = zip(*playing, strict=True)
+        memory, blank = torch.empty(len(stacks), 0), torch.zeros(network.memory_size)
+        if network.memory_size:
+            memory = torch.stack([blank if e.memory is None else e.memory for e in episodes])
+        skills = torch.tensor([sum(e.start) % (network.head_spec.skills or 1) for e in episodes])
+        outputs, memory = network.decide(torch.from_numpy(np.array(stacks)), memory, skills)
+        for episode, row in zip(episodes, memory if network.memory_size else (), strict=False):
+            episode.memory = row
+        if not outputs.isfinite().all():
+            raise TaskError("the policy gives NaN or infinity on these levels")
+        if self._spaces.bounds:
+            return outputs.numpy()
+        logits = outputs.double()
+        if self._greedy:
+            logits = torch.nn.functional.one_hot(logits.argmax(dim=1), logits.shape[1]).log()
+        cumulative = logits.softmax(dim=1).cumsum(dim=1).numpy()
+        return cumulative / cumulative[:, -1:]

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import lru_cache
+from itertools import groupby
+from operator import attrgetter
 
 from levelfleet.envs import spaces_of
 from levelfleet.errors import BadInput, TaskError
@@ -12,23 +14,31 @@ from levelfleet.evaluation.playing import play
 from levelfleet.evaluation.results import Summary
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.policy import policy_from_bytes
-from levelfleet.plans import PlayPlan
+from levelfleet.plans import Manner, PlayPlan
 from levelfleet.replays import dump_replay
 from levelfleet.reports import Ending, Records, TaskFiles
-from levelfleet.spec.envs import resolve_env
+from levelfleet.spec.envs import EnvSpec, resolve_env
 from levelfleet.versions import env_build
 
+Adapt = Callable[[bytes, EnvSpec, int, Manner, Callable[[], None]], ActorCritic]
+"""From a policy file, an env and a level to a network that has practised there."""
 
-def run_play(plan_text: str, records: Records, check_stop: Callable[[], None]) -> Ending:
+
+def run_play(
+    adapt: Adapt, plan_text: str, records: Records, check_stop: Callable[[], None]
+) -> Ending:
     plan = PlayPlan.loads(plan_text)
-    env = resolve_env(plan.env)
-    network, spaces = (
-        network_in(records.read_file(plan.policy)) if plan.policy else None,
-        spaces_of(env),
-    )
+    env, policy_file = resolve_env(plan.env), records.read_file(plan.policy) if plan.policy else b""
+    network, spaces = network_in(policy_file) if plan.policy else None, spaces_of(env)
     if network and network.spaces != spaces:
         raise TaskError(f"the policy is for {network.spaces}, but {env.id} has {spaces}")
-    episodes = play(network, env, plan.starts, plan.manner, check_stop, record=bool(plan.output))
+    if plan.manner.adapt:
+        episodes = []
+        for level, starts in groupby(plan.starts, attrgetter("level")):
+            adapted = adapt(policy_file, env, level, plan.manner, check_stop)
+            episodes += play(adapted, env, list(starts), plan.manner, check_stop)
+    else:
+        episodes = play(network, env, plan.starts, plan.manner, check_stop, bool(plan.output))
     if plan.output:
         header = {"env": plan.env, "env_build": env_build(env.family)} | asdict(spaces)
         records.save(0, TaskFiles(output=dump_replay(header, episodes)))
@@ -46,9 +56,6 @@ def run_comparison(plan_text: str, records: Records, check_stop: Callable[[], No
         records.log("warning", warning)
     records.save(0, TaskFiles(output=comparison.dumps()))
     return Ending("finished")
-
-
-PLANNED_STAGES = {"play": run_play, "compare": run_comparison}
 
 
 @lru_cache(maxsize=2)

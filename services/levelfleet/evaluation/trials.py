@@ -12,12 +12,13 @@ import torch
 
 from levelfleet.envs.procgen import SPACES, stock_env
 from levelfleet.envs.simulator import Simulator
-from levelfleet.evaluation.episodes import play_greedily
+from levelfleet.evaluation.playing import play
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.policy import policy_from_bytes
 from levelfleet.networks.stacking import push
+from levelfleet.plans import Manner, Played, Start
 from levelfleet.spec.agents import SearchSpec
-from levelfleet.spec.envs import ProcgenSpec
+from levelfleet.spec.envs import EnvSpec, ProcgenSpec
 from levelfleet.task import Task
 from levelfleet.unroll import Trial
 
@@ -56,12 +57,18 @@ def prove(policy_file: bytes, spec: ProcgenSpec, level: int) -> Proof:
     return Proof(bytes(actions), score, completed, next(thin, len(actions)))
 
 
+def play_greedily(
+    network: ActorCritic, env: EnvSpec, level: int, check_stop: Callable[[], None]
+) -> Played:
+    return play(network, env, [Start(level, 0)], Manner(greedy=True), check_stop)[0][0]
+
+
 def try_expert(network: ActorCritic, task: Task, check_stop: Callable[[], None]) -> Trial:
     spec, level = task.spec, task.level
     assert level is not None
     episode = play_greedily(network, spec.env, level, check_stop)
     if not (episode.completed and isinstance(spec.env, ProcgenSpec)):
-        return Trial(episode.raw_return, False)
+        return Trial(episode.raw_return, episode.completed)
     proof = prove(task.policy_file(network, 0), spec.env, level)
     if not (proof.solved and isinstance(spec.algorithm, SearchSpec)):
         return Trial(proof.raw_return, proof.solved)

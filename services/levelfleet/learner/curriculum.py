@@ -1,5 +1,7 @@
 """The learner's side of the choice of levels: the phase, and the scores of level replay."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from levelfleet.algorithms.agent import ValueErrors
@@ -21,8 +23,14 @@ class Curriculum:
     def course(self, steps: int, updates: int) -> Course:
         spec, options = self._task.spec, self._task.spec.sampler
         self._enter(spec.phase_at(steps))
+        course = Course(self._phase, progress=steps / spec.budget)
+        if focus := spec.algorithm.focus:
+            levels, number = spec.envs[self._phase].levels, updates // focus.updates
+            places = self._task.rng("levels", number).integers(len(levels), size=focus.levels)
+            hands = np.tile([levels[place] for place in places.tolist()], (spec.shards, 1))
+            return replace(course, hands=hands, round=number)
         if not (self._replay and isinstance(options, LevelReplaySpec)):
-            return Course(self._phase)
+            return course
         slots, shards = spec.resources.shard_size, spec.shards
         each = min(slots * (spec.algorithm.rollout + 1), max(_MOST_LEVELS_DEALT // shards, slots))
         chances = self._replay.probabilities(
@@ -30,7 +38,7 @@ class Curriculum:
         )
         rng = self._task.rng("levels", updates)
         drawn = self._replay.draw(each * shards, chances, options.replay_after, rng)
-        return Course(self._phase, drawn.reshape(each, shards).T)
+        return replace(course, hands=drawn.reshape(each, shards).T)
 
     def observe(self, errors: ValueErrors | None) -> dict[str, float]:
         """Returns metrics."""

@@ -15,12 +15,13 @@ from levelfleet.learner.curriculum import Curriculum
 from levelfleet.learner.ports import Collected, Feed
 from levelfleet.learner.trainer import Trainer
 from levelfleet.networks.policy import policy_from_bytes
+from levelfleet.policy_format import policy_weights
 from levelfleet.reports import Ending, Progress, Records, TaskFiles
 from levelfleet.restoring import newest_checkpoint
 from levelfleet.spec.agents import SearchSpec
 from levelfleet.task import Task
 from levelfleet.tensor_files import under
-from levelfleet.unroll import PHASES, ShardPosition, Trial
+from levelfleet.unroll import PHASES, ShardPosition, Trial, info_means
 from levelfleet.versions import env_build, library_versions
 
 _RECENT_EPISODES = 100
@@ -175,6 +176,7 @@ class Learner:
             row["episode_return"] = fmean(returns)
             row["episode_length"] = fmean(episode.length for episode in episodes)
             row["episode_completed"] = fmean(episode.completed for episode in episodes)
+        row |= info_means(unrolls, self._spec.env.logged_info)
         row |= {f"{p}_seconds": sum(u.timings.get(p, 0.0) for u in unrolls) for p in PHASES}
         lags, seconds = [version - unroll.version for unroll in unrolls], time.monotonic() - began
         row |= collected.metrics | {
@@ -205,7 +207,7 @@ class Learner:
             self._curriculum.load_state(state.curriculum)
         elif policy := self._records.initial_policy():
             try:
-                self._agent.network.load_weights(policy_from_bytes(policy).network.weights())
+                self._agent.start_from(policy_from_bytes(policy).network.weights())
             except BadInput as error:
                 raise TaskError(f"cannot open the policy to start from: {error}") from None
             self._state = replace(self._state, agent=self._agent.state(), promising=True)
@@ -229,7 +231,7 @@ class Learner:
         self._report()
         policy, champion = b"", self._state.champion
         if champion or not self._task.solution:  # else the distilled policy stands
-            weights = champion.weights if champion else under("network", self._state.agent)
+            weights = champion.weights if champion else policy_weights(self._state.agent)
             policy = self._task.policy_file(self._agent.network, self._steps, weights)
         self._records.save(
             self._steps, TaskFiles(self._state.dumps() if resumable else b"", policy)

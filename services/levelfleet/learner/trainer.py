@@ -1,6 +1,7 @@
 """The agent on its engine. Every learner of a task has one, and they make the same updates."""
 
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,7 +10,9 @@ import torch
 from levelfleet.algorithms.agent import agent_class
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Engine, Team
-from levelfleet.algorithms.parts import make_parts
+from levelfleet.algorithms.parts.demonstrations import read_replays
+from levelfleet.algorithms.parts.making import make_parts
+from levelfleet.networks.actor_critic import seeded
 from levelfleet.networks.devices import pick_device
 from levelfleet.reports import Records
 from levelfleet.stopwatch import Stopwatch
@@ -18,13 +21,14 @@ from levelfleet.unroll import Unroll
 
 # Compiling takes up to a minute, which a shorter task would not win back.
 _STEPS_WORTH_COMPILING = 5_000_000
+_MOST_VALUES_OBSERVED = 4_000_000
 
 
 class Trainer:
     def __init__(
         self,
         task: Task,
-        records: Records,
+        records: Records | None,
         check_stop: Callable[[], None],
         *,
         device: str,
@@ -32,7 +36,8 @@ class Trainer:
         team: Team | None = None,
     ) -> None:
         spec, chosen = task.spec, pick_device(device)
-        self._task, warn = task, partial(records.log, "warning")
+        self._task = task
+        warn: Callable[[str], None] = partial(records.log, "warning") if records else warnings.warn
         is_long = spec.kind == "train" and spec.budget >= _STEPS_WORTH_COMPILING
         self.engine = Engine(
             task.new_network(),
@@ -45,9 +50,13 @@ class Trainer:
             check_stop=check_stop,
             warn=warn,
         )
-        parts = make_parts(spec, self.engine, records.read_file, warn)
-        scores_levels = spec.sampler.name == "plr"
-        self.agent = agent_class(spec.algorithm)(spec.algorithm, self.engine, parts, scores_levels)
+        read = records.read_file if records else _no_file
+        jobs = (each.job for each in spec.references() if each.field.endswith(".replays"))
+        replays = {job: read_replays(job, read) for job in dict.fromkeys(jobs)}
+        scores_levels, make_agent = spec.sampler.name == "plr", agent_class(spec.algorithm)
+        with seeded(int(task.rng("agent").integers(2**62))):
+            parts = make_parts(spec, self.engine, replays, read, warn)
+            self.agent = make_agent(spec.algorithm, self.engine, parts, scores_levels, replays)
 
     def close(self) -> None:
         self.engine.close()
@@ -61,11 +70,25 @@ class Trainer:
                 engine.network.center_on(engine.tensor(batch.sample_stacks(256)))
             engine.load(batch)
             for number, part in enumerate(self.agent.parts):
-                part.begin_update(task.rng("parts", updates, number))
+                part.begin_update(batch, progress, task.rng("parts", updates, number))
+            self.agent.updates = updates
         with watch("update_seconds"):
             metrics = self.agent.update(batch, progress, task.rng("update", updates))
             # Weights can be finite, and yet so large that the next pass is not.
             metrics["value"] = engine.values(batch.observations[:4, -1]).mean()
+            self._observe_inputs(batch)
             engine.unload()
             values = torch.stack(list(metrics.values())).tolist()  # the one wait for a GPU
         return dict(zip(metrics, values, strict=True)) | watch.seconds
+
+    def _observe_inputs(self, batch: Batch) -> None:
+        """After the update, so that it saw each observation just as the actors did."""
+        network, seen = self.engine.network, batch.observations[:, :-1].ravel()
+        if network.moments:
+            stride = -(-seen.size * network.moments.mean.numel() // _MOST_VALUES_OBSERVED)
+            stacks = self.engine.tensor(batch.stacks_of(seen[::stride]))
+            network.moments.observe(network.scaled(stacks))
+
+
+def _no_file(path: str) -> bytes:
+    raise FileNotFoundError(path)

@@ -1,10 +1,11 @@
 """What a learner says about levels. It is published with the weights, so the two always agree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 
-_PHASE, _HANDS = "course/phase", "course/hands"
+_PREFIX = "course/"
 
 
 @dataclass(frozen=True, eq=False)
@@ -12,12 +13,18 @@ class Course:
     phase: int = 0
     hands: np.ndarray | None = None
     """[shards, n]: the levels that each shard starts next, where the learner chooses them."""
+    round: int = 0
+    """When it changes, every env gives up its episode and starts a new one."""
+    progress: float = 0.0
+    """The spent share of the budget."""
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {_PHASE: np.array(self.phase)} | ({} if self.hands is None else {_HANDS: self.hands})
+        return {_PREFIX + name: np.asarray(v) for name, v in vars(self).items() if v is not None}
 
     @classmethod
     def split_off(cls, published: dict[str, np.ndarray]) -> tuple["Course", dict[str, np.ndarray]]:
         """The course, and the weights without it."""
         weights = dict(published)
-        return cls(int(weights.pop(_PHASE, 0)), weights.pop(_HANDS, None)), weights
+        found = ((f.name, weights.pop(_PREFIX + f.name, None)) for f in fields(cls))
+        values: dict[str, Any] = {n: a if a.ndim else a.item() for n, a in found if a is not None}
+        return cls(**values), weights

@@ -1,68 +1,168 @@
-"""An encoder shared by a policy head and a value head."""
+"""Encoders, an optional memory, and the heads of a policy and a value."""
 
 import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from levelfleet.envs.base import Arrays, Spaces
-from levelfleet.networks.encoders import make_encoder, orthogonal
+from levelfleet.envs.base import Arrays
+from levelfleet.networks.cores import Core
+from levelfleet.networks.distributions import Categorical, Gaussian, GaussianHead
+from levelfleet.networks.encoders import make_encoder, orthogonal, planes
 from levelfleet.networks.kernels import convolve_patches, fits_patches
-from levelfleet.spec.networks import NatureSpec, NetworkSpec
+from levelfleet.networks.macros import Macros
+from levelfleet.networks.moments import Moments
+from levelfleet.spaces import Spaces
+from levelfleet.spec.networks import Heads, NatureSpec, NetworkSpec
 
-# Layers draw their first weights from torch's one global generator.
-_initialisation = threading.Lock()
+_initialisation = threading.RLock()
 _MAX_INPUT = 10.0
+_PLAIN_HEADS = Heads()
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For making layers, which draw their first weights from torch's one global generator."""
+    with _initialisation, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 class ActorCritic(nn.Module):
-    """Observations are stacks, [batch, stack, *frame_shape], in the env's own dtype."""
+    """Observations are stacks, [batch, stack, *frame_shape], in the env's own dtype.
+
+    They go through `encode`, then `recall` (or `step`) where there is memory or a skill, and then
+    `heads`. With a separate critic, the features are the policy's followed by the value's.
+    """
 
     input_mean: Tensor
     input_scale: Tensor
+    field_scale: Tensor
 
-    def __init__(self, spec: NetworkSpec, spaces: Spaces, frame_stack: int, seed: int = 0) -> None:
+    def __init__(
+        self,
+        spec: NetworkSpec,
+        spaces: Spaces,
+        frame_stack: int,
+        seed: int = 0,
+        heads: Heads = _PLAIN_HEADS,
+    ) -> None:
         super().__init__()
-        self.spec, self.spaces, self.frame_stack = spec, spaces, frame_stack
+        self.spec, self.spaces, self.frame_stack, self.head_spec = spec, spaces, frame_stack, heads
         self._images = len(spaces.frame_shape) == 3
         shape = (frame_stack, *spaces.frame_shape)
         if self._images:
             height, width, channels = spaces.frame_shape
             shape = (frame_stack * channels, height // spec.pool, width // spec.pool)
-        with _initialisation, torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            self.encoder = make_encoder(spec, shape)
-            self.policy = orthogonal(nn.Linear(spec.hidden, spaces.actions), gain=0.01)
+        self.input_shape, trunks = shape, 1 + (spec.critic == "separate")
+        self.distribution = Gaussian() if spaces.bounds else Categorical(spaces.actions)
+        with seeded(seed):
+            self.encoder = make_encoder(spec, shape, spaces.fields)
+            head = GaussianHead if spaces.bounds else nn.Linear
+            self.policy = orthogonal(head(spec.hidden, spaces.actions + heads.macros), gain=0.01)
             self.value = orthogonal(nn.Linear(spec.hidden, 1), gain=1.0)
+            self.value_encoder = make_encoder(spec, shape, spaces.fields) if trunks > 1 else None
+            cores = [Core(spec.core, spec.hidden) for _ in range(trunks)] if spec.core else []
+            self.skills = (
+                nn.Embedding(heads.skills, 2 * trunks * spec.hidden) if heads.skills else None
+            )
+        self.cores, self.memory_size = nn.ModuleList(cores), spec.memory_size
+        self.macros = Macros(spaces.actions, *heads[1:3]) if heads.macros else None
+        self.moments = Moments(shape) if spec.normalize else None
         self._takes_patches = (
             isinstance(spec, NatureSpec)
-            and not spec.center
+            and not (spec.center or spec.normalize)
             and fits_patches(spaces.frame_shape, spaces.frame_dtype)
         )
         if spec.center:
             self.register_buffer("input_mean", torch.zeros(1, *shape))
             self.register_buffer("input_scale", torch.ones(()))
+        if spaces.fields:
+            scales = [torch.full((f.size,), 1 / 255 if f.is_image else 1.0) for f in spaces.fields]
+            self.register_buffer("field_scale", torch.cat(scales), persistent=False)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def encode(self, stacks: Tensor) -> Tensor:
+    @property
+    def is_reactive(self) -> bool:
+        """Whether the observation alone decides what it does."""
+        return not (self.cores or self.skills or self.macros)
+
+    def encode(self, stacks: Tensor, only: str | None = None) -> Tensor:
+        """`only` the policy's or the value's features can be asked for; the others are zero."""
+        if not self.value_encoder:
+            return self._run(self.encoder, stacks)
+        encoders = {"policy": self.encoder, "value": self.value_encoder}
+        run = {name: self._run(e, stacks) for name, e in encoders.items() if only in (None, name)}
+        blank = torch.zeros_like(next(iter(run.values())))
+        return torch.cat([run.get(name, blank) for name in encoders], dim=1)
+
+    def embed(self, stacks: Tensor) -> Tensor:
+        """What the policy's encoder makes of them, which is what auxiliary losses shape."""
+        return self._run(self.encoder, stacks)
+
+    def _run(self, encoder: nn.Sequential, stacks: Tensor) -> Tensor:
         if not self._takes_patches:
-            return self.encoder(self.prepare(stacks))
-        first, *rest = self.encoder
+            return encoder(self.prepare(stacks))
+        first, *rest = encoder
         assert isinstance(first, nn.Conv2d)
         maps = convolve_patches(first, stacks)
         for layer in rest:
             maps = layer(maps)
         return maps
 
+    def recall(self, features: Tensor, context: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The features that the heads read, and the memory after them.
+
+        A core takes [rows, steps, width], with each row's starting `memory` and each step's `first`
+        in the context. A policy with skills takes each step's `skills`.
+        """
+        memory = features.new_empty(len(features), 0)
+        if count := len(self.cores):
+            inputs = zip(
+                self.cores, features.chunk(count, 2), context["memory"].chunk(count, 1), strict=True
+            )
+            outputs, memories = zip(*(c(f, m, context["first"]) for c, f, m in inputs), strict=True)
+            features, memory = torch.cat(outputs, dim=2), torch.cat(memories, dim=1)
+        if self.skills:
+            gain, shift = (0.5 * self.skills(context["skills"].long())).chunk(2, dim=-1)
+            features = features * (1 + gain) + shift
+        return features, memory
+
+    def step(self, features: Tensor, memory: Tensor, skills: Tensor) -> tuple[Tensor, Tensor]:
+        """`recall` for one step of each slot. The caller clears the memory between episodes."""
+        if not (self.cores or self.skills):
+            return features, memory
+        first = features.new_zeros(len(features), 1, dtype=torch.bool)
+        context = {"memory": memory, "first": first, "skills": skills[:, None]}
+        features, memory = self.recall(features[:, None], context)
+        return features[:, 0], memory
+
+    def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The policy's outputs, which `distribution` reads, and values."""
+        for_policy, for_value = features.chunk(2, dim=-1) if self.value_encoder else (features,) * 2
+        return self.policy(for_policy), self.value(for_value).squeeze(-1)
+
+    def forward(self, stacks: Tensor) -> tuple[Tensor, Tensor]:
+        """`heads` of a reactive network."""
+        return self.heads(self.encode(stacks))
+
+    def decide(self, stacks: Tensor, memory: Tensor, skills: Tensor) -> tuple[Tensor, Tensor]:
+        """One step of play: the policy's outputs, and the memory after them."""
+        features, memory = self.step(self.encode(stacks, "policy"), memory, skills)
+        outputs = self.heads(features)[0]
+        return self.macros(outputs) if self.macros else outputs, memory
+
     def prepare(self, stacks: Tensor) -> Tensor:
         """The encoder's input. Nothing that is trained goes into it."""
-        inputs = self._inputs(stacks)
+        inputs = self.scaled(stacks)
         if self.spec.center:
             inputs = (inputs - self.input_mean).mul_(self.input_scale)
             inputs.clamp_(-_MAX_INPUT, _MAX_INPUT)
-        return inputs
+        return self.moments(inputs, _MAX_INPUT) if self.moments else inputs
 
     def shrink(self, frames: Tensor) -> Tensor:
         """Pools frames, unless that is done. Wherever stacks are taken, they may be shrunk ones."""
@@ -74,26 +174,27 @@ class ActorCritic(nn.Module):
 
         One level's frames may differ in a few pixels, which the background would drown out.
         """
-        inputs = self._inputs(stacks)
+        inputs = self.scaled(stacks)
         self.input_mean.copy_(inputs.mean(dim=0, keepdim=True))
         self.input_scale.copy_(1 / (inputs - self.input_mean).std().clamp(min=0.02))
 
-    def _inputs(self, stacks: Tensor) -> Tensor:
+    def scaled(self, stacks: Tensor) -> Tensor:
+        """Floats in `input_shape`, with pixels from 0 to 1."""
+        if self.spaces.fields:
+            return stacks * self.field_scale
         scale = 255 if self.spaces.frame_dtype == "uint8" else 1
         if not self._images:
             return stacks.float() / scale
         stacks, scale = self.shrink(stacks), scale * self.spec.pool**2
         # A conversion that also moves values is many times slower than the two apart.
-        pixels = stacks.permute(0, 2, 3, 1, 4).flatten(3).contiguous()
-        inputs = pixels.to(torch.float32, copy=True).permute(0, 3, 1, 2)
+        inputs = planes(stacks).to(torch.float32, copy=True)
         return inputs.mul_(1 / scale) if scale > 1 else inputs
 
-    def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits and values."""
-        return self.policy(features), self.value(features).squeeze(-1)
-
-    def forward(self, stacks: Tensor) -> tuple[Tensor, Tensor]:
-        return self.heads(self.encode(stacks))
+    def policy_and_value_parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+        """The second are those that only a separate critic uses."""
+        assert self.value_encoder
+        critic = list(nn.ModuleList([self.value_encoder, *self.cores[1:], self.value]).parameters())
+        return [each for each in self.parameters() if each not in set(critic)], critic
 
     def weights(self) -> Arrays:
         """A copy, which later updates do not touch."""
@@ -115,8 +216,3 @@ def _block_sums(stacks: Tensor, size: int) -> Tensor:
 
 def to_array(tensor: Tensor) -> np.ndarray:
     return np.array(tensor.detach().cpu().numpy(), order="C")
-
-
-def sample_actions(logits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Draws from each row's softmax, by the Gumbel-max trick."""
-    return (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)

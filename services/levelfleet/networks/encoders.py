@@ -1,11 +1,13 @@
 """Networks from scaled pixels (or vectors) to one feature vector per observation."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from levelfleet.errors import TaskError
+from levelfleet import plugins
+from levelfleet.spaces import Field
 from levelfleet.spec.networks import ImpalaNetworkSpec, MLPSpec, NetworkSpec
 
 
@@ -33,18 +35,46 @@ class Residual(nn.Module):
         return maps + self.second(self.first(maps.relu()).relu_())
 
 
-def make_encoder(spec: NetworkSpec, input_shape: tuple[int, ...]) -> nn.Sequential:
-    """`input_shape` is (channels, height, width) for images."""
-    if isinstance(spec, MLPSpec):
-        return _mlp(spec, input_shape)
-    if len(input_shape) != 3 or min(input_shape[1:]) < 36:
-        raise TaskError(f"the {spec.name} network needs images of 36x36 or more; use network: mlp")
-    if isinstance(spec, ImpalaNetworkSpec):
-        return _impala(spec, input_shape)
-    return _nature(spec, input_shape)
+class FieldEncoder(nn.Module):
+    """For structured observations. Each image has an encoder, and the rest a dense layer."""
+
+    def __init__(self, spec: NetworkSpec, fields: Sequence[Field], frame_stack: int) -> None:
+        super().__init__()
+        self._fields, self.branches = fields, nn.ModuleList()
+        for field in fields:
+            if field.is_image:
+                height, width, channels = field.shape
+                self.branches.append(make_encoder(spec, (frame_stack * channels, height, width)))
+            else:
+                dense = orthogonal(nn.Linear(frame_stack * field.size, spec.hidden))
+                self.branches.append(nn.Sequential(nn.Flatten(), dense))
+        self.joint = nn.Sequential(orthogonal(nn.Linear(spec.hidden, spec.hidden)), nn.ReLU())
+
+    def forward(self, stacks: Tensor) -> Tensor:
+        columns, outputs = stacks.split([field.size for field in self._fields], dim=2), []
+        for field, branch, values in zip(self._fields, self.branches, columns, strict=True):
+            outputs.append(
+                branch(planes(values.unflatten(2, field.shape)) if field.is_image else values)
+            )
+        return self.joint(sum(outputs))
 
 
-def _nature(spec: NetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
+def planes(stacks: Tensor) -> Tensor:
+    """[n, depth, height, width, channels] to what a convolution takes, channels last in memory."""
+    return stacks.permute(0, 2, 3, 1, 4).flatten(3).contiguous().permute(0, 3, 1, 2)
+
+
+def make_encoder(
+    spec: NetworkSpec, shape: tuple[int, ...], fields: Sequence[Field] = ()
+) -> nn.Sequential:
+    """`shape` is (channels, height, width) for images, and else begins with the stack's depth."""
+    if fields and spec.needs_images:
+        return nn.Sequential(FieldEncoder(spec, fields, shape[0]))
+    encoder = plugins.implementation(spec.implementation)(spec, shape)
+    return encoder if isinstance(encoder, nn.Sequential) else nn.Sequential(encoder)
+
+
+def nature(spec: NetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
     """Mnih et al., 2015."""
     layers = nn.Sequential()
     for inputs, outputs, kernel, stride in ((shape[0], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)):
@@ -55,7 +85,7 @@ def _nature(spec: NetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
     return layers.append(nn.ReLU(inplace=True))
 
 
-def _impala(spec: ImpalaNetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
+def impala(spec: ImpalaNetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
     """Espeholt et al., 2018, with torch's default initialisation."""
     layers, inputs = nn.Sequential(), shape[0]
     for channels in (16 * spec.width, 32 * spec.width, 32 * spec.width):
@@ -68,7 +98,7 @@ def _impala(spec: ImpalaNetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
     return layers.append(nn.ReLU(inplace=True))
 
 
-def _mlp(spec: MLPSpec, shape: tuple[int, ...]) -> nn.Sequential:
+def mlp(spec: MLPSpec, shape: tuple[int, ...]) -> nn.Sequential:
     layers = nn.Sequential(FlattenChannelsLast() if len(shape) == 3 else nn.Flatten())
     inputs, activation = math.prod(shape), nn.ReLU if spec.activation == "relu" else nn.Tanh
     for _ in range(spec.layers):

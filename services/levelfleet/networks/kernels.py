@@ -9,7 +9,7 @@ _PATCH = 4
 
 
 def fits_patches(shape: tuple[int, ...], dtype: str) -> bool:
-    return dtype == "uint8" and shape[0] % _PATCH == shape[1] % _PATCH == 0
+    return len(shape) == 3 and dtype == "uint8" and shape[0] % _PATCH == shape[1] % _PATCH == 0
 
 
 def convolve_patches(layer: nn.Conv2d, stacks: Tensor) -> Tensor:

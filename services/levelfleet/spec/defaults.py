@@ -5,20 +5,13 @@ from typing import Any
 
 from levelfleet.spec.agents import AgentSpec, BCSpec, SearchSpec, resolve_agent
 from levelfleet.spec.curriculum import resolve_phases, resolve_sampler
-from levelfleet.spec.envs import EnvSpec, ProcgenSpec, resolve_env
+from levelfleet.spec.envs import EnvSpec, GymSpec, ProcgenSpec, resolve_env
 from levelfleet.spec.networks import resolve_network
 from levelfleet.spec.playing import resolve_evaluation
 
 SEARCH_FRAME_STACK = 4
 _MICRO_BATCHES = {"nature": 256, "impala": 64}
-_EXPERT_NETWORKS = {
-    "nature": {"center": True},
-    "impala": {"center": True},
-    "mlp": {"center": True},
-}
-_DISTILLED_NETWORKS = _EXPERT_NETWORKS | {
-    "mlp": {"center": True, "pool": 4, "hidden": 128, "activation": "relu"}
-}
+_DISTILLED_NETWORKS = {"mlp": {"pool": 4, "hidden": 128, "activation": "relu"}}
 
 
 def with_defaults(written: dict[str, Any], kind: str) -> dict[str, Any]:
@@ -35,18 +28,19 @@ def with_defaults(written: dict[str, Any], kind: str) -> dict[str, Any]:
         preset |= {"steps": 100_000_000, "time_limit": 120}
     if searches or (expert and "init_from" in written and isinstance(env, ProcgenSpec)):
         env = resolve_env(written.get("env"), {"frame_stack": SEARCH_FRAME_STACK})
-        network = resolve_network(written.get("network"), "mlp", _DISTILLED_NETWORKS)
+        options = _network_options(env, agent, expert)
+        network = resolve_network(written.get("network"), "mlp", options, _DISTILLED_NETWORKS)
     else:
-        presets = _EXPERT_NETWORKS if expert else {}
-        network = resolve_network(written.get("network"), _default_network(env, expert), presets)
-    if searches or network.name == "mlp":
+        default, options = _default_network(env, expert), _network_options(env, agent, expert)
+        network = resolve_network(written.get("network"), default, options)
+    if searches or network.name == "mlp" or "precision" in agent.needs:
         # Telling steps apart by a few pixels takes more digits than bfloat16 has, and a small
         # network gains nothing by it.
         preset["precision"] = "float32"
     resources = written.get("resources", {})
     if isinstance(resources, dict):
         resources = {
-            "shard_size": _default_shard_size(agent, expert),
+            "shard_size": agent.shard_size or _default_shard_size(agent, expert),
             "micro_batch": _MICRO_BATCHES.get(network.name, 128),
         } | resources
     sections: dict[str, Any] = {
@@ -64,9 +58,19 @@ def with_defaults(written: dict[str, Any], kind: str) -> dict[str, Any]:
 
 
 def _default_network(env: EnvSpec, expert: bool) -> str:
-    if env.family == "gym":
+    if not env.has_images:
         return "mlp"
     return "impala" if env.family == "procgen" and not expert else "nature"
+
+
+def _network_options(env: EnvSpec, agent: AgentSpec, expert: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {"center": expert}
+    if isinstance(env, GymSpec) and not (expert or env.has_images):
+        options["normalize"] = env.is_continuous or bool(env.spaces.fields)
+    if env.is_continuous:
+        options["critic"] = "separate"
+    needs = (need for need in agent.needs.items() if need[0].startswith("network."))
+    return options | {field.removeprefix("network."): value for field, (value, _) in needs}
 
 
 def _default_steps(env: EnvSpec, expert: bool) -> int:

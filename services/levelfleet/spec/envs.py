@@ -1,15 +1,15 @@
 """The `env` section."""
 
 import re
-import warnings
 from collections.abc import Mapping
-from functools import cache
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from levelfleet.errors import SpecError
 from levelfleet.levels.sets import ALL_LEVELS, LevelSet
+from levelfleet.spaces import Spaces
+from levelfleet.spec import gym_envs
 from levelfleet.spec.games import ATARI_GAMES, EXPLORATION_LEVELS, PROCGEN_GAMES, PROCGEN_MODES
 from levelfleet.spec.values import (
     FieldProblem,
@@ -18,6 +18,7 @@ from levelfleet.spec.values import (
     Section,
     Steps,
     Whole,
+    as_list,
     blame,
     check,
     choose,
@@ -56,6 +57,23 @@ class EnvSpec(Section):
     def game(self) -> str:
         return self.id.partition("/")[2]
 
+    @property
+    def is_continuous(self) -> bool:
+        return False
+
+    @property
+    def has_images(self) -> bool:
+        return True
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether a seed makes a task of its own, which can be completed and held out."""
+        return False
+
+    @property
+    def logged_info(self) -> tuple[str, ...]:
+        return ()
+
     def without_levels(self) -> "EnvSpec":
         return self.model_copy(update={"levels": ALL_LEVELS})
 
@@ -66,6 +84,8 @@ class EnvSpec(Section):
 
 
 class ProcgenSpec(EnvSpec):
+    """Sixteen games with generated levels."""
+
     family: ClassVar[str] = "procgen"
 
     mode: Annotated[str, one_of(*PROCGEN_MODES)] = "easy"
@@ -75,6 +95,10 @@ class ProcgenSpec(EnvSpec):
     use_generated_assets: bool = False
     restrict_themes: bool = False
     paint_vel_info: bool = False
+
+    @property
+    def has_levels(self) -> bool:
+        return True
 
     @classmethod
     def preset(cls, written: dict[str, Any]) -> dict[str, Any]:
@@ -96,6 +120,8 @@ class ProcgenSpec(EnvSpec):
 
 
 class AtariSpec(EnvSpec):
+    """The Arcade Learning Environment."""
+
     family: ClassVar[str] = "atari"
 
     protocol: Annotated[str, one_of(*_ATARI_PROTOCOLS)] = "noop30"
@@ -139,10 +165,47 @@ class AtariSpec(EnvSpec):
 
 
 class GymSpec(EnvSpec):
+    """Any registered Gymnasium env, MiniGrid included."""
+
     family: ClassVar[str] = "gym"
 
+    options: gym_envs.Options = Field({}, validate_default=True)
+    info: Annotated[
+        tuple[Annotated[str, Field(min_length=1, max_length=60)], ...],
+        BeforeValidator(as_list),
+        Field(max_length=32),
+    ] = ()
 
-_FAMILIES = {spec.family: spec for spec in (ProcgenSpec, AtariSpec, GymSpec)}
+    @property
+    def spaces(self) -> Spaces:
+        return gym_envs.probe(self.game, self.options)
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.spaces.bounds is not None
+
+    @property
+    def has_images(self) -> bool:
+        return self.spaces.has_images
+
+    @property
+    def has_levels(self) -> bool:
+        return gym_envs.is_minigrid(self.game)
+
+    @property
+    def logged_info(self) -> tuple[str, ...]:
+        return self.info
+
+    @model_validator(mode="after")
+    def _check_can_be_made(self) -> "GymSpec":
+        try:
+            gym_envs.probe(self.game, self.options)
+        except ValueError as error:
+            raise FieldProblem("options" if self.options else "id", str(error)) from None
+        return self
+
+
+FAMILIES = {spec.family: spec for spec in (ProcgenSpec, AtariSpec, GymSpec)}
 
 
 def resolve_env(written: Any, preset: Mapping[str, Any] = {}) -> EnvSpec:
@@ -152,7 +215,7 @@ def resolve_env(written: Any, preset: Mapping[str, Any] = {}) -> EnvSpec:
         raise SpecError("env.id: this field is required; for example, env: {id: procgen/coinrun}")
     with blame("env.id"):
         family, game, implied = _read_id(written["id"].strip()[:100])
-    section = _FAMILIES[family]
+    section = FAMILIES[family]
     written = implied | written | {"id": f"{family}/{game}"}
     return check(section, {**section.preset(written), **preset, **written}, "env")
 
@@ -167,6 +230,8 @@ def vary_env(env: EnvSpec, changes: Any, path: str) -> EnvSpec:
         del kept["levels"]  # that mode has one level of its own
     if "protocol" in changes:
         kept = {k: v for k, v in kept.items() if k not in _ATARI_PROTOCOLS["noop30"]}
+    if isinstance(changes.get("options"), dict) and "id" not in changes:
+        changes = changes | {"options": kept.get("options", {}) | changes["options"]}
     try:
         varied = resolve_env(kept | changes)
     except SpecError as error:
@@ -180,8 +245,10 @@ def vary_env(env: EnvSpec, changes: Any, path: str) -> EnvSpec:
 
 def unlike_spaces(one: EnvSpec, other: EnvSpec) -> str | None:
     """Why the two differ in their frames or their actions, if they do."""
-    if one.family != other.family or (isinstance(one, GymSpec) and one.id != other.id):
+    if one.family != other.family:
         return "their observations differ"
+    if isinstance(one, GymSpec) and isinstance(other, GymSpec) and one.spaces != other.spaces:
+        return "their observations or their actions differ"
     if isinstance(one, AtariSpec) and isinstance(other, AtariSpec):
         if one.full_action_space != other.full_action_space:
             return "one has full_action_space, and the other has not"
@@ -208,44 +275,12 @@ def _read_id(text: str) -> tuple[str, str, dict[str, Any]]:
         meant = next((i for i in ids if i.endswith(f"/{lower}")), f"procgen/{lower}")
         hint = f"did you mean 'gym/{text}'?" if "-v" in lower else suggest(meant, ids)
         raise ValueError(f"{text!r} names no family (procgen/, atari/ or gym/); {hint}")
-    family = choose("atari" if family == "ale" else family, _FAMILIES, "family")
+    family = choose("atari" if family == "ale" else family, FAMILIES, "family")
     if family == "procgen":
         return family, choose(game, PROCGEN_GAMES, "game"), {}
-    return family, _atari_game(game) if family == "atari" else _gym_id(game), {}
+    return family, _atari_game(game) if family == "atari" else gym_envs.find_id(game), {}
 
 
 def _atari_game(name: str) -> str:
     letters = re.sub(r"[-_ ]", "", name)
     return _ATARI_BY_LETTERS.get(letters) or choose(name, ATARI_GAMES, "game")
-
-
-def _gym_id(name: str) -> str:
-    """Registered ids only: Gymnasium would import the module in `module:Id`."""
-    from gymnasium import registry
-
-    # Importing ale-py registers its ids, which a worker that has not imported it would lack.
-    known = {
-        i.lower(): i for i, entry in registry.items() if "ale_py" not in str(entry.entry_point)
-    }
-    return _checked_gym_id(known[choose(name, known, "Gymnasium env")])
-
-
-@cache
-def _checked_gym_id(gym_id: str) -> str:
-    import gymnasium
-    from gymnasium.spaces import Box, Discrete
-
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            env = gymnasium.make(gym_id)
-    except (gymnasium.error.Error, ImportError) as error:
-        raise ValueError(f"gym/{gym_id} cannot be made: {error}") from None
-    env.close()
-    observations, actions = env.observation_space, env.action_space
-    if not (isinstance(observations, Box) and isinstance(actions, Discrete)):
-        raise ValueError(
-            f"gym/{gym_id} has {type(observations).__name__} observations and "
-            f"{type(actions).__name__} actions; only Box and Discrete are supported"
-        )
-    return gym_id

@@ -52,3 +52,4 @@ ATARI_GAMES = (
     "trondead", "turmoil", "tutankham", "up_n_down", "venture", "video_checkers", "video_chess",
     "video_cube", "video_pinball", "wizard_of_wor", "word_zapper", "yars_revenge", "zaxxon",
 )  # fmt: skip
+MOST_ACTIONS = {"procgen": 15, "atari": 18}

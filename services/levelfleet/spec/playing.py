@@ -9,8 +9,8 @@ from levelfleet.errors import SpecError
 from levelfleet.levels.sets import ALL_LEVELS
 from levelfleet.spec.base import JobSpec, Seed
 from levelfleet.spec.envs import AtariSpec, EnvSpec, ProcgenSpec, resolve_env, vary_env
-from levelfleet.spec.references import JobId, PolicySource
-from levelfleet.spec.values import FieldProblem, Fraction, Section, Steps, Whole, check
+from levelfleet.spec.references import RANDOM, JobId, PolicySource
+from levelfleet.spec.values import FieldProblem, Fraction, Section, Steps, Whole, as_list, check
 
 MAX_EPISODES = 200_000
 MAX_SUITES = 20
@@ -79,6 +79,14 @@ class EvaluateSpec(PlaySpec):
     """Refuses levels that the policy was trained on."""
     cross: bool = False
     """Every expert plays every level."""
+    adapt: Annotated[Whole, Field(ge=0, le=1000)] = 0
+    """PPO updates that a copy of the policy makes on each level, before it is scored there."""
+
+    @model_validator(mode="after")
+    def _check_adaptation(self) -> "EvaluateSpec":
+        if self.adapt and self.policy == RANDOM:
+            raise FieldProblem("adapt", "random actions have no weights to adapt")
+        return self
 
     def warnings(self) -> list[str]:
         return list(filter(None, [protocol_warning(self.env)]))
@@ -87,18 +95,14 @@ class EvaluateSpec(PlaySpec):
 class ReplaysSpec(PlaySpec):
     @model_validator(mode="after")
     def _check_levels(self) -> "ReplaysSpec":
-        if isinstance(self.env, ProcgenSpec) and self.env.levels == ALL_LEVELS:
+        if self.env.has_levels and self.env.levels == ALL_LEVELS:
             raise FieldProblem("env.levels", "name the levels to record, as in 0-199")
         return self
 
 
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
 class CompareSpec(JobSpec):
     evaluations: Annotated[
-        tuple[JobId, ...], BeforeValidator(_as_list), Field(min_length=1, max_length=5000)
+        tuple[JobId, ...], BeforeValidator(as_list), Field(min_length=1, max_length=5000)
     ]
     suite: str | None = None
 
@@ -120,7 +124,7 @@ def resolve_evaluation(written: Any, env: EnvSpec, gamma: float) -> EvaluationSp
             "evaluation: must be a mapping, such as {every: 1M}; {} is once, at the end"
         )
     default = {"train": None, "test": {"levels": "all"}}
-    if not isinstance(env, ProcgenSpec) or env.mode == "exploration":
+    if not env.has_levels or getattr(env, "mode", None) == "exploration":
         del default["test"]
     suites = written.get("suites", default)
     if not isinstance(suites, dict) or not 0 < len(suites) <= MAX_SUITES:
@@ -152,15 +156,14 @@ def _resolve_suite(name: str, written: Any, env: EnvSpec) -> Suite:
 
 
 def _preset(env: EnvSpec) -> dict[str, Any]:
-    if isinstance(env, ProcgenSpec):
-        return {"episodes": 1, "gamma": 0.999}
-    return {"episodes": 10, "gamma": 0.99}
+    gamma = 0.999 if isinstance(env, ProcgenSpec) else 0.99
+    return {"episodes": 1 if env.has_levels else 10, "gamma": gamma}
 
 
 def _check_episode_count(env: EnvSpec, options: PlayOptions, is_sampled: bool = False) -> None:
     levels = len(env.levels)
     if env.levels == ALL_LEVELS or is_sampled:
-        levels = min(levels, options.sample) if isinstance(env, ProcgenSpec) or is_sampled else 1
+        levels = min(levels, options.sample) if env.has_levels or is_sampled else 1
     if levels * options.episodes > MAX_EPISODES:
         raise FieldProblem(
             "episodes",

@@ -13,7 +13,7 @@ UPLOAD_PREFIX = "upload:"
 
 _FIELDS = (
     "reuse", "init_from", "policy", "evaluations", "algorithm.replays", "algorithm.bc.replays",
-    "algorithm.pse.replays", "algorithm.pse.experts",
+    "algorithm.pse.replays", "algorithm.pse.experts", "algorithm.macros.replays",
 )  # fmt: skip
 _JOB = re.compile(r"(j[0-9a-f]{10}|\$[a-z0-9_.-]{1,80})(?:@(.{1,40}))?")
 

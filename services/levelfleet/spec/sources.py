@@ -7,6 +7,7 @@ from levelfleet.levels.sets import ALL_LEVELS, NO_LEVELS, LevelSet
 from levelfleet.spec.agents import BCSpec
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.envs import EnvSpec, unlike_spaces
+from levelfleet.spec.networks import Heads
 from levelfleet.spec.playing import MAIN_SUITE, CompareSpec, EvaluateSpec, PlaySpec
 from levelfleet.spec.references import Reference
 from levelfleet.spec.training import TrainingSpec
@@ -85,12 +86,18 @@ def _check_source(spec: JobSpec, reference: Reference, source: JobSpec) -> None:
     if reason := unlike_spaces(source.env, spec.env):
         raise BadInput(f"{job} is for {source.env.id}, which does not fit {spec.env.id}: {reason}")
     cross = isinstance(spec, EvaluateSpec) and spec.cross
+    adapts = isinstance(spec, EvaluateSpec) and spec.adapt
+    if adapts and isinstance(source, TrainingSpec) and source.algorithm.heads != Heads():
+        raise BadInput(f"adapt trains with PPO, which cannot go on from {source.algorithm.name}")
     if field == "reuse":
         paths = [path for path in source.fixed_fields if path not in ("reuse", "init_from")]
         _check_equal(spec, job, source, paths, "env.levels", "network.dropout")
     elif field == "init_from":
         paths = ["kind", "env.frame_stack", "network", *["env.id"] * (spec.kind == "experts")]
         _check_equal(spec, job, source, paths, "network.dropout")
+        assert isinstance(spec, TrainingSpec) and isinstance(source, TrainingSpec)
+        if spec.algorithm.heads[:3] != source.algorithm.heads[:3]:
+            raise BadInput(f"{job} has other skills or macros, and so another network")
     elif source.kind == "experts":
         if reference.steps is not None:
             raise BadInput("only a train job has policies by step")

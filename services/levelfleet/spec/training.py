@@ -9,12 +9,13 @@ from typing import Annotated
 from pydantic import Field, SerializeAsAny, model_validator
 
 from levelfleet.levels.sets import ALL_LEVELS, LevelSet
-from levelfleet.spec.agents import AgentSpec, BCSpec, SearchSpec
+from levelfleet.spec.agents import AgentSpec, SearchSpec
 from levelfleet.spec.base import JobSpec, Label, Seed
 from levelfleet.spec.curriculum import MAX_SCORED_LEVELS, LevelReplaySpec, Phase, SamplerSpec
 from levelfleet.spec.defaults import SEARCH_FRAME_STACK
 from levelfleet.spec.envs import EnvSpec, ProcgenSpec
 from levelfleet.spec.networks import NetworkSpec
+from levelfleet.spec.pairings import check_pairings
 from levelfleet.spec.playing import EvaluationSpec
 from levelfleet.spec.references import JobId, replace_references
 from levelfleet.spec.values import (
@@ -40,7 +41,9 @@ _FIXED_FIELDS = (
     "kind", "env", "network", "seed", "algorithm.name", "algorithm.envs", "algorithm.rollout",
     "algorithm.batch_envs", "algorithm.optimizer", "resources.shard_size", "reuse", "init_from",
     "sampler.name", "phases", "algorithm.replays", "algorithm.bc.replays", "algorithm.pse.replays",
-    "algorithm.pse.experts",
+    "algorithm.pse.experts", "algorithm.macros", "algorithm.dueling", "algorithm.episodes",
+    "algorithm.diayn.skills", "algorithm.clustering.window", "algorithm.clustering.mixing",
+    "algorithm.clustering.prototypes", "algorithm.inner_updates",
 )  # fmt: skip
 _RECIPE = {"env", "algorithm", "network", "steps", "sampler", "phases", "init_from"}
 
@@ -97,8 +100,7 @@ class TrainingSpec(JobSpec):
                 raise FieldProblem("milestones", "search has no policy until its end; leave it out")
             if self.init_from:
                 raise FieldProblem("init_from", "search starts afresh; use ppo, or reuse")
-        if self.network.name != "mlp" and self.network.pool > 1:
-            raise FieldProblem("network.pool", "leaves too few pixels for convolutions; use mlp")
+        check_pairings(self)
         if agent.envs % shard_size or agent.envs_per_update % shard_size:
             common = math.gcd(agent.envs, agent.envs_per_update)
             raise FieldProblem(
@@ -124,7 +126,7 @@ class TrainingSpec(JobSpec):
             "sampler": self.sampler.name != "uniform",
             "phases": self.phases,
             "evaluation": self.evaluation,
-            "algorithm": agent.cloning or agent.pse,
+            "algorithm": agent.cloning or agent.pse or agent.heads.macros,
         }
         for field, is_used in of_one_policy.items():
             if is_used and self.kind == "experts":
@@ -136,8 +138,6 @@ class TrainingSpec(JobSpec):
                 raise FieldProblem("sampler", "round_robin needs named levels, and not all")
             if isinstance(self.sampler, LevelReplaySpec) and len(env.levels) > MAX_SCORED_LEVELS:
                 raise FieldProblem("sampler", f"plr scores at most {MAX_SCORED_LEVELS:,} levels")
-        if isinstance(self.sampler, LevelReplaySpec) and isinstance(agent, BCSpec):
-            raise FieldProblem("sampler", "plr scores levels by a value function, which bc lacks")
         if agent.pse and agent.pse.random and len(self.env.levels) < 2:
             raise FieldProblem("env.levels", "pse compares two levels, so it needs at least two")
         if self.evaluation and self.steps > MAX_EVALUATIONS * (self.evaluation.every or self.steps):
@@ -201,10 +201,12 @@ class TrainingSpec(JobSpec):
 
     def warnings(self) -> list[str]:
         found = []
-        if self.steps < self.algorithm.steps_per_update <= self.budget:
+        gathered = self.algorithm.steps_before_learning
+        if self.steps < gathered and self.stages[0] == "train":
+            outcome = "runs one update" if gathered <= self.budget else "ends without learning"
             found.append(
-                f"steps: {self.steps:,} is less than the {self.algorithm.steps_per_update:,} "
-                "that this agent gathers before it first learns; the job runs one update"
+                f"steps: {self.steps:,} is less than the {gathered:,} that this agent gathers "
+                f"before it first learns; the job {outcome}"
             )
         if (self.resources.actors or 0) > self.shards:
             found.append(
@@ -212,9 +214,9 @@ class TrainingSpec(JobSpec):
                 f"{self.resources.actors} actors, so at most {self.shards} are used; "
                 "lower resources.shard_size for more"
             )
-        if self.kind == "experts" and not isinstance(self.env, ProcgenSpec):
+        if self.kind == "experts" and not self.env.has_levels:
             found.append(
-                f"env.id: {self.env.id} never reports a level as completed, so every level "
+                f"env.id: {self.env.id} may never report a level as completed; such a level "
                 "trains for its whole budget and counts as unsolved"
             )
         if self.phases and self.phases[-1].at >= self.budget:

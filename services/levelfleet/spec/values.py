@@ -64,6 +64,10 @@ def one_of(*known: str) -> BeforeValidator:
     return BeforeValidator(lambda value: choose(value, known))
 
 
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def _decimal(value: Any) -> Decimal:
     text = str(value).strip().lower().replace("_", "")
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){2,}", text):  # one comma could be a decimal mark

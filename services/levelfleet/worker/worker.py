@@ -13,12 +13,12 @@ from typing import Any
 import grpc
 
 from levelfleet.errors import Interrupted, TaskError
-from levelfleet.evaluation.tasks import PLANNED_STAGES
 from levelfleet.experts.solver import Solver
 from levelfleet.reports import Ending
 from levelfleet.settings import Settings
 from levelfleet.solution import Solution
 from levelfleet.spec import TrainingSpec, load_spec
+from levelfleet.stages import PLANNED_STAGES
 from levelfleet.task import Task
 from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
 from levelfleet.transport.v1 import workers_pb2, workers_pb2_grpc

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from levelfleet.algorithms.demonstrations import Demonstrations
+from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Engine, Metrics, Term
+from levelfleet.algorithms.part import Part
+from levelfleet.algorithms.parts.demonstrations import Demonstrations
 from levelfleet.replays import Trajectory
 from levelfleet.spec.parts import SimilaritySpec
 
@@ -46,29 +48,32 @@ def contrastive_loss(
     return torch.nn.functional.cross_entropy(similarities + log_weights, nearest[:, 0])
 
 
-class Similarity:
+class Similarity(Part):
     def __init__(self, spec: SimilaritySpec, engine: Engine, draw_pair: DrawPair) -> None:
-        self._spec, self._engine, self._draw_pair = spec, engine, draw_pair
+        super().__init__(engine)
+        self._spec, self._draw_pair = spec, draw_pair
 
-    def begin_update(self, rng: np.random.Generator) -> None:
+    def begin_update(self, batch: Batch, progress: float, rng: np.random.Generator) -> None:
+        super().begin_update(batch, progress, rng)
         pairs = []
         for _ in range(self._spec.pairs):
             ours, theirs = pair = self._draw_pair(rng)
             distances = policy_distances(ours.choices, theirs.choices, self._spec.gamma)
-            pairs.append((Demonstrations(pair, self._engine.network.frame_stack), distances))
+            pairs.append((Demonstrations(pair, self.engine.network.frame_stack), distances))
         self._pairs = cycle(pairs)
 
-    def term(self, progress: float, rng: np.random.Generator) -> Term:
+    def terms(self, rng: np.random.Generator) -> list[Term]:
         spec, (shown, every_distance) = self._spec, next(self._pairs)
         # Steps are picked only after the metric is known, and its rows and columns go with them.
         rows, columns = (rng.permutation(len(span))[: spec.anchors] for span in shown.spans)
-        distances = self._engine.tensor(every_distance[np.ix_(rows, columns)].astype(np.float32))
+        distances = self.engine.tensor(every_distance[np.ix_(rows, columns)].astype(np.float32))
         steps = np.concatenate([shown.spans[0][rows], shown.spans[1][columns]])
 
         def loss(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
             ours, theirs = features[0].split([len(rows), len(columns)])
             value = contrastive_loss(ours, theirs, distances, spec.beta, spec.temperature)
             value = value + contrastive_loss(theirs, ours, distances.T, spec.beta, spec.temperature)
-            return spec.weight.at(progress) * value / 2, {"pse_loss": value / 2}
+            return spec.weight.at(self.progress) * value / 2, {"pse_loss": value / 2}
 
-        return Term(steps[None], loss, shown)  # one row, so that it is never cut apart
+        # One row, so that it is never cut apart.
+        return [Term(steps[None], loss, shown, self.engine.network.embed)]

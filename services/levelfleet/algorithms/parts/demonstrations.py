@@ -29,6 +29,9 @@ class Demonstrations:
             self.spans.append(np.arange(steps, steps := steps + len(trajectory.choices)))
         self.stacks, self.choices = np.concatenate(stacks), np.concatenate(choices)
 
+    def stacks_of(self, observations: np.ndarray) -> np.ndarray:
+        return self.frames.gather(self.stacks[observations])
+
 
 def input_paths(job_id: str, read: ReadFile) -> Iterator[str]:
     folder = inputs_folder(job_id)

@@ -1,15 +1,15 @@
 """Where the episodes that `similarity` compares come from: replays, experts or random actions."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import PurePath
 
 import numpy as np
 
-from levelfleet.algorithms.demonstrations import ReadFile, input_paths, read_replays
-from levelfleet.algorithms.similarity import DrawPair
+from levelfleet.algorithms.parts.demonstrations import ReadFile, input_paths
+from levelfleet.algorithms.parts.similarity import DrawPair
 from levelfleet.envs import spaces_of
 from levelfleet.errors import TaskError
 from levelfleet.evaluation.playing import play
@@ -25,10 +25,14 @@ _EXPERTS_IN_MEMORY = 256
 
 
 def level_pairs(
-    spec: SimilaritySpec, env: EnvSpec, read: ReadFile, warn: Callable[[str], None]
+    spec: SimilaritySpec,
+    env: EnvSpec,
+    replays: Mapping[str, Replays],
+    read: ReadFile,
+    warn: Callable[[str], None],
 ) -> DrawPair:
     if spec.replays:
-        return _stored(read_replays(spec.replays, read), spec.max_steps, warn)
+        return _stored(replays[spec.replays], spec.max_steps, warn)
     paths = (
         {int(PurePath(p).stem): p for p in input_paths(spec.experts, read)} if spec.experts else {}
     )

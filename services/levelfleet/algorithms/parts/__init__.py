@@ -1,0 +1,1 @@
+"""Auxiliary losses and bonuses. Each is one file, and any agent can take several."""

@@ -1,0 +1,58 @@
+"""Random network distillation (Burda et al., 2019)."""
+
+import numpy as np
+from torch import Tensor, nn
+
+from levelfleet.algorithms.engine import Engine, Metrics, Term
+from levelfleet.algorithms.parts.bonus import Bonus
+from levelfleet.networks.encoders import make_encoder, orthogonal
+from levelfleet.networks.moments import Moments
+from levelfleet.spec.networks import resolve_network
+from levelfleet.spec.parts import DistillationSpec
+
+_OUTPUTS, _MAX_INPUT, _FRAMES_FOR_WHITENING = 128, 5.0, 256
+
+
+class Distillation(Bonus):
+    """Both networks see whitened frames, and not the policy's features, which would drift."""
+
+    def __init__(self, spec: DistillationSpec, engine: Engine) -> None:
+        super().__init__(engine, "rnd", spec.gamma, spec.batch)
+        network, self._spec = engine.network, spec
+        shape, fields = network.input_shape, network.spaces.fields
+        is_convolutional = network.spaces.has_images and network.spec.pool == 1
+        kind = {"name": "nature"} if is_convolutional else {"name": "mlp", "activation": "relu"}
+        encoder = resolve_network(kind | {"hidden": _OUTPUTS})
+        self.predictor, self.target = (
+            nn.Sequential(
+                make_encoder(encoder, shape, fields), orthogonal(nn.Linear(_OUTPUTS, _OUTPUTS))
+            )
+            for _ in range(2)
+        )
+        self.target.requires_grad_(False)
+        self.whiten = Moments(shape)
+
+    def errors(self, stacks: Tensor) -> Tensor:
+        inputs = self.whiten(self.engine.network.scaled(stacks), _MAX_INPUT)
+        gaps = self.predictor(inputs).float() - self.target(inputs).float()
+        return gaps.square().mean(dim=1, keepdim=True)
+
+    def measure(self, features: Tensor) -> Tensor:
+        engine, reached = self.engine, self.batch.observations[:, 1:]
+        some = reached.ravel()[:: -(-reached.size // _FRAMES_FOR_WHITENING)]
+        self.whiten.observe(engine.network.scaled(engine.tensor(self.batch.stacks_of(some))))
+        errors = engine.evaluate(reached.ravel(), lambda _, each: each, None, self.errors)
+        return errors.view(reached.shape)
+
+    def reshape(self, advantages: Tensor) -> Tensor:
+        return advantages + self._spec.weight.at(self.progress) * self.advantages
+
+    def terms(self, rng: np.random.Generator) -> list[Term]:
+        steps = self.draw_steps(rng)
+
+        def loss(members: Tensor, errors: Tensor) -> tuple[Tensor, Metrics]:
+            share = errors.sum() / len(steps)
+            return share, {"rnd_loss": share}
+
+        reached = self.batch.observations[:, 1:].ravel()[steps]
+        return [self.value_term(steps), Term(reached, loss, encode=self.errors, drops_out=False)]

@@ -1,0 +1,111 @@
+"""Phasic policy gradient (Cobbe et al., 2021).
+
+Policy and value have separate networks. Every so many PPO updates, the policy's features learn to
+predict values too, while the policy is held where it is.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import zstandard
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from levelfleet.algorithms import losses
+from levelfleet.algorithms.agent import adam, averaged
+from levelfleet.algorithms.batch import Batch, HeldFrames
+from levelfleet.algorithms.engine import Metrics
+from levelfleet.algorithms.ppo import PPO
+from levelfleet.algorithms.samples import Columns, Samples
+from levelfleet.networks.encoders import orthogonal
+from levelfleet.spec.agents import PPGSpec
+
+
+class StoredRollout(NamedTuple):
+    """One env's frames resemble each other, so they are compressed together."""
+
+    packed: bytes
+    stacks: np.ndarray
+    columns: Columns
+
+    @classmethod
+    def of(cls, batch: Batch, row: int, columns: Columns) -> "StoredRollout":
+        rows = batch.stacks[batch.observations[row, :-1]]
+        used, stacks = np.unique(rows, return_inverse=True)
+        packed = zstandard.compress(batch.frames.gather(used).data, 3)
+        return cls(packed, stacks.reshape(rows.shape), {n: c[row] for n, c in columns.items()})
+
+
+class PPG(PPO[PPGSpec]):
+    """The store is not checkpointed. After a fault, the next auxiliary phase has fewer rollouts."""
+
+    def make_layers(self) -> dict[str, nn.Module]:
+        self.store: list[StoredRollout] = []
+        return {"aux_value": orthogonal(nn.Linear(self.network.spec.hidden, 1), gain=0.1)}
+
+    def make_optimizers(self) -> dict[str, Optimizer]:
+        return {
+            name: adam(self.trained().values(), 1e-8) for name in ("optimizer", "aux_optimizer")
+        }
+
+    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
+        spec, columns = self.spec, self.columns(batch, self.spec.gae_lambda)
+        columns["advantages"] = losses.standardise(columns["advantages"])
+        samples = Samples.of_rollouts(self.engine, batch.observations[:, :-1], columns)
+        history = [
+            self.descend([minibatch.term(partial(self.loss, progress))], progress, rng)
+            for minibatch in samples.minibatches(spec.minibatches, rng, spec.epochs)
+        ]
+        kept = self.context(batch) | {"targets": columns["targets"]}
+        self.store += [StoredRollout.of(batch, row, kept) for row in range(len(batch.envs))]
+        megabytes = torch.tensor(sum(len(rollout.packed) for rollout in self.store) / 1e6)
+        if (self.updates + 1) % spec.policy_updates == 0:
+            history += self._auxiliary_phase(progress, rng)
+        return averaged(history) | {
+            "explained_variance": losses.explained_variance(samples["values"], samples["targets"]),
+            "store_megabytes": megabytes.to(self.engine.device),
+        }
+
+    def value_loss(self, progress: float, old: Columns, values: Tensor) -> Tensor:
+        return 0.5 * (values - old["targets"]).square()
+
+    def auxiliary_loss(self, old: Columns, features: Tensor) -> tuple[Tensor, Metrics]:
+        outputs, values = self.network.heads(features)
+        guesses = self.layers["aux_value"](features.chunk(2, dim=-1)[0]).squeeze(-1)
+        aux_loss, value_loss = (0.5 * (v - old["targets"]).square() for v in (guesses, values))
+        kl = self.network.distribution.kl(old["outputs"], outputs)
+        total = aux_loss + value_loss + self.spec.clone_coef * kl
+        return total, {"aux_value_loss": aux_loss, "aux_kl": kl}
+
+    def _auxiliary_phase(self, progress: float, rng: np.random.Generator) -> list[Metrics]:
+        store, self.store, history = self.store, [], []
+        for rollout in store if self.spec.aux_epochs else ():
+            outputs = self._unpack([rollout]).policy_outputs()
+            rollout.columns["outputs"] = outputs.view(len(rollout.stacks), -1)
+        optimizer, count = (
+            self.optimizers["aux_optimizer"],
+            -(-len(store) // self.spec.aux_rollouts),
+        )
+        for _ in range(self.spec.aux_epochs):
+            for chosen in np.array_split(rng.permutation(len(store)), count):
+                term = self._unpack([store[i] for i in chosen]).term(self.auxiliary_loss)
+                history.append(self.step(optimizer, [term], progress, rng))
+        return history
+
+    def _unpack(self, rollouts: Sequence[StoredRollout]) -> Samples:
+        spaces = self.network.spaces
+        blocks = [
+            np.frombuffer(zstandard.decompress(r.packed), spaces.frame_dtype).reshape(
+                -1, *spaces.frame_shape
+            )
+            for r in rollouts
+        ]
+        offsets = np.cumsum([0, *map(len, blocks[:-1])])
+        stacks = np.concatenate([r.stacks + o for r, o in zip(rollouts, offsets, strict=True)])
+        distinct, numbers = np.unique(stacks, axis=0, return_inverse=True)
+        columns = {n: torch.stack([r.columns[n] for r in rollouts]) for n in rollouts[0].columns}
+        source = HeldFrames(np.concatenate(blocks), distinct)
+        return Samples.of_rollouts(self.engine, numbers.reshape(len(rollouts), -1), columns, source)

@@ -1,0 +1,88 @@
+"""Prioritised replay. A frame is stored once, compressed, however many stacks it is in."""
+
+import threading
+from collections import deque
+
+import numpy as np
+import zstandard
+
+from levelfleet.algorithms.batch import Batch
+from levelfleet.spaces import Spaces
+
+_SMALLEST_PRIORITY = 1e-4
+_SMALLEST_WORTH_COMPRESSING = 128
+_threads = threading.local()
+
+
+class ReplayMemory:
+    """A ring of transitions. As a source for the engine, the observation of transition i is number
+    2 i, and the one that it leads to is 2 i + 1."""
+
+    def __init__(self, capacity: int, spaces: Spaces, frame_stack: int, exponent: float) -> None:
+        self._like = np.zeros(spaces.frame_shape, spaces.frame_dtype)
+        self._compresses = self._like.nbytes >= _SMALLEST_WORTH_COMPRESSING
+        self._exponent, self._capacity, self.added = exponent, capacity, 0
+        self._frames: dict[int, bytes] = {}
+        self._blocks: deque[tuple[int, range]] = deque()
+        """For each batch: `added` after it, and the numbers of its frames."""
+        self._stacks = np.zeros((capacity, 2, frame_stack), np.int64)
+        self._weights = np.zeros(capacity)
+        self.choices = np.zeros(capacity, np.int64)
+        self.returns, self.discounts = np.zeros((2, capacity), np.float32)
+        self.frame_bytes = 0
+
+    def __len__(self) -> int:
+        return min(self.added, self._capacity)
+
+    def add(
+        self,
+        batch: Batch,
+        observations: np.ndarray,
+        choices: np.ndarray,
+        returns: np.ndarray,
+        discounts: np.ndarray,
+        errors: np.ndarray,
+    ) -> None:
+        """`observations` is [n, 2]: the batch's numbers for where each begins and ends."""
+        begin = self._blocks[-1][1].stop if self._blocks else 0
+        numbers = range(begin, begin + len(batch.frames))
+        compress = zstandard.ZstdCompressor(level=1).compress if self._compresses else bytes
+        for number, frame in zip(numbers, batch.frames.gather(range(len(numbers))), strict=True):
+            # The compressor's own result keeps the memory of its worst case.
+            self._frames[number] = packed = bytes(memoryview(compress(frame.tobytes())))
+            self.frame_bytes += len(packed)
+        slots = np.arange(self.added, self.added + len(choices)) % self._capacity
+        self._stacks[slots], self.choices[slots] = (
+            begin + batch.stacks[observations].astype(np.int64),
+            choices,
+        )
+        self.returns[slots], self.discounts[slots] = returns, discounts
+        self.prioritise(slots, errors)
+        self.added += len(choices)
+        self._blocks.append((self.added, numbers))
+        while self._blocks[0][0] <= self.added - self._capacity:
+            self.frame_bytes -= sum(len(self._frames.pop(n)) for n in self._blocks.popleft()[1])
+
+    def draw(
+        self, shape: tuple[int, int], rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Slots by priority, and each one's chance."""
+        totals = self._weights[: len(self)].cumsum()
+        slots = totals.searchsorted(rng.random(shape) * totals[-1], side="right")
+        return slots, self._weights[slots] / totals[-1]
+
+    def prioritise(self, slots: np.ndarray, errors: np.ndarray) -> None:
+        self._weights[slots] = (np.abs(errors) + _SMALLEST_PRIORITY) ** self._exponent
+
+    def forget(self, choice: int) -> None:
+        self._weights[self.choices == choice] = 0
+
+    def stacks_of(self, observations: np.ndarray) -> np.ndarray:
+        numbers = self._stacks[observations // 2, observations % 2]
+        frames = [self._frames[number] for number in numbers.ravel().tolist()]
+        if self._compresses:
+            if not hasattr(_threads, "decompress"):
+                _threads.decompress = zstandard.ZstdDecompressor().decompress
+            frames = list(map(_threads.decompress, frames))
+        flat = np.frombuffer(bytearray().join(frames), self._like.dtype)
+        return flat.reshape(*numbers.shape, *self._like.shape)

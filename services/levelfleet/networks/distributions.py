@@ -1,0 +1,74 @@
+"""How a policy head's outputs stand for a distribution over actions."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+def sample_actions(logits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draws from each row's softmax, by the Gumbel-max trick."""
+    return (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+
+
+class Categorical:
+    """The outputs are logits."""
+
+    def __init__(self, actions: int) -> None:
+        self._actions = actions
+
+    def sample(self, outputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return sample_actions(outputs, rng).astype(np.int32)
+
+    def mode(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.argmax(axis=-1)
+
+    def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = outputs.log_softmax(dim=-1)
+        taken = log_probs.gather(-1, actions.long().unsqueeze(-1)).squeeze(-1)
+        return taken, -(log_probs.exp() * log_probs).sum(dim=-1)
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        old, new = old.log_softmax(dim=-1), new.log_softmax(dim=-1)
+        return (old.exp() * (old - new)).sum(dim=-1)
+
+    def as_vectors(self, actions: Tensor) -> Tensor:
+        return (actions[..., None] == torch.arange(self._actions, device=actions.device)).float()
+
+
+class Gaussian:
+    """The outputs are the means, and then the logarithms of the deviations."""
+
+    def sample(self, outputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        means, log_deviations = np.split(outputs, 2, axis=-1)
+        return means + np.exp(log_deviations) * rng.standard_normal(means.shape, np.float32)
+
+    def mode(self, outputs: np.ndarray) -> np.ndarray:
+        return np.split(outputs, 2, axis=-1)[0]
+
+    def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        means, log_deviations = outputs.chunk(2, dim=-1)
+        log_widths = (log_deviations + 0.5 * math.log(2 * math.pi)).sum(dim=-1)
+        distances = ((actions - means) / log_deviations.exp()).square().sum(dim=-1)
+        return -0.5 * distances - log_widths, log_widths + 0.5 * means.shape[-1]
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        (old_means, old_logs), (means, logs) = old.chunk(2, dim=-1), new.chunk(2, dim=-1)
+        spread = (2 * old_logs).exp() + (old_means - means).square()
+        return (logs - old_logs + 0.5 * (spread / (2 * logs).exp() - 1)).sum(dim=-1)
+
+    def as_vectors(self, actions: Tensor) -> Tensor:
+        return actions
+
+
+class GaussianHead(nn.Linear):
+    """Its deviations are learnt, and the same in every state."""
+
+    def __init__(self, features: int, actions: int) -> None:
+        super().__init__(features, actions)
+        self.log_deviations = nn.Parameter(torch.zeros(actions))
+
+    def forward(self, features: Tensor) -> Tensor:
+        means = super().forward(features)
+        return torch.cat([means, self.log_deviations.expand_as(means)], dim=-1)

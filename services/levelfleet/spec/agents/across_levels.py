@@ -1,0 +1,89 @@
+"""Options and presets of the agents that work on a few levels at a time."""
+
+from typing import ClassVar
+
+from pydantic import model_validator
+
+from levelfleet.spec.agents.base import PARTS, AgentSpec, Focus, Needs, Presets, Size
+from levelfleet.spec.agents.policy_gradients import PPOSpec
+from levelfleet.spec.networks import Heads
+from levelfleet.spec.schedules import Schedule
+from levelfleet.spec.values import FieldProblem, NonNegative, Positive
+
+_CHOOSES_LEVELS: Needs = {
+    "kind": ("train", "it learns one policy from many levels"),
+    "sampler.name": ("uniform", "it draws its own levels"),
+}
+_ADAPTATION = {"envs": 16, "rollout": 128, "minibatches": 4}
+
+
+class ReptileSpec(PPOSpec):
+    """PPO on a few levels at a time, which the shared weights follow (Nichol et al., 2018)."""
+
+    implementation: ClassVar[str] = "levelfleet.algorithms.reptile:Reptile"
+    presets: ClassVar[Presets] = PPOSpec.presets | {
+        "procgen": PPOSpec.presets["procgen"] | _ADAPTATION
+    }
+    needs: ClassVar[Needs] = _CHOOSES_LEVELS
+
+    inner_updates: Size = 4
+    inner_levels: Size = 1
+    meta_rate: Schedule = Schedule(start=0.5, end=0.1)
+
+    @property
+    def focus(self) -> Focus:
+        return Focus(self.inner_levels, self.inner_updates)
+
+
+_EVOLUTION = {
+    "envs": 64, "rollout": 500, "learning_rate": 0.01, "entropy": 0, "gamma": 1.0,
+    "max_grad_norm": 1e9, "reward": "raw",
+}  # fmt: skip
+
+
+class ESSpec(AgentSpec):
+    """Evolution strategies (Salimans et al., 2017). Each shard is one member of the population."""
+
+    implementation: ClassVar[str] = "levelfleet.algorithms.es:EvolutionStrategies"
+    presets: ClassVar[Presets] = {
+        "procgen": _EVOLUTION,
+        "atari": _EVOLUTION | {"rollout": 2000},
+        "gym": _EVOLUTION | {"envs": 32, "learning_rate": 0.02},
+        "expert": {},
+    }
+    needs: ClassVar[Needs] = _CHOOSES_LEVELS | {
+        "resources.learners": (1, "its update is one weighted sum"),
+        "network.center": (False, "its learner sees no frames"),
+        "network.normalize": (False, "its learner sees no frames"),
+        "network.dropout": (0, "it has no backward pass"),
+    }
+    refuses: ClassVar[dict[str, str]] = dict.fromkeys(
+        (*PARTS, "epsilon", "novelty"), "its learner sees only seeds and returns"
+    )
+    sends_frames: ClassVar[bool] = False
+
+    sigma: Positive = 0.02
+    weight_decay: NonNegative = 0.005
+    episodes: Size = 1
+
+    @property
+    def focus(self) -> Focus:
+        return Focus(self.episodes, 1)
+
+    @property
+    def shard_size(self) -> int:
+        return self.episodes
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(is_greedy=True)
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return {"seeds": "int64"}
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> "ESSpec":
+        if self.envs % (2 * self.episodes):
+            raise FieldProblem("envs", "must be a multiple of twice episodes: members are paired")
+        return self

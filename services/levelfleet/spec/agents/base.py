@@ -1,0 +1,163 @@
+"""The options that all agents have, and what the rest of the system asks about an agent."""
+
+import math
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import Field, model_validator
+
+from levelfleet.spec.envs import EnvSpec, ProcgenSpec
+from levelfleet.spec.networks import Heads
+from levelfleet.spec.parts import (
+    BisimulationSpec,
+    CloningSpec,
+    ClusteringSpec,
+    ContrastSpec,
+    DistillationSpec,
+    RegularitySpec,
+    SimilaritySpec,
+    SkillsSpec,
+)
+from levelfleet.spec.schedules import Schedule
+from levelfleet.spec.values import (
+    FieldProblem,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Whole,
+    one_of,
+    whole_number,
+)
+
+Size = Annotated[Whole, Field(ge=1, le=65_536)]
+Presets = dict[str, dict[str, Any]]
+Needs = dict[str, tuple[Any, str]]
+
+BONUSES = ("rnd", "diayn")
+PARTS = ("bc", "pse", *BONUSES, "curl", "drac", "clustering", "bisimulation")
+
+
+class Focus(NamedTuple):
+    """All envs start afresh on so many levels, and stay on them for so many updates."""
+
+    levels: int
+    updates: int
+
+
+class AgentSpec(Section):
+    implementation: ClassVar[str]
+    """`module:Class` of the agent. It is imported only by workers."""
+    presets: ClassVar[Presets]
+    """Defaults by env family. "expert" and "continuous" hold what changes for those cases."""
+    needs: ClassVar[Needs] = {}
+    """Fields of the job, each with the value (or a tuple of those) that it must have, and why."""
+    refuses: ClassVar[dict[str, str]] = {}
+    """Options below that cannot work with this agent, and why."""
+    is_discrete_only: ClassVar[bool] = False
+    sends_frames: ClassVar[bool] = True
+
+    name: str
+    envs: Size
+    rollout: Size
+    learning_rate: Schedule
+    entropy: Schedule
+    gamma: Fraction
+    value_coef: NonNegative = 0.5
+    max_grad_norm: Positive
+    reward: Annotated[str, one_of("normalize", "sign", "clip", "raw")]
+    reward_scale: Positive = 1.0
+    novelty: NonNegative = 0.0
+    bootstrap_time_limits: bool = True
+    bc: CloningSpec | None = None
+    pse: SimilaritySpec | None = None
+    epsilon: Schedule | None = None
+    rnd: DistillationSpec | None = None
+    diayn: SkillsSpec | None = None
+    curl: ContrastSpec | None = None
+    drac: RegularitySpec | None = None
+    clustering: ClusteringSpec | None = None
+    bisimulation: BisimulationSpec | None = None
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(skills=self.diayn.skills if self.diayn else 0)
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """What else its actors record at each step, by name, with the dtype."""
+        return {}
+
+    @property
+    def focus(self) -> Focus | None:
+        return None
+
+    @property
+    def shard_size(self) -> int | None:
+        """Where the agent depends on it."""
+        return None
+
+    @property
+    def steps_before_learning(self) -> int:
+        return self.steps_per_update
+
+    @property
+    def cloning(self) -> CloningSpec | None:
+        return self.bc
+
+    @property
+    def lag_limit(self) -> int:
+        """How many updates old an unroll's weights may be. At 0, the agent is synchronous."""
+        return 0
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """What a task goes through. `train` takes a learner and actors; the others, one worker."""
+        return ("train",)
+
+    @property
+    def envs_per_update(self) -> int:
+        return self.envs
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.envs_per_update * self.rollout
+
+    @classmethod
+    def preset(cls, env: EnvSpec, expert: bool, written: dict[str, Any]) -> dict[str, Any]:
+        preset = cls.presets[env.family] | (cls.presets.get("expert", {}) if expert else {})
+        preset |= cls.presets.get("continuous", {}) if env.is_continuous else {}
+        if isinstance(env, ProcgenSpec) and env.max_episode_steps is None:
+            # Published Procgen results take the game's own timeout for a true ending.
+            preset["bootstrap_time_limits"] = False
+        return preset
+
+
+class AsyncSpec(AgentSpec):
+    batch_envs: Size
+    max_lag: Size
+
+    @property
+    def lag_limit(self) -> int:
+        return self.max_lag
+
+    @property
+    def envs_per_update(self) -> int:
+        return self.batch_envs
+
+    @classmethod
+    def preset(cls, env: EnvSpec, expert: bool, written: dict[str, Any]) -> dict[str, Any]:
+        preset = super().preset(env, expert, written)
+        try:
+            envs = whole_number(written.get("envs", preset["envs"]))
+            preset["batch_envs"] = max(1, min(preset["batch_envs"], envs))
+            batch_envs = whole_number(written.get("batch_envs", preset["batch_envs"]))
+            # An unroll may wait for every other shard's before its turn comes.
+            return preset | {"max_lag": max(8, 2 * math.ceil(envs / batch_envs))}
+        except (ValueError, ArithmeticError):
+            return preset | {"max_lag": 8}  # the field's own check names the bad value
+
+    @model_validator(mode="after")
+    def _check_batch(self) -> "AsyncSpec":
+        if self.batch_envs > self.envs:
+            raise FieldProblem("batch_envs", f"must be at most envs, which is {self.envs}")
+        return self

@@ -1,0 +1,83 @@
+"""Refuses an agent, a part, a network and an env that cannot work together, and says why."""
+
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from levelfleet.spaces import SMALLEST_IMAGE
+from levelfleet.spec.agents.policy_gradients import MinibatchSpec
+from levelfleet.spec.agents.value_based import DQNSpec
+from levelfleet.spec.envs import GymSpec
+from levelfleet.spec.games import MOST_ACTIONS
+from levelfleet.spec.values import FieldProblem
+
+if TYPE_CHECKING:
+    from levelfleet.spec.training import TrainingSpec
+
+
+def check_pairings(spec: "TrainingSpec") -> None:
+    _check_agent(spec)
+    _check_parts(spec)
+    _check_network(spec)
+
+
+def _check_agent(spec: "TrainingSpec") -> None:
+    agent, env = spec.algorithm, spec.env
+    for field, (wanted, reason) in agent.needs.items():
+        allowed = wanted if isinstance(wanted, tuple) else (wanted,)
+        if attrgetter(field)(spec) not in allowed:
+            advice = " or ".join(str(value).lower() for value in allowed if value is not None)
+            advice = f"be {advice}" if advice else "be left out"
+            raise FieldProblem(field, f"with {agent.name} it must {advice}, as {reason}")
+    for option, reason in agent.refuses.items():
+        if getattr(agent, option):
+            raise FieldProblem(f"algorithm.{option}", f"{agent.name} cannot take it, as {reason}")
+    if agent.is_discrete_only and env.is_continuous:
+        raise FieldProblem("algorithm", f"{agent.name} needs discrete actions, unlike {env.id}'s")
+    if agent.shard_size not in (None, spec.resources.shard_size):
+        raise FieldProblem("resources.shard_size", f"{agent.name} sets it; leave it out")
+    if agent.epsilon and max(agent.epsilon.start, agent.epsilon.end) > 1:
+        raise FieldProblem("algorithm.epsilon", "is a chance, so it must be at most 1")
+    if isinstance(agent, DQNSpec) and agent.macros:
+        count = env.spaces.actions if isinstance(env, GymSpec) else MOST_ACTIONS[env.family]
+        if any(action >= count for macro in agent.macros.given for action in macro):
+            raise FieldProblem("algorithm.macros.given", f"{env.id} has no action {count} or above")
+
+
+def _check_parts(spec: "TrainingSpec") -> None:
+    agent, env = spec.algorithm, spec.env
+    for option in ("pse", "epsilon"):
+        if getattr(agent, option) and env.is_continuous:
+            raise FieldProblem(f"algorithm.{option}", f"needs discrete actions, unlike {env.id}'s")
+    for part in ("curl", "drac"):
+        if getattr(agent, part) and not (env.has_images and not _is_structured(spec)):
+            raise FieldProblem(f"algorithm.{part}", f"augments images, and {env.id} gives none")
+    for part, is_used in (("bc", agent.cloning), ("drac", agent.drac)):
+        if is_used and (spec.network.core or agent.diayn):
+            raise FieldProblem(
+                "network.core" if spec.network.core else "algorithm.diayn",
+                f"{part} runs the policy on single frames, which have no memory and no skill",
+            )
+    if agent.clustering and agent.clustering.window > agent.rollout:
+        raise FieldProblem("algorithm.clustering.window", f"must fit a rollout of {agent.rollout}")
+
+
+def _check_network(spec: "TrainingSpec") -> None:
+    agent, network = spec.algorithm, spec.network
+    if network.needs_images and not spec.env.has_images:
+        size = f"{SMALLEST_IMAGE}x{SMALLEST_IMAGE}"
+        raise FieldProblem("network", f"{network.name} needs images of {size} or more; use mlp")
+    if network.needs_images and network.pool > 1:
+        raise FieldProblem("network.pool", "leaves too few pixels for convolutions; use mlp")
+    if network.center and network.normalize:
+        raise FieldProblem("network.normalize", "and center both rescale the input; choose one")
+    if network.core and isinstance(agent, MinibatchSpec):  # noqa: SIM102
+        if agent.minibatches > agent.envs_per_update or agent.rollout < 2:
+            raise FieldProblem(
+                "algorithm.minibatches",
+                f"with a core, each holds whole rollouts of 2 steps or more, and an update has "
+                f"{agent.envs_per_update} rollouts of {agent.rollout}",
+            )
+
+
+def _is_structured(spec: "TrainingSpec") -> bool:
+    return isinstance(spec.env, GymSpec) and bool(spec.env.spaces.fields)

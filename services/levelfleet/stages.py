@@ -1,0 +1,56 @@
+"""The stages that one worker performs from a plan, and the training that an evaluation may do."""
+
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+
+from levelfleet.actor.actor import Actor
+from levelfleet.envs.base import UNSEEDED
+from levelfleet.errors import TaskError
+from levelfleet.evaluation.tasks import run_comparison, run_play
+from levelfleet.learner.trainer import Trainer
+from levelfleet.networks.actor_critic import ActorCritic
+from levelfleet.networks.policy import policy_from_bytes
+from levelfleet.plans import Manner
+from levelfleet.reports import Ending
+from levelfleet.spec import TrainingSpec, load_spec
+from levelfleet.spec.agents import PARTS
+from levelfleet.spec.agents.policy_gradients import PPOSpec
+from levelfleet.spec.envs import EnvSpec
+from levelfleet.spec.networks import Heads
+from levelfleet.task import Task
+from levelfleet.unroll import ShardPosition
+
+
+def adapt(
+    policy_file: bytes, env: EnvSpec, level: int, manner: Manner, check_stop: Callable[[], None]
+) -> ActorCritic:
+    """Plain PPO on one level, with the policy's own options where it was trained by PPO's."""
+    policy = policy_from_bytes(policy_file)
+    network, trained = policy.network, policy.metadata.get("options", {})
+    if network.head_spec != Heads():
+        raise TaskError("adapt: PPO cannot train a policy that has skills or is always greedy")
+    names = PPOSpec.model_fields.keys() - {"name", *PARTS} if "clip_range" in trained else ()
+    spec = load_spec({
+        "env": env.model_dump(mode="json") | {"frame_stack": network.frame_stack},
+        "algorithm": {"name": "ppo"} | {name: trained[name] for name in names if name in trained},
+        "network": network.spec.model_dump(mode="json"),
+        "seed": manner.seed,
+    })  # fmt: skip
+    assert isinstance(spec, TrainingSpec)
+    task = Task(spec, None if level == UNSEEDED else level)
+    actor, shards = Actor(task, check_stop), range(spec.shards)
+    for shard in shards:
+        actor.open(shard, ShardPosition())
+    with closing(Trainer(task, None, check_stop, device="cpu", threads=1)) as trainer:
+        trainer.agent.network.load_weights(network.weights())
+        for update in range(1, manner.adapt + 1):
+            actor.adopt(update, trainer.agent.network.weights())
+            trainer.learn(actor.roll_out(shards), update, progress=0.0)
+        return trainer.agent.network
+
+
+PLANNED_STAGES: dict[str, Callable[..., Ending]] = {
+    "play": partial(run_play, adapt),
+    "compare": run_comparison,
+}
