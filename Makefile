@@ -11,7 +11,7 @@ demo: .venv/installed
 
 test: lint
 	@scripts/install-system.sh git strace
-	$(BIN)/pytest
+	scripts/test.sh
 
 test-deploy: .venv/installed-dev
 	@scripts/install-system.sh bubblewrap iproute2 socat
@@ -31,6 +31,7 @@ stubs: .venv/installed-dev
 	scripts/install-python.sh .
 	touch $@
 
-.venv/installed-dev: pyproject.toml constraints.txt
+.venv/installed-dev: pyproject.toml constraints.txt examples/plugin/pyproject.toml
 	scripts/install-python.sh '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --editable examples/plugin
 	touch $@ .venv/installed

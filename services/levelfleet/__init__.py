@@ -21,12 +21,14 @@ if TYPE_CHECKING:
     from levelfleet.networks.policy import Policy, load_policy
     from levelfleet.replays import Replays, Trajectory, load_replays
     from levelfleet.spec import JobSpec, load_spec
+    from levelfleet.spec.catalogue import Entry, catalogue
 
 __all__ = [
     "BadInput",
     "Client",
     "ClusterError",
     "Comparison",
+    "Entry",
     "Estimate",
     "Expert",
     "Job",
@@ -45,6 +47,7 @@ __all__ = [
     "SpecError",
     "Trajectory",
     "Worker",
+    "catalogue",
     "load_policy",
     "load_replays",
     "load_spec",
@@ -68,6 +71,7 @@ _LAZY = {
     "replays": ("Replays", "Trajectory", "load_replays"),
     "networks.policy": ("Policy", "load_policy"),
     "spec": ("JobSpec", "load_spec"),
+    "spec.catalogue": ("Entry", "catalogue"),
 }
 
 

@@ -197,7 +197,7 @@ def shrunk(job):
     if "env" not in job:
         return job
     env = job["env"]
-    if env["id"].startswith("procgen/"):
+    if not env["id"].startswith("atari/"):
         env["levels"] = "all" if env["levels"] == "all" else "0-1"
     if job["kind"] in ("evaluate", "replays"):
         env["max_episode_steps"] = 5 if job["kind"] == "evaluate" else None

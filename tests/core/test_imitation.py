@@ -1,6 +1,5 @@
 """Behaviour cloning and policy similarity embeddings."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from levelfleet.algorithms.parts.similarity import Similarity, contrastive_loss,
 from levelfleet.errors import TaskError
 from levelfleet.evaluation.playing import play
 from levelfleet.plans import Manner, Start
-from levelfleet.replays import Trajectory, dump_replay
+from levelfleet.replays import Replays, Trajectory, dump_replay
 from levelfleet.spec.envs import resolve_env
 from levelfleet.spec.parts import SimilaritySpec
 from tests.cluster.helpers import metrics
@@ -152,7 +151,9 @@ def test_fresh_rollouts_come_from_the_trained_experts(study):
     """Fails if the acting expert keeps its initial weights."""
     spec = SimilaritySpec(experts=study["experts"].id, epsilon=0)
     folder, routes = Path(study["fresh"].folder), load_replays(study["replays"].folder)
-    draw = level_pairs(spec, resolve_env(MAZE), lambda path: (folder / path).read_bytes(), print)
+    draw = level_pairs(
+        spec, resolve_env(MAZE), {}, lambda path: (folder / path).read_bytes(), print
+    )
     for seed in range(3):
         one, other = draw(np.random.default_rng(seed))
         assert one.level != other.level and one.completed
@@ -165,8 +166,9 @@ def test_pse_leaves_out_unsolved_levels_and_names_them(solved):
     episodes = play(None, env, [Start(n, 0) for n in range(4)], Manner(), record=True)
     episodes = [(e._replace(completed=e.level in solved), replay) for e, replay in episodes]
     part = dump_replay({"frame_shape": (64, 64, 3), "frame_dtype": "uint8"}, episodes)
-    files = {f"inputs/{JOB}/index.json": json.dumps(["part"]), f"inputs/{JOB}/part": part}
-    draw = level_pairs(SimilaritySpec(replays=JOB), env, files.get, warnings.append)
+    draw = level_pairs(
+        SimilaritySpec(replays=JOB), env, {JOB: Replays([part])}, None, warnings.append
+    )
     if len(solved) < 2:
         with pytest.raises(TaskError, match="two solved levels, but its source has 1"):
             draw(np.random.default_rng(0))

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from levelfleet.cli import cluster, comparing, doctor, jobs, run
+from levelfleet.cli import cluster, comparing, doctor, jobs, listing, run
 from levelfleet.cli.output import print_error
 from levelfleet.cli.services import service
 from levelfleet.errors import BadInput, LevelfleetError
@@ -25,6 +25,7 @@ for command in (
     jobs.profile, jobs.download, comparing.compare, doctor.doctor,
 ):  # fmt: skip
     app.command()(command)
+app.command("list")(listing.list_catalogue)
 app.add_typer(service, name="service")
 
 

@@ -22,7 +22,6 @@ from levelfleet.plans import (
 )
 from levelfleet.policy_format import levels_trained_on
 from levelfleet.spec import JobSpec, TrainingSpec
-from levelfleet.spec.agents import BCSpec
 from levelfleet.spec.envs import EnvSpec, resolve_env, unlike_spaces
 from levelfleet.spec.playing import (
     MAIN_SUITE,
@@ -74,7 +73,7 @@ class Planner:
             if suite.on_training_levels:
                 so_far = spec.envs[: spec.phase_at(steps - 1) + 1]
                 pool = next((e.levels for e in reversed(so_far) if e.id == suite.env.id), pool)
-                pool = (seen or pool) if isinstance(spec.algorithm, BCSpec) else pool
+                pool = pool if spec.algorithm.learns_from_its_envs else seen or pool
             levels = _levels_to_play(suite.env, pool, seen, options, 0, suite.on_training_levels)
             manner = _manner(options, 0, is_expert=False)
             self._add_plays(suite.env, levels, options, manner, seen, policy, steps, suite=name)

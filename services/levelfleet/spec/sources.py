@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from levelfleet.errors import BadInput, SpecError
 from levelfleet.levels.sets import ALL_LEVELS, NO_LEVELS, LevelSet
-from levelfleet.spec.agents import BCSpec
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.envs import EnvSpec, unlike_spaces
 from levelfleet.spec.networks import Heads
@@ -49,7 +48,7 @@ def check_sources(spec: JobSpec, spec_of: SpecOf) -> list[str]:
 
 def trained_levels(spec: TrainingSpec, spec_of: SpecOf) -> dict[str, LevelSet]:
     """Every level that a policy learns from: in any phase, in replays, or before `init_from`."""
-    played = () if isinstance(spec.algorithm, BCSpec) else spec.envs  # bc only watches its envs
+    played = spec.envs if spec.algorithm.learns_from_its_envs else ()
     parts = [(env.id, env.levels) for env in played]
     for reference in spec.references():
         source = spec_of(reference.job)

@@ -55,6 +55,7 @@ class AgentSpec(Section):
     """Options below that cannot work with this agent, and why."""
     is_discrete_only: ClassVar[bool] = False
     sends_frames: ClassVar[bool] = True
+    learns_from_its_envs: ClassVar[bool] = True
 
     name: str
     envs: Size

@@ -29,6 +29,7 @@ class BCSpec(AgentSpec):
         "sampler.name": (("uniform", "round_robin"), "plr scores levels by a value function")
     }
     refuses: ClassVar[dict[str, str]] = dict.fromkeys(BONUSES, "it does not learn from rewards")
+    learns_from_its_envs: ClassVar[bool] = False
 
     replays: JobId
     batch: Samples = 256

@@ -1,0 +1,79 @@
+"""Every agent, part, network and env that a spec can name, with its options."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from pydantic_core import to_jsonable_python
+
+from levelfleet import plugins
+from levelfleet.spec import gym_envs
+from levelfleet.spec.agents import PARTS, WITH_PARTS, AgentSpec, agent_names, agent_section
+from levelfleet.spec.envs import FAMILIES, resolve_env
+from levelfleet.spec.games import ATARI_GAMES, PROCGEN_GAMES
+from levelfleet.spec.networks import NETWORKS, network_section
+from levelfleet.spec.values import Section
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    summary: str
+    options: dict[str, Any] = field(default_factory=dict)
+    """Each with its default, on Procgen where that matters, or None."""
+    ids: list[str] = field(default_factory=list)
+    """Of a family of envs."""
+
+
+def catalogue() -> dict[str, list[Entry]]:
+    """By kind: agents, parts, networks and envs. What other packages add is included."""
+    games = {"procgen": PROCGEN_GAMES, "atari": ATARI_GAMES, "gym": gym_envs.known_ids()}
+    envs = []
+    for family, section in FAMILIES.items():
+        ids = [f"{family}/{game}" for game in sorted(games[family])]
+        options = _options(section, section.preset({"id": ids[0]}))
+        envs.append(Entry(family, _summary(section), options, ids))
+    return {
+        "agents": [_or_its_fault(_agent, name) for name in agent_names()],
+        "parts": [Entry(name, _summary(_part(name)), _options(_part(name))) for name in PARTS],
+        "networks": [_or_its_fault(_network, n) for n in plugins.names("networks", NETWORKS)],
+        "envs": envs,
+    }
+
+
+def _agent(name: str) -> Entry:
+    section = agent_section(name)
+    preset, summary = next(iter(section.presets.values()), {}), _summary(section)
+    if "procgen" in section.presets:
+        preset = section.preset(resolve_env("procgen/coinrun"), False, {})
+    if name in WITH_PARTS:
+        base, part, options = WITH_PARTS[name]
+        preset = preset | {part: _options(_part(part), options)}
+        summary = f"{base} with {part}. {_summary(_part(part))}"
+    return Entry(name, summary, _options(section, preset))
+
+
+def _network(name: str) -> Entry:
+    return Entry(name, _summary(section := network_section(name)), _options(section))
+
+
+def _or_its_fault(describe: Callable[[str], Entry], name: str) -> Entry:
+    try:
+        return describe(name)
+    except ValueError as error:
+        return Entry(name, str(error))
+
+
+def _part(name: str) -> type[Section]:
+    return get_args(AgentSpec.model_fields[name].annotation)[0]
+
+
+def _summary(section: type[Section]) -> str:
+    return (section.__doc__ or "").strip().partition("\n")[0]
+
+
+def _options(section: type[Section], preset: Mapping[str, Any] = {}) -> dict[str, Any]:
+    fields = section.model_fields
+    defaults = {name: None if f.is_required() else f.default for name, f in fields.items()}
+    options = {**defaults, **preset}
+    return to_jsonable_python({n: v for n, v in options.items() if n not in ("name", "id")})

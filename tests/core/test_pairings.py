@@ -1,0 +1,80 @@
+"""What cannot work together is refused with the reason, and names stand for parts."""
+
+import re
+from importlib.metadata import EntryPoint
+
+import pytest
+
+from levelfleet import SpecError, catalogue, load_spec, plugins
+from levelfleet.spec.agents import AGENTS, WITH_PARTS
+from tests.cluster.helpers import ROOT
+
+MAZE, POLE, PENDULUM = "procgen/maze", "gym/CartPole-v1", "gym/Pendulum-v1"
+LAVA = "gym/MiniGrid-LavaField-v0"
+REFUSED = [
+    (PENDULUM, "dqn", {}, "algorithm: dqn needs discrete actions"),
+    (PENDULUM, {"epsilon": 0.1}, {}, "algorithm.epsilon: needs discrete actions"),
+    (MAZE, {"epsilon": 2}, {}, "algorithm.epsilon: is a chance"),
+    (POLE, "ppo_curl", {}, "algorithm.curl: augments images"),
+    (POLE, "ppo", {"network": "nature"}, "network: nature needs images"),
+    (MAZE, "dqn", {"network": {"core": "lstm"}}, "network.core: .* carry no memory"),
+    (MAZE, "dqn", {"sampler": "plr"}, "sampler.name: .* by advantages"),
+    (MAZE, {"name": "dqn", "rnd": True}, {}, "algorithm.rnd: dqn cannot take it"),
+    (MAZE, {"name": "dqn", "macros": [[1, 15]]}, {}, "algorithm.macros.given: .* no action 15"),
+    (MAZE, {"name": "dqn", "capacity": 10}, {}, "algorithm.capacity: must hold warm_up"),
+    (MAZE, {"name": "trpo", "curl": {}}, {}, "algorithm.curl: .* trust region"),
+    (
+        MAZE,
+        "ppg",
+        {"network": {"critic": "shared"}},
+        "network.critic: with ppg it must be separate",
+    ),
+    (MAZE, "drac", {"network": {"core": "gru"}}, "network.core: drac runs the policy on single"),
+    (MAZE, {"name": "es", "envs": 3}, {}, "algorithm.envs: .* paired"),
+    (MAZE, "es", {"resources": {"shard_size": 4}}, "resources.shard_size: es sets it"),
+    (MAZE, "reptile", {"kind": "experts"}, "kind: with reptile it must be train"),
+    (MAZE, {"name": "ppo_ctrl", "rollout": 8}, {}, "algorithm.clustering.window: must fit"),
+    (MAZE, {"envs": 4}, {"network": {"core": "gru"}}, "algorithm.minibatches: with a core"),
+    ({"id": LAVA, "options": {"density": 2}}, "ppo", {}, "env.options: .* density must be"),
+    ({"id": POLE, "options": {"colour": 1}}, "ppo", {}, "env.options: .*colour"),
+]
+
+
+@pytest.mark.parametrize(("env", "algorithm", "fields", "message"), REFUSED)
+def test_a_pairing_that_cannot_work_is_refused(env, algorithm, fields, message):
+    with pytest.raises(SpecError, match=message):
+        load_spec({"env": env, "algorithm": algorithm} | fields)
+
+
+@pytest.mark.parametrize("name", sorted({*AGENTS, *WITH_PARTS} - {"bc", "ppo_pse", "search"}))
+@pytest.mark.parametrize("env", [MAZE, "atari/pong"])
+def test_every_preset_resolves_to_a_spec_that_resolves_to_itself(env, name):
+    spec = load_spec({"env": env, "algorithm": name})
+    assert load_spec(spec.to_dict()) == spec and not spec.warnings()
+
+
+def test_a_name_stands_for_a_part_whose_options_can_be_changed_one_by_one():
+    def part(**changes):
+        return load_spec(
+            {"env": MAZE, "algorithm": {"name": "ppo_ctrl"} | changes}
+        ).algorithm.clustering
+
+    assert part(clustering={"prototypes": 7}) == part().model_copy(update={"prototypes": 7})
+    assert part().window == 10 and part(clustering=False) is None
+
+
+def test_a_broken_plug_in_is_named_and_harms_nothing_else(monkeypatch):
+    broken = {"mine": EntryPoint("mine", "no_such_module:Spec", "levelfleet.agents")}
+    monkeypatch.setattr(plugins, "entry_points", lambda kind: broken if kind == "agents" else {})
+    with pytest.raises(SpecError, match=r"algorithm\.name: the plug-in no_such_module:Spec cannot"):
+        load_spec({"env": MAZE, "algorithm": "mine"})
+    first, *_, last = catalogue()["agents"]
+    assert first.options["rollout"] == 256 and "cannot be loaded" in last.summary
+
+
+def test_no_service_names_an_agent():
+    names = "|".join({*AGENTS, *WITH_PARTS} - {"search"})  # also the name of a stage
+    for service in ("actor", "learner", "coordinator", "worker", "transport"):
+        for path in (ROOT / "services/levelfleet" / service).glob("*.py"):
+            code = path.read_text().lower()
+            assert not re.search(rf"""["']({names})["']|\b({names})spec\b""", code), path
