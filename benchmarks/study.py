@@ -11,7 +11,7 @@ from levelfleet import Client, JobStatus
 
 PUBLISHED_PPO = {"maze": 5.54, "heist": 2.75}
 """Held-out returns after 25M steps on 200 levels, from openai/train-procgen's logs."""
-LEVELS_IN_AN_HOUR = {"maze": 2500, "heist": 600}
+MORE_LEVELS = {"maze": 700, "heist": 400}
 
 
 def run(name: str, spec: Any) -> JobStatus:
@@ -36,14 +36,26 @@ def study() -> dict[str, Any]:
 
 def cloning(game: str, levels: int) -> dict[str, Any]:
     env = {"id": f"procgen/{game}", "levels": {"count": levels}}
-    held_out = {"kind": "evaluate", "env": env | {"levels": "all"}, "sample": 500}
+    held_out = {"kind": "evaluate", "env": env | {"levels": "all"}, "sample": 300}
     clone = {
         "env": env,
-        "algorithm": {"name": "bc", "replays": "$replays", "rollout": 8, "entropy": 0.5},
-        "steps": min(1000 * levels, 1_000_000),
+        "algorithm": {
+            "name": "bc",
+            "replays": "$replays",
+            "rollout": 8,
+            "entropy": 0.5,
+            "batch": 64,
+            "minibatches": 128,
+        },
+        "steps": 50_000 + 200 * levels,
     }
     jobs = {
-        "experts": {"kind": "experts", "env": env, "time_limit": 20},
+        "experts": {
+            "kind": "experts",
+            "env": env,
+            "time_limit": 20,
+            "algorithm": {"refine_steps": 10_000},
+        },
         "replays": {"kind": "replays", "env": env, "policy": "$experts"},
         "clone": clone,
         "test": held_out | {"policy": "$clone"},
@@ -60,7 +72,7 @@ def cloning(game: str, levels: int) -> dict[str, Any]:
 
 def main() -> None:
     runs = {"study": study}
-    for game, most in LEVELS_IN_AN_HOUR.items():
+    for game, most in MORE_LEVELS.items():
         runs |= {f"{game}-{levels}": partial(cloning, game, levels) for levels in (200, most)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=runs, nargs="+", default=list(runs))

@@ -7,6 +7,7 @@ jobs:
   experts:
     kind: experts
     env: {levels: 0-49}
+    algorithm: {refine_steps: 10k}
     time_limit: 20
   replays:
     kind: replays
@@ -17,14 +18,14 @@ jobs:
     matrix: {seed: [0, 1, 2]}
     env: {levels: 0-49}
     network: nature
-    algorithm: {name: ppo, rollout: 64, minibatches: 4}
-    steps: 100k
+    algorithm: {name: ppo, rollout: 32, minibatches: 4}
+    steps: 48k
   plr:
     <<: *training
     sampler: plr
   pse:
     <<: *training
-    algorithm: {name: ppo_pse, rollout: 64, minibatches: 4, pse: {replays: $replays}}
+    algorithm: {name: ppo_pse, rollout: 32, minibatches: 4, pse: {replays: $replays}}
   bc:
     <<: *training
     algorithm: {name: bc, replays: $replays}

@@ -21,6 +21,10 @@ REFUSED = [
     (MAZE, "dqn", {"sampler": "plr"}, "sampler.name: .* by advantages"),
     (MAZE, {"name": "dqn", "rnd": True}, {}, "algorithm.rnd: dqn cannot take it"),
     (MAZE, {"name": "dqn", "macros": [[1, 15]]}, {}, "algorithm.macros.given: .* no action 15"),
+    (MAZE, {"name": "dqn", "macros": []}, {}, "algorithm.macros.mined: must be 1 or more"),
+    (MAZE, {"name": "daac", "drac": True}, {}, "algorithm.drac: daac cannot take it"),
+    (MAZE, "ppo_diayn", {"kind": "experts"}, "algorithm: .* not for experts"),
+    (POLE, "ppo", {"phases": [{"at": 9, "env": {"info": "x"}}]}, "phases.0.env.info: must be"),
     (MAZE, {"name": "dqn", "capacity": 10}, {}, "algorithm.capacity: must hold warm_up"),
     (MAZE, {"name": "trpo", "curl": {}}, {}, "algorithm.curl: .* trust region"),
     (
@@ -61,6 +65,18 @@ def test_a_name_stands_for_a_part_whose_options_can_be_changed_one_by_one():
 
     assert part(clustering={"prototypes": 7}) == part().model_copy(update={"prototypes": 7})
     assert part().window == 10 and part(clustering=False) is None
+
+
+def test_a_methods_name_lists_what_was_added_to_the_agent():
+    spec = {"env": MAZE, "algorithm": {"name": "ppo_curl", "rnd": True}, "sampler": "plr"}
+    assert load_spec(spec).method == "ppo_curl+rnd+plr"
+
+
+def test_a_mission_that_varies_is_named_as_unseen():
+    assert (
+        "does not see mission" in load_spec({"env": "gym/MiniGrid-Fetch-5x5-N2-v0"}).warnings()[0]
+    )
+    assert not load_spec({"env": LAVA}).warnings()
 
 
 def test_a_broken_plug_in_is_named_and_harms_nothing_else(monkeypatch):

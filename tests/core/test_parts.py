@@ -127,6 +127,8 @@ def test_curls_loss_is_a_cross_entropy_over_keys_that_follow_the_encoder(monkeyp
     monkeypatch.setattr("levelfleet.algorithms.parts.contrast.zoom", lambda stacks, rng: stacks)
     part, batch = begun(Training(FISH, PPO | {"curl": {"momentum": 0.75, "batch": 999}}, TINY))
     network = part.engine.network
+    network.encoder[1].bias.data += 5  # as if loaded
+    metrics_of(part)
     start = network.encoder[1].bias.detach().clone()
     network.encoder[1].bias.data += 1
     loss = metrics_of(part)["curl_loss"]

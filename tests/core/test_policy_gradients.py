@@ -157,6 +157,12 @@ def test_reptile_adapts_on_one_level_at_a_time_and_moves_the_shared_weights_part
     assert len(levels) == 4 and levels[0] == levels[1] != levels[2] == levels[3]
 
 
+def test_reptile_plays_each_of_its_levels_evenly():
+    options = {"name": "reptile", "envs": 4, "rollout": 2, "inner_levels": 4, "minibatches": 1}
+    levels = Batch(Training("gym/Cue-v0", options).play())["levels"]
+    assert len(np.unique(levels)) == 4
+
+
 def test_evaluation_can_adapt_to_a_level_first():
     training = Training("gym/Lever-v0", SMALL | {"name": "reptile"})
     file, env = training.policy_file(), training.task.spec.env
@@ -191,6 +197,12 @@ def test_es_gets_no_frames_and_rebuilds_each_members_weights_from_its_seed():
         expected -= rank * sign * offsets["policy.bias"] / (6 * 0.1)
     training.learn(unrolls)
     np.testing.assert_allclose(training.network.policy.bias.grad, expected, atol=1e-5)
+
+
+def test_es_keeps_its_weights_while_all_members_tie():
+    training = Training("gym/Plane-v0", {"name": "es", "envs": 4, "rollout": 2})
+    start = flat(training.network.parameters())
+    torch.testing.assert_close(flat(training.run(3).network.parameters()), start, rtol=1e-3, atol=0)
 
 
 def test_es_learns():

@@ -39,7 +39,8 @@ class Shard:
         if self._saved and not is_open:
             self._restore(unpack_state(self._saved, self._task.layout.max_state_bytes))
             is_open = True
-        if course.hands is not None and course is not self._course:
+        keeps_hand = self._task.spec.algorithm.focus and is_open and course.round == self._round
+        if course.hands is not None and course is not self._course and not keeps_hand:
             self._turn = 0
         before, after = (self._envs[p].without_levels() for p in (self._phase, course.phase))
         goes_on = is_open and before == after and self._round == course.round

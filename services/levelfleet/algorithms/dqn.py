@@ -24,6 +24,7 @@ from levelfleet.errors import TaskError
 from levelfleet.levels.course import Course
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.spec.agents import DQNSpec
+from levelfleet.tensor_files import prefixed, under
 
 _UNDER_WAY = -1
 """The choice at a step that a macro is still playing."""
@@ -105,6 +106,13 @@ class DQN(Agent[DQNSpec]):
     def start_from(self, weights: Arrays) -> None:
         super().start_from(weights)
         self._target.load_weights(weights)
+
+    def state(self) -> Arrays:
+        return super().state() | prefixed("best", self._best.state())
+
+    def load_state(self, state: Arrays) -> None:
+        super().load_state(state)
+        self._best.load_state(under("best", state))
 
     def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
         spec, history = self.spec, []

@@ -59,7 +59,7 @@ class EvolutionStrategies(Agent[ESSpec]):
 
     def make_optimizers(self) -> dict[str, Optimizer]:
         parameters, decay = self.trained().values(), self.spec.weight_decay
-        return {"optimizer": torch.optim.Adam(parameters, weight_decay=decay)}
+        return {"optimizer": torch.optim.AdamW(parameters, weight_decay=decay)}
 
     def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
         spec, slots = self.spec, self.spec.episodes

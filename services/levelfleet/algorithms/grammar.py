@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from levelfleet.algorithms.batch import Batch
+from levelfleet.envs.base import Arrays
 
 Run = tuple[int, ...]
 _MOST_RULES = 64
@@ -50,6 +51,13 @@ class BestEpisodes:
     def add(self, raw_return: float, actions: list[int]) -> None:
         ranked = sorted([(raw_return, actions), *self._best], key=lambda episode: -episode[0])
         self._best = ranked[:_BEST_EPISODES]
+
+    def state(self) -> Arrays:
+        returns = {"returns": np.array([raw_return for raw_return, _ in self._best])}
+        return returns | {str(i): np.array(actions) for i, actions in enumerate(self.actions())}
+
+    def load_state(self, state: Arrays) -> None:
+        self._best = [(r, state[str(i)].tolist()) for i, r in enumerate(state["returns"].tolist())]
 
     def observe(self, batch: Batch) -> None:
         rows = zip(

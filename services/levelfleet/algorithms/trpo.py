@@ -35,6 +35,7 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, step
 
 class TRPO(Agent[TRPOSpec]):
     def make_optimizers(self) -> dict[str, Optimizer]:
+        torch.backends.cudnn.allow_tf32 = False  # it would round the probe away
         self._policy, critic = self.network.policy_and_value_parameters()
         return {"optimizer": adam(critic)}
 

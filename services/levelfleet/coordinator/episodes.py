@@ -64,6 +64,7 @@ def _write_results(ledger: "Ledger", attempt: Attempt, plan: PlayPlan) -> None:
     if plan.policy:
         header = policy_header(folder / plan.policy)
     method = str(header.get("method", header["algorithm"]))
+    method += f"+adapt{plan.manner.adapt}" if plan.manner.adapt else ""
     training = ledger.store.one("SELECT * FROM tasks WHERE job_id = ? AND plan ISNULL", job_id)
     last = training and (training["steps"] if training["state"] == "succeeded" else spec.budget)
     is_final = not training or scores[-1].steps >= last

@@ -1,6 +1,7 @@
 """Gymnasium envs. A level is a reset seed."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ class GymEnv(BatchedEnv):
     def _open(self, rng: np.random.Generator) -> Spaces:
         self._rng = rng
         self._envs = [gym_envs.make(self._spec.game, self._spec.options) for _ in range(self.slots)]
+        for env in self._envs:
+            weakref.finalize(self, env.close)
         return self._spec.spaces
 
     def _begin(self, slots: np.ndarray, finished: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from levelfleet.evaluation.baselines import normalised
 from levelfleet.evaluation.results import Score
-from levelfleet.spec.envs import EnvSpec, ProcgenSpec
+from levelfleet.spec.envs import EnvSpec, GymSpec, ProcgenSpec
 
 Row = Mapping[str, Any]
 
@@ -43,6 +43,13 @@ def scores_of(episodes: Sequence[Row], envs: Mapping[str, EnvSpec], home: EnvSpe
     return list(map(with_gap, scores))
 
 
+def _mode(env: EnvSpec) -> str:
+    """What sets it apart from other envs of its id, in a comparison."""
+    if isinstance(env, GymSpec):
+        return " ".join(f"{name}={value}" for name, value in sorted(env.options.items()))
+    return env.mode if isinstance(env, ProcgenSpec) else ""
+
+
 def _score(suite: str, steps: int, env: EnvSpec, split: str, rows: Sequence[Row]) -> Score:
     returns = np.array([row["return"] for row in rows])
     p10, median, p90 = np.percentile(returns, [10, 50, 90]).tolist()
@@ -50,7 +57,7 @@ def _score(suite: str, steps: int, env: EnvSpec, split: str, rows: Sequence[Row]
         suite=suite,
         steps=steps,
         env=env.id,
-        mode=env.mode if isinstance(env, ProcgenSpec) else "",
+        mode=_mode(env),
         split=split,
         episodes=len(rows),
         mean=float(returns.mean()),

@@ -27,7 +27,8 @@ class Curriculum:
         if focus := spec.algorithm.focus:
             levels, number = spec.envs[self._phase].levels, updates // focus.updates
             places = self._task.rng("levels", number).integers(len(levels), size=focus.levels)
-            hands = np.tile([levels[place] for place in places.tolist()], (spec.shards, 1))
+            hand, slots = [levels[place] for place in places.tolist()], spec.resources.shard_size
+            hands = np.array([np.roll(hand, -shard * slots) for shard in range(spec.shards)])
             return replace(course, hands=hands, round=number)
         if not (self._replay and isinstance(options, LevelReplaySpec)):
             return course

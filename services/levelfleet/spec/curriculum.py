@@ -53,6 +53,8 @@ def resolve_phases(written: Any, env: EnvSpec) -> list[Phase]:
         if not _explores(env):
             levels = str(env.levels)
         env = vary_env(before := env, changes, f"{path}.env")
+        if env.logged_info != before.logged_info:
+            raise SpecError(f"{path}.env.info: must be the same in all phases")
         if levels and _explores(before) and not _explores(env) and "levels" not in changes:
             env = vary_env(env, {"levels": levels}, f"{path}.env")
         phases.append(check(Phase, phase | {"env": env}, path))

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from levelfleet.spec.agents import AgentSpec, BCSpec, SearchSpec, resolve_agent
+from levelfleet.spec.agents import PARTS, WITH_PARTS, AgentSpec, BCSpec, SearchSpec, resolve_agent
 from levelfleet.spec.curriculum import resolve_phases, resolve_sampler
 from levelfleet.spec.envs import EnvSpec, GymSpec, ProcgenSpec, resolve_env
 from levelfleet.spec.networks import resolve_network
@@ -53,7 +53,9 @@ def with_defaults(written: dict[str, Any], kind: str) -> dict[str, Any]:
     sections["phases"] = resolve_phases(written.get("phases", []), env)
     if "evaluation" in written:
         sections["evaluation"] = resolve_evaluation(written["evaluation"], env, agent.gamma)
-    preset["method"] = agent.name + ("" if sampler.name == "uniform" else f"+{sampler.name}")
+    implied = WITH_PARTS[agent.name][1] if agent.name in WITH_PARTS else ""
+    added = [part for part in PARTS if getattr(agent, part) and part != implied]
+    preset["method"] = "+".join([agent.name, *added, *{sampler.name} - {"uniform"}])
     return preset | written | sections | {"kind": kind}
 
 

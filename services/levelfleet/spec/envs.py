@@ -178,7 +178,7 @@ class GymSpec(EnvSpec):
 
     @property
     def spaces(self) -> Spaces:
-        return gym_envs.probe(self.game, self.options)
+        return gym_envs.probe(self.game, self.options).spaces
 
     @property
     def is_continuous(self) -> bool:
@@ -195,6 +195,10 @@ class GymSpec(EnvSpec):
     @property
     def logged_info(self) -> tuple[str, ...]:
         return self.info
+
+    @property
+    def unseen_fields(self) -> str:
+        return ", ".join(gym_envs.probe(self.game, self.options).left_out)
 
     @model_validator(mode="after")
     def _check_can_be_made(self) -> "GymSpec":

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import cache, lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator
 
@@ -25,6 +25,11 @@ class _Options(dict[str, Any]):
 
 Options = Annotated[dict[str, Any], AfterValidator(_Options)]
 """For an env's constructor. They can be hashed, as the rest of a spec can."""
+
+
+class Probe(NamedTuple):
+    spaces: Spaces
+    left_out: tuple[str, ...]
 
 
 def is_minigrid(gym_id: str) -> bool:
@@ -56,12 +61,12 @@ def make(gym_id: str, options: Mapping[str, Any]) -> Any:
         return gymnasium.make(find_id(gym_id), disable_env_checker=True, **options)
 
 
-def probe(gym_id: str, options: Mapping[str, Any]) -> Spaces:
+def probe(gym_id: str, options: Mapping[str, Any]) -> Probe:
     return _probe(gym_id, _Options(options))
 
 
 @lru_cache(maxsize=256)
-def _probe(gym_id: str, options: Mapping[str, Any]) -> Spaces:
+def _probe(gym_id: str, options: Mapping[str, Any]) -> Probe:
     from gymnasium.spaces import Box, Discrete
 
     try:
@@ -84,14 +89,16 @@ def _probe(gym_id: str, options: Mapping[str, Any]) -> Spaces:
         )
     if isinstance(observations, Box):
         dtype = "uint8" if observations.dtype == "uint8" else "float32"
-        return Spaces(observations.shape, dtype, count, bounds)
-    if not (fields := tuple(_fields(observations))):
+        return Probe(Spaces(observations.shape, dtype, count, bounds), ())
+    found = list(_fields(observations))
+    if not (fields := tuple(each for each in found if isinstance(each, Field))):
         raise ValueError(f"gym/{gym_id} has no observation of a fixed size: {observations}")
-    return Spaces((sum(field.size for field in fields),), "float32", count, bounds, fields)
+    spaces = Spaces((sum(field.size for field in fields),), "float32", count, bounds, fields)
+    return Probe(spaces, tuple(each for each in found if isinstance(each, str)))
 
 
-def _fields(space: Any, *path: str | int) -> Iterator[Field]:
-    """Text, graphs and sequences are left out."""
+def _fields(space: Any, *path: str | int) -> Iterator[Field | str]:
+    """Text, graphs and sequences give only their names."""
     from gymnasium import spaces
 
     if isinstance(space, spaces.Dict):
@@ -107,6 +114,8 @@ def _fields(space: Any, *path: str | int) -> Iterator[Field]:
     elif isinstance(space, spaces.MultiDiscrete):
         first, end = int(space.start.min()), int((space.start + space.nvec).max())
         yield Field(path, space.shape, classes=end - first, first_class=first)
+    elif type(space).__name__ != "MissionSpace" or space.ordered_placeholders:  # else it is fixed
+        yield ".".join(map(str, path))
 
 
 @cache

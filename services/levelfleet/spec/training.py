@@ -13,7 +13,7 @@ from levelfleet.spec.agents import AgentSpec, SearchSpec
 from levelfleet.spec.base import JobSpec, Label, Seed
 from levelfleet.spec.curriculum import MAX_SCORED_LEVELS, LevelReplaySpec, Phase, SamplerSpec
 from levelfleet.spec.defaults import SEARCH_FRAME_STACK
-from levelfleet.spec.envs import EnvSpec, ProcgenSpec
+from levelfleet.spec.envs import EnvSpec, GymSpec, ProcgenSpec
 from levelfleet.spec.networks import NetworkSpec
 from levelfleet.spec.pairings import check_pairings
 from levelfleet.spec.playing import EvaluationSpec
@@ -126,7 +126,7 @@ class TrainingSpec(JobSpec):
             "sampler": self.sampler.name != "uniform",
             "phases": self.phases,
             "evaluation": self.evaluation,
-            "algorithm": agent.cloning or agent.pse or agent.heads.macros,
+            "algorithm": agent.cloning or agent.pse or agent.diayn or agent.heads.macros,
         }
         for field, is_used in of_one_policy.items():
             if is_used and self.kind == "experts":
@@ -219,6 +219,8 @@ class TrainingSpec(JobSpec):
                 f"env.id: {self.env.id} may never report a level as completed; such a level "
                 "trains for its whole budget and counts as unsolved"
             )
+        if isinstance(self.env, GymSpec) and (unseen := self.env.unseen_fields):
+            found.append(f"env.id: the policy does not see {unseen}, which has no fixed size")
         if self.phases and self.phases[-1].at >= self.budget:
             found.append(f"phases: the last begins at {self.phases[-1].at:,}, after the job ends")
         if self.evaluation:

@@ -16,16 +16,21 @@ from levelfleet.spec.parts import ContrastSpec
 class Contrast(Part):
     """Keys come from a copy of the encoder that follows it slowly."""
 
+    lag: Tensor
+
     def __init__(self, spec: ContrastSpec, engine: Engine) -> None:
         super().__init__(engine)
         self._spec, hidden = spec, engine.network.spec.hidden
         self.keys = deepcopy(engine.network.encoder).requires_grad_(False)
         self.bilinear = nn.Parameter(torch.eye(hidden) / hidden**0.5)
+        # The encoder's own weights may be loaded only after this, so the first step copies them.
+        self.register_buffer("lag", torch.zeros(()))
 
     def terms(self, rng: np.random.Generator) -> list[Term]:
         network, weight = self.engine.network, self._spec.weight.at(self.progress)
         for key, query in zip(self.keys.parameters(), network.encoder.parameters(), strict=True):
-            key.lerp_(query.detach(), 1 - self._spec.momentum)
+            key.lerp_(query.detach(), 1 - self.lag)
+        self.lag.fill_(self._spec.momentum)
         # Equal frames could not be told apart, so each is drawn once.
         observations = rng.permutation(len(self.batch.stacks))[: self._spec.batch]
         stacks, numbers = self.batch.stacks_of(observations), np.arange(len(observations))

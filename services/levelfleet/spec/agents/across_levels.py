@@ -34,6 +34,10 @@ class ReptileSpec(PPOSpec):
     def focus(self) -> Focus:
         return Focus(self.inner_levels, self.inner_updates)
 
+    @property
+    def steps_before_learning(self) -> int:
+        return self.inner_updates * self.steps_per_update
+
 
 _EVOLUTION = {
     "envs": 64, "rollout": 500, "learning_rate": 0.01, "entropy": 0, "gamma": 1.0,

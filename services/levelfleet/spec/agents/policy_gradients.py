@@ -169,15 +169,16 @@ class TRPOSpec(MinibatchSpec):
 
 
 _OWN_CRITIC: Needs = {"network.critic": ("separate", "its value has a network of its own")}
-_ONE_EPOCH = {family: preset | {"epochs": 1} for family, preset in PPOSpec.presets.items()}
+_ONE_EPOCH = PPOSpec.presets | {f: PPOSpec.presets[f] | {"epochs": 1} for f in ("procgen", "atari")}
 
 
 class PPGSpec(PPOSpec):
     """Phasic policy gradient (Cobbe et al., 2021)."""
 
     implementation: ClassVar[str] = "levelfleet.algorithms.ppg:PPG"
-    presets: ClassVar[Presets] = _ONE_EPOCH | {"gym": PPOSpec.presets["gym"]}
+    presets: ClassVar[Presets] = _ONE_EPOCH
     needs: ClassVar[Needs] = _OWN_CRITIC
+    refuses: ClassVar[dict[str, str]] = {"value_clip": "it does not clip values"}
 
     value_coef: NonNegative = 1.0
     policy_updates: Size = 32
@@ -190,8 +191,9 @@ class DAACSpec(PPOSpec):
     """Decoupled advantage actor-critic (Raileanu and Fergus, 2021)."""
 
     implementation: ClassVar[str] = "levelfleet.algorithms.daac:DAAC"
-    presets: ClassVar[Presets] = _ONE_EPOCH | {"gym": PPOSpec.presets["gym"]}
+    presets: ClassVar[Presets] = _ONE_EPOCH
     needs: ClassVar[Needs] = _OWN_CRITIC
+    refuses: ClassVar[dict[str, str]] = {"drac": "parts do not reach its value network"}
 
     value_epochs: Size = 9
     value_every: Size = 1

@@ -38,6 +38,12 @@ class MacrosSpec(Section):
         is_open = isinstance(data, dict) and (data.get("replays") or not data.get("given"))
         return {"mined": 2} | data if is_open else data
 
+    @model_validator(mode="after")
+    def _check_count(self) -> "MacrosSpec":
+        if not (self.mined or (self.given and not self.replays)):
+            raise FieldProblem("mined", "must be 1 or more, unless all macros are given")
+        return self
+
 
 _APE_X = {
     "envs": 64, "batch_envs": 32, "rollout": 32, "minibatches": 2, "batch": 512,
