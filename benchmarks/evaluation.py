@@ -37,14 +37,21 @@ def bare_loop(policy_path: Path, seconds: float = 10) -> float:
     return steps / (time.perf_counter() - began)
 
 
+def bare_rate(policy_path: Path) -> float:
+    with multiprocessing.get_context("spawn").Pool(CORES) as pool:
+        return sum(pool.map(bare_loop, [policy_path] * CORES, chunksize=1))
+
+
 def rates() -> dict[str, float]:
-    """The job's time is from its submission to its results, on a warm cluster."""
+    """The job's time is from its submission to its results, on a warm cluster.
+
+    The loop runs before it and after it, as a shared machine's speed drifts.
+    """
     task = Task(load_spec({"env": ENV, "network": "nature"}))
     with tempfile.TemporaryDirectory() as folder:
         policy = Path(folder, "untrained.safetensors")
         policy.write_bytes(task.policy_file(task.new_network(), 0))
-        with multiprocessing.get_context("spawn").Pool(CORES) as pool:
-            bare = sum(pool.map(bare_loop, [policy] * CORES, chunksize=1))
+        before = bare_rate(policy)
         with fresh_cluster() as client:
             spec = {"kind": "evaluate", "env": ENV, "policy": str(policy), "episodes": 3}
             client.submit(spec, {"env.levels": "0-19", "env.max_episode_steps": 5}).wait()
@@ -52,6 +59,7 @@ def rates() -> dict[str, float]:
             status = client.submit(spec).wait()
             seconds = time.perf_counter() - began
             table = pyarrow.parquet.read_table(Path(status.folder, "episodes.parquet"))
+        bare = (before + bare_rate(policy)) / 2
     assert len(table) == 1500
     return {"bare": bare, "job": status.steps / seconds, "seconds": seconds}
 
