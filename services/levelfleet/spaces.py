@@ -38,6 +38,8 @@ class Spaces:
     bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """The lowest and the highest continuous action."""
     fields: tuple[Field, ...] = ()
+    first_action: int = 0
+    """What the env calls our action 0."""
 
     @property
     def has_images(self) -> bool:

@@ -1,8 +1,11 @@
+import gc
+
 import numpy as np
 import pytest
 
 from levelfleet.envs import make_env
 from levelfleet.envs.procgen import stock_env
+from levelfleet.envs.procgen import opening_state
 from levelfleet.evaluation.trials import play_greedily
 from levelfleet.levels.sets import MAX_LEVEL
 from levelfleet.networks.policy import Policy
@@ -159,3 +162,15 @@ def test_collecting_an_env_while_cffi_holds_its_lock_does_not_hang():
     with env._ffi._lock:
         env.__del__()
     assert env.closed
+
+
+def test_opening_new_levels_leaves_nothing_behind():
+    spec = make_task("procgen/bigfish").spec.env
+
+    def objects_after(levels):
+        for level in levels:
+            opening_state(spec, level)
+        gc.collect()
+        return len(gc.get_objects())
+
+    assert objects_after(range(3)) + 100 > objects_after(range(3, 53))

@@ -37,6 +37,9 @@ def stock_env(spec: ProcgenSpec, level: int, slots: int = 1) -> Any:
             num_threads=0,
             **spec.model_dump(include=_VISUAL_OPTIONS),
         )
+        # gym3 opens the library for every env, and cffi keeps each handle for good: 12 KB a level.
+        if "dlopen" not in vars(env._ffi):
+            env._ffi.dlopen = cache(env._ffi.dlopen)
     # cffi looks a function up under a lock. If the garbage collector closed this env in the middle
     # of another look-up, and had to find `close` first, the thread would wait for itself.
     _ = env._c_lib.libenv_close
@@ -121,6 +124,14 @@ class ProcgenEnv(BatchedEnv):
         super().restore(saved)
         for slot in range(self.slots):
             self._set_state(slot, saved[f"slot{slot}"].tobytes())
+
+    def keep(self, slots: np.ndarray) -> None:
+        """Drops all other slots. These go on with their episodes, numbered afresh."""
+        states, self.slots = self._envs[0].get_state(), len(slots)
+        self._envs = [stock_env(self._spec, self.levels[0], self.slots)]
+        saved = {name: column[slots] for name, column in self._bookkeeping().items()}
+        kept = {f"slot{i}": np.frombuffer(states[s], np.uint8) for i, s in enumerate(slots)}
+        self.restore(saved | kept)
 
 
 class GeneratedAssetsEnv(ProcgenEnv):

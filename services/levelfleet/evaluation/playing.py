@@ -17,6 +17,7 @@ from torch import Tensor
 
 from levelfleet.envs import make_env
 from levelfleet.envs.base import UNSEEDED, Arrays
+from levelfleet.envs.procgen import ProcgenEnv
 from levelfleet.errors import TaskError
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.stacking import push
@@ -25,8 +26,8 @@ from levelfleet.replays import EpisodeRecorder
 from levelfleet.spaces import Spaces
 from levelfleet.spec.envs import AtariSpec, EnvSpec, ProcgenSpec
 
-# An env steps all of its slots. Small ones can be dropped as the episodes run out.
-_LANES, _SLOTS_PER_LANE = 8, 4
+# An env steps all of its slots. As episodes run out, one that can shrinks, and others are dropped.
+_LANES_AND_SLOTS = {True: (1, 64), False: (8, 4)}
 _REMEMBERED_OBSERVATIONS = 100_000
 _Move = tuple[Any, Any]
 """What the policy chose, and what is played."""
@@ -61,8 +62,9 @@ def play(
 
     lanes: list[_Lane] = []
     depth = network.frame_stack if network else 1
-    while waiting and len(lanes) < _LANES:
-        lanes.append(_Lane(env, min(_SLOTS_PER_LANE, len(waiting)), depth, next_episode))
+    most_lanes, slots = _LANES_AND_SLOTS[_can_shrink(env)]
+    while waiting and len(lanes) < most_lanes:
+        lanes.append(_Lane(env, min(slots, len(waiting)), depth, next_episode))
     player = _Player(network, lanes[0].env.spaces, manner)
     results: dict[tuple[int, int], tuple[Played, Arrays]] = {}
     while lanes := [lane for lane in lanes if any(lane.episodes)]:
@@ -71,6 +73,10 @@ def play(
         for lane in lanes:
             results |= {played[:2]: (played, replay) for played, replay in lane.step(moves, manner)}
     return [results[start] for start in starts]
+
+
+def _can_shrink(env: EnvSpec) -> bool:
+    return isinstance(env, ProcgenSpec) and not env.use_generated_assets
 
 
 def _begin(start: Start, env: EnvSpec, manner: Manner, record: bool) -> _Episode:
@@ -92,7 +98,7 @@ class _Lane:
             episode = self.episodes[slot] = next_episode()
             return episode.env_seed if episode else idle_level
 
-        self.env = make_env(spec, slots, next_level)
+        self.env, self._can_shrink = make_env(spec, slots, next_level), _can_shrink(spec)
         blank = np.zeros_like(self.env.frames[:, None]).repeat(depth, axis=1)
         self._stacks = push(blank, self.env.frames, np.ones(slots, bool))
 
@@ -129,7 +135,16 @@ class _Lane:
                     bool(step.completed[slot]),
                 )
                 ended.append((played, episode.recorder.finish() if episode.recorder else {}))
+        if ended and self._can_shrink:
+            self._drop_idle_slots()
         return ended
+
+    def _drop_idle_slots(self) -> None:
+        busy = np.flatnonzero([bool(episode) for episode in self.episodes])
+        if 0 < len(busy) <= 0.8 * self.env.slots:
+            assert isinstance(self.env, ProcgenEnv)
+            self.env.keep(busy)
+            self.episodes, self._stacks = [self.episodes[slot] for slot in busy], self._stacks[busy]
 
 
 class _Player:

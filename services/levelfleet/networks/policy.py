@@ -53,11 +53,13 @@ class Policy:
             return actions.clip(*bounds).astype(np.float32)
         if network.macros:
             if previous_actions is not None and self._actions is not None:
-                for slot in np.flatnonzero(self._actions != previous_actions):
+                for slot in np.flatnonzero(
+                    self._actions + network.spaces.first_action != previous_actions
+                ):
                     self._pending[slot].clear()
             actions = np.array(list(map(network.macros.play, actions.tolist(), self._pending)))
             self._actions = actions.copy()
-        return actions.astype(np.int64)
+        return actions.astype(np.int64) + network.spaces.first_action
 
     def logits(self, frames: Any, first: Any = None) -> np.ndarray:
         """As `act`, but with the policy head's outputs for each frame."""

@@ -7,6 +7,7 @@ from typing import Any, get_args
 from pydantic_core import to_jsonable_python
 
 from levelfleet import plugins
+from levelfleet.levels.sets import LevelSet
 from levelfleet.spec import gym_envs
 from levelfleet.spec.agents import PARTS, WITH_PARTS, AgentSpec, agent_names, agent_section
 from levelfleet.spec.envs import FAMILIES, resolve_env
@@ -76,4 +77,5 @@ def _options(section: type[Section], preset: Mapping[str, Any] = {}) -> dict[str
     fields = section.model_fields
     defaults = {name: None if f.is_required() else f.default for name, f in fields.items()}
     options = {**defaults, **preset}
+    options = {n: str(v) if isinstance(v, LevelSet) else v for n, v in options.items()}
     return to_jsonable_python({n: v for n, v in options.items() if n not in ("name", "id")})

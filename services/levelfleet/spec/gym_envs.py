@@ -75,13 +75,13 @@ def _probe(gym_id: str, options: Mapping[str, Any]) -> Probe:
     except Exception as error:
         reason = str(error).partition(" was raised from")[0][:300] or type(error).__name__
         raise ValueError(f"gym/{gym_id} cannot be made: {reason}") from None
-    bounds = None
+    bounds, first = None, 0
     if isinstance(actions, Box) and actions.low.dtype.kind == "f":
         ends = (end.astype(float).ravel() for end in (actions.low, actions.high))
         low, high = (tuple(end.clip(-_LARGEST_BOUND, _LARGEST_BOUND).tolist()) for end in ends)
         count, bounds = len(low), (low, high)
     elif isinstance(actions, Discrete):
-        count = int(actions.n)
+        count, first = int(actions.n), int(actions.start)
     else:
         raise ValueError(
             f"gym/{gym_id} has {type(actions).__name__} actions; only Discrete ones and a Box of "
@@ -89,11 +89,11 @@ def _probe(gym_id: str, options: Mapping[str, Any]) -> Probe:
         )
     if isinstance(observations, Box):
         dtype = "uint8" if observations.dtype == "uint8" else "float32"
-        return Probe(Spaces(observations.shape, dtype, count, bounds), ())
+        return Probe(Spaces(observations.shape, dtype, count, bounds, (), first), ())
     found = list(_fields(observations))
     if not (fields := tuple(each for each in found if isinstance(each, Field))):
         raise ValueError(f"gym/{gym_id} has no observation of a fixed size: {observations}")
-    spaces = Spaces((sum(field.size for field in fields),), "float32", count, bounds, fields)
+    spaces = Spaces((sum(field.size for field in fields),), "float32", count, bounds, fields, first)
     return Probe(spaces, tuple(each for each in found if isinstance(each, str)))
 
 
