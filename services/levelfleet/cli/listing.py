@@ -37,7 +37,7 @@ def list_catalogue(
         print(kind)
         for entry in entries:
             print(f"  {entry.name}: {entry.summary}")
-            pairs = ((n, json.dumps(v, separators=",:")) for n, v in entry.options.items())
+            pairs = ((n, json.dumps(v, separators=(",", ":"))) for n, v in entry.options.items())
             _print_words([name if v == "null" else f"{name}={v}" for name, v in pairs])
             _print_words(entry.ids)
 

@@ -19,7 +19,7 @@ _LAMBDA = 0.95
 class Bonus(Part):
     """Its returns run on across episodes, so that ending one neither pays nor costs.
 
-    Bonuses are standardised, and then scaled so that their returns are of about unit size.
+    A batch's bonuses are centred, and scaled so that their returns have been of about unit size.
     """
 
     def __init__(
@@ -47,8 +47,8 @@ class Bonus(Part):
         with torch.no_grad():
             bonuses = self.measure(features)
             self._mean = bonuses.mean()
-            self.sizes.observe(bonuses.flatten())
-            rewards = (1 - self._gamma) * self.sizes(bonuses, limit=10)
+            self.sizes.observe((bonuses - self._mean).flatten())
+            rewards = (1 - self._gamma**2) ** 0.5 * self.sizes(bonuses - self._mean, limit=10)
             ahead = torch.cat([self.heads, self.heads[:, -1:]], dim=1)
             values = self.value(features).gather(2, ahead[..., None])[..., 0]
         discounts = torch.full_like(rewards, self._gamma)
