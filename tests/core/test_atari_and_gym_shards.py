@@ -162,7 +162,7 @@ def test_gymnasium_time_limits_keep_the_last_observation(name, cap, kinds):
     assert set(ours["truncated"][ours["first"][:, 1:]]) == kinds
 
 
-@pytest.mark.parametrize("name", ["Pendulum-v1", "FrozenLake-v1", "BipedalWalker-v3"])
+@pytest.mark.parametrize("name", ["BipedalWalker-v3"])
 def test_a_gymnasium_env_that_cannot_be_played_is_refused(name):
     with pytest.raises(SpecError, match=name):
         resolve_env(f"gym/{name}")

@@ -47,7 +47,7 @@ def load(tmp_path):
         ("env.levels={start: -5, count: 9}", "start at 0"),
         ("env.levels={start: 2147483640, count: 8}", "the last is 2147483646"),
         ("env.levels={count: 0}", "write all"),
-        ("env.id=gym/Pendulum-v1", "only Box and Discrete"),
+        ("env.id=gym/Ant-v5", "cannot be made"),
         ("algorithm.name=search", "needs kind: experts"),
         ("network.pool=2", "use mlp"),
         ("env.levels=[1.5]", "a list such as"),

@@ -3,10 +3,12 @@
 import re
 from importlib.metadata import EntryPoint
 
+import gymnasium
 import pytest
 
 from levelfleet import SpecError, catalogue, load_spec, plugins
 from levelfleet.spec.agents import AGENTS, WITH_PARTS
+from levelfleet.spec.reading import read_text
 from tests.cluster.helpers import ROOT
 
 MAZE, POLE, PENDULUM = "procgen/maze", "gym/CartPole-v1", "gym/Pendulum-v1"
@@ -65,6 +67,18 @@ def test_a_name_stands_for_a_part_whose_options_can_be_changed_one_by_one():
 
     assert part(clustering={"prototypes": 7}) == part().model_copy(update={"prototypes": 7})
     assert part().window == 10 and part(clustering=False) is None
+
+
+def test_a_file_can_switch_parts_and_give_a_constructor_typed_options(tmp_path):
+    gymnasium.register("Anything-v0", lambda **options: gymnasium.make("CartPole-v1").unwrapped)
+    (path := tmp_path / "spec.yaml").write_text(
+        "algorithm: {name: ppo_curl, curl: false, rnd: true}\n"
+        "env: {id: gym/Anything-v0, options: {G: 1.0, n: [2, 5e-1, '3', 4x4], on: false, no: null}}"
+    )
+    spec = load_spec(path, ["env.options.m=-7"])
+    expected = {"G": 1.0, "n": [2, 0.5, "3", "4x4"], "on": False, "no": None, "m": -7}
+    assert repr(spec.env.options) == repr(expected) and spec.algorithm.rnd
+    assert repr(load_spec(read_text(spec.model_dump_json())).env.options) == repr(expected)
 
 
 def test_a_methods_name_lists_what_was_added_to_the_agent():

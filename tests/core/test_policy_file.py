@@ -30,7 +30,10 @@ def save(folder, task):
 
 def spy_on(policy):
     seen = []
-    policy.network.register_forward_pre_hook(lambda _, given: seen.append(given[0].numpy()))
+    decide = policy.network.decide
+    policy.network.decide = lambda stacks, *rest: (
+        seen.append(stacks.numpy()) or decide(stacks, *rest)
+    )
     return seen
 
 

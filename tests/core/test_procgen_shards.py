@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from levelfleet.envs import make_env
-from levelfleet.envs.procgen import stock_env
-from levelfleet.envs.procgen import opening_state
+from levelfleet.envs.procgen import opening_state, stock_env
 from levelfleet.evaluation.trials import play_greedily
 from levelfleet.levels.sets import MAX_LEVEL
 from levelfleet.networks.policy import Policy

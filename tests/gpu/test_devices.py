@@ -147,7 +147,7 @@ def test_an_update_reads_nothing_back_from_its_device(name):
     """Tensors on the meta device have no values, so any such read raises."""
     task = make_task(name)
     agent = make_agent(task, "meta")
-    agent.optimizer = torch.optim.SGD(agent.network.parameters())  # Adam is not fused there
+    agent.optimizers["optimizer"] = torch.optim.SGD(agent.network.parameters())  # no fused Adam
     assert all(value.is_meta for value in update(agent, task).values())
 
 

@@ -12,6 +12,7 @@ from pydantic import AfterValidator
 
 from levelfleet import plugins
 from levelfleet.spaces import Field, Spaces
+from levelfleet.spec.reading import typed
 from levelfleet.spec.values import choose
 
 _OUR_ENVS = {"MiniGrid-LavaField-v0": "levelfleet.envs.lava:LavaField"}
@@ -23,7 +24,14 @@ class _Options(dict[str, Any]):
         return hash(json.dumps(self, sort_keys=True))
 
 
-Options = Annotated[dict[str, Any], AfterValidator(_Options)]
+def _read_options(written: dict[str, Any]) -> _Options:
+    try:
+        return _Options(json.loads(json.dumps(typed(written), allow_nan=False)))
+    except (TypeError, ValueError):
+        raise ValueError("must hold only text, flags, finite numbers, lists and mappings") from None
+
+
+Options = Annotated[dict[str, Any], AfterValidator(_read_options)]
 """For an env's constructor. They can be hashed, as the rest of a spec can."""
 
 

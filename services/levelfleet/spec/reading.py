@@ -40,6 +40,10 @@ _TOO_MANY = (
 _TOO_LONG = f"the spec holds more than {MAX_CHARACTERS:,} characters, counting each use of an alias"
 
 
+class _Unquoted(str):
+    """A scalar that was written without quotes, and so may be meant as a number or a flag."""
+
+
 class _Pairs(list[tuple[Any, Any]]):
     """A mapping as it was written, duplicates included."""
 
@@ -69,7 +73,9 @@ def read_bytes(data: bytes, limit: int = MAX_BYTES) -> Any:
 
 def read_text(text: str) -> Any:
     try:
-        parsed = json.loads(text, object_pairs_hook=_Pairs, parse_int=str, parse_float=str)
+        parsed = json.loads(
+            text, object_pairs_hook=_Pairs, parse_int=_Unquoted, parse_float=_Unquoted
+        )
     except RecursionError:
         raise SpecError(_TOO_DEEP) from None
     except ValueError:
@@ -113,7 +119,8 @@ def plain(value: Any) -> Any:
             for written, item in value.items() if isinstance(value, Mapping) else value:
                 if not isinstance(written, str):
                     raise SpecError(f"{_field(path)}: keys must be names")
-                key = text(written, path).strip().lower()
+                key = text(written, path).strip()
+                key = key if "options" in path else key.lower()  # those are a constructor's own
                 if key in own:
                     raise SpecError(f"{_field((*path, key))}: duplicate key; keep one of them")
                 item = copy(item, (*path, key), depth + 1)
@@ -127,6 +134,19 @@ def plain(value: Any) -> Any:
         raise SpecError(f"{_field(path)}: cannot hold a {type(value).__name__}")
 
     return copy(value, (), 0)
+
+
+def typed(value: Any) -> Any:
+    """For values that no field reads: unquoted numbers, true and false become what they spell."""
+    if isinstance(value, dict):
+        return {key: typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(typed, value))
+    if not isinstance(value, _Unquoted):
+        return value
+    if re.fullmatch(r"[-+]?(\d{1,30}\.?\d*|\.\d+)([eE][-+]?\d+)?", value, re.ASCII):
+        return int(value) if value.lstrip("+-").isdigit() else float(value)
+    return {"true": True, "false": False}.get(value.lower(), str(value))
 
 
 def _field(path: tuple[str, ...]) -> str:
@@ -210,7 +230,9 @@ def _node(event: Any, events: Iterator[yaml.Event], anchors: dict[str, Any], dep
         raise SpecError(f"line {line}: the YAML tag {event.tag} is not allowed in a spec")
     value: Any
     if isinstance(event, yaml.ScalarEvent):
-        value = None if not event.style and event.value in _NULLS else event.value
+        value = event.value
+        if not event.style:
+            value = None if value in _NULLS else _Unquoted(value)
     else:
         value = []
         while not isinstance(child := next(events), yaml.CollectionEndEvent):
