@@ -45,8 +45,8 @@ CHANGES: dict[str, dict[str, Any]] = {
 }
 CONTROL = {
     "ppo on CartPole-v1": ("CartPole-v1", "ppo", "100k"),
-    "ppo on Pendulum-v1": ("Pendulum-v1", "ppo", "150k"),
-    "dqn on CartPole-v1": ("CartPole-v1", "dqn", "100k"),
+    "ppo on Pendulum-v1": ("Pendulum-v1", "ppo", "100k"),
+    "dqn on CartPole-v1": ("CartPole-v1", "dqn", "80k"),
 }
 
 

@@ -15,7 +15,15 @@ from tests.core.helpers import one_torch_thread, seeded  # noqa: F401
 from tests.core.toys import Lock, Training
 
 POLE = {"id": "gym/CartPole-v1", "max_episode_steps": 14, "frame_stack": 2}
-DQN = {"name": "dqn", "envs": 4, "rollout": 32, "gamma": 0.5, "reward_scale": 1, "epsilon": 1}
+DQN = {
+    "name": "dqn",
+    "envs": 4,
+    "rollout": 32,
+    "gamma": 0.5,
+    "reward_scale": 1,
+    "epsilon": 1,
+    "n_step": 3,
+}
 EAGER = {"warm_up": 0, "minibatches": 4, "batch": 64, "target_every": 8, "learning_rate": 3e-3}
 
 

@@ -52,9 +52,9 @@ _APE_X = {
     "target_every": 2500,
 }  # fmt: skip
 _SMALL_DQN = _APE_X | {
-    "envs": 8, "batch_envs": 8, "minibatches": 16, "batch": 128, "optimizer": "adam",
-    "learning_rate": {"start": 1e-3, "end": 0}, "reward": "raw", "reward_scale": 0.1,
-    "capacity": 100_000, "warm_up": 1000, "target_every": 100,
+    "envs": 8, "batch_envs": 8, "minibatches": 8, "batch": 128, "optimizer": "adam",
+    "learning_rate": {"start": 2e-3, "end": 0}, "reward": "raw", "reward_scale": 0.1,
+    "capacity": 100_000, "warm_up": 1000, "target_every": 25,
     "epsilon": {"start": 1, "end": 0.01, "over": 0.2},
 }  # fmt: skip
 
@@ -69,8 +69,8 @@ class DQNSpec(AsyncSpec):
             "warm_up": 20_000, "target_every": 500,
         },
         "atari": _APE_X,
-        "gym": _SMALL_DQN,
-        "expert": _SMALL_DQN | {"minibatches": 4, "gamma": 0.95},
+        "gym": _SMALL_DQN | {"n_step": 10, "gamma": 0.995},
+        "expert": _SMALL_DQN | {"n_step": 3, "gamma": 0.95, "learning_rate": 5e-4},
     }  # fmt: skip
     needs: ClassVar[Needs] = {
         "network.core": (None, "it replays single steps, which carry no memory"),
