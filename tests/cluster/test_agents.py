@@ -8,13 +8,10 @@ import pytest
 from levelfleet import load_policy
 from levelfleet.spec.agents import agent_names, agent_section
 from tests.cluster.helpers import ROOT, command, log_of, metrics, weights
+from tests.core.toys import SMALLEST
 
 FISH = {"id": "procgen/bigfish", "levels": "0-3", "max_episode_steps": 12}
 NETWORK = {"name": "mlp", "hidden": 8, "pool": 8}
-SMALL = {
-    "envs": 4, "rollout": 16, "epochs": 1, "minibatches": 2, "batch": 32, "warm_up": 0,
-    "policy_updates": 2, "inner_updates": 2, "aux_epochs": 1, "value_epochs": 1, "iterations": 2,
-}  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +21,7 @@ def replays(shared_cluster):
 
 @pytest.mark.parametrize("name", [name for name in agent_names() if name != "search"])
 def test_train_checkpoint_resume_load_and_evaluate(client, replays, name):
-    options = {key: v for key, v in SMALL.items() if key in agent_section(name).model_fields}
+    options = {key: v for key, v in SMALLEST.items() if key in agent_section(name).model_fields}
     options |= {"bc": {"replays": replays}, "ppo_pse": {"pse": {"replays": replays}}}.get(name, {})
     spec = {"env": FISH, "algorithm": options | {"name": name}, "network": NETWORK, "steps": 128}
     job = client.submit(spec | {"resources": {"actors": 1}})

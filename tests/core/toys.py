@@ -13,6 +13,12 @@ from levelfleet.spec import load_spec
 from levelfleet.task import Task
 from levelfleet.unroll import ShardPosition
 
+SMALLEST = {
+    "envs": 4, "rollout": 16, "epochs": 1, "minibatches": 2, "batch": 32, "warm_up": 0,
+    "policy_updates": 2, "inner_updates": 2, "aux_epochs": 1, "value_epochs": 1, "iterations": 2,
+}  # fmt: skip
+"""The least work that each agent can be asked for."""
+
 
 class Toy(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
