@@ -34,15 +34,12 @@ CHANGES: dict[str, dict[str, Any]] = {
     "ppg": SHORT | {"policy_updates": 16, "aux_epochs": 3, "aux_rollouts": 16},
     "daac": SHORT | {"value_epochs": 3},
     "dqn": {
-        "envs": 32,
-        "batch_envs": 16,
-        "minibatches": 4,
-        "batch": 256,
-        "warm_up": 5000,
-        "target_every": 50,
+        "envs": 32, "batch_envs": 16, "minibatches": 16, "batch": 128, "warm_up": 5000,
+        "target_every": 50, "n_step": 10, "learning_rate": 5e-4,
+        "epsilon": {"start": 1, "end": 0.05, "over": 0.4},
     },
     "es": {"rollout": 100, "envs": 32},
-}
+}  # fmt: skip
 CONTROL = {
     "ppo on CartPole-v1": ("CartPole-v1", "ppo", "100k"),
     "ppo on Pendulum-v1": ("Pendulum-v1", "ppo", "100k"),
