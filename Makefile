@@ -3,6 +3,8 @@ BIN := .venv/bin
 # Tests start hundreds of processes, which should not each compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
+VIEWERS := chromium chromium-driver xvfb xdotool prometheus
+
 .PHONY: demo test test-deploy lint stubs
 
 demo: .venv/installed
@@ -10,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: lint
-	@scripts/install-system.sh git strace
+	@scripts/install-system.sh git strace $(VIEWERS)
 	scripts/test.sh
 
 test-deploy: .venv/installed-dev

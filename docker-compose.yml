@@ -1,5 +1,6 @@
 # docker compose up                                   a cluster on this machine
-# docker compose exec coordinator levelfleet token    the token for its API and dashboard
+# docker compose exec coordinator levelfleet token    the token for its API, live page and dashboard
+# docker compose --profile monitoring up              with Prometheus and Grafana
 # docs/deployment.md has the rest.
 name: levelfleet
 
@@ -42,6 +43,15 @@ x-service: &service
     secrets: {condition: service_completed_successfully}
   logging: {driver: json-file, options: {max-size: 10m, max-file: "3"}}
 
+x-monitor: &monitor
+  profiles: [monitoring]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  restart: unless-stopped
+  depends_on:
+    panels: {condition: service_completed_successfully}
+  logging: {driver: json-file, options: {max-size: 10m, max-file: "3"}}
+
 services:
   secrets:
     <<: *service
@@ -60,6 +70,11 @@ services:
     command: [levelfleet, service, head, --dashboard, "0.0.0.0:8265"]
     # The dashboard can run any code: keep it on loopback.
     ports: ["127.0.0.1:8265:8265"]
+    environment:
+      <<: *environment
+      RAY_PROMETHEUS_HOST: http://prometheus:9090
+      RAY_GRAFANA_HOST: http://grafana:3000
+      RAY_GRAFANA_IFRAME_HOST: http://127.0.0.1:3000
     healthcheck: {<<: *check, test: [CMD, levelfleet, service, check, head]}
 
   learner:
@@ -75,8 +90,13 @@ services:
 
   coordinator:
     <<: *service
-    command: [levelfleet, service, coordinator, --home, /data]
-    ports: ["127.0.0.1:7460:7460"]
+    command: [levelfleet, service, coordinator, --home, /data, --page, "0.0.0.0:7461"]
+    ports: ["127.0.0.1:7460:7460", "127.0.0.1:7461:7461"]
+    environment:
+      <<: *environment
+      WANDB_API_KEY:
+      WANDB_BASE_URL:
+      WANDB_MODE:
     volumes: ["secrets:/secrets:ro", "home:/data"]
     # It stops first, so that every job saves a checkpoint while its workers are still there.
     depends_on:
@@ -84,9 +104,50 @@ services:
       ray-head: {condition: service_healthy}
       learner: {condition: service_started}
       actor: {condition: service_started}
-    stop_grace_period: 30s
+    stop_grace_period: 50s
     healthcheck: {<<: *check, test: [CMD, levelfleet, service, check, coordinator]}
+
+  panels:
+    <<: *service
+    profiles: [monitoring]
+    command: [levelfleet, service, panels, /data]
+    restart: "no"
+    # A new volume takes the owner that its folder has in the image, so both become our user's.
+    volumes: ["panels:/data", "metrics:/metrics"]
+
+  prometheus:
+    <<: *monitor
+    image: prom/prometheus:v2.53.4
+    user: "10001:10001"  # so that it can read the token
+    command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/metrics]
+    volumes:
+      - secrets:/secrets:ro
+      - metrics:/metrics
+      - ./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+
+  grafana:
+    <<: *monitor
+    image: grafana/grafana:11.6.1
+    # Whoever reaches it may look, so that Ray's dashboard can embed it: keep it on loopback.
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_SECURITY_ALLOW_EMBEDDING: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /panels/levelfleet/levelfleet.json
+    volumes:
+      - panels:/panels/ray:ro
+      - ./deploy/monitoring/panels:/panels/levelfleet:ro
+      - ./deploy/monitoring/grafana:/etc/grafana/provisioning:ro
 
 volumes:
   secrets:
   home:
+  panels:
+  metrics:

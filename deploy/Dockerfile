@@ -7,7 +7,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv \
     && useradd --uid 10001 --user-group --create-home levelfleet \
-    && install -d -o levelfleet -g levelfleet -m 700 /data /secrets
+    && install -d -o levelfleet -g levelfleet -m 700 /data /metrics /secrets
 ENV PATH=/opt/venv/bin:/usr/sbin:/usr/bin:/sbin:/bin
 ENV PIP_NO_CACHE_DIR=1
 WORKDIR /opt/levelfleet
@@ -22,7 +22,8 @@ RUN if [ -n "$TORCH_INDEX" ]; then \
 
 COPY pyproject.toml ./
 RUN python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-        print(*project["dependencies"], sep="\n")' > requirements.txt \
+        print(*project["dependencies"], *project["optional-dependencies"]["wandb"], sep="\n")' \
+        > requirements.txt \
     && pip install -c constraints.txt -r requirements.txt
 
 COPY README.md LICENSE ./

@@ -19,4 +19,5 @@ services:
     ports: !reset []
   coordinator:
     <<: *open
+    command: [levelfleet, service, coordinator, --home, /data, --page, "127.0.0.1:7461"]
     ports: !reset []

@@ -10,7 +10,7 @@ command -v redis-server >/dev/null || missing+=(redis-server)
 has_library libGL.so.1 || missing+=(libgl1)
 has_library libglib-2.0.so.0 || missing+=(libglib2.0-0)
 for package in "$@"; do
-  command -v "$package" >/dev/null || has_package "$package" || missing+=("$package")
+  command -v "${package/chromium-driver/chromedriver}" >/dev/null || has_package "$package" || missing+=("$package")
 done
 [ ${#missing[@]} -gt 0 ] || exit 0
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("tests.cluster.helpers", "tests.core.helpers")
+pytest.register_assert_rewrite("tests.cluster.helpers", "tests.core.helpers", "tests.commands")
 
 SHORT_TIMERS = {
     "LEVELFLEET_HEARTBEAT": "0.5",

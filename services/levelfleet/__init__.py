@@ -7,7 +7,18 @@ from levelfleet.errors import BadInput, ClusterError, JobFailed, LevelfleetError
 
 if TYPE_CHECKING:
     from levelfleet.client.client import Client, Job
-    from levelfleet.client.results import (
+    from levelfleet.client.job_folder import JobFolder
+    from levelfleet.client.offline import open_job
+    from levelfleet.client.serial import run_serial
+    from levelfleet.envs.as_gymnasium import gymnasium_env, register_gymnasium_envs
+    from levelfleet.evaluation.results import Comparison, Estimate, MethodResult, Score
+    from levelfleet.networks.policy import Policy, load_policy
+    from levelfleet.pages.report import write_report
+    from levelfleet.replays import Replays, Trajectory, load_replays
+    from levelfleet.spec import JobSpec, load_spec
+    from levelfleet.spec.catalogue import Entry, catalogue
+    from levelfleet.spec.schema import spec_schema
+    from levelfleet.status import (
         Expert,
         JobStatus,
         LevelResult,
@@ -16,12 +27,6 @@ if TYPE_CHECKING:
         Profile,
         Worker,
     )
-    from levelfleet.client.serial import run_serial
-    from levelfleet.evaluation.results import Comparison, Estimate, MethodResult, Score
-    from levelfleet.networks.policy import Policy, load_policy
-    from levelfleet.replays import Replays, Trajectory, load_replays
-    from levelfleet.spec import JobSpec, load_spec
-    from levelfleet.spec.catalogue import Entry, catalogue
 
 __all__ = [
     "BadInput",
@@ -33,6 +38,7 @@ __all__ = [
     "Expert",
     "Job",
     "JobFailed",
+    "JobFolder",
     "JobSpec",
     "JobStatus",
     "LevelResult",
@@ -48,16 +54,21 @@ __all__ = [
     "Trajectory",
     "Worker",
     "catalogue",
+    "gymnasium_env",
     "load_policy",
     "load_replays",
     "load_spec",
+    "open_job",
+    "register_gymnasium_envs",
     "run_serial",
+    "spec_schema",
+    "write_report",
 ]
 
 # Imported on first use, so that the command line starts without torch or gRPC.
 _LAZY = {
     "client.client": ("Client", "Job"),
-    "client.results": (
+    "status": (
         "Expert",
         "JobStatus",
         "LevelResult",
@@ -66,6 +77,11 @@ _LAZY = {
         "Profile",
         "Worker",
     ),
+    "client.job_folder": ("JobFolder",),
+    "client.offline": ("open_job",),
+    "envs.as_gymnasium": ("gymnasium_env", "register_gymnasium_envs"),
+    "pages.report": ("write_report",),
+    "spec.schema": ("spec_schema",),
     "client.serial": ("run_serial",),
     "evaluation.results": ("Comparison", "Estimate", "MethodResult", "Score"),
     "replays": ("Replays", "Trajectory", "load_replays"),

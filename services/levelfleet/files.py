@@ -3,10 +3,12 @@
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from levelfleet.errors import BadInput
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -36,6 +38,34 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o666, durable: boo
 
 def write_json(path: Path, document: Any) -> None:
     write_atomically(path, (json.dumps(document, indent=2) + "\n").encode())
+
+
+def user_path(written: str | os.PathLike[str]) -> Path:
+    """Absolute. Unlike pathlib's own methods, it takes any unknown user and any loop of links."""
+    return Path(os.path.realpath(os.path.expanduser(written)))  # noqa: PTH111
+
+
+def output_path(out: str | os.PathLike[str], extensions: Sequence[str]) -> Path:
+    """Where a user wants a file, checked before any work is done. No extension means a folder."""
+    path = user_path(out)
+    if path.suffix.lower() not in extensions or not os.fspath(out):
+        known = ", ".join(extension or "or nothing, for a folder" for extension in extensions)
+        raise BadInput(f"cannot tell a format from {os.fspath(out)[-200:]!r}; end it in {known}")
+    if path.suffix and os.path.isdir(path):  # noqa: PTH112
+        raise BadInput(f"cannot write {path}: it is a folder")
+    existing = next(parent for parent in (*path.parents, path) if os.path.exists(parent))  # noqa: PTH110
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise BadInput(f"cannot write {path}: {existing} is not a folder that can be written in")
+    return path
+
+
+@contextmanager
+def output_writer(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with atomic_writer(path) as file:
+            yield file
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror or error}") from None
 
 
 def _sync_folder(folder: Path) -> None:

@@ -56,15 +56,3 @@ class PlayPlan:
         fields = json.loads(text)
         starts = [Start(*start) for start in fields["starts"]]
         return cls(**fields | {"manner": Manner(**fields["manner"]), "starts": starts})
-
-
-def inputs_folder(job_id: str) -> str:
-    """Where a job's folder holds the files that it takes from another job."""
-    return f"inputs/{job_id}"
-
-
-INPUTS_INDEX = "index.json"
-"""In such a folder: a list of the other files' names."""
-COMPARISON_NAME = "comparison.json"
-SUMMARY_NAME = "summary.json"
-REPLAYS_FOLDER = "replays"

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,12 @@ import numpy as np
 import zstandard
 
 from levelfleet.errors import BadInput
-from levelfleet.plans import REPLAYS_FOLDER, Played
+from levelfleet.layout import REPLAYS_FOLDER
+from levelfleet.plans import Played
+from levelfleet.spaces import Spaces
+from levelfleet.spec.envs import EnvSpec
 from levelfleet.tensor_files import TensorFormat, prefixed, under
+from levelfleet.versions import env_build
 
 REPLAY_FORMAT = TensorFormat("replay", 1)
 
@@ -30,6 +34,8 @@ class Trajectory:
     choices: np.ndarray
     """What the policy chose. `actions` differs where epsilon put a random one in its place."""
     rewards: np.ndarray
+    truncated: bool = False
+    """It was cut short, and not ended by the rules of the game."""
 
 
 class EpisodeRecorder:
@@ -44,20 +50,24 @@ class EpisodeRecorder:
         self._packed += self._compressor.compress(frame.tobytes())
         self._steps.append((choice, action, reward))
 
-    def finish(self) -> dict[str, np.ndarray]:
+    def finish(self, truncated: bool = False) -> dict[str, np.ndarray]:
         choices, actions, rewards = zip(*self._steps, strict=True)
         return {
             "frames": np.frombuffer(self._packed + self._compressor.flush(), np.uint8),
             "actions": np.array(actions),
             "choices": np.array(choices),
             "rewards": np.array(rewards, np.float32),
+            "truncated": np.array(truncated),
         }
+
+
+def replay_header(env: EnvSpec, spaces: Spaces) -> dict[str, Any]:
+    return {"env": env.fields_but_levels(), "env_build": env_build(env.family)} | asdict(spaces)
 
 
 def dump_replay(
     header: dict[str, Any], episodes: Sequence[tuple[Played, dict[str, np.ndarray]]]
 ) -> bytes:
-    """`header` has `env`, `env_build`, `frame_shape` and `frame_dtype`."""
     arrays: dict[str, np.ndarray] = {}
     for index, (_, recorded) in enumerate(episodes):
         arrays |= prefixed(str(index), recorded)
@@ -71,8 +81,16 @@ def unpack_trajectory(
     unpacker = zstandard.ZstdDecompressor().stream_reader(recorded["frames"].tobytes())
     if unpacker.readinto(frames.reshape(-1).view(np.uint8).data) != frames.nbytes:
         raise BadInput(f"the replay of level {played.level} has too few frames")
-    steps = (recorded[name] for name in ("actions", "choices", "rewards"))
-    return Trajectory(*played[:3], played.completed, frames, *steps)
+    actions, choices, rewards = (recorded[name] for name in ("actions", "choices", "rewards"))
+    return Trajectory(
+        *played[:3],
+        played.completed,
+        frames,
+        actions,
+        choices,
+        rewards,
+        bool(recorded.get("truncated")),
+    )
 
 
 class Replays:
@@ -102,6 +120,10 @@ class Replays:
     def __getitem__(self, index: int) -> Trajectory:
         shape, dtype = self.metadata["frame_shape"], self.metadata["frame_dtype"]
         return unpack_trajectory(*self._episodes[index], shape, dtype)
+
+    def packed(self) -> list[tuple[Played, dict[str, np.ndarray]]]:
+        """As `dump_replay` takes them."""
+        return list(self._episodes)
 
     def actions(self, index: int) -> np.ndarray:
         """An episode's, without unpacking its frames."""
@@ -139,10 +161,10 @@ def _plain(action: np.ndarray) -> int | np.ndarray:
 
 
 def load_replays(path: str | os.PathLike[str]) -> Replays:
-    """Opens a replays job's folder, or a download of it. It needs no cluster."""
+    """Opens a replays job's folder, a download of it, or one file. It needs no cluster."""
     folder = Path(path).expanduser()
     folder = folder / REPLAYS_FOLDER if (folder / REPLAYS_FOLDER).is_dir() else folder
-    if not (parts := sorted(folder.glob("part-*.safetensors"))):
+    if not (parts := [folder] if folder.is_file() else sorted(folder.glob("part-*.safetensors"))):
         raise BadInput(f"{path} holds no replays: it has no part-*.safetensors file")
     try:
         return Replays(part.read_bytes() for part in parts)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from levelfleet.errors import BadInput, TaskError
-from levelfleet.reports import Records
+from levelfleet.records import Records
 from levelfleet.tensor_files import DamagedFile
 
 

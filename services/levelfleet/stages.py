@@ -12,7 +12,7 @@ from levelfleet.learner.trainer import Trainer
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.policy import policy_from_bytes
 from levelfleet.plans import Manner
-from levelfleet.reports import Ending
+from levelfleet.records import Ending, Records
 from levelfleet.spec import TrainingSpec, load_spec
 from levelfleet.spec.agents import PARTS
 from levelfleet.spec.agents.policy_gradients import PPOSpec
@@ -50,7 +50,14 @@ def adapt(
         return trainer.agent.network
 
 
+def _film(plan: str, records: Records, check_stop: Callable[[], None]) -> Ending:
+    from levelfleet.media.video import run_film  # most workers never need a video codec
+
+    return run_film(plan, records, check_stop)
+
+
 PLANNED_STAGES: dict[str, Callable[..., Ending]] = {
     "play": partial(run_play, adapt),
+    "film": _film,
     "compare": run_comparison,
 }

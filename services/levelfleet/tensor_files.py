@@ -1,6 +1,7 @@
 """Safetensors with a versioned JSON header and a checksum: policies, checkpoints, weights."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from safetensors import SafetensorError
 from levelfleet.errors import BadInput
 
 _HEADER_KEY = "levelfleet"
+_UNREADABLE = (SafetensorError, ValueError, KeyError, TypeError, OverflowError, RecursionError)
 
 
 class DamagedFile(BadInput):
@@ -29,14 +31,19 @@ class TensorFormat:
         text = json.dumps(header | {"checksum": _checksum(header, arrays)}, sort_keys=True)
         return safetensors.numpy.save(arrays, {_HEADER_KEY: text})
 
+    def is_format_of(self, data: bytes) -> bool:
+        """By what its header claims. Nothing is checked."""
+        with suppress(*_UNREADABLE):
+            return _header_of(data)["format"] == self.name
+        return False
+
     def loads(self, data: bytes) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         try:
             arrays = safetensors.numpy.load(data)
-            length = int.from_bytes(data[:8], "little")
-            header = json.loads(json.loads(data[8 : 8 + length])["__metadata__"][_HEADER_KEY])
+            header = _header_of(data)
             name, version = header["format"], int(header["format_version"])
             checksum = header.pop("checksum")
-        except (SafetensorError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        except _UNREADABLE:
             raise DamagedFile(f"not a whole Levelfleet {self.name} file") from None
         if name != self.name:
             raise DamagedFile(f"a {name} file, not a {self.name} file")
@@ -48,6 +55,11 @@ class TensorFormat:
         if checksum != _checksum(header, arrays):
             raise DamagedFile(f"a damaged {self.name} file: its checksum does not match")
         return header, arrays
+
+
+def _header_of(data: bytes) -> Any:
+    length = int.from_bytes(data[:8], "little")
+    return json.loads(json.loads(data[8 : 8 + length])["__metadata__"][_HEADER_KEY])
 
 
 def _checksum(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> str:

@@ -7,6 +7,7 @@ import pytest
 
 from levelfleet import load_policy
 from levelfleet.spec.agents import agent_names, agent_section
+from levelfleet.spec.agents.rllib import RLLIB_AGENTS
 from tests.cluster.helpers import ROOT, command, log_of, metrics, weights
 from tests.core.toys import SMALLEST
 
@@ -19,7 +20,7 @@ def replays(shared_cluster):
     return shared_cluster.submit({"kind": "replays", "env": FISH, "policy": "random"}).wait().id
 
 
-@pytest.mark.parametrize("name", [name for name in agent_names() if name != "search"])
+@pytest.mark.parametrize("name", sorted(set(agent_names()) - {"search", *RLLIB_AGENTS}))
 def test_train_checkpoint_resume_load_and_evaluate(client, replays, name):
     options = {key: v for key, v in SMALLEST.items() if key in agent_section(name).model_fields}
     options |= {"bc": {"replays": replays}, "ppo_pse": {"pse": {"replays": replays}}}.get(name, {})

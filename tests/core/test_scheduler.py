@@ -6,7 +6,7 @@ from levelfleet import SpecError, load_spec
 from levelfleet.coordinator.ledger import Ledger
 from levelfleet.coordinator.pool import Node
 from levelfleet.coordinator.scheduler import Scheduler
-from levelfleet.reports import Ending
+from levelfleet.records import Ending
 from levelfleet.settings import Settings
 from levelfleet.transport.v1.workers_pb2 import PollRequest
 

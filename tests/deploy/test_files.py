@@ -26,14 +26,18 @@ POD_TEMPLATES = [group["template"] for group in RAY_GROUPS] + [
 ]
 
 
-def test_only_the_api_and_the_dashboard_are_published_and_only_the_coordinator_has_a_disk():
+def test_only_the_api_and_the_pages_are_published_and_only_the_coordinator_has_a_disk():
     services = compose_config()["services"]
     published = {
         (name, port["host_ip"], port["published"])
         for name, service in services.items()
         for port in service.get("ports", ())
     }
-    assert published == {("coordinator", "127.0.0.1", "7460"), ("ray-head", "127.0.0.1", "8265")}
+    assert published == {
+        ("coordinator", "127.0.0.1", "7460"),
+        ("coordinator", "127.0.0.1", "7461"),
+        ("ray-head", "127.0.0.1", "8265"),
+    }
     writable = {
         (name, mount["source"])
         for name, service in services.items()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from levelfleet.envs.base import Arrays, Step
-from levelfleet.networks.stacking import push
+from levelfleet.stacking import push
 from levelfleet.unroll import FrameTable
 
 

@@ -10,9 +10,9 @@ from levelfleet.envs.base import Arrays, BatchedEnv
 from levelfleet.envs.practice import PracticeEnv
 from levelfleet.levels.course import Course
 from levelfleet.networks.actor_critic import ActorCritic
-from levelfleet.networks.stacking import push
 from levelfleet.spec.agents import SearchSpec
 from levelfleet.spec.envs import ProcgenSpec
+from levelfleet.stacking import push
 from levelfleet.stopwatch import Stopwatch
 from levelfleet.task import Task
 from levelfleet.tensor_files import prefixed, under

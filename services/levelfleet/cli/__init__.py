@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from levelfleet.cli import cluster, comparing, doctor, jobs, listing, run
+from levelfleet.cli import cluster, comparing, doctor, jobs, listing, run, showing
 from levelfleet.cli.output import print_error
 from levelfleet.cli.services import service
 from levelfleet.errors import BadInput, LevelfleetError
@@ -14,7 +14,6 @@ from levelfleet.errors import BadInput, LevelfleetError
 app = typer.Typer(
     help="Train Procgen and Atari policies on an actor-learner cluster, down to one per level.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -22,7 +21,8 @@ app = typer.Typer(
 for command in (
     run.run, jobs.validate, cluster.up, cluster.join, cluster.token,
     jobs.submit, jobs.jobs, jobs.status, jobs.wait, jobs.logs, jobs.cancel, jobs.resume,
-    jobs.profile, jobs.download, comparing.compare, doctor.doctor,
+    jobs.profile, jobs.download, jobs.delete, comparing.compare,
+    showing.report, showing.video, showing.play, showing.export, showing.schema, doctor.doctor,
 ):  # fmt: skip
     app.command()(command)
 app.command("list")(listing.list_catalogue)

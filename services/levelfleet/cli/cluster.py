@@ -26,6 +26,7 @@ def up(
     dashboard_port: Annotated[
         int | None, Option(min=1, max=65535, help="[default: a free one]")
     ] = None,
+    page_port: Annotated[int | None, Option(min=1, max=65535, help="[default: a free one]")] = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
     redis_url: RedisUrl = None,
@@ -47,6 +48,7 @@ def up(
             print_table(
                 [
                     ("coordinator", info.address),
+                    ("live page", info.page),
                     ("dashboard", info.dashboard),
                     ("home", folder.path),
                     ("token", f"in {folder.token_file}; `levelfleet token` prints it"),
@@ -55,7 +57,8 @@ def up(
         sys.stdout.flush()
 
     say(f"starting a cluster in {folder.path}")
-    run_cluster(folder, ClusterOptions(listen, dashboard_port, redis_url, cpus, gpus), on_ready)
+    options = ClusterOptions(listen, dashboard_port, redis_url, cpus, gpus, page_port=page_port)
+    run_cluster(folder, options, on_ready)
 
 
 def join(
@@ -98,7 +101,7 @@ def join(
 
 
 def token(home: HomeDir = None, as_json: AsJson = False) -> None:
-    """Print the token for the cluster's API and its Ray dashboard."""
+    """Print the token for the cluster's API, its live page and its Ray dashboard."""
     from levelfleet.cluster.home import Home
     from levelfleet.transport.rpc import token_from_environment
 

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from levelfleet.cli.jobs import connect
 from levelfleet.cli.options import Address, AsJson, HomeDir
 from levelfleet.cli.output import print_comparison, print_json, print_warnings
 
@@ -25,12 +24,13 @@ def compare(
 ) -> None:
     """Compare methods over seeds and games: IQM, optimality gap, probability of improvement."""
     from levelfleet.client.comparing import compare_jobs
+    from levelfleet.client.offline import open_job
 
     named = []
     for argument in jobs:
         name, _, listed = argument.rpartition("=")
-        named += [(name or None, job) for job in listed.split(",")]
-    comparison = compare_jobs(named, suite, lambda: connect(home, address))
+        named += [(name or None, open_job(job, home, address)) for job in listed.split(",")]
+    comparison = compare_jobs(named, suite)
     print_warnings(comparison.warnings)
     if as_json:
         print_json(asdict(comparison))

@@ -4,15 +4,32 @@ from dataclasses import asdict
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
-from levelfleet.cli.options import Address, AsJson, HomeDir, JobId, Overrides, SpecPath
-from levelfleet.cli.output import print_job, print_json, print_table, print_warnings, say, score
+from levelfleet.cli.options import (
+    Address,
+    AsJson,
+    HomeDir,
+    JobId,
+    Overrides,
+    SpecPath,
+    complete_job_id,
+)
+from levelfleet.cli.output import (
+    print_job,
+    print_json,
+    print_table,
+    print_warnings,
+    say,
+    score,
+    size,
+)
 from levelfleet.errors import ClusterError
 
 if TYPE_CHECKING:
     from levelfleet import Client, Job, JobStatus
 
+Offline = Annotated[bool, Option("--offline", help="Reads the home, with no cluster.")]
 Wait = Annotated[bool, Option("--wait", help="Shows progress until the job ends.")]
 
 
@@ -79,19 +96,30 @@ def submit(
         print(job.id)
 
 
-def jobs(home: HomeDir = None, address: Address = None, as_json: AsJson = False) -> None:
-    """List the jobs."""
-    from levelfleet.client.results import DETAILS
+def jobs(
+    home: HomeDir = None,
+    address: Address = None,
+    as_json: AsJson = False,
+    offline: Offline = False,
+) -> None:
+    """List the jobs, and the space that each takes."""
+    from levelfleet.client.offline import stored_jobs
+    from levelfleet.cluster.home import Home
+    from levelfleet.status import DETAILS
 
-    found = connect(home, address).jobs()
+    found = stored_jobs(Home(home)) if offline else connect(home, address).jobs()
     if as_json:
         print_json([{k: v for k, v in job.to_dict().items() if k not in DETAILS} for job in found])
         return
-    header = ("ID", "STATE", "ENV", "STEPS", "RETURN", "SOLVED", "NAME")
+    header = ("ID", "STATE", "ENV", "STEPS", "RETURN", "SOLVED", "DISK", "NAME")
     rows = [
         (
             *(job.id, job.state, job.env or None, f"{job.steps:,}", score(job.mean_return)),
-            *(f"{job.levels_solved}/{job.levels}" if job.levels else None, job.name),
+            *(
+                f"{job.levels_solved}/{job.levels}" if job.levels else None,
+                size(job.disk_bytes),
+                job.name,
+            ),
         )
         for job in found
     ]
@@ -99,10 +127,17 @@ def jobs(home: HomeDir = None, address: Address = None, as_json: AsJson = False)
 
 
 def status(
-    job_id: JobId, home: HomeDir = None, address: Address = None, as_json: AsJson = False
+    job_id: JobId,
+    home: HomeDir = None,
+    address: Address = None,
+    as_json: AsJson = False,
+    offline: Offline = False,
 ) -> None:
     """Show one job."""
-    print_job(connect(home, address).job(job_id).status(), as_json)
+    from levelfleet.client.offline import open_job
+
+    job = open_job(job_id, home) if offline else connect(home, address).job(job_id)
+    print_job(job.status(), as_json)
 
 
 def wait(
@@ -203,3 +238,24 @@ def download(
         print_json({"id": job_id, "files": [str(path) for path in paths]})
     else:
         print(*paths, sep="\n")
+
+
+def delete(
+    job_ids: Annotated[list[str], Argument(metavar="ID...", autocompletion=complete_job_id)],
+    home: HomeDir = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove jobs that have ended, and all their files, for good. It needs no cluster."""
+    from levelfleet.client.offline import delete_stored_job
+    from levelfleet.cluster.home import Home
+
+    client = connect(home, address) if address or Home(home).cluster() else None
+    for job_id in (ids := list(dict.fromkeys(job_ids))):
+        if client:
+            client.job(job_id).delete()
+        else:
+            delete_stored_job(Home(home), job_id.encode(errors="replace").decode())
+        say(f"deleted job {job_id}")
+    if as_json:
+        print_json({"deleted": ids})

@@ -2,10 +2,18 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
+
+
+def complete_job_id(ctx: Context, incomplete: str) -> list[str]:
+    from levelfleet.cluster.home import Home
+
+    folders = Home(ctx.params.get("home")).path.glob("jobs/j*")
+    return sorted(folder.name for folder in folders if folder.name.startswith(incomplete))
+
 
 SpecPath = Annotated[str, Argument(metavar="SPEC", help="A job spec, as a YAML or JSON file.")]
-JobId = Annotated[str, Argument(metavar="ID", help="The job's id.")]
+JobId = Annotated[str, Argument(metavar="ID", help="The job's id.", autocompletion=complete_job_id)]
 HomeDir = Annotated[
     str | None,
     Option(

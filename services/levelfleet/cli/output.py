@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from levelfleet.client.results import Expert, JobStatus
     from levelfleet.evaluation.results import Comparison, Score
+    from levelfleet.status import Expert, JobStatus
 
 _SHOWN_LEVELS = 50
 
@@ -40,6 +40,12 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 
 def score(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
+
+
+def size(count: int | None) -> str:
+    from rich.filesize import decimal
+
+    return "-" if count is None else decimal(count, separator="").replace("bytes", "B")
 
 
 def print_job(job: "JobStatus", as_json: bool) -> None:

@@ -13,6 +13,7 @@ from levelfleet.cli.jobs import conclude, follow
 from levelfleet.cli.options import AsJson, Cpus, Gpus, HomeDir, Overrides, RedisUrl
 from levelfleet.cli.output import print_job, print_warnings, say
 from levelfleet.errors import BadInput
+from levelfleet.layout import SPEC_NAME
 
 if TYPE_CHECKING:
     from levelfleet import JobSpec, JobStatus
@@ -86,12 +87,14 @@ def _run_on_cluster(
     sizes: dict[str, Any],
 ) -> "JobStatus":
     from levelfleet import Client
+    from levelfleet.client.offline import stored_status
 
     say(f"starting a cluster in {home.path}")
     with warnings.catch_warnings(record=True) as notes:
         client = Client.local(home.path, **sizes)
     with client:
         print_warnings(str(note.message) for note in notes)
+        say(f"live page: {client.page}")
         say(f"Ray dashboard: {client.dashboard} (token: levelfleet token --home {home.path})")
         if isinstance(work, str):
             if (job := client.job(work)).status().done or changes:
@@ -114,7 +117,7 @@ def _run_on_cluster(
             say("saving a checkpoint")
             if signals.cancels:
                 return job.cancel()
-    return _stored_status(home, job.id)
+    return stored_status(home, job.id)
 
 
 def _run_serially(
@@ -145,17 +148,7 @@ def _unfinished(spec: "JobSpec", job_folders: list[str]) -> str | None:
     from levelfleet.spec import load_spec
 
     for folder in map(Path, job_folders):
-        if load_spec(json.loads((folder / "spec.json").read_text())).to_dict() == spec.to_dict():
+        if load_spec(json.loads((folder / SPEC_NAME).read_text())).to_dict() == spec.to_dict():
             say("an earlier run left this spec unfinished; going on with it")
             return folder.name
     return None
-
-
-def _stored_status(home: "Home", job_id: str) -> "JobStatus":
-    from levelfleet.client.results import job_status
-    from levelfleet.coordinator.ledger import Ledger
-    from levelfleet.coordinator.views import describe_job
-    from levelfleet.settings import Settings
-
-    with home.owned():
-        return job_status(describe_job(Ledger(home.path, Settings()), job_id, {}, details=True))

@@ -1,6 +1,7 @@
 """`levelfleet service`: the commands that containers run."""
 
 import logging
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option, Typer
@@ -44,12 +45,24 @@ def head(dashboard: Annotated[str, Option(metavar="HOST:PORT")] = "127.0.0.1:826
 
 
 @service.command()
-def coordinator(home: HomeDir = None) -> None:
+def coordinator(
+    page: Annotated[str, Option(metavar="HOST:PORT", help="The live page.")] = "127.0.0.1:7461",
+    dashboard_url: Annotated[str, Option(help="What the page links to.")] = "http://127.0.0.1:8265",
+    home: HomeDir = None,
+) -> None:
     """Run the coordinator, which others reach at $LEVELFLEET_ADDRESS."""
     from levelfleet.cluster.containers import run_coordinator
     from levelfleet.cluster.home import Home
 
-    run_coordinator(Home(home))
+    run_coordinator(Home(home), page, dashboard_url)
+
+
+@service.command()
+def panels(folder: Path) -> None:
+    """Write Ray's Grafana dashboard into a folder."""
+    from levelfleet.cluster.containers import write_panels
+
+    write_panels(folder)
 
 
 @service.command()

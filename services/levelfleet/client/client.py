@@ -12,18 +12,21 @@ from types import TracebackType
 from typing import Any
 
 from levelfleet.client.connection import Connection
-from levelfleet.client.results import JobStatus, LogLine, Phase, Profile, job_status
+from levelfleet.client.handle import JobHandle
+from levelfleet.client.job_folder import JobFolder
+from levelfleet.client.notebook import notebook_progress
 from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.addresses import with_port
 from levelfleet.cluster.home import Home, PathLike
 from levelfleet.cluster.launch import ClusterOptions
 from levelfleet.cluster.private import PrivateCluster
-from levelfleet.coordinator.folders import POLICY_NAME, task_folder_name
 from levelfleet.errors import BadInput, ClusterError, JobFailed
 from levelfleet.evaluation.results import Comparison
-from levelfleet.files import atomic_writer
+from levelfleet.files import atomic_writer, output_writer
+from levelfleet.layout import JOB_ID, POLICY_NAME, STATUS_NAME, task_folder_name
 from levelfleet.spec import JobSpec, SpecSource
 from levelfleet.spec.reading import plain
+from levelfleet.status import JobStatus, LogLine, Phase, Profile, dump_status, job_status
 from levelfleet.transport.messages import from_message
 from levelfleet.transport.rpc import Credentials, chunks, token_from_environment
 from levelfleet.transport.v1 import jobs_pb2 as pb
@@ -48,7 +51,7 @@ class Client:
         elif not local:
             raise ClusterError(
                 f"no cluster is running in {self._home.path}; start one with `levelfleet up`, or "
-                "give --home or --address"
+                "give --home or --address; `levelfleet jobs --offline` lists its jobs without one"
             )
         # The home's token goes only to the home's own cluster.
         if local and address in (
@@ -57,9 +60,10 @@ class Client:
             local.address.replace("127.0.0.1", "localhost"),
         ):
             self.dashboard: str | None = local.dashboard or None
+            self.page: str | None = local.page or None
             token = token or self._home.token() or token_from_environment()
         else:
-            self.dashboard = None
+            self.dashboard = self.page = None
             token = token or token_from_environment()
         locate = (lambda: address) if address else self._locate
         credentials = Credentials.from_environment(token)
@@ -108,7 +112,7 @@ class Client:
     def prepare(
         self, spec: SpecSource, overrides: Mapping[str, Any] | list[str] | None = None
     ) -> JobSpec:
-        """The spec as `submit` sends it: resolved, and with its policy files uploaded."""
+        """The spec as `submit` sends it: resolved, and with the files that it names uploaded."""
         return with_uploads(load_for_cluster(spec, overrides or ()), self._upload)
 
     def compare(
@@ -119,13 +123,20 @@ class Client:
         """Aggregates evaluated jobs, or pipelines of them. A mapping names their methods."""
         from levelfleet.client.comparing import compare_jobs
 
+        def opened(job: "JobHandle | PathLike") -> JobHandle:
+            if isinstance(job, JobHandle):
+                return job
+            return (
+                self.job(name) if re.fullmatch(JOB_ID, name := os.fspath(job)) else JobFolder(job)
+            )
+
         groups: Mapping[Any, Any] = jobs if isinstance(jobs, Mapping) else {None: jobs}
         named = [
-            (method, job.id if isinstance(job, Job) else job)
+            (method, opened(job))
             for method, group in groups.items()
-            for job in ([group] if isinstance(group, Job | str) else group)
+            for job in ([group] if isinstance(group, JobHandle | str | os.PathLike) else group)
         ]
-        return compare_jobs(named, suite, lambda: self)
+        return compare_jobs(named, suite)
 
     def job(self, job_id: str) -> "Job":
         return Job(self, job_id)
@@ -160,8 +171,8 @@ class Client:
         return info.address if info else None
 
 
-class Job:
-    """A handle on one job."""
+class Job(JobHandle):
+    """A handle on one job of a cluster."""
 
     def __init__(self, client: Client, job_id: str) -> None:
         self.id = job_id
@@ -181,7 +192,9 @@ class Job:
 
     def wait(self, timeout: float | None = None, *, check: bool = True) -> JobStatus:
         """The job once it has ended. With `check`, raises `JobFailed` unless it succeeded."""
+        show = notebook_progress(self)
         for status in self.watch(timeout):
+            show(status)
             if status.done and check and status.state != "succeeded":
                 cause = f": {status.error}" if status.error else ""
                 raise JobFailed(f"job {self.id} {status.state}{cause}", status)
@@ -209,6 +222,13 @@ class Job:
         )
         return job_status(self._connection.call("Resume", request))
 
+    def delete(self) -> None:
+        """Removes a job that has ended, and all its files, for good."""
+        self._connection.call("Delete", self._request)
+
+    def member(self, job_id: str) -> "Job":
+        return Job(self._client, job_id)
+
     def profile(self) -> Profile:
         """Where the time of its newest updates went, and whether actors or learner hold it up."""
         message = self._connection.call("DescribeProfile", self._request)
@@ -216,11 +236,9 @@ class Job:
         return from_message(Profile, message, phases=phases)
 
     def files(self) -> list[str]:
-        """Paths within the job's folder."""
         return list(self._connection.call("ListFiles", self._request).paths)
 
     def read(self, path: str) -> bytes:
-        """One file of the job's folder."""
         request = pb.DownloadRequest(job_id=self.id, path=path)
         return self._connection.retry(
             lambda: b"".join(c.data for c in self._connection.open_stream("Download", request))
@@ -246,17 +264,19 @@ class Job:
             raise ClusterError("the coordinator listed a path outside the job's folder")
         copies, skipped = [], {"inputs"} if checkpoints else {"inputs", "checkpoints"}
         for member in self.status().jobs if level is None else ():
-            if not re.fullmatch(r"\w+", member.id):
+            if not re.fullmatch(JOB_ID, member.id):
                 raise ClusterError("the coordinator listed a job whose id is no folder's name")
-            copies += Job(self._client, member.id).download(
-                target / member.id, checkpoints=checkpoints
-            )
+            copies += self.member(member.id).download(target / member.id, checkpoints=checkpoints)
         for path in (path for path in paths if skipped.isdisjoint(Path(path).parts)):
             try:
                 copies.append(self._fetch(path, target / path))
             except BadInput:
                 if path in self.files():  # else it was a checkpoint, pruned since it was listed
                     raise
+        if level is None and STATUS_NAME not in paths:  # so that a report can be made of the copy
+            with output_writer(target / STATUS_NAME) as file:
+                file.write(dump_status(self._connection.call("Status", self._request)))
+            copies.append(target / STATUS_NAME)
         return copies
 
     def _fetch(self, path: str, target: Path) -> Path:

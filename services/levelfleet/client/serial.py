@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from levelfleet.client.results import JobStatus, job_status
 from levelfleet.client.serial_feed import SerialFeed
 from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.home import Home, PathLike
@@ -23,12 +22,14 @@ from levelfleet.experts.solver import Solver
 from levelfleet.learner.learner import Learner
 from levelfleet.learner.trainer import Trainer
 from levelfleet.networks.devices import pick_device
-from levelfleet.reports import Ending, Progress, Records, TaskFiles
+from levelfleet.records import Ending, Progress, Records, TaskFiles
 from levelfleet.settings import Settings
 from levelfleet.solution import Solution
 from levelfleet.spec import JobSpec, SpecSource, TrainingSpec
+from levelfleet.spec.agents.rllib import RLLIB_STAGE
 from levelfleet.spec.pipeline import Pipeline
 from levelfleet.stages import PLANNED_STAGES
+from levelfleet.status import JobStatus, job_status
 from levelfleet.task import Task
 
 
@@ -51,12 +52,15 @@ class SerialRunner:
     def open(cls, home: Home) -> Iterator["SerialRunner"]:
         threads = torch.get_num_threads()
         with home.owned():
-            ledger = Ledger(home.path, Settings.from_environment())
+            ledger = Ledger(home.path, settings := Settings.from_environment())
             torch.set_num_threads(1)  # as in workers, so that the bits are the same
             try:
                 with closing(ledger.store):
                     ledger.recover()
-                    yield cls(ledger)
+                    try:
+                        yield cls(ledger)
+                    finally:
+                        ledger.mirrors.close(settings.stop_timeout)
             finally:
                 torch.set_num_threads(threads)
 
@@ -65,6 +69,7 @@ class SerialRunner:
         try:
             for job in spec.jobs.values() if isinstance(spec, Pipeline) else [spec]:
                 if isinstance(job, TrainingSpec):
+                    _check_needs_no_ray(job)
                     pick_device(job.resources.device)
                     pick_device(job.resources.actor_device, "resources.actor_device")
         except TaskError as error:
@@ -118,9 +123,15 @@ class SerialRunner:
         return next(filter(None, tasks), None)
 
 
+def _check_needs_no_ray(spec: TrainingSpec) -> None:
+    if RLLIB_STAGE in spec.stages:
+        raise TaskError(f"algorithm: {spec.algorithm.name} needs Ray, so it cannot run serially")
+
+
 def _perform(attempt: Attempt, records: Records, check_stop: Callable[[], None]) -> Ending:
     if attempt.plan:
         return PLANNED_STAGES[attempt.stage](attempt.plan, records, check_stop)
+    _check_needs_no_ray(attempt.training)
     solution = Solution.loads(attempt.solution) if attempt.solution else None
     task = Task(attempt.training, attempt.level, attempt.number, solution, attempt.trained_levels)
     resources = task.spec.resources

@@ -18,6 +18,7 @@ from levelfleet.cluster.launch import check_redis
 from levelfleet.cluster.programs import Site
 from levelfleet.cluster.supervisor import Program, Supervisor
 from levelfleet.errors import BadInput, ClusterError
+from levelfleet.files import write_atomically
 from levelfleet.settings import Settings
 from levelfleet.transport.rpc import Credentials, check_server_credentials, host_of
 
@@ -43,7 +44,7 @@ def run_head(dashboard: str) -> None:
     _run(lambda place: [programs.ray_head(place, port, dashboard)])
 
 
-def run_coordinator(home: Home) -> None:
+def run_coordinator(home: Home, page: str, dashboard_url: str) -> None:
     address, head = with_port(_variable("ADDRESS")), _variable("RAY_ADDRESS")
 
     def plan(place: Site) -> list[Program]:
@@ -55,12 +56,26 @@ def run_coordinator(home: Home) -> None:
             name=host_of(address),
             ray_address=head,
             weights_url=check_redis(own_redis, True) if own_redis else _redis_url(place.token),
+            page=f"{host_of(page)}:{port_of(page)}",
+            dashboard=dashboard_url,
         )
         # Ray lets a process start workers only from one of its nodes.
         return [programs.ray_node(place, head), coordinator]
 
     with home.owned():
         _run(plan, lambda: home.announce(ClusterInfo(address, dashboard="")))
+
+
+def write_panels(folder: Path) -> None:
+    """Ray's own Grafana dashboard, which its Metrics tab embeds, for this release of Ray."""
+    from ray.dashboard.modules.metrics import grafana_dashboard_factory as factory
+
+    try:
+        panels = factory.generate_default_grafana_dashboard()[0]
+        write_atomically(folder / "ray.json", panels.encode())
+        folder.chmod(0o755)
+    except OSError as error:
+        raise ClusterError(f"cannot write in {folder}: {error.strerror}") from None
 
 
 def check_health(part: str) -> None:

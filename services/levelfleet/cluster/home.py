@@ -28,6 +28,7 @@ class ClusterInfo:
     pid: int = field(default_factory=os.getpid)
     """Of the supervisor."""
     notes: list[str] = field(default_factory=list)
+    page: str = ""
 
 
 class Home:

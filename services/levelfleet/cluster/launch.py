@@ -34,6 +34,7 @@ class ClusterOptions:
     cpus: int | None = None
     gpus: int | None = None
     roles: tuple[str, ...] = ROLES
+    page_port: int | None = None
 
 
 def run_cluster(
@@ -53,12 +54,13 @@ def run_cluster(
         token = ensure_token(home.token_file, given)
         check_server_credentials(Credentials.from_environment(token))
         place = Site(host, token, scratch, options.roles, options.cpus, options.gpus)
-        ray_port, redis_port, spare_port, dashboard_port = free_ports(host, 4)
+        ray_port, redis_port, spare_port, dashboard_port, page_port = free_ports(host, 5)
         if not port:
             port = spare_port if is_loopback(host) else DEFAULT_PORT
         # The dashboard can run any code, so it stays on loopback whatever else is opened.
         dashboard = f"{LOOPBACK}:{options.dashboard_port or dashboard_port}"
-        for address in (f"{host}:{port}", dashboard):
+        page = f"{LOOPBACK}:{options.page_port or page_port}"
+        for address in (f"{host}:{port}", dashboard, page):
             if accepts(address):
                 raise ClusterError(f"{address} is in use; choose another port")
 
@@ -82,11 +84,15 @@ def run_cluster(
                 name=name,
                 ray_address=f"{host}:{ray_port}",
                 weights_url=weights_url,
+                page=page,
+                dashboard=f"http://{dashboard}",
             )
         )
 
         def announce() -> None:
-            info = ClusterInfo(f"{name}:{port}", f"http://{dashboard}", notes=notes)
+            info = ClusterInfo(
+                f"{name}:{port}", f"http://{dashboard}", notes=notes, page=f"http://{page}"
+            )
             home.announce(info)
             on_ready(info)
 

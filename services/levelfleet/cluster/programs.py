@@ -182,18 +182,27 @@ def _ray(
 
 
 def coordinator(
-    place: Site, home: Path, *, port: int, name: str, ray_address: str, weights_url: str
+    place: Site,
+    home: Path,
+    *,
+    port: int,
+    name: str,
+    ray_address: str,
+    weights_url: str,
+    page: str,
+    dashboard: str,
 ) -> Program:
     """`name` is how workers address it, and so what its certificate must say."""
     listen = f"{place.host}:{port}"
-    arguments = [str(home), listen, f"{name}:{port}", ray_address]
+    netrc = os.path.expanduser("~/.netrc")  # noqa: PTH111 (`wandb login` keeps its key there)
+    arguments = [str(home), listen, f"{name}:{port}", ray_address, page, dashboard]
     return Program(
         "coordinator",
         [sys.executable, "-m", "levelfleet.coordinator.main", *arguments],
-        _environment(place) | {"LEVELFLEET_WEIGHTS_URL": weights_url},
+        {"NETRC": netrc} | _environment(place) | {"LEVELFLEET_WEIGHTS_URL": weights_url},
         is_ready=lambda: accepts(listen),
         needs="ray",
-        stop_seconds=Settings.from_environment().stop_timeout + 3,
+        stop_seconds=2 * Settings.from_environment().stop_timeout + 3,
     )
 
 

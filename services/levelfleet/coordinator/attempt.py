@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from levelfleet.coordinator.folders import TaskFolder
-from levelfleet.reports import Ending
+from levelfleet.records import Ending
 from levelfleet.spec import JobSpec, TrainingSpec
 
 
@@ -28,7 +28,8 @@ class Attempt:
     trained_levels: Mapping[str, str] = field(default_factory=dict)
     steps: int = 0
     steps_per_second: float = 0.0
-    policy_lag: float | None = None
+    newest: dict[str, float] = field(default_factory=dict)
+    """Its last row of metrics."""
 
     @property
     def training(self) -> TrainingSpec:
@@ -62,7 +63,8 @@ class Attempt:
         """Of an ending that is no failure: the task's new columns, and a line for the log."""
         after = f"after {self.steps:,} steps"
         if ending.outcome == "finished" and self.plan:
-            done = f"played {len(ending.episodes):,} episodes" if ending.episodes else "compared"
+            done = f"played {len(ending.episodes):,} episodes"
+            done = done if ending.episodes else ending.reason or f"made {self.output}"
             return {"state": "succeeded"}, "info", done
         if ending.outcome == "finished":
             verdict = "trained" if self.level is None else "unsolved"

@@ -6,6 +6,7 @@ from levelfleet.coordinator.planning import Planner
 from levelfleet.coordinator.store import ENDED
 from levelfleet.errors import BadInput
 from levelfleet.spec import JobSpec
+from levelfleet.spec.references import UPLOAD_PREFIX
 
 if TYPE_CHECKING:
     from levelfleet.coordinator.ledger import Ledger
@@ -18,7 +19,8 @@ def plan_or_hold(ledger: "Ledger", job_id: str, spec: JobSpec, in_pipeline: bool
     awaited = {
         reference.job
         for reference in spec.references()
-        if ledger.job(reference.job)["state"] not in ENDED
+        if not reference.job.startswith(UPLOAD_PREFIX)
+        and ledger.job(reference.job)["state"] not in ENDED
         and (in_pipeline or not (reference.steps or reference.field in ("reuse", "init_from")))
     }
     if not awaited:

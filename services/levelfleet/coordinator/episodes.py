@@ -1,5 +1,6 @@
 """The episodes that tasks have played: kept in the store, and written out with their scores."""
 
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,12 +10,15 @@ from levelfleet.errors import BadInput
 from levelfleet.evaluation.results import Summary
 from levelfleet.evaluation.summaries import scores_of
 from levelfleet.files import atomic_writer, write_atomically
-from levelfleet.plans import SUMMARY_NAME, PlayPlan
-from levelfleet.reports import Ending
+from levelfleet.layout import EPISODES_STEM, SUMMARY_NAME, TENSORBOARD_FOLDER
+from levelfleet.plans import PlayPlan
+from levelfleet.records import Ending
 from levelfleet.spec import TrainingSpec
 from levelfleet.spec.envs import resolve_env
 from levelfleet.spec.playing import PlaySpec
 from levelfleet.spec.references import RANDOM
+from levelfleet.tracking.names import tagged_scores
+from levelfleet.tracking.tensorboard import Events
 
 if TYPE_CHECKING:
     from levelfleet.coordinator.ledger import Ledger
@@ -70,6 +74,8 @@ def _write_results(ledger: "Ledger", attempt: Attempt, plan: PlayPlan) -> None:
     is_final = not training or scores[-1].steps >= last
     summary = Summary(job_id, method, header.get("seed"), header.get("recipe"), scores, is_final)
     write_atomically(folder / SUMMARY_NAME, summary.dumps())
+    points = [(steps, time.time(), values) for steps, values in tagged_scores(scores).items()]
+    Events(folder / TENSORBOARD_FOLDER / "evaluation").write(points)
 
 
 def _write_tables(folder: Path, rows: list[Any]) -> None:
@@ -79,7 +85,7 @@ def _write_tables(folder: Path, rows: list[Any]) -> None:
 
     columns = {n: pyarrow.array([row[n] for row in rows]).cast(t) for n, t in _COLUMNS.items()}
     table = pyarrow.table(columns)
-    with atomic_writer(folder / "episodes.parquet") as file:
+    with atomic_writer(folder / f"{EPISODES_STEM}.parquet") as file:
         pyarrow.parquet.write_table(table, file)
-    with atomic_writer(folder / "episodes.csv") as file:
+    with atomic_writer(folder / f"{EPISODES_STEM}.csv") as file:
         pyarrow.csv.write_csv(table, file)

@@ -1,26 +1,31 @@
-"""The files of a job and of its tasks. A path is made only of ids and numbers."""
+"""The files of a job and of its tasks."""
 
 import errno
-import json
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from levelfleet.coordinator.reserve import RESERVE_BYTES
-from levelfleet.files import PARTIAL_SUFFIX, atomic_writer, write_atomically
-from levelfleet.reports import TaskFiles
+from levelfleet.files import PARTIAL_SUFFIX, write_atomically
+from levelfleet.layout import (
+    METRICS_NAME,
+    POLICY_NAME,
+    SOLUTION_NAME,
+    TENSORBOARD_FOLDER,
+    task_folder_name,
+)
+from levelfleet.records import TaskFiles
 from levelfleet.spec import TrainingSpec
+from levelfleet.tracking.metrics import MetricsFile, Row
+from levelfleet.tracking.names import tagged
+from levelfleet.tracking.tensorboard import Events
 
-LEVELS_FOLDER = "levels"
-POLICY_NAME = "policy.safetensors"
-SOLUTION_NAME = "solution.json"
 _KEPT_CHECKPOINTS = 2
-_MAX_ROW_BYTES = 2000
 
 
-def job_files(folder: Path) -> list[str]:
+def files_in(folder: Path) -> list[str]:
     """What can be downloaded from a job's folder."""
     return sorted(
         str(Path(parent, name).relative_to(folder))
@@ -39,16 +44,12 @@ def file_in(folder: Path, path: str) -> Path | None:
     return None
 
 
-def task_folder_name(level: int | None) -> str:
-    """Relative to the job's folder; empty, or ending in a slash."""
-    return "" if level is None else f"{LEVELS_FOLDER}/{level}/"
-
-
 class TaskFolder:
     def __init__(self, job_folder: Path, level: int | None) -> None:
         self._job_folder = job_folder
         self._path = job_folder / task_folder_name(level)
-        self._metrics = self._path / "metrics.jsonl"
+        self.metrics = MetricsFile(self._path)
+        self._events = Events(self._path / TENSORBOARD_FOLDER)
         self.policy, self._solution = self._path / POLICY_NAME, self._path / SOLUTION_NAME
         self.initial_policy = self._path / "initial.safetensors"
 
@@ -61,9 +62,9 @@ class TaskFolder:
         share(source.policy, self.initial_policy)
 
     def copy_from(self, source: "TaskFolder") -> None:
-        for name in job_files(source._path):
-            # The metrics are the one file that changes in place.
-            share(source._path / name, self._path / name, link=name != self._metrics.name)
+        for name in files_in(source._path):
+            changes_in_place = name.startswith((METRICS_NAME, TENSORBOARD_FOLDER))
+            share(source._path / name, self._path / name, link=not changes_in_place)
 
     def begin_robustifying(self) -> None:
         """Makes the distilled policy the initial one, and removes the search's checkpoints."""
@@ -111,18 +112,10 @@ class TaskFolder:
             if not spec.is_milestone(steps):
                 self.checkpoint(steps).unlink()
 
-    def append_metrics(self, rows: Iterable[dict[str, float]]) -> None:
-        self._path.mkdir(parents=True, exist_ok=True)
-        with self._metrics.open("a") as file:
-            for row in rows:
-                tidy = {name: int(v) if v == int(v) else v for name, v in sorted(row.items())}
-                file.write(json.dumps({"steps": tidy["steps"]} | tidy) + "\n")
-
-    def newest_metrics(self, count: int) -> list[dict[str, float]]:
-        with suppress(FileNotFoundError), self._metrics.open("rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - count * _MAX_ROW_BYTES, 0))
-            return [json.loads(line) for line in file if _steps_of(line)][-count:]
-        return []
+    def append_metrics(self, rows: Sequence[Row]) -> None:
+        self.metrics.append(rows)
+        if "seconds" in (rows[0] if rows else ()):  # a search's rows hold too little for a run
+            self._events.append((row["steps"], row["time"], tagged(row)) for row in rows)
 
     def rewind(self, steps: int) -> None:
         """Forgets what came after `steps`, so that no step or episode is on record twice."""
@@ -131,14 +124,8 @@ class TaskFolder:
         for partial in (*self._path.glob(".*"), *self._path.glob("checkpoints/.*")):
             if partial.name.endswith(PARTIAL_SUFFIX):
                 partial.unlink(missing_ok=True)
-        if not self._metrics.exists():
-            return
-        with self._metrics.open("rb") as old, atomic_writer(self._metrics) as new:
-            last = 0
-            for line in old:
-                if last < (row_steps := _steps_of(line)) <= steps:
-                    last = row_steps
-                    new.write(line)
+        self.metrics.rewind(steps)
+        self._events.rewind(steps)
 
 
 def share(source: Path, target: Path, link: bool = True) -> None:
@@ -158,11 +145,3 @@ def share(source: Path, target: Path, link: bool = True) -> None:
 def _steps_in(folder: Path) -> list[int]:
     names = (path.stem[5:] for path in folder.glob("step-*.safetensors"))
     return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
-
-
-def _steps_of(line: bytes) -> int:
-    """0 for a line that a crash cut short."""
-    try:
-        return json.loads(line)["steps"] if line.endswith(b"\n") else 0
-    except (ValueError, KeyError, TypeError):
-        return 0

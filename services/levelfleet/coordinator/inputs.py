@@ -1,4 +1,4 @@
-"""Policies that clients upload, and the files that a job takes from other jobs.
+"""Files that clients upload, and the files that a job takes from other jobs.
 
 A job's inputs are linked into its own folder when it starts, so it does not matter what becomes of
 their source afterwards.
@@ -6,21 +6,26 @@ their source afterwards.
 
 import hashlib
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from levelfleet.coordinator.folders import TaskFolder, share
+from levelfleet.envs.base import UNSEEDED
 from levelfleet.errors import BadInput
 from levelfleet.files import write_atomically, write_json
-from levelfleet.plans import INPUTS_INDEX, inputs_folder
+from levelfleet.layout import INPUTS_INDEX, inputs_folder
+from levelfleet.plans import Played
 from levelfleet.policy_format import (
     CHECKPOINT_FORMAT,
     POLICY_FORMAT,
     levels_trained_on,
     policy_weights,
 )
+from levelfleet.replays import REPLAY_FORMAT
+from levelfleet.spec import JobSpec, load_spec
 from levelfleet.spec.envs import resolve_env
-from levelfleet.spec.references import UPLOAD_PREFIX
+from levelfleet.spec.references import RANDOM, UPLOAD_PREFIX
 from levelfleet.tensor_files import under
 
 MAX_UPLOAD_BYTES = 1024**3
@@ -28,16 +33,38 @@ MAX_UPLOAD_BYTES = 1024**3
 
 def store_upload(home: Path, data: bytes) -> str:
     """Returns the name by which a spec refers to it."""
-    header = POLICY_FORMAT.loads(data)[0]
+    is_replay = REPLAY_FORMAT.is_format_of(data)
+    header = (REPLAY_FORMAT if is_replay else POLICY_FORMAT).loads(data)[0]
     try:
-        resolve_env(header["env"]), levels_trained_on(header), header["algorithm"]
-        if not all(0 <= int(header.get(n, 0)) < 2**63 for n in ("steps", "seed")):
-            raise ValueError("its steps or its seed are out of range")
+        _recording_spec(header) if is_replay else _check_policy(header)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise BadInput(f"its header does not say how it was trained ({error})") from None
+        how = "recorded" if is_replay else "trained"
+        raise BadInput(f"its header does not say how it was {how} ({error})") from None
     name = UPLOAD_PREFIX + hashlib.sha256(data).hexdigest()
     write_atomically(upload_path(home, name), data)
     return name
+
+
+def _check_policy(header: dict[str, Any]) -> None:
+    resolve_env(header["env"]), levels_trained_on(header), header["algorithm"]
+    if not all(0 <= int(header.get(n, 0)) < 2**63 for n in ("steps", "seed")):
+        raise ValueError("its steps or its seed are out of range")
+
+
+@lru_cache(maxsize=64)
+def spec_of_replay(path: Path) -> JobSpec:
+    """The replays job that could have made an uploaded file."""
+    if not path.exists():
+        raise BadInput("this cluster has no such upload; give the path of the file")
+    return _recording_spec(REPLAY_FORMAT.loads(path.read_bytes())[0])
+
+
+def _recording_spec(header: dict[str, Any]) -> JobSpec:
+    env = dict(header["env"])
+    if env.get("mode") != "exploration":
+        levels = sorted({Played(**episode).level for episode in header["episodes"]})
+        env["levels"] = "all" if UNSEEDED in levels else levels
+    return load_spec({"kind": "replays", "env": env, "policy": RANDOM})
 
 
 def upload_path(home: Path, name: str) -> Path:

@@ -5,7 +5,9 @@ import platform
 from collections.abc import AsyncIterator
 from typing import Any
 
-from levelfleet.coordinator.folders import file_in, job_files
+from levelfleet.coordinator.deleting import delete_job, remove
+from levelfleet.coordinator.disk_use import DiskUse
+from levelfleet.coordinator.folders import file_in, files_in
 from levelfleet.coordinator.inputs import MAX_UPLOAD_BYTES, store_upload
 from levelfleet.coordinator.ledger import Ledger
 from levelfleet.coordinator.profiles import profile_job
@@ -27,6 +29,7 @@ _WATCH_SECONDS = 0.2
 class JobsApi(jobs_pb2_grpc.JobsServicer):
     def __init__(self, ledger: Ledger, scheduler: Scheduler, ray_address: str) -> None:
         self._ledger, self._scheduler, self._ray_address = ledger, scheduler, ray_address
+        self._disk_use = DiskUse()
 
     @refusing
     async def Submit(self, request: pb.SubmitRequest, context: Any) -> pb.Job:
@@ -64,8 +67,15 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
         return self._describe(request.job_id)
 
     @refusing
+    async def Delete(self, request: pb.JobRequest, context: Any) -> pb.Deleted:
+        await asyncio.to_thread(remove, delete_job(self._ledger, request.job_id))
+        return pb.Deleted()
+
+    @refusing
     async def List(self, request: pb.ListRequest, context: Any) -> pb.JobList:
-        return pb.JobList(jobs=describe_jobs(self._ledger, self._scheduler.activities()))
+        jobs = describe_jobs(self._ledger, self._scheduler.activities())
+        await asyncio.to_thread(self._disk_use.fill_in, jobs)
+        return pb.JobList(jobs=jobs)
 
     @refusing
     async def Status(self, request: pb.JobRequest, context: Any) -> pb.Job:
@@ -102,7 +112,7 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
     @refusing
     async def ListFiles(self, request: pb.JobRequest, context: Any) -> pb.FileList:
         folder = self._ledger.jobs_folder / self._ledger.job(request.job_id)["id"]
-        return pb.FileList(paths=await asyncio.to_thread(job_files, folder))
+        return pb.FileList(paths=await asyncio.to_thread(files_in, folder))
 
     @refusing
     async def Download(self, request: pb.DownloadRequest, context: Any) -> AsyncIterator[pb.Chunk]:

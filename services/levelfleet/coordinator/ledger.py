@@ -16,18 +16,24 @@ from levelfleet.coordinator.attempt import Attempt
 from levelfleet.coordinator.episodes import record_episodes
 from levelfleet.coordinator.folders import TaskFolder
 from levelfleet.coordinator.inheritance import has_more_to_do, next_stage
+from levelfleet.coordinator.inputs import spec_of_replay, upload_path
+from levelfleet.coordinator.mirrors import Mirrors
+from levelfleet.coordinator.outcomes import write_outcome
 from levelfleet.coordinator.planning import Planner
+from levelfleet.coordinator.states import state_of_members, state_of_tasks
 from levelfleet.coordinator.store import ENDED, Store
 from levelfleet.errors import BadInput
 from levelfleet.files import write_json
-from levelfleet.reports import Ending, Progress, TaskFiles
+from levelfleet.layout import SPEC_NAME, STATUS_NAME
+from levelfleet.records import Ending, Progress, TaskFiles
 from levelfleet.settings import Settings
 from levelfleet.spec import JobSpec, TrainingSpec, load_spec
 from levelfleet.spec.job import with_job_ids
 from levelfleet.spec.pipeline import Pipeline, blame_job
+from levelfleet.spec.references import UPLOAD_PREFIX
 from levelfleet.spec.sources import check_sources, trained_levels
 
-_PRECEDENCE = ("running", "queued", "cancelled", "failed", "succeeded")
+STORE_NAME = "jobs.sqlite"
 
 _log = logging.getLogger(__name__)
 
@@ -43,17 +49,25 @@ def _stored_spec(text: str) -> JobSpec:
 
 class Ledger:
     def __init__(self, home: Path, settings: Settings) -> None:
-        self.store = Store(home / "jobs.sqlite")
+        self.store = Store(home / STORE_NAME)
         self.home, self.jobs_folder = home, home / "jobs"
         self._settings = settings
+        self.mirrors = Mirrors(home, self._warn_unless_deleted)
 
     def job(self, job_id: str) -> Any:
-        if row := self.store.one("SELECT * FROM jobs WHERE id = ?", job_id):
+        if row := self.store.one("SELECT * FROM jobs WHERE id = ? AND NOT deleted", job_id):
             return row
         raise UnknownJob(f"there is no job {job_id[:60]!r}; `levelfleet jobs` lists them")
 
     def spec(self, job_id: str) -> JobSpec:
         return _stored_spec(self.job(job_id)["spec"])
+
+    def source_spec(self, source: str) -> JobSpec:
+        """Of what a job names: another job, which may since have been deleted, or an upload."""
+        if source.startswith(UPLOAD_PREFIX):
+            return spec_of_replay(upload_path(self.home, source))
+        row = self.store.one("SELECT spec FROM jobs WHERE id = ?", source)
+        return _stored_spec(row["spec"]) if row else self.spec(source)
 
     def folder(self, job_id: str, level: int | None) -> TaskFolder:
         return TaskFolder(self.jobs_folder / job_id, level)
@@ -96,6 +110,10 @@ class Ledger:
             known.append(warning)
             self.log(job_id, "warning", warning)
         self.store.update("jobs", job_id, warnings=json.dumps(known))
+
+    def _warn_unless_deleted(self, job_id: str, warning: str) -> None:
+        with suppress(UnknownJob):
+            self.warn(job_id, [warning])
 
     def submit(self, spec: JobSpec, request_id: str = "", warnings: Sequence[str] = ()) -> str:
         job_id, members = _new_id(), spec.jobs if isinstance(spec, Pipeline) else {}
@@ -167,8 +185,8 @@ class Ledger:
         each = " a level" if spec.kind == "experts" else ""
         budget = f" with a budget of {spec.budget:,} steps{each}" if spec.budget else ""
         self.log(job_id, "info", verb + budget)
-        self.warn(job_id, [*spec.warnings(), *warnings, *check_sources(spec, self.spec)])
-        write_json(self.jobs_folder / job_id / "spec.json", spec.to_dict())
+        self.warn(job_id, [*spec.warnings(), *warnings, *check_sources(spec, self.source_spec)])
+        write_json(self.jobs_folder / job_id / SPEC_NAME, spec.to_dict())
 
     def cancel(self, job_id: str) -> None:
         """The job ends once its running attempts have."""
@@ -199,6 +217,8 @@ class Ledger:
                 "attempts", task_id=attempt.task_id, number=attempt.number, started_at=time.time()
             )
             self._settle(attempt.job_id)
+        if isinstance(attempt.spec, TrainingSpec) and attempt.spec.wandb:
+            self.mirrors.start(attempt.job_id)
         return attempt
 
     def _attempt(self, task: Any, number: int) -> Attempt:
@@ -208,7 +228,7 @@ class Ledger:
         attempt = Attempt(job_id, task["id"], number, level, spec, folder, *progress)
         attempt.plan = task["plan"] or ""
         if spec.kind == "train" and not attempt.plan:
-            found = trained_levels(attempt.training, self.spec)
+            found = trained_levels(attempt.training, self.source_spec)
             attempt.trained_levels = {game: str(levels) for game, levels in found.items()}
         return attempt
 
@@ -225,7 +245,7 @@ class Ledger:
             return  # a repeated call
         attempt.folder.append_metrics(progress.rows)
         attempt.steps, attempt.steps_per_second = progress.steps, progress.steps_per_second
-        attempt.policy_lag = progress.rows[-1].get("policy_lag") if progress.rows else None
+        attempt.newest = progress.rows[-1] if progress.rows else {}
         self.store.run(
             """UPDATE tasks SET steps = ?1, mean_return = ?2, cpu_seconds = ?4,
                    furthest_steps = MAX(furthest_steps, ?1),
@@ -282,7 +302,7 @@ class Ledger:
             with self.store.savepoint():
                 if attempt.stage == "play":
                     record_episodes(self, attempt, ending)
-                elif attempt.stage == "train":
+                elif not attempt.plan:
                     Planner(self, attempt.job_id).plan_evaluation(attempt.training, attempt.steps)
         except (BadInput, OSError) as error:
             text = f"cannot store its results: {getattr(error, 'strerror', None) or error}"
@@ -304,8 +324,10 @@ class Ledger:
     def _settle(self, *job_ids: str) -> None:
         """Derives each job's state from those of its parts, and passes on any change."""
         for job in map(self.job, job_ids):
-            is_pipeline = job["kind"] == "pipeline"
-            state, error = (self._state_of_members if is_pipeline else self._state_of_tasks)(job)
+            if job["kind"] == "pipeline":
+                state, error = state_of_members(self.members(job["id"]), job)
+            else:
+                state, error = state_of_tasks(self.store, job)
             if state == job["state"]:
                 continue
             self.store.update(
@@ -316,35 +338,18 @@ class Ledger:
                 started_at=job["started_at"] or (time.time() if state == "running" else None),
                 finished_at=time.time() if state in ENDED else None,
             )
+            if job["state"] in ENDED:
+                (self.jobs_folder / job["id"] / STATUS_NAME).unlink(missing_ok=True)
             if state in ENDED:
                 self.log(job["id"], "info", f"job {state}")
+                write_outcome(self, job["id"])
+                self.mirrors.finish(job["id"])
                 for held in dependencies.held_for(self, job["id"]):
                     if self.job(held)["state"] not in ENDED:  # an earlier one may have ended it
                         dependencies.review(self, held)
                         self._settle(held)
             if job["pipeline_id"]:
                 self._settle(job["pipeline_id"])
-
-    def _state_of_tasks(self, job: Any) -> tuple[str, str | None]:
-        find = "SELECT * FROM tasks WHERE job_id = ? AND state = ? LIMIT 1"
-        task = next(filter(None, (self.store.one(find, job["id"], state) for state in _PRECEDENCE)))
-        error = task["error"]
-        if error and task["level"] is not None:
-            count = "SELECT SUM(state = 'failed'), COUNT(*) FROM tasks WHERE job_id = ?"
-            failed, levels = self.store.one(count, job["id"])
-            error = f"{failed} of {levels} levels failed; level {task['level']}: {error}"
-        return task["state"], error
-
-    def _state_of_members(self, pipeline: Any) -> tuple[str, str | None]:
-        members = self.members(pipeline["id"])
-        state = min((member["state"] for member in members), key=_PRECEDENCE.index)
-        if state == "queued" and pipeline["started_at"]:
-            return "running", None  # between two of its jobs
-        if state != "failed":
-            return state, None
-        first, *others = (member for member in members if member["state"] == "failed")
-        counts = f"{1 + len(others)} of {len(members)} jobs failed"
-        return state, f"{counts}; {first['name']} ({first['id']}): {first['error']}"
 
 
 def _new_id() -> str:

@@ -6,13 +6,18 @@ import logging
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from levelfleet.coordinator.deleting import leftovers, remove
+from levelfleet.coordinator.gauges import Gauges
 from levelfleet.coordinator.jobs_api import JobsApi
 from levelfleet.coordinator.ledger import Ledger
+from levelfleet.coordinator.live_page import LivePage
 from levelfleet.coordinator.ray_fleet import RayFleet
 from levelfleet.coordinator.scheduler import Scheduler
 from levelfleet.coordinator.workers_api import WorkersApi
@@ -27,12 +32,25 @@ _NODES_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
 
+class Addresses(NamedTuple):
+    listen: str
+    advertised: str
+    """How workers reach `listen`."""
+    ray: str
+    page: str
+    dashboard: str
+    """Its URL, as a browser reaches it."""
+
+
 async def serve(
-    ledger: Ledger, fleet: RayFleet, settings: Settings, listen: str, ray_address: str, weights: str
+    ledger: Ledger, fleet: RayFleet, settings: Settings, addresses: Addresses, weights: str
 ) -> None:
-    scheduler = Scheduler(ledger, fleet, settings, weights)
-    server, _ = open_server(listen, Credentials.from_environment(), MAX_CONTROL_BYTES)
-    jobs_pb2_grpc.add_JobsServicer_to_server(JobsApi(ledger, scheduler, ray_address), server)
+    scheduler, credentials = (
+        Scheduler(ledger, fleet, settings, weights),
+        Credentials.from_environment(),
+    )
+    server, _ = open_server(addresses.listen, credentials, MAX_CONTROL_BYTES)
+    jobs_pb2_grpc.add_JobsServicer_to_server(JobsApi(ledger, scheduler, addresses.ray), server)
     workers_pb2_grpc.add_WorkersServicer_to_server(WorkersApi(ledger, scheduler, settings), server)
     checks = health.aio.HealthServicer()
     await checks.set("levelfleet.v1.Jobs", health_pb2.HealthCheckResponse.SERVING)
@@ -42,8 +60,11 @@ async def serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     scheduler.pool.set_nodes(await fleet.nodes())
+    page = LivePage(ledger, scheduler, credentials.token, addresses.dashboard)
+    await page.start(addresses.page)
     await server.start()
-    _log.info("serving on %s", listen)
+    _log.info("serving on %s", addresses.listen)
+    gauges, published_at = Gauges(ledger, scheduler), 0.0
 
     watcher = asyncio.create_task(_watch_nodes(fleet, scheduler, settings))
     while not stopping.is_set() or scheduler.groups:
@@ -52,8 +73,14 @@ async def serve(
         if stopping.is_set():
             scheduler.drain()
         scheduler.tick()
+        ledger.mirrors.tend()
+        if time.monotonic() - published_at > settings.heartbeat:
+            gauges.publish()
+            published_at = time.monotonic()
         await asyncio.sleep(_TICK_SECONDS)
     await server.stop(grace=0.3)
+    page.close()
+    ledger.mirrors.close(settings.stop_timeout)
 
 
 async def _watch_nodes(fleet: RayFleet, scheduler: Scheduler, settings: Settings) -> None:
@@ -66,12 +93,13 @@ async def _watch_nodes(fleet: RayFleet, scheduler: Scheduler, settings: Settings
         scheduler.pool.set_nodes(nodes)
 
 
-def main(home: str, listen: str, advertised: str, ray_address: str) -> None:
+def main(home: str, addresses: Addresses) -> None:
     settings = Settings.from_environment()
     ledger = Ledger(Path(home), settings)
     ledger.recover()
-    fleet = RayFleet(advertised, settings)
-    session = fleet.connect(ray_address, host_of(listen))
+    remove(leftovers(ledger))
+    fleet = RayFleet(addresses.advertised, settings)
+    session = fleet.connect(addresses.ray, host_of(addresses.listen))
     if ledger.store.swap_fact("ray_session", session) not in (None, session):
         for job in ledger.open_jobs():
             ledger.log(job["id"], "warning", "Ray's head was restarted; the cluster formed again")
@@ -79,7 +107,7 @@ def main(home: str, listen: str, advertised: str, ray_address: str) -> None:
     weights = os.environ["LEVELFLEET_WEIGHTS_URL"]
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
-    loop.run_until_complete(serve(ledger, fleet, settings, listen, ray_address, weights))
+    loop.run_until_complete(serve(ledger, fleet, settings, addresses, weights))
     with suppress(Exception):
         ledger.store.close()
 
@@ -88,7 +116,7 @@ if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
     status = 1
     try:
-        main(*sys.argv[1:])
+        main(sys.argv[1], Addresses(*sys.argv[2:]))
         status = 0
     except LevelfleetError as error:
         _log.error("%s", error)

@@ -75,7 +75,7 @@ class Placement:
             actors = self.wanted_actors(task["id"], spec) or 1
             learners = self.wanted_learners(task["id"], spec, gpu)
             return Needs("gpu" if gpu else "learner", actors, learners)
-        return Needs("gpu" if gpu and task["stage"] == "distil" else "search", 0)
+        return Needs("gpu" if gpu and task["stage"] != "search" else "search", 0)
 
     def lacking(self, task_id: int, spec: JobSpec, needs: Needs) -> set[str]:
         if needs.leader == "search":

@@ -5,21 +5,21 @@ import random
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from levelfleet.coordinator.folders import POLICY_NAME, share
+from levelfleet.coordinator.folders import share
 from levelfleet.coordinator.inheritance import inherit
 from levelfleet.coordinator.inputs import link_inputs, policy_at, policy_header, upload_path
 from levelfleet.envs.base import UNSEEDED
 from levelfleet.errors import BadInput, SpecError
 from levelfleet.files import write_atomically
-from levelfleet.levels.sets import ALL_LEVELS, NO_LEVELS, LevelSet
-from levelfleet.plans import (
+from levelfleet.layout import (
     COMPARISON_NAME,
+    POLICY_NAME,
     REPLAYS_FOLDER,
     SUMMARY_NAME,
-    Manner,
-    PlayPlan,
-    Start,
+    VIDEOS_FOLDER,
 )
+from levelfleet.levels.sets import ALL_LEVELS, NO_LEVELS, LevelSet
+from levelfleet.plans import Manner, PlayPlan, Start
 from levelfleet.policy_format import levels_trained_on
 from levelfleet.spec import JobSpec, TrainingSpec
 from levelfleet.spec.envs import EnvSpec, resolve_env, unlike_spaces
@@ -31,7 +31,7 @@ from levelfleet.spec.playing import (
     PlayOptions,
     PlaySpec,
 )
-from levelfleet.spec.references import RANDOM, UPLOAD_PREFIX
+from levelfleet.spec.references import RANDOM, UPLOAD_PREFIX, local_files
 from levelfleet.spec.sources import check_held_out, trained_levels
 from levelfleet.versions import env_build
 
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 # The cut into tasks depends on the spec alone, so results do not depend on the workers.
 _WANTED_TASKS = 8
 _EPISODES_PER_TASK = {"procgen": (32, 256), "atari": (4, 32), "gym": (32, 256)}
+_NOT_UPLOADED = "a file has to be uploaded, which Client.submit and the commands do"
 
 
 class Planner:
@@ -67,7 +68,7 @@ class Planner:
         folder, options = self._ledger.folder(self._job_id, None), spec.evaluation
         share(folder.policy, folder.kept_policy(steps))
         policy = str(folder.kept_policy(steps).relative_to(self._folder))
-        trained = trained_levels(spec, self._ledger.spec)
+        trained = trained_levels(spec, self._ledger.source_spec)
         for name, suite in options.suites.items():
             pool, seen = suite.env.levels, trained.get(suite.env.id, NO_LEVELS)
             if suite.on_training_levels:
@@ -77,14 +78,24 @@ class Planner:
             levels = _levels_to_play(suite.env, pool, seen, options, 0, suite.on_training_levels)
             manner = _manner(options, 0, is_expert=False)
             self._add_plays(suite.env, levels, options, manner, seen, policy, steps, suite=name)
+            if options.video:
+                output = f"{VIDEOS_FOLDER}/{name}-step-{steps:012}.mp4"
+                starts, fields = [Start(levels[0], 0)], suite.env.fields_but_levels()
+                plan = PlayPlan(fields, policy, manner, starts, [], name, output=output)
+                self._add_task(stage="film", plan=plan.dumps())
 
     def _plan_training(self, spec: TrainingSpec) -> None:
+        if unsent := local_files(spec.to_dict()):
+            raise SpecError(f"{unsent[0][0]}: {_NOT_UPLOADED}")
         for level in spec.env.levels if spec.kind == "experts" else [None]:
             self._add_task(level=level, stage=spec.stages[0])
         inherit(self._ledger, self._job_id, spec)
         for field, source, _ in spec.references():
             if field.endswith(".experts"):
                 self._link_experts(field, source, ALL_LEVELS, solved_only=True)
+            elif source.startswith(UPLOAD_PREFIX):
+                files = {"part.safetensors": upload_path(self._ledger.home, source)}
+                link_inputs(self._folder, source, files)
             elif field.endswith(".replays"):
                 job = self._ledger.job(source)
                 if job["state"] != "succeeded":
@@ -147,7 +158,7 @@ class Planner:
                 raise BadInput("this cluster has no such upload; give the path of the file")
             return share(path, target)
         if not spec.references():
-            raise BadInput("a file has to be uploaded, which Client.submit and the commands do")
+            raise BadInput(_NOT_UPLOADED)
         ((_, source, steps),) = spec.references()
         folder, theirs = self._ledger.folder(source, None), self._ledger.spec(source)
         assert isinstance(theirs, TrainingSpec)
@@ -196,7 +207,7 @@ class Planner:
         starts = [Start(level, episode) for level in levels for episode in range(options.episodes)]
         least, most = _EPISODES_PER_TASK[env.family]
         size = min(max(-(-len(starts) // _WANTED_TASKS), least), most)
-        fields = env.without_levels().model_dump(mode="json", exclude={"levels"})
+        fields = env.fields_but_levels()
         records = isinstance(options, PlaySpec) and options.kind == "replays"
         for begin in range(0, len(starts), size):
             portion = starts[begin : begin + size]

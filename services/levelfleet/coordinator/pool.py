@@ -102,6 +102,8 @@ class Pool:
         self.workers: dict[str, Worker] = {}
         self._doubtful: set[Node] = set()
         """Nodes that have not been heard from since one of their workers fell silent."""
+        self.losses: Counter[str] = Counter()
+        """By role."""
         self._numbers = {role: count(1) for role in ROLES}
         # A worker of an earlier coordinator must not pass for one of ours.
         self._suffix = secrets.token_hex(2)
@@ -220,6 +222,7 @@ class Pool:
     def lose(self, worker: Worker, reason: str) -> None:
         if worker.name in self.workers:
             self._retire(worker)
+            self.losses[worker.role] += 1
             self._on_loss(worker, f"{worker.name} on {worker.node.host} {reason}")
 
     def _retire(self, worker: Worker) -> None:

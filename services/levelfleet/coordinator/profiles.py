@@ -64,7 +64,7 @@ def _timed_rows(ledger: Ledger, job_id: str) -> list[dict[str, float]]:
              ORDER BY id DESC LIMIT ?"""
     rows = []
     for (level,) in ledger.store.run(sql, job_id, _TASKS):
-        newest = ledger.folder(job_id, level).newest_metrics(_UPDATES)
+        newest = ledger.folder(job_id, level).metrics.newest(_UPDATES)
         timed = [row for row in newest if "update_seconds" in row]
         rows += timed[1:] or timed  # a task's first update includes its start
     if not rows:

@@ -11,7 +11,7 @@ from levelfleet.coordinator.placement import Needs, Placement, kinds_held_by
 from levelfleet.coordinator.pool import Fleet, Pool, Worker
 from levelfleet.coordinator.views import Activity
 from levelfleet.errors import SpecError
-from levelfleet.reports import Ending
+from levelfleet.records import Ending
 from levelfleet.settings import Settings
 from levelfleet.spec import JobSpec, TrainingSpec
 from levelfleet.spec.pipeline import Pipeline, blame_job
@@ -200,7 +200,7 @@ class Scheduler:
         actors = [
             self._placement.take_actor(task_id, attempt.training) for _ in range(needs.actors)
         ]
-        searches = leader.is_searching and not attempt.plan
+        searches = attempt.stage == "search"
         hand_over = searches and self._placement.wants_gpu(attempt.training)
         group = self.groups[task_id] = Group(attempt, leader, followers, actors, hand_over)
         names = ", ".join(worker.name for worker in group.workers)

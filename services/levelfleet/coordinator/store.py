@@ -105,6 +105,10 @@ MIGRATIONS = (
     );
     CREATE INDEX episodes_by_job ON episodes (job_id);
     """,
+    """
+    ALTER TABLE jobs ADD COLUMN deleted INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX faults ON logs (number) WHERE severity != 'info';
+    """,
 )
 
 

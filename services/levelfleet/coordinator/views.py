@@ -7,15 +7,23 @@ from dataclasses import asdict, dataclass
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from levelfleet.coordinator.attempt import Attempt
 from levelfleet.coordinator.dependencies import awaited_by
-from levelfleet.coordinator.folders import LEVELS_FOLDER, POLICY_NAME, SOLUTION_NAME
-from levelfleet.coordinator.ledger import Ledger
 from levelfleet.evaluation.results import Summary
-from levelfleet.plans import COMPARISON_NAME, REPLAYS_FOLDER, SUMMARY_NAME
+from levelfleet.layout import (
+    COMPARISON_NAME,
+    LEVELS_FOLDER,
+    POLICY_NAME,
+    REPLAYS_FOLDER,
+    SOLUTION_NAME,
+    SUMMARY_NAME,
+)
 from levelfleet.transport.v1 import jobs_pb2
+
+if TYPE_CHECKING:
+    from levelfleet.coordinator.ledger import Ledger
 
 # A train job's evaluations are tasks too, but their steps are not its steps.
 _SUMMARY = """
@@ -30,7 +38,7 @@ _SUMMARY = """
            SUM(tasks.state IN ('succeeded', 'failed')) AS done,
            SUM(CASE WHEN tasks.state IN ('succeeded', 'failed') THEN steps ELSE 0 END) AS done_steps
     FROM jobs LEFT JOIN tasks
-        ON tasks.job_id = jobs.id AND stage != 'wait' AND (stage != 'play' OR kind != 'train')
+        ON tasks.job_id = jobs.id AND stage != 'wait' AND (plan ISNULL OR kind != 'train')
     {where} GROUP BY jobs.rowid ORDER BY jobs.rowid
 """
 
@@ -47,7 +55,7 @@ class Activity:
 Activities = Mapping[str, Activity]
 
 
-def describe_job(ledger: Ledger, job_id: str, now: Activities, details: bool) -> jobs_pb2.Job:
+def describe_job(ledger: "Ledger", job_id: str, now: Activities, details: bool) -> jobs_pb2.Job:
     """`details` are the lists that can be long: experts, results, scores and a pipeline's jobs."""
     ledger.job(job_id)
     where = "WHERE jobs.id = ?1 OR pipeline_id = ?1"
@@ -63,11 +71,11 @@ def describe_job(ledger: Ledger, job_id: str, now: Activities, details: bool) ->
     return job
 
 
-def describe_jobs(ledger: Ledger, now: Activities) -> list[jobs_pb2.Job]:
-    return _summaries(ledger, ledger.store.run(_SUMMARY.format(where="")), now)
+def describe_jobs(ledger: "Ledger", now: Activities) -> list[jobs_pb2.Job]:
+    return _summaries(ledger, ledger.store.run(_SUMMARY.format(where="WHERE NOT deleted")), now)
 
 
-def log_lines(ledger: Ledger, job_id: str, after: int) -> list[jobs_pb2.LogLine]:
+def log_lines(ledger: "Ledger", job_id: str, after: int) -> list[jobs_pb2.LogLine]:
     """The next lines of a job's log, or of those of a pipeline's jobs; at most a thousand."""
     sql = """SELECT number, time, severity,
                     CASE WHEN job_id = ?1 THEN message ELSE name || ': ' || message END AS message
@@ -76,7 +84,7 @@ def log_lines(ledger: Ledger, job_id: str, after: int) -> list[jobs_pb2.LogLine]
     return [jobs_pb2.LogLine(**row) for row in ledger.store.run(sql, job_id, after)]
 
 
-def _summaries(ledger: Ledger, rows: Any, now: Activities) -> list[jobs_pb2.Job]:
+def _summaries(ledger: "Ledger", rows: Any, now: Activities) -> list[jobs_pb2.Job]:
     jobs = {row["id"]: _summary(ledger, row, now.get(row["id"], Activity())) for row in rows}
     for job in jobs.values():
         if pipeline := jobs.get(job.pipeline):
@@ -90,7 +98,7 @@ def _summaries(ledger: Ledger, rows: Any, now: Activities) -> list[jobs_pb2.Job]
     return list(jobs.values())
 
 
-def _summary(ledger: Ledger, row: Any, activity: Activity) -> jobs_pb2.Job:
+def _summary(ledger: "Ledger", row: Any, activity: Activity) -> jobs_pb2.Job:
     copied = (
         "id", "name", "kind", "env", "priority", "state", "error", "steps", "checkpoint_steps",
         "mean_return", "submitted_at", "started_at", "finished_at", "tasks",
@@ -108,7 +116,7 @@ def _summary(ledger: Ledger, row: Any, activity: Activity) -> jobs_pb2.Job:
     )
     if row["held"] and job.state == "queued" and (awaited := awaited_by(ledger, job.id)):
         job.waiting = f"waiting for job {awaited[0][0]}"
-    if lags := [a.policy_lag for a in activity.attempts if a.policy_lag is not None]:
+    if lags := [a.newest["policy_lag"] for a in activity.attempts if "policy_lag" in a.newest]:
         job.policy_lag = fmean(lags)
     if job.steps_per_second:
         job.seconds_left = _steps_left(row) / job.steps_per_second
@@ -136,7 +144,7 @@ def _add_outputs(job: jobs_pb2.Job) -> None:
             job.scores.add(**asdict(score))
 
 
-def _add_experts(ledger: Ledger, job: jobs_pb2.Job) -> None:
+def _add_experts(ledger: "Ledger", job: jobs_pb2.Job) -> None:
     sql = """SELECT level, state, solved, greedy_return, steps, error, cpu_seconds, reason,
                     best_return, robustness, stage,
                     CASE WHEN has_policy THEN ?2 || level || ?3 END AS policy,
@@ -149,7 +157,7 @@ def _add_experts(ledger: Ledger, job: jobs_pb2.Job) -> None:
         job.experts.add(**dict(zip(names, values, strict=True), solved=bool(values["solved"])))
 
 
-def _add_results(ledger: Ledger, job: jobs_pb2.Job) -> None:
+def _add_results(ledger: "Ledger", job: jobs_pb2.Job) -> None:
     sql = """SELECT expert, level, held_out, "return" FROM episodes WHERE job_id = ?
              ORDER BY expert, level, episode"""
     for (expert, level, held_out), rows in groupby(ledger.store.run(sql, job.id), lambda r: r[:3]):

@@ -14,7 +14,7 @@ from levelfleet.coordinator.refusals import Stale, refusing
 from levelfleet.coordinator.scheduler import Scheduler
 from levelfleet.errors import BadInput
 from levelfleet.plans import Played
-from levelfleet.reports import Ending, Progress, TaskFiles
+from levelfleet.records import Ending, Progress, TaskFiles
 from levelfleet.settings import Settings
 from levelfleet.transport.messages import from_message
 from levelfleet.transport.rpc import chunks

@@ -1,10 +1,10 @@
 """Atari through ale-py's vector env. Frames come one at a time; whoever acts stacks them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from ale_py import ALEInterface, LoggerMode
+from ale_py import ALEInterface, LoggerMode, roms
 from ale_py.vector_env import AtariVectorEnv
 
 from levelfleet.envs.base import UNSEEDED, BatchedEnv, Outcome
@@ -19,6 +19,8 @@ ALEInterface.setLoggerMode(LoggerMode.Error)
 
 class AtariEnv(BatchedEnv):
     """An episode is a whole game. A lost life is only reported, and the score is not clipped."""
+
+    _screen: ClassVar[dict[str, Any]] = {}
 
     def __init__(
         self, spec: AtariSpec, slots: int, next_level: Callable[[int], int], seed: int
@@ -43,6 +45,7 @@ class AtariEnv(BatchedEnv):
             full_action_space=spec.full_action_space,
             max_num_frames_per_episode=MAX_FRAMES,
             reward_clipping=False,
+            **self._screen,
         )
         self._first_seeds: np.ndarray | None = rng.integers(2**31 - 1, size=self.slots)
         return Spaces(FRAME_SHAPE, "uint8", len(self._env.ale.get_action_set()))
@@ -67,3 +70,20 @@ class AtariEnv(BatchedEnv):
         self._lives = info["lives"]
         never = np.zeros(self.slots, bool)
         return Outcome(frames[:, 0, :, :, None], rewards, terminated, timed_out, never, life_lost)
+
+
+class AtariCamera(AtariEnv):
+    _screen: ClassVar[dict[str, Any]] = {"grayscale": False, "img_height": 210, "img_width": 160}
+    frames_per_second: float
+
+    def picture(self) -> np.ndarray:
+        return self._screens[0, 0].copy()
+
+
+def action_names(spec: AtariSpec) -> list[str]:
+    console = ALEInterface()
+    console.loadROM(str(roms.get_rom_path(spec.game)))
+    full = spec.full_action_space
+    return [
+        a.name for a in (console.getLegalActionSet() if full else console.getMinimalActionSet())
+    ]

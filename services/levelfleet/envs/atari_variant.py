@@ -103,3 +103,10 @@ class AtariVariantEnv(BatchedEnv):
 
     def _ask(self, question: Callable[[Any], Any]) -> np.ndarray:
         return np.array([question(console.ale) for console in self._consoles])
+
+
+class AtariVariantCamera(AtariVariantEnv):
+    frames_per_second: float
+
+    def picture(self) -> np.ndarray:
+        return self._consoles[0].ale.getScreenRGB()

@@ -23,7 +23,7 @@ _VISUAL_OPTIONS = {
 _construction = threading.Lock()
 
 
-def stock_env(spec: ProcgenSpec, level: int, slots: int = 1) -> Any:
+def stock_env(spec: ProcgenSpec, level: int, slots: int = 1, render_mode: str | None = None) -> Any:
     """An unmodified Procgen env whose slots all play one level."""
     with _construction:
         env = _env_class()(
@@ -35,6 +35,7 @@ def stock_env(spec: ProcgenSpec, level: int, slots: int = 1) -> Any:
             num_levels=1,
             rand_seed=0,
             num_threads=0,
+            render_mode=render_mode,
             **spec.model_dump(include=_VISUAL_OPTIONS),
         )
         # gym3 opens the library for every env, and cffi keeps each handle for good: 12 KB a level.

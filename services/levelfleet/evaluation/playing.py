@@ -20,11 +20,11 @@ from levelfleet.envs.base import UNSEEDED, Arrays
 from levelfleet.envs.procgen import ProcgenEnv
 from levelfleet.errors import TaskError
 from levelfleet.networks.actor_critic import ActorCritic
-from levelfleet.networks.stacking import push
 from levelfleet.plans import Manner, Played, Start
 from levelfleet.replays import EpisodeRecorder
 from levelfleet.spaces import Spaces
 from levelfleet.spec.envs import AtariSpec, EnvSpec, ProcgenSpec
+from levelfleet.stacking import push
 
 # An env steps all of its slots. As episodes run out, one that can shrinks, and others are dropped.
 _LANES_AND_SLOTS = {True: (1, 64), False: (8, 4)}
@@ -73,6 +73,27 @@ def play(
         for lane in lanes:
             results |= {played[:2]: (played, replay) for played, replay in lane.step(moves, manner)}
     return [results[start] for start in starts]
+
+
+class Pilot:
+    """A policy in one episode that someone else steps."""
+
+    def __init__(self, network: ActorCritic, env: EnvSpec, start: Start, manner: Manner) -> None:
+        spaces = network.spaces
+        self._episode, self._player = (
+            _begin(start, env, manner, False),
+            _Player(network, spaces, manner),
+        )
+        self._stacks = np.zeros((1, network.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
+
+    def act(self, frames: np.ndarray, overruled_by: Any = None) -> Any:
+        """It must see every step's frames, whoever chooses the action."""
+        self._stacks = push(self._stacks, frames, np.zeros(1, bool))
+        ((_, action),) = self._player.moves([(self._episode, self._stacks[0])])
+        if overruled_by is None or np.array_equal(action, overruled_by):
+            return action
+        self._episode.pending.clear()
+        return overruled_by
 
 
 def _can_shrink(env: EnvSpec) -> bool:
@@ -134,7 +155,8 @@ class _Lane:
                     int(step.lengths[slot]),
                     bool(step.completed[slot]),
                 )
-                ended.append((played, episode.recorder.finish() if episode.recorder else {}))
+                is_cut = bool(step.truncated[slot])
+                ended.append((played, episode.recorder.finish(is_cut) if episode.recorder else {}))
         if ended and self._can_shrink:
             self._drop_idle_slots()
         return ended

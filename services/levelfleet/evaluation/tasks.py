@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import lru_cache
 from itertools import groupby
 from operator import attrgetter
@@ -15,10 +14,9 @@ from levelfleet.evaluation.results import Summary
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.policy import policy_from_bytes
 from levelfleet.plans import Manner, PlayPlan
-from levelfleet.replays import dump_replay
-from levelfleet.reports import Ending, Records, TaskFiles
+from levelfleet.records import Ending, Records, TaskFiles
+from levelfleet.replays import dump_replay, replay_header
 from levelfleet.spec.envs import EnvSpec, resolve_env
-from levelfleet.versions import env_build
 
 Adapt = Callable[[bytes, EnvSpec, int, Manner, Callable[[], None]], ActorCritic]
 """From a policy file, an env and a level to a network that has practised there."""
@@ -40,7 +38,7 @@ def run_play(
     else:
         episodes = play(network, env, plan.starts, plan.manner, check_stop, bool(plan.output))
     if plan.output:
-        header = {"env": plan.env, "env_build": env_build(env.family)} | asdict(spaces)
+        header = replay_header(env, spaces)
         records.save(0, TaskFiles(output=dump_replay(header, episodes)))
     return Ending("finished", episodes=[played for played, _ in episodes])
 

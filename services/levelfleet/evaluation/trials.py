@@ -15,10 +15,10 @@ from levelfleet.envs.simulator import Simulator
 from levelfleet.evaluation.playing import play
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.policy import policy_from_bytes
-from levelfleet.networks.stacking import push
 from levelfleet.plans import Manner, Played, Start
 from levelfleet.spec.agents import SearchSpec
 from levelfleet.spec.envs import EnvSpec, ProcgenSpec
+from levelfleet.stacking import push
 from levelfleet.task import Task
 from levelfleet.unroll import Trial
 

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from levelfleet.envs.simulator import Simulator
 from levelfleet.networks.actor_critic import ActorCritic
-from levelfleet.networks.stacking import push
+from levelfleet.stacking import push
 
 _WANTED_MARGIN = 1.0
 _MINIBATCH = 128

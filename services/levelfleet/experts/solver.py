@@ -17,7 +17,7 @@ from levelfleet.experts.polish import canonical, polish
 from levelfleet.experts.routes import Route, extend
 from levelfleet.experts.search import MAX_STEPS_PER_RESTORE, Search
 from levelfleet.networks.devices import pick_device
-from levelfleet.reports import Ending, Progress, Records, TaskFiles
+from levelfleet.records import Ending, Progress, Records, TaskFiles
 from levelfleet.restoring import newest_checkpoint
 from levelfleet.solution import Solution
 from levelfleet.spec.agents import SearchSpec

@@ -1,6 +1,8 @@
 """A task's whole state between two updates."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 import numpy as np
 
@@ -8,6 +10,12 @@ from levelfleet.envs.base import Arrays
 from levelfleet.policy_format import CHECKPOINT_FORMAT
 from levelfleet.tensor_files import prefixed, under
 from levelfleet.unroll import ShardPosition
+
+Ended = tuple[float, int, bool]
+"""An episode's raw return, its length, and whether it was completed."""
+
+_MEANS = ("episode_return", "episode_length", "episode_completed")
+_RECENT_EPISODES = 100
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,15 @@ class Checkpoint:
     cpu_seconds: float = 0.0
     champion: Champion | None = None
     curriculum: Arrays = field(default_factory=dict)
+
+    def after(self, episodes: Sequence[Ended]) -> tuple["Checkpoint", dict[str, float]]:
+        """This state with more episodes on record, and the metrics of those."""
+        recent = (*self.recent_returns, *(episode[0] for episode in episodes))[-_RECENT_EPISODES:]
+        state = replace(self, episodes=self.episodes + len(episodes), recent_returns=recent)
+        row: dict[str, float] = {"episodes": state.episodes}
+        row |= {"mean_return": fmean(recent)} if recent else {}
+        row |= dict(zip(_MEANS, map(fmean, zip(*episodes, strict=True)), strict=False))
+        return state, row
 
     def dumps(self) -> bytes:
         header = {

@@ -16,7 +16,7 @@ from levelfleet.learner.ports import Collected, Feed
 from levelfleet.learner.trainer import Trainer
 from levelfleet.networks.policy import policy_from_bytes
 from levelfleet.policy_format import policy_weights
-from levelfleet.reports import Ending, Progress, Records, TaskFiles
+from levelfleet.records import Ending, Progress, Records, TaskFiles
 from levelfleet.restoring import newest_checkpoint
 from levelfleet.spec.agents import SearchSpec
 from levelfleet.task import Task
@@ -24,7 +24,6 @@ from levelfleet.tensor_files import under
 from levelfleet.unroll import PHASES, ShardPosition, Trial, info_means
 from levelfleet.versions import env_build, library_versions
 
-_RECENT_EPISODES = 100
 _REPORT_SECONDS = 0.5
 _UPDATES_PER_TRIAL = 15
 _TRAINING_SHARE = 0.97
@@ -157,34 +156,27 @@ class Learner:
         row |= self._curriculum.observe(self._agent.value_errors)
 
         episodes = [episode for unroll in unrolls for episode in unroll.episodes()]
-        returns = [episode.raw_return for episode in episodes]
+        state, played = self._state.after([(e.raw_return, e.length, e.completed) for e in episodes])
         moved = {unroll.shard: unroll.next_position for unroll in unrolls}
-        self._state = state = replace(
-            self._state,
-            updates=self._state.updates + 1,
-            episodes=self._state.episodes + len(episodes),
-            recent_returns=(*self._state.recent_returns, *returns)[-_RECENT_EPISODES:],
+        self._state = replace(
+            state,
+            updates=state.updates + 1,
             promising=any(episode.completed for episode in episodes),
             positions=tuple(moved.get(i, old) for i, old in enumerate(self._state.positions)),
             agent=agent,
             curriculum=self._curriculum.state(),
         )
         self._charge(sum(unroll.cpu_seconds for unroll in unrolls))
-        if state.recent_returns:
-            row["mean_return"] = fmean(state.recent_returns)
-        if episodes:
-            row["episode_return"] = fmean(returns)
-            row["episode_length"] = fmean(episode.length for episode in episodes)
-            row["episode_completed"] = fmean(episode.completed for episode in episodes)
+        row |= played
         row |= info_means(unrolls, self._spec.env.logged_info)
         row |= {f"{p}_seconds": sum(u.timings.get(p, 0.0) for u in unrolls) for p in PHASES}
         lags, seconds = [version - unroll.version for unroll in unrolls], time.monotonic() - began
         row |= collected.metrics | {
-            "episodes": state.episodes,
             "learning_rate": options.learning_rate.at(progress),
             "policy_lag": fmean(lags),
             "policy_lag_max": max(lags),
             "weight_version": version,
+            "steps_per_second": options.steps_per_update / seconds,
             "seconds": seconds,
             "wait_seconds": waited,
         }

@@ -14,7 +14,7 @@ from levelfleet.algorithms.parts.demonstrations import read_replays
 from levelfleet.algorithms.parts.making import make_parts
 from levelfleet.networks.actor_critic import seeded
 from levelfleet.networks.devices import pick_device
-from levelfleet.reports import Records
+from levelfleet.records import Records
 from levelfleet.stopwatch import Stopwatch
 from levelfleet.task import Task
 from levelfleet.unroll import Unroll

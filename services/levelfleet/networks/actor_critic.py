@@ -73,7 +73,7 @@ class ActorCritic(nn.Module):
         self.cores, self.memory_size = nn.ModuleList(cores), spec.memory_size
         self.macros = Macros(spaces.actions, *heads[1:3]) if heads.macros else None
         self.moments = Moments(shape) if spec.normalize else None
-        self._takes_patches = (
+        self.takes_patches = (
             isinstance(spec, NatureSpec)
             and not (spec.center or spec.normalize)
             and fits_patches(spaces.frame_shape, spaces.frame_dtype)
@@ -105,7 +105,7 @@ class ActorCritic(nn.Module):
         return self._run(self.encoder, stacks)
 
     def _run(self, encoder: nn.Sequential, stacks: Tensor) -> Tensor:
-        if not self._takes_patches:
+        if not self.takes_patches:
             return encoder(self.prepare(stacks))
         first, *rest = encoder
         assert isinstance(first, nn.Conv2d)
@@ -120,7 +120,7 @@ class ActorCritic(nn.Module):
         A core takes [rows, steps, width], with each row's starting `memory` and each step's `first`
         in the context. A policy with skills takes each step's `skills`.
         """
-        memory = features.new_empty(len(features), 0)
+        memory = features.new_empty(features.shape[0], 0)
         if count := len(self.cores):
             inputs = zip(
                 self.cores, features.chunk(count, 2), context["memory"].chunk(count, 1), strict=True
@@ -136,7 +136,7 @@ class ActorCritic(nn.Module):
         """`recall` for one step of each slot. The caller clears the memory between episodes."""
         if not (self.cores or self.skills):
             return features, memory
-        first = features.new_zeros(len(features), 1, dtype=torch.bool)
+        first = features.new_zeros(features.shape[0], 1, dtype=torch.bool)
         context = {"memory": memory, "first": first, "skills": skills[:, None]}
         features, memory = self.recall(features[:, None], context)
         return features[:, 0], memory

@@ -17,7 +17,8 @@ class Core(nn.Module):
     def forward(self, features: Tensor, memory: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
         """Features are [rows, steps, width]. A row's memory is cleared wherever it is `first`."""
         # The layer takes whole stretches between episode starts, which is many times quicker.
-        starts = (first[:, 1:].any(dim=0).nonzero()[:, 0] + 1).tolist()
+        is_long = first.shape[1] > 1
+        starts = (first[:, 1:].any(dim=0).nonzero()[:, 0] + 1).tolist() if is_long else []
         outputs = []
         for begin, end in pairwise([0, *starts, first.shape[1]]):
             memory = memory * ~first[:, begin, None]

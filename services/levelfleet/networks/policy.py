@@ -14,10 +14,10 @@ from levelfleet.envs.base import Arrays
 from levelfleet.envs.structure import flatten
 from levelfleet.errors import BadInput, TaskError
 from levelfleet.networks.actor_critic import ActorCritic
-from levelfleet.networks.stacking import push
 from levelfleet.policy_format import POLICY_FORMAT
 from levelfleet.spaces import Spaces
 from levelfleet.spec.networks import Heads, resolve_network
+from levelfleet.stacking import push
 
 
 class Policy:
@@ -32,7 +32,7 @@ class Policy:
         self.skill = 0
         """The one that it plays, if it was trained with several."""
         self._rng = np.random.default_rng(seed)
-        self._env_stacks = metadata["env"]["id"].startswith("atari/")
+        self.env_stacks = metadata["env"]["id"].startswith("atari/")
         self.reset()
 
     def act(
@@ -89,7 +89,7 @@ class Policy:
 
     def _begin(self, slots: int) -> None:
         network, spaces = self.network, self.network.spaces
-        depth = 0 if self._env_stacks or network.frame_stack == 1 else network.frame_stack
+        depth = 0 if self.env_stacks or network.frame_stack == 1 else network.frame_stack
         self._stacks = np.zeros((slots, depth, *spaces.frame_shape), spaces.frame_dtype)
         self._memory = np.zeros((slots, network.memory_size), np.float32)
         self._pending: list[deque[int]] = [deque() for _ in range(slots)]
@@ -97,7 +97,7 @@ class Policy:
 
     def _observe(self, frames: np.ndarray, first: np.ndarray) -> np.ndarray:
         spaces, depth = self.network.spaces, self.network.frame_stack
-        shape = (depth, *spaces.frame_shape[:2]) if self._env_stacks else spaces.frame_shape
+        shape = (depth, *spaces.frame_shape[:2]) if self.env_stacks else spaces.frame_shape
         if spaces.frame_dtype == "float32" and frames.dtype.kind in "fi":
             frames = frames.astype(np.float32)
         if frames.shape[1:] != shape or frames.dtype != spaces.frame_dtype or not len(frames):
@@ -122,8 +122,8 @@ class Policy:
         self._memory = self._memory * ~first[:, None]
         for slot in np.flatnonzero(first):
             self._pending[slot].clear()
-        if self._env_stacks or depth == 1:
-            return frames[..., None] if self._env_stacks else frames[:, None]
+        if self.env_stacks or depth == 1:
+            return frames[..., None] if self.env_stacks else frames[:, None]
         self._stacks = push(self._stacks, frames, first)
         return self._stacks
 

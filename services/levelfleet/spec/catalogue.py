@@ -33,10 +33,10 @@ def catalogue() -> dict[str, list[Entry]]:
     for family, section in FAMILIES.items():
         ids = [f"{family}/{game}" for game in sorted(games[family])]
         options = _options(section, section.preset({"id": ids[0]}))
-        envs.append(Entry(family, _summary(section), options, ids))
+        envs.append(Entry(family, summary_of(section), options, ids))
     return {
         "agents": [_or_its_fault(_agent, name) for name in agent_names()],
-        "parts": [Entry(name, _summary(_part(name)), _options(_part(name))) for name in PARTS],
+        "parts": [Entry(name, summary_of(_part(name)), _options(_part(name))) for name in PARTS],
         "networks": [_or_its_fault(_network, n) for n in plugins.names("networks", NETWORKS)],
         "envs": envs,
     }
@@ -44,18 +44,18 @@ def catalogue() -> dict[str, list[Entry]]:
 
 def _agent(name: str) -> Entry:
     section = agent_section(name)
-    preset, summary = next(iter(section.presets.values()), {}), _summary(section)
+    preset, summary = next(iter(section.presets.values()), {}), summary_of(section)
     if "procgen" in section.presets:
         preset = section.preset(resolve_env("procgen/coinrun"), False, {})
     if name in WITH_PARTS:
         base, part, options = WITH_PARTS[name]
         preset = preset | {part: _options(_part(part), options)}
-        summary = f"{base} with {part}. {_summary(_part(part))}"
+        summary = f"{base} with {part}. {summary_of(_part(part))}"
     return Entry(name, summary, _options(section, preset))
 
 
 def _network(name: str) -> Entry:
-    return Entry(name, _summary(section := network_section(name)), _options(section))
+    return Entry(name, summary_of(section := network_section(name)), _options(section))
 
 
 def _or_its_fault(describe: Callable[[str], Entry], name: str) -> Entry:
@@ -69,7 +69,7 @@ def _part(name: str) -> type[Section]:
     return get_args(AgentSpec.model_fields[name].annotation)[0]
 
 
-def _summary(section: type[Section]) -> str:
+def summary_of(section: type[Section]) -> str:
     return (section.__doc__ or "").strip().partition("\n")[0]
 
 

@@ -23,7 +23,7 @@ class LevelReplaySpec(SamplerSpec):
     max_share: Annotated[Real, Field(gt=0, le=1)] = 0.05
 
 
-_SAMPLERS = {"uniform": SamplerSpec, "round_robin": SamplerSpec, "plr": LevelReplaySpec}
+SAMPLERS = {"uniform": SamplerSpec, "round_robin": SamplerSpec, "plr": LevelReplaySpec}
 
 
 class Phase(Section):
@@ -35,8 +35,8 @@ def resolve_sampler(written: Any) -> SamplerSpec:
     if not isinstance(written, dict):
         written = {} if written is None else {"name": written}
     with blame("sampler.name"):
-        name = choose(written.get("name", "uniform"), _SAMPLERS, "sampler")
-    return check(_SAMPLERS[name], written | {"name": name}, "sampler")
+        name = choose(written.get("name", "uniform"), SAMPLERS, "sampler")
+    return check(SAMPLERS[name], written | {"name": name}, "sampler")
 
 
 def resolve_phases(written: Any, env: EnvSpec) -> list[Phase]:

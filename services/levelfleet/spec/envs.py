@@ -77,6 +77,9 @@ class EnvSpec(Section):
     def without_levels(self) -> "EnvSpec":
         return self.model_copy(update={"levels": ALL_LEVELS})
 
+    def fields_but_levels(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"levels"})
+
     @classmethod
     def preset(cls, written: dict[str, Any]) -> dict[str, Any]:
         """Defaults that depend on the other fields."""

@@ -52,7 +52,10 @@ def known_ids(with_minigrid: bool = True) -> list[str]:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # it would go to stdout
         import minigrid  # noqa: F401
     # Importing ale-py registers its ids, which a worker that has not imported it would lack.
-    return [i for i, entry in gymnasium.registry.items() if "ale_py" not in str(entry.entry_point)]
+    makers = {i: str(entry.entry_point) for i, entry in gymnasium.registry.items()}
+    return [
+        i for i, maker in makers.items() if "ale_py" not in maker and "as_gymnasium" not in maker
+    ]
 
 
 def find_id(name: str) -> str:

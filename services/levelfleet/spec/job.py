@@ -17,7 +17,7 @@ from levelfleet.spec.training import TrainingSpec
 from levelfleet.spec.values import blame, check, choose
 
 SpecSource = Union[JobSpec, Mapping[str, Any], str, "os.PathLike[str]"]
-_KINDS = ("train", "experts", "evaluate", "replays", "compare", "pipeline")
+KINDS = ("train", "experts", "evaluate", "replays", "compare", "pipeline")
 
 
 def load_spec(source: SpecSource, overrides: Iterable[str] | Mapping[str, Any] = ()) -> JobSpec:
@@ -64,7 +64,7 @@ def _without_nulls(data: dict[str, Any]) -> dict[str, Any]:
 def _kind_of(written: dict[str, Any]) -> str:
     with blame("kind"):
         return choose(
-            written.get("kind", "pipeline" if "jobs" in written else "train"), _KINDS, "kind"
+            written.get("kind", "pipeline" if "jobs" in written else "train"), KINDS, "kind"
         )
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from levelfleet.spaces import SMALLEST_IMAGE
 from levelfleet.spec.agents.policy_gradients import MinibatchSpec
+from levelfleet.spec.agents.rllib import RLlibSpec
 from levelfleet.spec.agents.value_based import DQNSpec
 from levelfleet.spec.envs import GymSpec
 from levelfleet.spec.games import MOST_ACTIONS
@@ -31,6 +32,8 @@ def _check_agent(spec: "TrainingSpec") -> None:
     for option, reason in agent.refuses.items():
         if getattr(agent, option):
             raise FieldProblem(f"algorithm.{option}", f"{agent.name} cannot take it, as {reason}")
+    if spec.phases and isinstance(agent, RLlibSpec):
+        raise FieldProblem("phases", f"{agent.name} keeps one env for the whole job")
     if agent.is_discrete_only and env.is_continuous:
         raise FieldProblem("algorithm", f"{agent.name} needs discrete actions, unlike {env.id}'s")
     if agent.shard_size not in (None, spec.resources.shard_size):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from levelfleet.spec.references import JobId
+from levelfleet.spec.references import JobId, ReplaysSource
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.values import (
     FieldProblem,
@@ -24,7 +24,7 @@ Samples = Annotated[Whole, Field(ge=2, le=65_536)]
 class CloningSpec(Section):
     """The policy should choose as replays did."""
 
-    replays: JobId
+    replays: ReplaysSource
     weight: Schedule = Schedule(start=1.0, end=0.0)
     batch: Samples = 256
 
@@ -32,7 +32,7 @@ class CloningSpec(Section):
 class SimilaritySpec(Section):
     """States of two levels should lie together where experts go on to act alike."""
 
-    replays: JobId | None = None
+    replays: ReplaysSource | None = None
     experts: JobId | None = None
     random: bool = False
     weight: Schedule = Schedule(start=0.1, end=0.1)

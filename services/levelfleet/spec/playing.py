@@ -42,6 +42,8 @@ class EvaluationSpec(PlayOptions):
     """A train job's `evaluation` section."""
 
     every: Steps | None = None
+    video: bool = False
+    """Films the first level of each suite."""
     suites: dict[str, Suite]
 
     def warnings(self) -> list[str]:

@@ -6,16 +6,20 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator
 
+from levelfleet.layout import JOB_ID
 from levelfleet.spec.values import whole_number
 
 RANDOM = "random"
 UPLOAD_PREFIX = "upload:"
+UPLOAD = UPLOAD_PREFIX + "[0-9a-f]{64}"
+"""A pattern."""
 
 _FIELDS = (
     "reuse", "init_from", "policy", "evaluations", "algorithm.replays", "algorithm.bc.replays",
     "algorithm.pse.replays", "algorithm.pse.experts", "algorithm.macros.replays",
 )  # fmt: skip
-_JOB = re.compile(r"(j[0-9a-f]{10}|\$[a-z0-9_.-]{1,80})(?:@(.{1,40}))?")
+_UPLOAD = re.compile(UPLOAD)
+_JOB = re.compile("(" + JOB_ID + r"|\$[a-z0-9_.-]{1,80})(?:@(.{1,40}))?")
 
 
 class Reference(NamedTuple):
@@ -26,6 +30,8 @@ class Reference(NamedTuple):
 
 
 def read_reference(field: str, value: Any) -> Reference | None:
+    if field.endswith(".replays") and _UPLOAD.fullmatch(str(value)):
+        return Reference(field, value)  # it stands for the replays job that could have made it
     if not (match := _JOB.fullmatch(str(value).strip().lower())):
         return None
     return Reference(field, match[1], whole_number(match[2]) if match[2] else None)
@@ -58,8 +64,13 @@ def is_reference_field(field: str) -> bool:
     return field in _FIELDS
 
 
-def is_local_file(policy: str) -> bool:
-    return not (policy == RANDOM or policy.startswith(UPLOAD_PREFIX) or _JOB.fullmatch(policy))
+def local_files(spec: dict[str, Any]) -> list[tuple[str, dict[str, Any], str]]:
+    """Each field that names a file, which a client has to upload; its section; and its key."""
+    return [
+        (field, section, key)
+        for field, section, key in _places(spec)
+        if str(section[key]).lower().endswith(".safetensors") and not _JOB.fullmatch(section[key])
+    ]
 
 
 def _places(spec: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
@@ -85,7 +96,7 @@ def _policy(value: Any) -> str:
     if reference := read_reference("", value):
         return reference.job + ("" if reference.steps is None else f"@{reference.steps}")
     text = str(value).strip()
-    if text.lower() == RANDOM or re.fullmatch(UPLOAD_PREFIX + "[0-9a-f]{64}", text):
+    if text.lower() == RANDOM or _UPLOAD.fullmatch(text):
         return text.lower()
     if not text.lower().endswith(".safetensors") or text.startswith(UPLOAD_PREFIX):
         raise ValueError(
@@ -95,5 +106,12 @@ def _policy(value: Any) -> str:
     return text
 
 
+def _replays(value: Any) -> str:
+    text = str(value).strip()
+    is_file = text.lower().endswith(".safetensors") and not text.startswith(UPLOAD_PREFIX)
+    return text if is_file or _UPLOAD.fullmatch(text) else _job_id(value)
+
+
+ReplaysSource = Annotated[str, BeforeValidator(_replays)]
 JobId = Annotated[str, BeforeValidator(_job_id)]
 PolicySource = Annotated[str, BeforeValidator(_policy)]

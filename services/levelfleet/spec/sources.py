@@ -8,7 +8,7 @@ from levelfleet.spec.base import JobSpec
 from levelfleet.spec.envs import EnvSpec, unlike_spaces
 from levelfleet.spec.networks import Heads
 from levelfleet.spec.playing import MAIN_SUITE, CompareSpec, EvaluateSpec, PlaySpec
-from levelfleet.spec.references import Reference
+from levelfleet.spec.references import UPLOAD_PREFIX, Reference
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.spec.values import suggest
 
@@ -75,7 +75,8 @@ def check_held_out(field: str, env: EnvSpec, trained: LevelsByGame) -> list[str]
 
 
 def _check_source(spec: JobSpec, reference: Reference, source: JobSpec) -> None:
-    field, job = reference.field, f"job {reference.job}"
+    field = reference.field
+    job = "that file" if reference.job.startswith(UPLOAD_PREFIX) else f"job {reference.job}"
     kinds = _KINDS[field.rpartition(".")[2]]
     if source.kind not in kinds:
         raise BadInput(f"{job} is of kind {source.kind}, and must be of {' or '.join(kinds)}")

@@ -4,9 +4,9 @@ import hashlib
 import json
 import math
 from bisect import bisect_right
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from levelfleet.levels.sets import ALL_LEVELS, LevelSet
 from levelfleet.spec.agents import AgentSpec, SearchSpec
@@ -17,6 +17,7 @@ from levelfleet.spec.envs import EnvSpec, GymSpec, ProcgenSpec
 from levelfleet.spec.networks import NetworkSpec
 from levelfleet.spec.pairings import check_pairings
 from levelfleet.spec.playing import EvaluationSpec
+from levelfleet.spec.reading import typed
 from levelfleet.spec.references import JobId, replace_references
 from levelfleet.spec.values import (
     FieldProblem,
@@ -58,6 +59,19 @@ class Resources(Section):
     micro_batch: Count
 
 
+class WandbSpec(Section):
+    """Copies the job's metrics to Weights & Biases."""
+
+    project: Label = "levelfleet"
+    entity: Label | None = None
+    mode: Annotated[str, one_of("online", "offline")] | None = None
+    """By default, as $WANDB_MODE says."""
+
+
+def _switched(value: Any) -> Any:
+    return ({} if is_on else None) if isinstance(is_on := typed(value), bool) else value
+
+
 class TrainingSpec(JobSpec):
     method: Label
     """What a comparison calls it. Jobs of one method differ only in their game and seed."""
@@ -77,6 +91,7 @@ class TrainingSpec(JobSpec):
     milestones: Annotated[tuple[Steps, ...], Field(max_length=1000)] = ()
     precision: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"
     resources: Resources
+    wandb: Annotated[WandbSpec | None, BeforeValidator(_switched)] = None
 
     @model_validator(mode="after")
     def _check_sections_agree(self) -> "TrainingSpec":
@@ -150,7 +165,8 @@ class TrainingSpec(JobSpec):
 
     @property
     def stages(self) -> tuple[str, ...]:
-        return (*self.algorithm.stages, "play") if self.kind == "train" else self.algorithm.stages
+        own = self.algorithm.stages
+        return (*own, "play", "film") if self.kind == "train" else own
 
     @property
     def envs(self) -> tuple[EnvSpec, ...]:
@@ -176,7 +192,7 @@ class TrainingSpec(JobSpec):
     @property
     def budget(self) -> int:
         """`steps`, rounded up to a whole update where it is all training."""
-        if self.algorithm.stages[0] != "train":
+        if isinstance(self.algorithm, SearchSpec):
             return self.steps
         update = self.algorithm.steps_per_update
         return -(-self.steps // update) * update

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
 from difflib import get_close_matches
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -61,7 +62,7 @@ def choose(value: Any, known: Collection[str], what: str = "value") -> str:
 
 
 def one_of(*known: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: choose(value, known))
+    return BeforeValidator(partial(choose, known=known))
 
 
 def as_list(value: Any) -> Any:

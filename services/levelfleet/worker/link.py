@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import grpc
 
 from levelfleet.errors import TaskError
-from levelfleet.reports import Ending, Progress, TaskFiles
+from levelfleet.records import Ending, Progress, TaskFiles
 from levelfleet.transport.rpc import TRANSIENT, Credentials, chunks
 from levelfleet.transport.v1 import workers_pb2 as pb
 

@@ -12,7 +12,7 @@ from levelfleet.learner.learner import Learner
 from levelfleet.learner.server import UnrollServer
 from levelfleet.learner.team import Learners, TeamTrainer
 from levelfleet.learner.trainer import Trainer
-from levelfleet.reports import Ending
+from levelfleet.records import Ending
 from levelfleet.settings import Settings
 from levelfleet.task import Task
 from levelfleet.transport.rendezvous import Rendezvous

@@ -8,6 +8,7 @@ import logging
 import ray
 
 from levelfleet.settings import Settings
+from levelfleet.worker.title import show_in_title
 
 
 class _Shell:
@@ -28,7 +29,11 @@ class _Shell:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         logging.getLogger("levelfleet").setLevel(logging.INFO)
         host = ray.util.get_node_ip_address()
-        getattr(roles, self.role_class)(self._name, host, coordinator, Settings(**settings)).run()
+        worker = getattr(roles, self.role_class)(
+            self._name, host, coordinator, Settings(**settings)
+        )
+        worker.show = show_in_title
+        worker.run()
 
 
 class LevelfleetActor(_Shell):

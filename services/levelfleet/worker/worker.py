@@ -14,10 +14,11 @@ import grpc
 
 from levelfleet.errors import Interrupted, TaskError
 from levelfleet.experts.solver import Solver
-from levelfleet.reports import Ending
+from levelfleet.records import Ending
 from levelfleet.settings import Settings
 from levelfleet.solution import Solution
 from levelfleet.spec import TrainingSpec, load_spec
+from levelfleet.spec.agents.rllib import RLLIB_STAGE
 from levelfleet.stages import PLANNED_STAGES
 from levelfleet.task import Task
 from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
@@ -69,6 +70,7 @@ class Worker(ABC):
     def __init__(self, name: str, host: str, coordinator: str, settings: Settings) -> None:
         self.name, self.host, self.coordinator = name, host, coordinator
         self.settings, self.credentials = settings, Credentials.from_environment()
+        self.show: Callable[[str], None] = lambda doing: None
         self._warming_up = threading.Thread(target=self.warm_up, daemon=True)
 
     @abstractmethod
@@ -82,6 +84,12 @@ class Worker(ABC):
         orders = duty.orders
         if orders.plan:
             return PLANNED_STAGES[orders.stage](orders.plan, duty.link, duty.check_stop)
+        if orders.stage == RLLIB_STAGE:
+            from levelfleet.rllib.training import RLlibTraining
+
+            return RLlibTraining(
+                duty.task(), duty.link, duty.check_stop, orders.device, orders.threads
+            ).run()
         return Solver(
             duty.task(),
             duty.link,
@@ -99,7 +107,7 @@ class Worker(ABC):
         )
         timeout = self.settings.heartbeat + self.settings.worker_timeout / 2
         duties: dict[tuple[int, int], Duty] = {}
-        heard_at, is_cold = time.monotonic(), True
+        heard_at, is_cold, shown = time.monotonic(), True, ""
         while time.monotonic() - heard_at < self.settings.reconnect_timeout:
             try:
                 orders = stub.Poll(request, metadata=self.credentials.metadata, timeout=timeout)
@@ -122,11 +130,14 @@ class Worker(ABC):
                 else:
                     duties[key] = Duty(assignment, stub, self.credentials)
                     threading.Thread(target=self._see_to, args=(duties[key],), daemon=True).start()
+            if shown != (shown := ", ".join(map(_label, wanted.values())) or "idle"):
+                self.show(f"{self.name}: {shown}")
+                if not wanted:
+                    _log.info(shown)  # so that the log's last line is what it does now
 
     def _see_to(self, duty: Duty) -> None:
         orders = duty.orders
-        level = f", level {orders.level}" if orders.HasField("level") else ""
-        _log.info("job %s%s: attempt %d", orders.job_id, level, orders.attempt.number)
+        _log.info("%s: attempt %d", _label(orders), orders.attempt.number)
         if self._warming_up.ident:
             self._warming_up.join()  # two threads must not import one package at once
         try:
@@ -140,10 +151,15 @@ class Worker(ABC):
         except Exception as error:
             if duty.abandoned:
                 return
-            _log.exception("job %s%s failed", orders.job_id, level)
+            _log.exception("%s failed", _label(orders))
             duty.link.log("error", f"{self.name}: {traceback.format_exc()}")
             ending = Ending("failed", f"{self.name} raised {type(error).__name__}: {error}")
         if ending:
             duty.link.end(self.name, ending)
             if "CUDA error" in ending.error:  # it has spoilt the GPU for this whole process
                 os._exit(1)
+
+
+def _label(orders: workers_pb2.Assignment) -> str:
+    level = f" level {orders.level}" if orders.HasField("level") else ""
+    return f"job {orders.job_id}{level} ({orders.stage})"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from levelfleet.plans import INPUTS_INDEX, inputs_folder
+from levelfleet.layout import INPUTS_INDEX, inputs_folder
 from levelfleet.replays import Replays, Trajectory
 from levelfleet.unroll import FrameTable
 

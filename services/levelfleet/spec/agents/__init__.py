@@ -15,6 +15,7 @@ from levelfleet.spec.agents.policy_gradients import (
     PPOSpec,
     TRPOSpec,
 )
+from levelfleet.spec.agents.rllib import RLLIB_AGENTS
 from levelfleet.spec.agents.value_based import DQNSpec
 from levelfleet.spec.envs import EnvSpec, ProcgenSpec
 from levelfleet.spec.reading import typed
@@ -59,12 +60,12 @@ WITH_PARTS: dict[str, tuple[str, str, dict[str, Any]]] = {
 
 
 def agent_names(wanted: object = None) -> list[str]:
-    return plugins.names("agents", AGENTS | WITH_PARTS, wanted)
+    return plugins.names("agents", AGENTS | WITH_PARTS | RLLIB_AGENTS, wanted)
 
 
 def agent_section(name: str) -> type[AgentSpec]:
     name = WITH_PARTS[name][0] if name in WITH_PARTS else name
-    return AGENTS.get(name) or plugins.section("agents", name, AgentSpec)
+    return (AGENTS | RLLIB_AGENTS).get(name) or plugins.section("agents", name, AgentSpec)
 
 
 def resolve_agent(written: Any, env: EnvSpec, expert: bool) -> AgentSpec:

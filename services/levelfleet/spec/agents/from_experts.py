@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from levelfleet.spec.agents.base import BONUSES, PARTS, AgentSpec, Needs, Presets, Size
 from levelfleet.spec.agents.policy_gradients import PPO_PROCGEN, PPOSpec
 from levelfleet.spec.parts import CloningSpec, Samples
-from levelfleet.spec.references import JobId
+from levelfleet.spec.references import ReplaysSource
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.values import FieldProblem, Fraction, Whole
 
@@ -31,7 +31,7 @@ class BCSpec(AgentSpec):
     refuses: ClassVar[dict[str, str]] = dict.fromkeys(BONUSES, "it does not learn from rewards")
     learns_from_its_envs: ClassVar[bool] = False
 
-    replays: JobId
+    replays: ReplaysSource
     batch: Samples = 256
     minibatches: Size = 32
 

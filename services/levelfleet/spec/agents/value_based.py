@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from levelfleet.spec.agents.base import BONUSES, AsyncSpec, Needs, Presets, Size
 from levelfleet.spec.networks import Heads
 from levelfleet.spec.parts import Samples
-from levelfleet.spec.references import JobId
+from levelfleet.spec.references import ReplaysSource
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.values import (
     FieldProblem,
@@ -26,7 +26,7 @@ class MacrosSpec(Section):
 
     given: Annotated[tuple[Macro, ...], Field(max_length=64)] = ()
     mined: Annotated[Whole, Field(ge=0, le=64)] = 0
-    replays: JobId | None = None
+    replays: ReplaysSource | None = None
     longest: Annotated[Whole, Field(ge=2, le=64)] = 8
     every: Size = 1000
 

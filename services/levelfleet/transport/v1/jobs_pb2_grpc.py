@@ -74,6 +74,11 @@ class JobsStub:
                 request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ResumeRequest.SerializeToString,
                 response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
                 _registered_method=True)
+        self.Delete = channel.unary_unary(
+                '/levelfleet.v1.Jobs/Delete',
+                request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
+                response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Deleted.FromString,
+                _registered_method=True)
         self.DescribeProfile = channel.unary_unary(
                 '/levelfleet.v1.Jobs/DescribeProfile',
                 request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
@@ -106,7 +111,7 @@ class JobsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Upload(self, request_iterator, context):
-        """Stores a policy file, so that a spec can name it.
+        """Stores a policy or a replay file, so that a spec can name it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -147,6 +152,13 @@ class JobsServicer:
 
     def Resume(self, request, context):
         """Queues what is left of a job that has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Delete(self, request, context):
+        """Removes a job that has ended, with its files.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -219,6 +231,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.Resume,
                     request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ResumeRequest.FromString,
                     response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.SerializeToString,
+            ),
+            'Delete': grpc.unary_unary_rpc_method_handler(
+                    servicer.Delete,
+                    request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.FromString,
+                    response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Deleted.SerializeToString,
             ),
             'DescribeProfile': grpc.unary_unary_rpc_method_handler(
                     servicer.DescribeProfile,
@@ -457,6 +474,33 @@ class Jobs:
             '/levelfleet.v1.Jobs/Resume',
             levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ResumeRequest.SerializeToString,
             levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Delete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/levelfleet.v1.Jobs/Delete',
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Deleted.FromString,
             options,
             channel_credentials,
             insecure,

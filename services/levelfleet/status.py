@@ -1,11 +1,17 @@
-"""What the client returns."""
+"""Jobs as clients and pages see them, and the `status.json` of one that has ended."""
 
+import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from google.protobuf import json_format
+
+from levelfleet.errors import BadInput
 from levelfleet.evaluation.results import Comparison, Score
 from levelfleet.transport.messages import from_message
+from levelfleet.transport.v1 import jobs_pb2
 
+_FORMAT_VERSION = 1
 DETAILS = ("experts", "results", "scores", "comparison", "jobs")
 """What a list of jobs leaves out."""
 _KEYS_BY_KIND = {
@@ -117,6 +123,7 @@ class JobStatus:
     scores: list[Score]
     comparison: Comparison | None
     jobs: list["JobStatus"]
+    disk_bytes: int | None = None
 
     @property
     def done(self) -> bool:
@@ -135,6 +142,7 @@ class JobStatus:
         document["jobs"] = [member.to_dict() for member in self.jobs]
         unused = {key for keys in _KEYS_BY_KIND.values() for key in keys}
         unused -= set(_KEYS_BY_KIND.get(self.kind, unused))
+        unused |= {"disk_bytes"} if self.disk_bytes is None else set()
         return {key: value for key, value in document.items() if key not in unused}
 
 
@@ -151,3 +159,17 @@ def job_status(message: Any) -> JobStatus:
         comparison=Comparison.loads(message.comparison) if message.comparison else None,
         jobs=[job_status(member) for member in message.jobs],
     )
+
+
+def dump_status(message: jobs_pb2.Job) -> bytes:
+    job = json_format.MessageToDict(message, preserving_proto_field_name=True)
+    return json.dumps({"format_version": _FORMAT_VERSION, "job": job}).encode() + b"\n"
+
+
+def load_status(data: bytes) -> jobs_pb2.Job:
+    if (document := json.loads(data))["format_version"] > _FORMAT_VERSION:
+        raise BadInput("its status is from a newer release; upgrade Levelfleet")
+    try:
+        return json_format.ParseDict(document["job"], jobs_pb2.Job(), ignore_unknown_fields=True)
+    except json_format.ParseError as error:
+        raise BadInput(str(error)) from None

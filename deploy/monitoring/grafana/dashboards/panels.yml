@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: Levelfleet, type: file, options: {path: /panels}}

@@ -1,0 +1,192 @@
+"""Commands that show a job's work, or take it elsewhere. None needs a cluster."""
+
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from levelfleet.cli.options import Address, AsJson, HomeDir, complete_job_id
+from levelfleet.cli.output import print_json, print_warnings, say
+from levelfleet.errors import BadInput
+from levelfleet.files import output_path, output_writer, user_path
+from levelfleet.layout import JOB_ID
+from levelfleet.media import MAX_VIDEO_STEPS
+
+if TYPE_CHECKING:
+    from levelfleet.media.subjects import Subject
+
+Source = Annotated[
+    str,
+    Argument(
+        metavar="ID",
+        help="A job's id or folder, or a policy or replay file.",
+        autocompletion=complete_job_id,
+    ),
+]
+Levels = Annotated[
+    str | None,
+    Option("--levels", "--level", metavar="N|A-B,...", help="[default: the job's first level]"),
+]
+Greedy = Annotated[
+    bool | None, Option("--greedy/--sample", help="[default: experts are greedy; others sample]")
+]
+Seed = Annotated[int, Option(min=0, help="Of the sampled actions.")]
+EnvChanges = Annotated[
+    list[str] | None, Option("--set", metavar="env.A=VALUE", help="Changes the env.")
+]
+
+
+def _out(formats: str) -> object:
+    return Option("--out", "-o", metavar="PATH", help=formats)
+
+
+def report(
+    jobs: Annotated[
+        list[str],
+        Argument(metavar="ID...", help="Ids of jobs, or folders.", autocompletion=complete_job_id),
+    ],
+    out: Annotated[str, _out(".html, plots as .svg, .png or .pdf, or .csv")] = "report.html",
+    home: HomeDir = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a self-contained page on some jobs, or their plots."""
+    from levelfleet.client.offline import open_job
+    from levelfleet.pages.report import write_report
+
+    _announce(write_report([open_job(job, home, address) for job in jobs], out), as_json)
+
+
+def video(
+    source: Source,
+    out: Annotated[str, _out(".mp4 or .gif")] = "video.mp4",
+    levels: Levels = None,
+    grid: Annotated[bool, Option("--grid/--in-turn", help="How several levels are shown.")] = True,
+    greedy: Greedy = None,
+    episode: Annotated[int, Option(min=0, help="Which of a level's episodes.")] = 0,
+    seed: Seed = 0,
+    max_steps: Annotated[int, Option(min=1, help="Where an episode is cut.")] = MAX_VIDEO_STEPS,
+    changes: EnvChanges = None,
+    home: HomeDir = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Film a policy or a stored replay."""
+    subject = _subject(source, home, address).varied(changes or ())
+
+    from levelfleet.media.video import write_video
+
+    with _shown_warnings():
+        path = write_video(
+            subject, out, levels,
+            grid=grid, greedy=greedy, episode=episode, seed=seed, max_steps=max_steps,
+        )  # fmt: skip
+    _announce(path, as_json)
+
+
+def export(
+    source: Source,
+    out: Annotated[
+        str, _out(".onnx; a folder, for an RLlib module; replays as .parquet")
+    ] = "policy.onnx",
+    level: Annotated[int | None, Option(min=0, help="Whose expert. [default: the first]")] = None,
+    skill: Annotated[int, Option(min=0, help="Of a policy that has several.")] = 0,
+    home: HomeDir = None,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a policy for ONNX or RLlib, or replays as RLlib's offline data."""
+    from levelfleet.exporting.formats import export
+
+    subject = _subject(source, home, address)
+    if level is None and subject.is_expert and len(subject.env.levels) > 1:
+        say(f"exporting the expert of level {subject.env.levels[0]}; --level picks another")
+    _announce(export(subject, out, level, skill), as_json)
+
+
+def play(
+    source: Annotated[
+        str,
+        Argument(
+            metavar="ENV|ID",
+            help="An env such as procgen/maze; or a job or a policy file, to watch it.",
+            autocompletion=complete_job_id,
+        ),
+    ] = "procgen/coinrun",
+    levels: Levels = None,
+    record: Annotated[
+        str | None, Option(metavar="FILE", help="Adds each episode to this .safetensors file.")
+    ] = None,
+    by_turns: Annotated[bool, Option("--step", help="The game waits for each key.")] = False,
+    greedy: Greedy = None,
+    seed: Seed = 0,
+    changes: EnvChanges = None,
+    home: HomeDir = None,
+    address: Address = None,
+) -> None:
+    """Open a window to play a level, watch a policy, or take over from it."""
+    from levelfleet.media.window import open_display, run_window
+
+    open_display()  # before the slow imports
+
+    from levelfleet.media.replay_file import ReplayFile
+    from levelfleet.media.session import Session
+    from levelfleet.media.subjects import Subject
+    from levelfleet.plans import Manner
+    from levelfleet.spec.envs import resolve_env
+
+    if re.fullmatch(JOB_ID, source) or _is_file(source) or os.path.isdir(source):  # noqa: PTH112
+        subject = _subject(source, home, address).varied(changes or ())
+    else:
+        subject = Subject(source, resolve_env(source)).varied(changes or ())
+    if subject.replays:
+        raise BadInput(f"{subject.name} holds replays, which `levelfleet video` shows")
+    recording = ReplayFile(record, subject.env) if record else None
+    manner = Manner(seed, subject.is_expert if greedy is None else greedy)
+    chosen = subject.env.levels if levels is None else subject.levels(levels)
+    run_window(Session(subject, chosen, manner, by_turns, recording, say))
+    if recording:
+        print(recording.path)
+
+
+def schema(out: Annotated[str | None, _out(".json [default: stdout]")] = None) -> None:
+    """Print the JSON Schema of specs, for an editor."""
+    from levelfleet.spec.schema import spec_schema
+
+    if out is None:
+        return print_json(spec_schema())
+    with output_writer(output_path(out, (".json",))) as file:
+        file.write(json.dumps(spec_schema(), indent=2).encode())
+
+
+def _is_file(source: str) -> bool:
+    return source.lower().endswith(".safetensors")
+
+
+def _subject(source: str, home: str | None, address: str | None) -> "Subject":
+    from levelfleet.client.offline import open_job
+    from levelfleet.media.subjects import subject_in, subject_of
+
+    if _is_file(source):
+        return subject_in(user_path(source))
+    return subject_of(open_job(source, home, address))
+
+
+@contextmanager
+def _shown_warnings() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as found:
+        yield
+    print_warnings(str(each.message) for each in found if each.category is UserWarning)
+
+
+def _announce(path: Path, as_json: bool) -> None:
+    if as_json:
+        print_json({"path": str(path)})
+    else:
+        print(path)

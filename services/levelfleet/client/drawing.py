@@ -1,0 +1,48 @@
+"""Draws levels for the live page, until its standard input closes.
+
+An order is a line of JSON. The answer is a line with whether it worked and a size, then the bytes.
+"""
+
+import io
+import json
+import os
+import sys
+from functools import lru_cache
+
+from levelfleet.client.job_folder import JobFolder
+from levelfleet.errors import LevelfleetError
+from levelfleet.media.pictures import first_frame
+from levelfleet.media.subjects import Subject, subject_of
+
+_MOST_STEPS = 900
+
+
+@lru_cache(maxsize=8)
+def _subject(folder: str) -> Subject:
+    return subject_of(JobFolder(folder))
+
+
+def _film(folder: str, level: int) -> bytes:
+    from levelfleet.media.video import film, take_of
+
+    subject, file = subject_of(JobFolder(folder)), io.BytesIO()
+    film(subject.env, [take_of(subject, level, max_steps=_MOST_STEPS)], file, ".mp4")
+    return file.getvalue()
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # simulators print
+    for order, folder, level in map(json.loads, sys.stdin):
+        try:
+            is_frame = order == "frame"
+            data = first_frame(_subject(folder).env, level) if is_frame else _film(folder, level)
+            is_made = True
+        except LevelfleetError as error:
+            data, is_made = str(error).encode(), False
+        answers.write(json.dumps([is_made, len(data)]).encode() + b"\n" + data)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""What can be done with any job, whether a cluster serves it or it is only a folder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, fields
+from io import BytesIO
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from levelfleet.cluster.home import PathLike
+from levelfleet.evaluation.results import Score
+from levelfleet.job_files import metrics_of, read_if_there
+from levelfleet.layout import EPISODES_STEM, LEVELS_FOLDER, METRICS_NAME
+from levelfleet.status import JobStatus
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+class JobHandle(ABC):
+    id: str
+
+    @abstractmethod
+    def status(self) -> JobStatus: ...
+
+    @abstractmethod
+    def files(self) -> list[str]:
+        """Paths within the job's folder."""
+
+    @abstractmethod
+    def read(self, path: str) -> bytes:
+        """One file of the job's folder."""
+
+    @abstractmethod
+    def member(self, job_id: str) -> "JobHandle":
+        """One of a pipeline's jobs."""
+
+    def metrics(self) -> "DataFrame":
+        """A row for each update. Experts have a `level` column, and a pipeline's jobs a `job`."""
+        import pandas
+
+        if members := self.status().jobs:
+            return _joined((job, self.member(job.id).metrics()) for job in members)
+        rows = metrics_of(self)
+        for folder, *rest in (path.split("/") for path in self.files()):
+            if folder == LEVELS_FOLDER and rest[1:] == [METRICS_NAME]:
+                rows += [{"level": int(rest[0])} | row for row in metrics_of(self, int(rest[0]))]
+        table = pandas.DataFrame(rows, columns=None if rows else ["steps"])
+        return (
+            table.sort_values(["level", "steps"], ignore_index=True) if "level" in table else table
+        )
+
+    def results(self) -> "DataFrame":
+        """A row for each expert, each episode that was played, or each method that was compared."""
+        import pandas
+
+        if (status := self.status()).jobs:
+            return _joined((job, self.member(job.id).results()) for job in status.jobs)
+        if status.comparison:
+            return pandas.json_normalize([asdict(method) for method in status.comparison.methods])
+        if episodes := read_if_there(self, f"{EPISODES_STEM}.parquet"):
+            return pandas.read_parquet(BytesIO(episodes))
+        return pandas.DataFrame(status.to_dict().get("experts"))
+
+    def scores(self) -> "DataFrame":
+        """A row for each `Score`."""
+        import pandas
+
+        def table(job: JobStatus) -> "DataFrame":
+            return pandas.DataFrame(
+                map(asdict, job.scores), columns=[f.name for f in fields(Score)]
+            )
+
+        status = self.status()
+        return _joined((job, table(job)) for job in status.jobs) if status.jobs else table(status)
+
+    def report(self, out: PathLike) -> Path:
+        """Writes an .html page, the plots as .svg, .png or .pdf, or a .csv summary."""
+        from levelfleet.pages.report import write_report
+
+        return write_report([self], out)
+
+    def video(
+        self, out: PathLike, levels: Any = None, env: Mapping[str, Any] = {}, **options: Any
+    ) -> Path:
+        """Writes an .mp4 or a .gif. `env` holds changes to it; `options` are `write_video`'s."""
+        from levelfleet.media.subjects import subject_of
+        from levelfleet.media.video import write_video
+
+        return write_video(subject_of(self).varied(env), out, levels, **options)
+
+    def export(self, out: PathLike, level: int | None = None, skill: int = 0) -> Path:
+        """Writes .onnx, replays as .parquet, or an RLlib module in a folder."""
+        from levelfleet.exporting.formats import export
+        from levelfleet.media.subjects import subject_of
+
+        return export(subject_of(self), out, level, skill)
+
+    def _repr_html_(self) -> str:
+        from levelfleet.pages.notebook import job_card
+
+        return job_card(self.status(), metrics_of(self))
+
+
+def _joined(tables: Iterable[tuple[JobStatus, "DataFrame"]]) -> "DataFrame":
+    import pandas
+
+    filled = [table.assign(job=job.id, name=job.name) for job, table in tables if len(table)]
+    return pandas.concat(filled, ignore_index=True) if filled else pandas.DataFrame()

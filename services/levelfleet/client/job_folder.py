@@ -1,0 +1,115 @@
+"""A job that is read from its folder, with no cluster."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+
+from levelfleet.client.handle import JobHandle
+from levelfleet.cluster.home import PathLike
+from levelfleet.coordinator.folders import file_in, files_in
+from levelfleet.errors import BadInput, TaskError
+from levelfleet.evaluation.results import Summary
+from levelfleet.files import user_path
+from levelfleet.job_files import read_if_there, spec_of
+from levelfleet.layout import (
+    COMPARISON_NAME,
+    JOB_ID,
+    LEVELS_FOLDER,
+    SOLUTION_NAME,
+    SPEC_NAME,
+    STATUS_NAME,
+    SUMMARY_NAME,
+)
+from levelfleet.solution import Solution
+from levelfleet.status import JobStatus, job_status, load_status
+from levelfleet.tracking.metrics import MetricsFile
+from levelfleet.transport.v1 import jobs_pb2
+
+
+class JobFolder(JobHandle):
+    """One in a home, or a download. `describe` asks the home's store about a job."""
+
+    def __init__(self, path: PathLike, describe: Callable[[str], JobStatus] | None = None) -> None:
+        path = user_path(path)
+        if not os.path.isfile(path / SPEC_NAME):  # noqa: PTH113 (it never raises)
+            raise BadInput(f"{str(path)[-200:]} is neither a job's id nor a job's folder")
+        self.path, self.id, self._describe = path, path.name, describe
+
+    def __repr__(self) -> str:
+        return f"JobFolder({str(self.path)!r})"
+
+    def status(self) -> JobStatus:
+        if self._describe:
+            return self._describe(self.id)
+        stored = read_if_there(self, STATUS_NAME)
+        try:
+            return job_status(self._moved_here(load_status(stored)) if stored else self._guess())
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise BadInput(f"cannot read the job in {self.path}: {error}") from None
+
+    def files(self) -> list[str]:
+        return files_in(self.path)
+
+    def read(self, path: str) -> bytes:
+        if not (found := file_in(self.path, path)):
+            raise BadInput(f"{self.path} has no file {path[:200]!r}")
+        try:
+            return found.read_bytes()
+        except OSError as error:
+            raise BadInput(f"cannot read {found}: {error.strerror}") from None
+
+    def member(self, job_id: str) -> "JobFolder":
+        """A download holds its pipeline's jobs, and a home has them side by side."""
+        places = (self.path / job_id, self.path.parent / job_id)
+        found = (path for path in places if re.fullmatch(JOB_ID, job_id) and path.is_dir())
+        if not (path := next(found, None)):
+            raise BadInput(f"{self.path} lacks its job {job_id[:60]}; download the whole pipeline")
+        return JobFolder(path, self._describe)
+
+    def _moved_here(self, job: jobs_pb2.Job) -> jobs_pb2.Job:
+        """A stored status has the paths of the home that wrote it."""
+        for each in (job, *job.jobs):
+            inside = self.path / each.id
+            here = (
+                self.path
+                if each is job
+                else inside
+                if inside.is_dir()
+                else self.path.parent / each.id
+            )
+            was = each.folder
+            for message in (each, *each.experts):
+                for field, value in message.ListFields():
+                    if field.name in ("folder", "policy", "replays", "solution"):
+                        setattr(message, field.name, f"{here}{value.removeprefix(was)}")
+        return job
+
+    def _guess(self) -> jobs_pb2.Job:
+        """What the files show, where the job has not ended or its release wrote no status."""
+        spec, rows = spec_of(self), MetricsFile(self.path).newest(1)
+        job = jobs_pb2.Job(id=self.id, name=spec.name, kind=spec.kind, env=spec.env_id)
+        job.state, job.folder = "unknown", str(self.path)
+        for row in rows:
+            job.MergeFrom(jobs_pb2.Job(steps=int(row["steps"]), mean_return=row.get("mean_return")))
+            job.budget = spec.budget
+        if summary := read_if_there(self, SUMMARY_NAME):
+            job.scores.extend(jobs_pb2.Score(**asdict(s)) for s in Summary.loads(summary).scores)
+        if comparison := read_if_there(self, COMPARISON_NAME):
+            job.comparison = comparison.decode()
+        levels = (path.name for path in self.path.glob(f"{LEVELS_FOLDER}/*"))
+        for level in sorted(int(name) for name in levels if name.isdecimal()):
+            job.experts.append(self._guess_expert(level))
+        job.levels, job.levels_solved = len(job.experts), sum(e.solved for e in job.experts)
+        for spec_file in sorted(self.path.glob(f"j*/{SPEC_NAME}")):
+            job.jobs.append(JobFolder(spec_file.parent)._guess())
+        return job
+
+    def _guess_expert(self, level: int) -> jobs_pb2.Expert:
+        expert, folder = jobs_pb2.Expert(level=level), self.path / LEVELS_FOLDER / str(level)
+        expert.state = "unknown"  # only the store knows whether its policy was proven
+        with suppress(OSError, TaskError):
+            solution = Solution.loads((folder / SOLUTION_NAME).read_bytes())
+            expert.steps, expert.best_return = solution.steps, solution.raw_return
+        return expert

@@ -1,0 +1,71 @@
+"""Deletes jobs."""
+
+import re
+import shutil
+from pathlib import Path
+
+from levelfleet.coordinator.inputs import upload_path
+from levelfleet.coordinator.ledger import Ledger
+from levelfleet.coordinator.store import ENDED
+from levelfleet.errors import BadInput
+from levelfleet.layout import JOB_ID
+from levelfleet.spec.references import UPLOAD
+
+
+def delete_job(ledger: Ledger, job_id: str) -> list[Path]:
+    """Returns the paths to `remove`. Its row stays, as its spec says what its heirs trained on."""
+    store, job = ledger.store, ledger.job(job_id)
+    if job["state"] not in ENDED:
+        raise BadInput(f"job {job_id} is {job['state']}; cancel it first")
+    if job["pipeline_id"]:
+        raise BadInput(f"job {job_id} is part of a pipeline; delete {job['pipeline_id']}")
+    ids = [job_id, *(member["id"] for member in ledger.members(job_id))]
+    with store.transaction():
+        for each in ids:
+            sql = "SELECT id FROM jobs WHERE held AND state = 'queued' AND instr(spec, ?)"
+            if heir := store.one(sql, each):
+                raise BadInput(f"job {heir['id']} is waiting to use job {each}; cancel it first")
+            _forget(ledger, each)
+    return _unused_uploads(ledger) + [path for each in ids for path in _folders(ledger, each)]
+
+
+def _unused_uploads(ledger: Ledger) -> list[Path]:
+    """Those of deleted jobs. One stays while a job descends from it, as it says which levels."""
+    rows = ledger.store.run("SELECT id, spec, deleted FROM jobs ORDER BY rowid DESC").fetchall()
+    needed, named = set(), set()
+    for job_id, spec, is_deleted in rows:  # a job names only earlier ones
+        named |= set(re.findall(UPLOAD, spec))
+        if not is_deleted or job_id in needed:
+            needed |= set(re.findall(f"{UPLOAD}|{JOB_ID}", spec))
+    return [upload_path(ledger.home, name) for name in named - needed]
+
+
+def leftovers(ledger: Ledger) -> list[Path]:
+    """Of deletions that a crash cut short."""
+    rows = ledger.store.run("SELECT id FROM jobs WHERE deleted")
+    return [path for (job_id,) in rows for path in _folders(ledger, job_id) if path.exists()]
+
+
+def remove(paths: list[Path]) -> None:
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _folders(ledger: Ledger, job_id: str) -> list[Path]:
+    return [ledger.jobs_folder / job_id, ledger.mirrors.folder(job_id)]
+
+
+def _forget(ledger: Ledger, job_id: str) -> None:
+    for sql in (
+        "DELETE FROM attempts WHERE task_id IN (SELECT id FROM tasks WHERE job_id = ?)",
+        # The newest stays, or SQLite would hand out ids again that a worker may still know.
+        "DELETE FROM tasks WHERE job_id = ? AND id < (SELECT MAX(id) FROM tasks)",
+        "DELETE FROM episodes WHERE job_id = ?",
+        "DELETE FROM logs WHERE job_id = ?",
+        "DELETE FROM requests WHERE job_id = ?",
+        "UPDATE jobs SET deleted = 1 WHERE id = ?",
+    ):
+        ledger.store.run(sql, job_id)

@@ -1,0 +1,64 @@
+"""The fleet's figures, as Ray's metrics. Labels never hold a job's id, name or level, so their sets
+are bounded however many jobs come and go."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import fmean
+
+from ray.util.metrics import Gauge
+
+from levelfleet.coordinator.ledger import Ledger
+from levelfleet.coordinator.pool import ROLES
+from levelfleet.coordinator.scheduler import Scheduler
+
+_BY_WORK = ("env", "algorithm")
+_GAUGES: dict[str, tuple[str, tuple[str, ...], Callable[[list[float]], float]]] = {
+    "steps_per_second": ("Steps trained on or searched", _BY_WORK, sum),
+    "policy_lag": ("Updates between the weights that acted and that learned", _BY_WORK, fmean),
+    "queued_unrolls": ("Unrolls that wait for a learner", _BY_WORK, sum),
+    "mean_return": ("Of the last 100 episodes; for a search, the best", _BY_WORK, fmean),
+    "levels_solved": ("Of all the experts jobs in this home", ("env",), sum),
+    "tasks": ("Of the jobs that have not ended", ("state",), sum),
+    "restarts": ("Workers lost since the coordinator started", ("role",), sum),
+}
+_Values = defaultdict[tuple[str, ...], list[float]]
+
+
+class Gauges:
+    def __init__(self, ledger: Ledger, scheduler: Scheduler) -> None:
+        self._store, self._scheduler = ledger.store, scheduler
+        self._gauges = {
+            name: Gauge(f"levelfleet_{name}", description, labels)
+            for name, (description, labels, _) in _GAUGES.items()
+        }
+        self._solved: dict[tuple[str, float], int] = {}
+        """By job and the time at which it ended."""
+
+    def publish(self) -> None:
+        for (name, *labels), values in self._read().items():
+            _, keys, combine = _GAUGES[name]
+            self._gauges[name].set(combine(values), dict(zip(keys, labels, strict=True)))
+
+    def _read(self) -> _Values:
+        found: _Values = defaultdict(list)
+        for group in self._scheduler.groups.values():
+            if not (attempt := group.attempt).plan:
+                work = attempt.training.env.id, attempt.training.algorithm.name
+                row = attempt.newest | {"steps_per_second": attempt.steps_per_second}
+                if "best_return" in row:
+                    row["mean_return"] = row["best_return"]
+                for name in row.keys() & _GAUGES.keys():
+                    found[(name, *work)].append(row[name])
+        for role in ROLES:
+            found["restarts", role].append(self._scheduler.pool.losses[role])
+        sql = """SELECT COUNT(*) FROM tasks WHERE state = ? AND job_id IN
+                 (SELECT id FROM jobs WHERE state IN ('queued', 'running'))"""
+        for state in ("queued", "running"):
+            found["tasks", state].append(self._store.one(sql, state)[0])
+        sql = "SELECT id, env, finished_at FROM jobs WHERE kind = 'experts' AND NOT deleted"
+        for job_id, env, finished_at in self._store.run(sql).fetchall():
+            if not finished_at or (job_id, finished_at) not in self._solved:
+                count = "SELECT TOTAL(solved) FROM tasks WHERE job_id = ?"
+                self._solved[job_id, finished_at] = self._store.one(count, job_id)[0]
+            found["levels_solved", env].append(self._solved[job_id, finished_at])
+        return found

@@ -1,0 +1,29 @@
+"""What a job's folder gets when the job ends, so that it can be read without the store."""
+
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from levelfleet.coordinator.views import describe_job
+from levelfleet.files import write_atomically
+from levelfleet.layout import STATUS_NAME, TENSORBOARD_FOLDER
+from levelfleet.status import dump_status
+from levelfleet.tracking.tensorboard import Events
+
+if TYPE_CHECKING:
+    from levelfleet.coordinator.ledger import Ledger
+
+
+def write_outcome(ledger: "Ledger", job_id: str) -> None:
+    with suppress(OSError):  # a full disk must not keep the job from ending
+        job, folder = describe_job(ledger, job_id, {}, details=True), ledger.jobs_folder / job_id
+        write_atomically(folder / STATUS_NAME, dump_status(job), durable=False)
+        points, steps, solved = [], 0, 0
+        for expert in sorted(job.experts, key=lambda expert: expert.steps):
+            steps, solved = steps + expert.steps, solved + expert.solved
+            values = {"charts/levels_solved": float(solved)}
+            if expert.HasField("greedy_return"):
+                values["charts/episodic_return"] = expert.greedy_return
+            points += [(steps, time.time(), values)] if expert.steps else []
+        if points:
+            Events(folder / TENSORBOARD_FOLDER).write(points)

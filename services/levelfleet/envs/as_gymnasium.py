@@ -1,0 +1,112 @@
+"""Our envs behind Gymnasium's interface."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from levelfleet.envs import draw_level, make_env, spaces_of
+from levelfleet.envs.base import BatchedEnv
+from levelfleet.envs.cameras import Camera, make_camera
+from levelfleet.errors import BadInput
+from levelfleet.levels.sets import LevelSet
+from levelfleet.spaces import Spaces
+from levelfleet.spec.envs import AtariSpec, EnvSpec, resolve_env
+from levelfleet.spec.games import PROCGEN_GAMES
+from levelfleet.spec.reading import plain
+from levelfleet.spec.values import blame
+from levelfleet.stacking import push
+
+
+def gymnasium_env(env: str, render_mode: str | None = None, **fields: Any) -> "GymnasiumEnv":
+    """`env` is an id such as procgen/maze, and `fields` are those of a spec's `env` section."""
+    return GymnasiumEnv(resolve_env(plain(fields) | {"id": env}), render_mode)
+
+
+def register_gymnasium_envs() -> None:
+    """Lets `gymnasium.make` take ids such as levelfleet/maze-v0."""
+    for game in PROCGEN_GAMES:
+        if (name := f"levelfleet/{game}-v0") not in gymnasium.registry:
+            gymnasium.register(name, f"{__name__}:gymnasium_env", kwargs={"env": f"procgen/{game}"})
+
+
+def observation_space(spaces: Spaces, shape: tuple[int, ...]) -> Box:
+    is_bytes = spaces.frame_dtype == "uint8"
+    return Box(0, 255, shape, np.uint8) if is_bytes else Box(-np.inf, np.inf, shape, np.float32)
+
+
+def action_space(spaces: Spaces) -> gymnasium.Space[Any]:
+    if not spaces.bounds:
+        return Discrete(spaces.actions)
+    low, high = np.array(spaces.bounds, np.float32)
+    return Box(low, high)
+
+
+class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
+    """Observations are as `Policy.act` takes them. `reset(options={"level": 7})` picks a level."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
+
+    def __init__(self, spec: EnvSpec, render_mode: str | None = None) -> None:
+        if render_mode not in (None, "rgb_array"):
+            raise BadInput(f"render_mode must be rgb_array or None, not {render_mode!r}")
+        self._spec, self.render_mode, spaces = spec, render_mode, spaces_of(spec)
+        self._stack = np.zeros((1, spec.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
+        self.observation_space = observation_space(spaces, self._observation().shape)
+        self.action_space = action_space(spaces)
+        self._env: BatchedEnv | None = None
+        self._camera: Camera | None = None
+        self._picture: np.ndarray | None = None
+        self._wanted: list[int] = []
+        self._has_ended = False
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        if "level" in (options := options or {}):
+            with blame("level"):
+                self._wanted = [LevelSet.parse([options["level"]])[0]]
+        # After an ending, the next episode has already begun.
+        if not (self._env and self._has_ended) or seed is not None or self._wanted:
+            self._env = make_env(
+                self._spec, 1, self._next_level, int(self.np_random.integers(2**62))
+            )
+        level, self._has_ended = int(self._env.levels[0]), False
+        self._stack = push(self._stack, self._env.frames, np.ones(1, bool))
+        if self.render_mode:
+            self._camera = make_camera(self._spec, level)
+            self._picture = self._camera.picture()
+        return self._observation(), {"level": level}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if not self._env or self._has_ended:
+            raise gymnasium.error.ResetNeeded("call reset() before the first step of an episode")
+        step = self._env.step(actions := np.array([action]))
+        self._stack = push(self._stack, step.last_frames, np.zeros(1, bool))
+        self._has_ended, truncated = bool(step.ended[0]), bool(step.truncated[0])
+        if self._camera and not self._has_ended:
+            self._camera.step(actions)
+            self._picture = self._camera.picture()
+        info = {
+            "level": int(step.levels[0]),
+            "completed": bool(step.completed[0]),
+            "life_lost": bool(step.life_lost[0]),
+        }
+        terminated = self._has_ended and not truncated
+        return self._observation(), float(step.rewards[0]), terminated, truncated, info
+
+    def render(self) -> Any:
+        return self._picture
+
+    def _next_level(self, slot: int) -> int:
+        if self._wanted:
+            return self._wanted.pop()
+        if self.render_mode:  # a camera can follow only a seeded episode
+            return self._spec.levels[int(self.np_random.integers(len(self._spec.levels)))]
+        return draw_level(self._spec, self._spec.levels, self.np_random)
+
+    def _observation(self) -> np.ndarray:
+        stack = self._stack[0]
+        return (stack[..., 0] if isinstance(self._spec, AtariSpec) else stack[-1]).copy()

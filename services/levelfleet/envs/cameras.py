@@ -1,0 +1,73 @@
+"""Twins of the envs that show a game as people see it, and not as a policy does.
+
+A twin that starts from the same seed and takes the same actions plays the same episode.
+"""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from levelfleet.envs.base import Step
+from levelfleet.envs.gym import GymEnv
+from levelfleet.envs.procgen import GeneratedAssetsEnv, stock_env
+from levelfleet.errors import BadInput
+from levelfleet.spaces import Spaces
+from levelfleet.spec.envs import AtariSpec, EnvSpec, GymSpec, ProcgenSpec
+
+
+class Camera(Protocol):
+    """An env with one slot."""
+
+    frames_per_second: float
+
+    def step(self, actions: np.ndarray) -> Step: ...
+
+    def picture(self) -> np.ndarray:
+        """RGB, of the state that the next action is played on."""
+
+
+def make_camera(spec: EnvSpec, env_seed: int) -> Camera:
+    arguments: Any = spec, 1, lambda slot: env_seed, 0
+    if isinstance(spec, AtariSpec):
+        from levelfleet.envs.atari import AtariCamera
+        from levelfleet.envs.atari_variant import AtariVariantCamera
+
+        camera = (AtariVariantCamera if spec.is_variant else AtariCamera)(*arguments)
+        camera.frames_per_second = 60 / spec.frame_skip
+        return camera
+    return _ProcgenCamera(*arguments) if isinstance(spec, ProcgenSpec) else _GymCamera(*arguments)
+
+
+class _ProcgenCamera(GeneratedAssetsEnv):
+    frames_per_second = 15.0
+
+    def _start_level(self, slot: int, level: int) -> None:
+        self._envs[slot] = stock_env(self._spec, level, render_mode="rgb_array")
+
+    def picture(self) -> np.ndarray:
+        return self._envs[0]._info["rgb"][0].copy()  # `get_info` would draw it again
+
+
+class _GymCamera(GymEnv):
+    def _open(self, rng: np.random.Generator) -> Spaces:
+        plain: GymSpec = self._spec
+        options = plain.options | {"render_mode": "rgb_array"}
+        self._spec = plain.model_copy(update={"options": options})
+        try:
+            spaces = super()._open(rng)
+        except (TypeError, ValueError, AssertionError):
+            raise self._cannot_draw() from None
+        self.frames_per_second = float(self._envs[0].metadata.get("render_fps") or 15)
+        return spaces
+
+    def picture(self) -> np.ndarray:
+        try:
+            picture = self._envs[0].render()
+        except Exception as error:
+            raise self._cannot_draw(f": {error}") from None
+        if getattr(picture, "ndim", None) != 3:
+            raise self._cannot_draw()
+        return np.asarray(picture, np.uint8)
+
+    def _cannot_draw(self, reason: str = "") -> BadInput:
+        return BadInput(f"{self._spec.id} cannot draw itself with render_mode rgb_array{reason}")

@@ -1,0 +1,1 @@
+"""Policies and replays in the formats of other tools."""

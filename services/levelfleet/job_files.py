@@ -1,0 +1,45 @@
+"""Reads a job's files, wherever they are."""
+
+import json
+from contextlib import suppress
+from typing import Protocol
+
+from levelfleet.errors import BadInput
+from levelfleet.layout import METRICS_NAME, SPEC_NAME, task_folder_name
+from levelfleet.spec import JobSpec, load_spec
+from levelfleet.status import JobStatus
+from levelfleet.tracking.metrics import Row, read_rows
+
+
+class JobFiles(Protocol):
+    """A job on a cluster, or its folder."""
+
+    id: str
+
+    def status(self) -> JobStatus: ...
+
+    def files(self) -> list[str]: ...
+
+    def read(self, path: str) -> bytes:
+        """Raises `BadInput` if there is no such file."""
+
+    def member(self, job_id: str) -> "JobFiles":
+        """One of a pipeline's jobs."""
+
+
+def read_if_there(job: JobFiles, path: str) -> bytes:
+    with suppress(BadInput):
+        return job.read(path)
+    return b""
+
+
+def spec_of(job: JobFiles) -> JobSpec:
+    text = job.read(SPEC_NAME)
+    try:
+        return load_spec(dict(json.loads(text)))
+    except (ValueError, TypeError) as error:
+        raise BadInput(f"cannot read the {SPEC_NAME} of job {job.id}: {error}") from None
+
+
+def metrics_of(job: JobFiles, level: int | None = None) -> list[Row]:
+    return read_rows(read_if_there(job, task_folder_name(level) + METRICS_NAME).splitlines(True))

@@ -1,0 +1,29 @@
+"""The names of the files in a job's folder. A path is made only of these, ids and numbers."""
+
+JOB_ID = "j[0-9a-f]{10}"
+"""A pattern."""
+
+SPEC_NAME = "spec.json"
+STATUS_NAME = "status.json"
+POLICY_NAME = "policy.safetensors"
+SOLUTION_NAME = "solution.json"
+METRICS_NAME = "metrics.jsonl"
+SUMMARY_NAME = "summary.json"
+COMPARISON_NAME = "comparison.json"
+EPISODES_STEM = "episodes"
+LEVELS_FOLDER = "levels"
+REPLAYS_FOLDER = "replays"
+TENSORBOARD_FOLDER = "tensorboard"
+VIDEOS_FOLDER = "videos"
+INPUTS_INDEX = "index.json"
+"""In an inputs folder: a list of the other files' names."""
+
+
+def task_folder_name(level: int | None) -> str:
+    """Relative to the job's folder; empty, or ending in a slash."""
+    return "" if level is None else f"{LEVELS_FOLDER}/{level}/"
+
+
+def inputs_folder(source: str) -> str:
+    """Where a job's folder holds the files that it takes from another job, or from an upload."""
+    return f"inputs/{source.replace(':', '-')}"

@@ -1,0 +1,1 @@
+"""What the live page, reports and notebooks show of jobs."""
