@@ -5,19 +5,25 @@ unexport PYTHONDONTWRITEBYTECODE
 
 VIEWERS := chromium chromium-driver xvfb xdotool prometheus
 
-.PHONY: demo test test-deploy lint stubs
+.PHONY: demo test test-deploy test-slow lint stubs
 
 demo: .venv/installed
 	@scripts/install-system.sh
 	$(BIN)/python examples/demo.py
 
-test: lint
+# With DEPLOY=1, the compose tests run too. They need root.
+test: .venv/installed-dev
 	@scripts/install-system.sh git strace $(VIEWERS)
-	scripts/test.sh
+	scripts/test.sh $(if $(DEPLOY),$(MAKE) test-deploy)
 
 test-deploy: .venv/installed-dev
 	@scripts/install-system.sh bubblewrap iproute2 socat
 	scripts/test-deploy.sh
+
+test-slow: .venv/installed-dev
+	@scripts/install-system.sh bubblewrap iproute2 socat
+	$(BIN)/pytest -m slow
+	scripts/test-deploy.sh -m slow tests/deploy
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -14,4 +14,4 @@ fi
 as_root=()
 [ "$(id -u)" = 0 ] || as_root=(sudo --preserve-env)
 exec "${as_root[@]}" unshare --net --mount \
-  .venv/bin/pytest -p no:cacheprovider --basetemp "$(mktemp -d)/deploy" "${@:-tests/deploy}"
+  .venv/bin/pytest -p no:cacheprovider --basetemp "$(mktemp -d)/deploy" -m "not slow" "${@:-tests/deploy}"

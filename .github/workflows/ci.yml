@@ -23,6 +23,7 @@ jobs:
             > "$RUNNER_TEMP/crd.yaml"
           echo "KUBERAY_CRD=$RUNNER_TEMP/crd.yaml" >> "$GITHUB_ENV"
       - run: .ci/run
+      - run: make test-slow
 
   compose:
     runs-on: ubuntu-24.04

@@ -80,6 +80,7 @@ def test_examples_are_valid(path):
     assert load_spec(path).name == path.stem
 
 
+@pytest.mark.slow
 def test_resuming_a_run_that_never_ended_applies_its_changes(tmp_path):
     with SerialRunner.open(Home(tmp_path)) as runner:
         job = runner.submit(TINY)

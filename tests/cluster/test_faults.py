@@ -119,6 +119,7 @@ def test_jobs_go_on_after_everything_is_killed(tmp_path, undisturbed):
     try:
         with Client(home=tmp_path) as client:
             spec = {"kind": "experts", "env": env, "algorithm": "ppo", "steps": 6000}
+            spec["network"] = {"name": "mlp", "pool": 8, "hidden": 4}
             experts = client.submit(spec)
             once(experts, lambda status: status.steps > 0)
             job, _ = under_way(client)

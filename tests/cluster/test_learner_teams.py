@@ -28,6 +28,7 @@ def test_two_learners_give_one_learners_update(client, tmp_path):
             assert ours[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_job_survives_the_loss_of_either_learner(client):
     job, steps = client.submit(PAIR | {"steps": "100M", "checkpoint_every": 0.2}), 0
     for rank in (1, 0):

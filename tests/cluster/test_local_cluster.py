@@ -70,6 +70,7 @@ def test_sigterm_leaves_the_job_for_the_next_run_and_ctrl_c_cancels_it(tmp_path)
     assert json.loads(done.stdout)["steps"] == job["steps"] + 128
 
 
+@pytest.mark.slow
 def test_a_script_with_envs_and_channels_gets_a_second_cluster_that_dies_with_it(client, tmp_path):
     (tmp_path / "random.py").write_text("raise SystemExit('shadowed by a file of the user')")
     script = tmp_path / "code/script.py"

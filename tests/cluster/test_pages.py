@@ -132,10 +132,12 @@ def test_rays_dashboard_shows_each_workers_role_job_level_and_log(client, browse
     browser.shows("LevelfleetLearner", "LevelfleetActor", learner.name, actor.name)
     link = f"//tr[contains(., '{actor.name}')]//a[contains(@href, 'actors/')]"
     browser.get(browser.find_element("xpath", link).get_attribute("href"))
-    browser.shows(f"job {job.id} level 7 (train): attempt 1")
-    node = dashboard_actors(client.dashboard, token)[actor.name]["node_id"]
+    browser.shows("(train): attempt 1")
+    shown = dashboard_actors(client.dashboard, token)[actor.name]
+    log = f"{client.dashboard}/api/v0/logs/file?actor_id={shown['actor_id']}&suffix=err&lines=1"
+    assert f"job {job.id} level 7 (train)".encode() in fetch(log, token)[1]
     doing = f"{actor.name}: job {job.id} level 7 (train)".encode()
-    until(lambda: doing in fetch(f"{client.dashboard}/nodes/{node}", token)[1], pause=1)
+    until(lambda: doing in fetch(f"{client.dashboard}/nodes/{shown['node_id']}", token)[1], pause=1)
 
 
 def test_a_notebook_shows_progress_while_it_waits(client):

@@ -148,6 +148,7 @@ def test_no_server_starts_without_a_token(arguments):
     assert done.returncode == 2 and "needs a token of at least 16 characters" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_existing_redis_is_used_and_its_password_leaves_the_arguments(tmp_path):
     (port,) = free_ports(LOOPBACK, 1)
     config = tmp_path / "redis.conf"

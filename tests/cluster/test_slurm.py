@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from levelfleet import Client
 from levelfleet.cluster.home import Home
 from tests.cluster.helpers import ROOT, STEADY, once, outcome_in, until, write_spec
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_requeues_and_the_next_run_goes_on(tmp_path, undisturbed):
     for name, body in (("squeue", "echo RUNNING"), ("scontrol", 'echo "$@" > requeued')):
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")

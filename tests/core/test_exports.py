@@ -64,7 +64,9 @@ def observations(env, count=5, slots=3):
     return steps + [[e.step(e.action_space.sample())[0] for e in envs] for _ in range(count - 1)]
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize(
+    "name", ["nature", *(pytest.param(name, marks=pytest.mark.slow) for name in list(SPECS)[1:])]
+)
 def test_onnxruntime_gives_our_actions(tmp_path, name):
     env = shaken_policy(SPECS[name], path := tmp_path / "policy.safetensors")
     skill = 2 * ("skills" in name)

@@ -152,7 +152,7 @@ def test_a_greedy_trial_is_what_the_policy_does_in_stock_procgen():
         (reward,), _, (ended,) = stock.observe()
         rewards.append(reward)
     episode = play_greedily(network, task.spec.env, 3, lambda: None)
-    assert episode[:3] == (3, sum(rewards), len(rewards))
+    assert (episode.level, episode.raw_return, episode.length) == (3, sum(rewards), len(rewards))
 
 
 @pytest.mark.timeout(30)

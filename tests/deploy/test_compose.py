@@ -144,6 +144,7 @@ def test_a_full_disk_fails_the_job_with_the_cause_and_it_resumes(
     assert compose.containers["coordinator"][0].starts == 1
 
 
+@pytest.mark.slow
 def test_restart_policies_bring_back_the_head_and_redis(compose, client, undisturbed, tmp_path):
     job, _ = under_way(client)
     for name in ("ray-head", "redis"):

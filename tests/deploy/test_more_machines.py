@@ -41,6 +41,7 @@ def actor_hosts(status):
     return {worker.host for worker in status.workers if worker.role == "actor"}
 
 
+@pytest.mark.slow
 def test_a_machine_joins_a_running_job_over_tls(network, tmp_path, monkeypatch):
     first, second = network.add_host(), network.add_host()
     certificate = make_certificate(tmp_path / "tls", first.address)
@@ -78,6 +79,7 @@ def test_a_machine_joins_a_running_job_over_tls(network, tmp_path, monkeypatch):
         once(job, lambda status: actor_hosts(status) == {first.address})
 
 
+@pytest.mark.slow
 def test_the_multi_host_override_lets_a_machine_join(network, tmp_path):
     config = compose_config("deploy/compose.multi-host.yml", LEVELFLEET_HOST=BRIDGE_ADDRESS)
     config["services"]["actor"]["deploy"]["replicas"] = 0

@@ -109,6 +109,7 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_keeps_the_gradient(de
         update(agent, task)
 
 
+@pytest.mark.slow
 def test_a_compiled_encoder_gives_the_plain_gradient(device, monkeypatch):
     if device == "cpu":  # traced in the same way, without the minute that generating code takes
         compile_ = torch.compile

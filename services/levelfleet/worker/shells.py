@@ -3,6 +3,7 @@
 The coordinator imports this module, so torch is imported only once a worker runs.
 """
 
+import gc
 import logging
 
 import ray
@@ -21,9 +22,13 @@ class _Shell:
         return self._name
 
     def serve(self, coordinator: str, settings: dict[str, float]) -> None:
+        gc.disable()  # collecting would take a quarter of the imports' time, and free nothing
         import torch
 
         from levelfleet.worker import roles
+
+        gc.freeze()
+        gc.enable()
 
         torch.set_num_threads(1)
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
