@@ -1,32 +1,24 @@
 #!/usr/bin/env bash
-# Runs lint and the tests in three lanes, as clusters often wait for processes.
-# Any arguments are a command that goes first in the lane of the tests that kill things.
+# The cluster's tests often wait for processes, so lint and the other tests use the cores meanwhile.
+# Any arguments are one more command to run beside them.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 pytest=(.venv/bin/pytest -p no:cacheprovider -m "not slow")
-killing=(tests/cluster/test_{faults,local_cluster}.py)
 logs=$(mktemp -d)
 trap 'rm -r "$logs"' EXIT
 
-{
-  status=0
-  nice -n 10 make lint || status=$?
-  nice -n 10 "${pytest[@]}" --timeout 900 tests/core tests/gpu || status=$?
-  exit "$status"
-} >"$logs/core" 2>&1 &
-core=$!
-{
-  status=0
-  "${@:-true}" || status=$?
-  "${pytest[@]}" "${killing[@]}" || status=$?
-  exit "$status"
-} >"$logs/faults" 2>&1 &
-faults=$!
+nice -n 15 make lint >"$logs/1" 2>&1 &
+others=($!)
+nice -n 15 "${pytest[@]}" --timeout 900 tests/core tests/gpu >"$logs/2" 2>&1 &
+others+=($!)
+"${@:-true}" >"$logs/3" 2>&1 &
+others+=($!)
 
 status=0
-"${pytest[@]}" tests/cluster "${killing[@]/#/--ignore=}" || status=$?
-wait "$faults" || status=$?
-wait "$core" || status=$?
-cat "$logs/faults" "$logs/core"
+"${pytest[@]}" tests/cluster || status=$?
+for other in "${others[@]}"; do
+  wait "$other" || status=$?
+done
+cat "$logs"/*
 exit "$status"

@@ -29,7 +29,7 @@ STEADY = TINY | {
 ENDLESS = TINY | {"steps": "100M"}
 
 
-def until(condition, seconds=90, what="the condition", pause=0.05):
+def until(condition, seconds=90, what="the condition", pause=0.1):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"{what} did not hold within {seconds} s"
@@ -37,7 +37,7 @@ def until(condition, seconds=90, what="the condition", pause=0.05):
     return result
 
 
-def once(job, condition, seconds=90, pause=0.05):
+def once(job, condition, seconds=90, pause=0.1):
     """The job's first status that meets the condition."""
 
     def check():

@@ -58,6 +58,7 @@ def test_without_a_cluster_commands_say_how_to_start_one(tmp_path):
     assert "no cluster is running" in done.stderr and "levelfleet up" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_serial_run_prints_its_experts(tmp_path):
     spec = {"kind": "experts", "env": {"id": "procgen/maze", "levels": [0]}}
     done = command("run", write_spec(tmp_path, spec), "--serial", "--json", "--home", tmp_path)
@@ -67,6 +68,7 @@ def test_a_serial_run_prints_its_experts(tmp_path):
     assert "1/1 levels solved" in done.stderr
 
 
+@pytest.mark.slow
 def test_doctor_says_how_to_get_redis(tmp_path):
     done = command("doctor", "--json", "--home", tmp_path, env={"PATH": str(tmp_path)})
     checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}

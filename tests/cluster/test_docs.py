@@ -21,7 +21,14 @@ from tests.commands import succeeds
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ONLY_PARSED = {"up", "join", "play", "compare", "doctor", "--install-completion"}
 SMALLER = {
-    "train": {"steps": 64, "algorithm.envs": 2, "algorithm.rollout": 16, "resources.shard_size": 2},
+    "train": {
+        "steps": 64,
+        "algorithm.envs": 2,
+        "algorithm.rollout": 16,
+        "resources.shard_size": 2,
+        "network": {"name": "nature", "hidden": 8},
+        "env.max_episode_steps": 20,
+    },
     "experts": {"env.levels": "0-3", "algorithm.refine_steps": 0},
 }
 

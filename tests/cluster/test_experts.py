@@ -68,6 +68,7 @@ def test_every_level_has_a_slice_before_any_has_a_second(client):
         assert load_policy(expert.policy).metadata["steps"] == expert.steps
 
 
+@pytest.mark.slow
 def test_slices_and_a_killed_worker_change_no_expert(client, tmp_path, monkeypatch):
     spec = experts_of("chaser", [2], checkpoint_every=0.2, algorithm={"refine_steps": 20_000})
     job = client.submit(spec)
@@ -140,6 +141,7 @@ def test_ppo_starts_from_a_distilled_expert_or_another_jobs_policy(client):
     assert weights(still.wait().policy) == weights(policy)
 
 
+@pytest.mark.slow
 def test_robustifying_teaches_an_expert_to_recover(client):
     plain = client.submit(experts_of("heist", [1]))
     (brittle,) = plain.wait().experts

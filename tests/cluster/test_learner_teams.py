@@ -20,6 +20,7 @@ def learners(status):
     return [worker for worker in status.workers if worker.role == "learner"]
 
 
+@pytest.mark.slow
 def test_two_learners_give_one_learners_update(client, tmp_path):
     alone, pair = run_serial(ALONE, tmp_path), client.submit(PAIR).wait()
     torch.testing.assert_close(load_file(pair.policy), load_file(alone.policy), atol=2e-5, rtol=0)

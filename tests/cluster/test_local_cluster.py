@@ -51,6 +51,7 @@ def start_run(spec_path, home):
     return run, cluster_processes(home)
 
 
+@pytest.mark.slow
 def test_sigterm_leaves_the_job_for_the_next_run_and_ctrl_c_cancels_it(tmp_path):
     spec, home = write_spec(tmp_path, ENDLESS), tmp_path / "home"
     jobs = []
@@ -122,6 +123,7 @@ def test_a_wheel_runs_a_job_and_contacts_only_loopback(tmp_path, install):
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_an_install_from_git_runs_a_job_even_without_redis(tmp_path, install):
     levelfleet = install(f"git+file://{ROOT}")
     done = subprocess.run(

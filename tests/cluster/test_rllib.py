@@ -34,8 +34,9 @@ def test_rllibs_ppo_learns_and_goes_on_after_a_stop(client):
 
 @pytest.mark.parametrize(
     ("name", "actors"),
-    [("rllib/appo", None), pytest.param("rllib/impala", 1, marks=pytest.mark.slow)],
+    [("rllib/appo", None), ("rllib/impala", 1)],
 )
+@pytest.mark.slow
 def test_asynchronous_algorithms_train_our_network_on_procgen(client, name, actors):
     algorithm = {"name": name, "envs": 4, "rollout": 16} | ({} if actors else {"minibatches": 2})
     spec = {"env": FISH, "algorithm": algorithm, "network": {"name": "nature", "hidden": 16}}

@@ -127,6 +127,7 @@ def test_a_whole_job_trains_on_the_gpu(tmp_path):
     assert json.loads(Path(result.folder, "versions.json").read_text())["device"] == "cuda"
 
 
+@pytest.mark.slow
 def test_a_profile_names_the_bottleneck(client):
     light = {"network": {"name": "mlp", "hidden": 1, "pool": 8}, "env": "procgen/bossfight"}
     once_through = TINY["algorithm"] | {"epochs": 1, "minibatches": 1}

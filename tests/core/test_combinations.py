@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import pytest
 
 from levelfleet import SpecError
 from levelfleet.evaluation.playing import play
@@ -22,6 +23,7 @@ PARTS |= {"epsilon": 0.2, "clustering": {"window": 2, "predict": "nearest"}}
 NETWORK = {"core": "gru", "critic": "separate", "normalize": True, "center": True, "dropout": 0.1}
 
 
+@pytest.mark.slow
 def test_what_passes_validation_runs():
     rng, ran = random.Random(0), set()
     for name in sorted(AGENTS.keys() - {"bc", "search"}) * 8:

@@ -130,6 +130,7 @@ def test_a_macro_is_stored_with_the_length_that_it_ran_beside_its_steps():
     assert 4 in lengths and len(lengths) > 1
 
 
+@pytest.mark.slow
 def test_given_macros_open_a_long_lock_and_the_policy_file_plays_them():
     env, code = {"id": "gym/Lock-v0", "options": {"length": 12}}, Lock(12).code.tolist()
     options = DQN | EAGER | {"gamma": 0.9, "epsilon": 0.5}

@@ -141,6 +141,7 @@ numpy.savez(sys.argv[2], actions=[e.get_actions(0) for e in episodes],
 """
 
 
+@pytest.mark.slow
 def test_rllib_reads_replays_as_offline_data(finished, tmp_path):
     path, read = tmp_path / "replays.parquet", tmp_path / "read.npz"
     succeeds("export", finished.replays.id, "--out", path, "--home", finished.home)

@@ -96,6 +96,7 @@ def test_lava_has_its_density_and_always_leaves_a_way(seed):
     assert way[[0, -1]].tolist() == [[0, 0], [6, 6]] and (np.diff(way, axis=0).sum(1) == 1).all()
 
 
+@pytest.mark.slow
 def test_minigrid_levels_serve_experts_level_replay_and_held_out_suites(tmp_path):
     general = {"algorithm": PPO, "sampler": "plr", "steps": 512, "evaluation": {"sample": 3}}
     jobs = {

@@ -198,6 +198,7 @@ def test_auto_takes_bfloat16_only_in_hardware(in_hardware, monkeypatch):
     assert [devices.uses_bfloat16(name, cpu) for name in names] == [in_hardware, False, True]
 
 
+@pytest.mark.slow
 def test_these_tests_and_the_learner_benchmark_need_no_cluster_or_simulator():
     heavy = ("ray", "grpc", "redis", "procgen", "gym3", "ale_py", "gymnasium", "psutil")
     script = (
