@@ -26,7 +26,7 @@ SMALLER = {
         "algorithm.envs": 2,
         "algorithm.rollout": 16,
         "resources.shard_size": 2,
-        "network": {"name": "nature", "hidden": 8},
+        "network": {"name": "mlp", "hidden": 8},
         "env.max_episode_steps": 20,
     },
     "experts": {"env.levels": "0-3", "algorithm.refine_steps": 0},

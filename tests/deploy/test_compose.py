@@ -1,6 +1,8 @@
 """docker-compose.yml, with each service in namespaces of its own, used from outside."""
 
 import errno
+import os
+import shutil
 import socket
 from contextlib import suppress
 from urllib.error import HTTPError
@@ -131,9 +133,11 @@ def test_a_full_disk_fails_the_job_with_the_cause_and_it_resumes(
 ):
     job, _ = under_way(client)
     filler = compose.volumes["home"] / "filler"
-    with suppress(OSError), filler.open("wb", buffering=0) as file:
-        while True:
-            file.write(bytes(2**20))
+    with filler.open("wb") as file:
+        # In one go, or it would also take the reserve that the coordinator gives up meanwhile.
+        while not filler.stat().st_size:
+            with suppress(OSError):
+                os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(filler).free)
     with pytest.raises(JobFailed, match="No space left on device") as failure:
         job.wait()
     (policy,) = job.download(tmp_path / "kept.safetensors")
