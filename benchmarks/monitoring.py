@@ -25,7 +25,7 @@ from levelfleet.cluster.addresses import LOOPBACK, free_ports
 from levelfleet.cluster.home import Home
 
 JOB = {"env": "procgen/starpilot", "network": "nature", "algorithm": {"rollout": 32}, "steps": "1B"}
-ROUNDS, SECONDS = 4, 30
+ROUNDS, SECONDS = 3, 30
 
 
 def fetch(client: Client, path: str) -> float:

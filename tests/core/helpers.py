@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from levelfleet.actor.actor import Actor
+from levelfleet.envs.procgen import safe_to_collect
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.spec import load_spec
 from levelfleet.task import Task
@@ -83,8 +84,7 @@ def stock_procgen(game, level, mode="easy", **options):
     if mode != "exploration":
         options |= {"start_level": int(level), "num_levels": 1}
     env = ProcgenGym3Env(1, game, distribution_mode=mode, num_threads=0, **options)
-    _ = env._c_lib.libenv_close  # see levelfleet.envs.procgen.stock_env
-    return env
+    return safe_to_collect(env)
 
 
 def assert_same_arrays(ours, theirs):

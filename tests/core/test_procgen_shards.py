@@ -1,4 +1,5 @@
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -161,6 +162,18 @@ def test_collecting_an_env_while_cffi_holds_its_lock_does_not_hang():
     with env._ffi._lock:
         env.__del__()
     assert env.closed
+
+
+def test_an_env_in_a_cycle_is_collected_whatever_the_order_of_its_parts():
+    env = stock_env(make_task("procgen/maze").spec.env, 0)
+    env.cycle, is_alive = env, weakref.ref(env)
+    views = [each for each in gc.get_objects() if type(each) is memoryview]
+    holder = [env]
+    del env
+    gc.collect()  # puts the views before the env in the collector's list
+    del views, holder
+    gc.collect()
+    assert is_alive() is None
 
 
 def test_opening_new_levels_leaves_nothing_behind():

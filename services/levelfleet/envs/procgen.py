@@ -2,6 +2,7 @@
 
 import io
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import closing, redirect_stderr
 from functools import cache, lru_cache, partial
@@ -41,9 +42,16 @@ def stock_env(spec: ProcgenSpec, level: int, slots: int = 1, render_mode: str | 
         # gym3 opens the library for every env, and cffi keeps each handle for good: 12 KB a level.
         if "dlopen" not in vars(env._ffi):
             env._ffi.dlopen = cache(env._ffi.dlopen)
-    # cffi looks a function up under a lock. If the garbage collector closed this env in the middle
-    # of another look-up, and had to find `close` first, the thread would wait for itself.
+    return safe_to_collect(env)
+
+
+def safe_to_collect(env: Any) -> Any:
+    """Keeps a gym3 env that the garbage collector frees from hanging or crashing the process."""
+    # cffi looks a function up under a lock. If the collector closed this env in the middle of
+    # another look-up, and had to find `close` first, the thread would wait for itself.
     _ = env._c_lib.libenv_close
+    # CPython crashes if it clears a memoryview that cffi still holds, so these stay out of reach.
+    weakref.finalize(env, lambda *kept: None, env._c_rew_buffer, env._c_first_buffer)
     return env
 
 
