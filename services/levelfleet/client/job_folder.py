@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 
 from levelfleet.client.handle import JobHandle
 from levelfleet.cluster.home import PathLike
@@ -61,24 +62,19 @@ class JobFolder(JobHandle):
             raise BadInput(f"cannot read {found}: {error.strerror}") from None
 
     def member(self, job_id: str) -> "JobFolder":
-        """A download holds its pipeline's jobs, and a home has them side by side."""
-        places = (self.path / job_id, self.path.parent / job_id)
-        found = (path for path in places if re.fullmatch(JOB_ID, job_id) and path.is_dir())
-        if not (path := next(found, None)):
+        if not (re.fullmatch(JOB_ID, job_id) and (path := self._place_of(job_id)).is_dir()):
             raise BadInput(f"{self.path} lacks its job {job_id[:60]}; download the whole pipeline")
         return JobFolder(path, self._describe)
+
+    def _place_of(self, member_id: str) -> Path:
+        """A download holds its pipeline's jobs, and a home has them side by side."""
+        inside = self.path / member_id
+        return inside if inside.is_dir() else self.path.parent / member_id
 
     def _moved_here(self, job: jobs_pb2.Job) -> jobs_pb2.Job:
         """A stored status has the paths of the home that wrote it."""
         for each in (job, *job.jobs):
-            inside = self.path / each.id
-            here = (
-                self.path
-                if each is job
-                else inside
-                if inside.is_dir()
-                else self.path.parent / each.id
-            )
+            here = self.path if each is job else self._place_of(each.id)
             was = each.folder
             for message in (each, *each.experts):
                 for field, value in message.ListFields():
@@ -101,7 +97,7 @@ class JobFolder(JobHandle):
         levels = (path.name for path in self.path.glob(f"{LEVELS_FOLDER}/*"))
         for level in sorted(int(name) for name in levels if name.isdecimal()):
             job.experts.append(self._guess_expert(level))
-        job.levels, job.levels_solved = len(job.experts), sum(e.solved for e in job.experts)
+        job.levels = len(job.experts)
         for spec_file in sorted(self.path.glob(f"j*/{SPEC_NAME}")):
             job.jobs.append(JobFolder(spec_file.parent)._guess())
         return job

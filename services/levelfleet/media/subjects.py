@@ -49,7 +49,10 @@ class Subject:
     def policy_for(self, level: int) -> bytes:
         if found := self.policy(level):
             return found
-        raise BadInput(f"{self.name} has no policy{f' for level {level}' * self.is_expert}")
+        raise self.lacks_policy(level)
+
+    def lacks_policy(self, level: int) -> BadInput:
+        return BadInput(f"{self.name} has no policy{f' for level {level}' * self.is_expert}")
 
     def varied(self, overrides: Iterable[str] | Mapping[str, Any]) -> "Subject":
         """With changes to its env, as `env.mode=hard`."""

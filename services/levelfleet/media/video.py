@@ -89,9 +89,11 @@ def take_of(
                 known = played.raw_return if played.length <= max_steps else None
                 return Take(level, played.env_seed, replays.actions(index)[:max_steps], known)
         raise BadInput(f"{subject.name} has no episode {episode} of level {level}")
-    if not subject.policy(level) and (route := subject.route(level)):
+    policy = subject.policy(level)
+    if not policy and (route := subject.route(level)):
         return Take(level, level, list(route[:max_steps]), None)
-    policy = b"" if subject.is_random else subject.policy_for(level)
+    if not (policy or subject.is_random):
+        raise subject.lacks_policy(level)
     manner = Manner(seed, subject.is_expert if greedy is None else greedy)
     return _play(policy, subject.env, Start(level, episode), manner, max_steps)
 

@@ -150,9 +150,11 @@ def _thinned(label: str, xs: Sequence[float], ys: Sequence[float]) -> Series:
 
 def _averaged(seeds: Sequence[Series]) -> Series:
     """Over the steps that all of them cover."""
+    if len(seeds) == 1:
+        return seeds[0]
     start, end = max(s.xs[0] for s in seeds), min(s.xs[-1] for s in seeds)
-    if len(seeds) == 1 or start > end:
-        return seeds[0] if len(seeds) == 1 else replace(seeds[0], xs=[], ys=[])
+    if start > end:
+        return replace(seeds[0], xs=[], ys=[])
     xs = sorted({start, end, *(x for x in seeds[0].xs if start < x < end)})
     table = np.array([np.interp(xs, s.xs, s.ys) for s in seeds])
     band = table.min(axis=0).tolist(), table.max(axis=0).tolist()

@@ -6,7 +6,7 @@ import io
 import os
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -79,7 +79,7 @@ def _main_charts(entries: Sequence[_Entry]) -> list[Chart]:
             continue  # a study's steps on the way would crowd out its results
         own = job_charts(entry.job, entry.rows)
         name = f": {entry.job.name[:40]}" if len(entries) > 1 else ""
-        charts += [Chart(c.title + name, c.x_label, c.series, c.has_y_axis) for c in own]
+        charts += [replace(chart, title=chart.title + name) for chart in own]
     charts = charts or [chart for entry in entries for chart in diagnostic_charts(entry.rows)]
     if not 0 < len(charts) <= _MOST_PANELS:
         too_many = f"that makes {len(charts)} plots, and a figure holds {_MOST_PANELS}"

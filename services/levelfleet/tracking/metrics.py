@@ -25,11 +25,6 @@ class MetricsFile:
                 tidy = {name: int(v) if v == int(v) else v for name, v in sorted(row.items())}
                 file.write(json.dumps({"steps": tidy["steps"]} | tidy) + "\n")
 
-    def rows(self) -> list[Row]:
-        with suppress(FileNotFoundError), self.path.open("rb") as file:
-            return read_rows(file)
-        return []
-
     def newest(self, count: int) -> list[Row]:
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - count * _MAX_ROW_BYTES, 0))
