@@ -1,10 +1,7 @@
 """docker-compose.yml, with each service in namespaces of its own, used from outside."""
 
 import errno
-import os
-import shutil
 import socket
-from contextlib import suppress
 from urllib.error import HTTPError
 
 import pytest
@@ -23,6 +20,7 @@ from tests.cluster.helpers import (
     until,
 )
 from tests.deploy.compose import Compose, compose_config
+from tests.deploy.disks import kept_full
 
 API, DASHBOARD = "127.0.0.1:7460", "http://127.0.0.1:8265"
 
@@ -132,17 +130,11 @@ def test_a_full_disk_fails_the_job_with_the_cause_and_it_resumes(
     compose, client, undisturbed, tmp_path
 ):
     job, _ = under_way(client)
-    filler = compose.volumes["home"] / "filler"
-    with filler.open("wb") as file:
-        # In one go, or it would also take the reserve that the coordinator gives up meanwhile.
-        while not filler.stat().st_size:
-            with suppress(OSError):
-                os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(filler).free)
-    with pytest.raises(JobFailed, match="No space left on device") as failure:
-        job.wait()
-    (policy,) = job.download(tmp_path / "kept.safetensors")
+    with kept_full(compose.volumes["home"]):
+        with pytest.raises(JobFailed, match="No space left on device") as failure:
+            job.wait(timeout=120)
+        (policy,) = job.download(tmp_path / "kept.safetensors")
     assert load_policy(policy).metadata["steps"] >= failure.value.status.checkpoint_steps > 0
-    filler.unlink()
     job.resume()
     assert outcome_of(job, tmp_path) == undisturbed
     assert compose.containers["coordinator"][0].starts == 1

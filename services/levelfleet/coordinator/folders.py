@@ -113,6 +113,7 @@ class TaskFolder:
                 self.checkpoint(steps).unlink()
 
     def append_metrics(self, rows: Sequence[Row]) -> None:
+        self.check_room(0)  # a report that is half written would be written again
         self.metrics.append(rows)
         if "seconds" in (rows[0] if rows else ()):  # a search's rows hold too little for a run
             self._events.append((row["steps"], row["time"], tagged(row)) for row in rows)

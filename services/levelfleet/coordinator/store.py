@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from levelfleet.coordinator.reserve import Reserve
+from levelfleet.coordinator.reserve import Reserve, Room
 from levelfleet.errors import ClusterError
 
 ENDED = ("succeeded", "failed", "cancelled")
@@ -125,6 +125,8 @@ class Store:
                 raise ClusterError(f"{path} was written by a newer release; upgrade Levelfleet")
             for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
                 self._db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+            self._room = Room(self._db, path.parent)
+            self._room.adjust()
         except sqlite3.DatabaseError as error:
             raise ClusterError(f"cannot open the job store {path}: {error}") from None
 
@@ -137,7 +139,7 @@ class Store:
         if self._db.in_transaction:
             yield
             return
-        self._reserve.adjust()
+        self._keep_room()
         self._db.execute("BEGIN IMMEDIATE")
         try:
             yield
@@ -162,8 +164,12 @@ class Store:
 
     def run(self, sql: str, *parameters: Any) -> sqlite3.Cursor:
         if not (self._db.in_transaction or sql.lstrip().startswith("SELECT")):
-            self._reserve.adjust()
+            self._keep_room()
         return self._db.execute(sql, parameters)
+
+    def _keep_room(self) -> None:
+        self._reserve.adjust()
+        self._room.adjust()
 
     def one(self, sql: str, *parameters: Any) -> Any:
         return self.run(sql, *parameters).fetchone()
