@@ -21,6 +21,8 @@ class Settings:
     """Seconds without an answer from Ray's head after which the coordinator starts afresh."""
     stall_notice: float = 30.0
     """Seconds that a learner waits for actors before the job's status says so."""
+    hang_timeout: float = 300.0
+    """Seconds that an actor may take over one step of its envs before it is replaced."""
     reconnect_timeout: float = 120.0
     """Seconds that clients and workers keep trying to reach a coordinator that went away."""
     retry_delay: float = 1.0

@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 import grpc
 
@@ -35,9 +35,13 @@ class ActorStream:
         check_stop: Callable[[], None],
         warn: Callable[[str], None],
         patience: float,
+        busy: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """After `patience` seconds with no learner it gives up, and with no weights it warns."""
-        self._warn, self._patience = warn, patience
+        """After `patience` seconds with no learner it gives up, and with no weights it warns.
+
+        Answers are made within `busy`, and waits for the learner are outside it.
+        """
+        self._warn, self._patience, self._busy = warn, patience, busy
         self._actor, self._hello, self._weights = actor, hello, weights
         self._check_stop = check_stop
 
@@ -52,8 +56,9 @@ class ActorStream:
             try:
                 call = stub.Exchange(iter(outbox.get, None), metadata=credentials.metadata)
                 for grants in _gathered(call) if self._actor.batches_shards else zip(call):
-                    for answer in self._answer(grants):
-                        outbox.put(answer)
+                    with self._busy():
+                        for answer in self._answer(grants):
+                            outbox.put(answer)
             except grpc.RpcError as error:
                 if error.code() in _REFUSALS:
                     raise TaskError(

@@ -1,0 +1,51 @@
+"""An env that never returns, in a worker whose heartbeats go on."""
+
+import threading
+from pathlib import Path
+
+import gymnasium
+import pytest
+from gymnasium.envs.registration import EnvSpec
+
+from levelfleet import Client
+from tests.cluster.helpers import ROOT, log_of
+from tests.core.toys import Lever
+
+
+class Trap(Lever):
+    """The first to step it is caught."""
+
+    def __init__(self, bait):
+        self.bait = Path(bait)
+
+    def play(self, action):
+        if self.bait.exists():
+            self.bait.unlink()
+            threading.Event().wait()
+        return super().play(action)
+
+
+@pytest.fixture
+def trap(tmp_path, monkeypatch):
+    package = tmp_path / "trap-0.dist-info"
+    package.mkdir()
+    (package / "METADATA").write_text("Name: trap\nVersion: 0\n")
+    (package / "entry_points.txt").write_text(
+        "[levelfleet.envs]\nTrap-v0 = tests.cluster.test_hangs:Trap\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
+    monkeypatch.setitem(gymnasium.registry, "Trap-v0", EnvSpec("Trap-v0", Trap))
+    (tmp_path / "bait").touch()
+    return {"id": "gym/Trap-v0", "options": {"bait": str(tmp_path / "bait")}}
+
+
+@pytest.mark.slow
+def test_an_actor_whose_env_hangs_is_replaced(trap, tmp_path, monkeypatch):
+    monkeypatch.setenv("LEVELFLEET_HANG_TIMEOUT", "10")
+    spec = {"env": trap, "algorithm": {"envs": 4, "rollout": 16, "minibatches": 2}, "steps": 128}
+    with Client.local(tmp_path / "home", cpus=1, gpus=0) as client:
+        job = client.submit(spec)
+        assert job.wait(timeout=200).steps == 128
+        log = log_of(job)
+    assert "has made no step for 10 s" in log and "threading.Event().wait()" in log
+    assert "takes over shards" in log and "attempt 2" not in log
