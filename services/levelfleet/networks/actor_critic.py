@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from levelfleet.envs.base import Arrays
+from levelfleet.networks.changes import convolve_changes
 from levelfleet.networks.cores import Core
 from levelfleet.networks.distributions import Categorical, Gaussian, GaussianHead
 from levelfleet.networks.encoders import make_encoder, orthogonal, planes
@@ -107,10 +108,10 @@ class ActorCritic(nn.Module):
     def _run(self, encoder: nn.Sequential, stacks: Tensor) -> Tensor:
         if not self.takes_patches:
             return encoder(self.prepare(stacks))
-        first, *rest = encoder
-        assert isinstance(first, nn.Conv2d)
-        maps = convolve_patches(first, stacks)
-        for layer in rest:
+        layers = list(encoder)
+        assert isinstance(layers[0], nn.Conv2d)
+        maps, done = convolve_changes(layers, stacks) or (convolve_patches(layers[0], stacks), 1)
+        for layer in layers[done:]:
             maps = layer(maps)
         return maps
 

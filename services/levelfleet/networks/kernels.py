@@ -5,11 +5,22 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
-_PATCH = 4
+PATCH = 4
 
 
 def fits_patches(shape: tuple[int, ...], dtype: str) -> bool:
-    return len(shape) == 3 and dtype == "uint8" and shape[0] % _PATCH == shape[1] % _PATCH == 0
+    return len(shape) == 3 and dtype == "uint8" and shape[0] % PATCH == shape[1] % PATCH == 0
+
+
+def is_eager_on_cpu(stacks: Tensor) -> bool:
+    """Whether code may look at the bytes, which no compiler or tracer could follow."""
+    return stacks.is_cpu and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+
+def patch_grid(height: int, width: int) -> tuple[int, int]:
+    """The rows and columns of patches, less those that the second layer's windows never reach."""
+    rows, columns = ((side // PATCH - 1) // 2 * 2 + 1 for side in (height, width))
+    return rows, columns
 
 
 def convolve_patches(layer: nn.Conv2d, stacks: Tensor) -> Tensor:
@@ -17,11 +28,10 @@ def convolve_patches(layer: nn.Conv2d, stacks: Tensor) -> Tensor:
 
     It runs as a 2x2 convolution over patches of 4x4 pixels, which fills the vector units better.
     The scale goes into the weights, so pixels are converted once, and exactly even in bfloat16.
-    Outputs that the next layer (4x4, stride 2) never reads are left out.
     """
     depth, height, width, channels = stacks.shape[1:]
-    rows, columns = ((side // _PATCH - 1) // 2 * 2 + 1 for side in (height, width))
-    if stacks.is_cpu and not torch.compiler.is_compiling():
+    rows, columns = patch_grid(height, width)
+    if is_eager_on_cpu(stacks):
         # Four bytes move at a time. torch has a quick gather only for float32.
         words = stacks.reshape(len(stacks), -1).view(torch.float32)
         order = _word_order(stacks.shape[1:], rows, columns)
@@ -41,8 +51,8 @@ def convolve_patches(layer: nn.Conv2d, stacks: Tensor) -> Tensor:
 
 def _as_patches(stacks: Tensor, rows: int, columns: int) -> Tensor:
     """[n, depth, height, width, channels] to [n, rows, columns, the values of a patch]."""
-    grid = stacks[:, :, : rows * _PATCH, : columns * _PATCH]
-    grid = grid.unflatten(3, (columns, _PATCH)).unflatten(2, (rows, _PATCH))
+    grid = stacks[:, :, : rows * PATCH, : columns * PATCH]
+    grid = grid.unflatten(3, (columns, PATCH)).unflatten(2, (rows, PATCH))
     return grid.permute(0, 2, 4, 1, 3, 5, 6).flatten(3)
 
 
