@@ -103,8 +103,9 @@ def test_a_broken_plug_in_is_named_and_harms_nothing_else(monkeypatch):
 
 
 def test_no_service_names_an_agent():
-    names = "|".join({*AGENTS, *WITH_PARTS} - {"search"})  # also the name of a stage
-    for service in ("actor", "learner", "coordinator", "worker", "transport"):
+    agents = {*AGENTS, *WITH_PARTS}
+    classes, names = "|".join(agents), "|".join(agents - {"search"})  # also the name of a stage
+    for service in ("actor", "learner", "coordinator", "worker", "transport", "evaluation"):
         for path in (ROOT / "services/levelfleet" / service).glob("*.py"):
             code = path.read_text().lower()
-            assert not re.search(rf"""["']({names})["']|\b({names})spec\b""", code), path
+            assert not re.search(rf"""["']({names})["']|\b({classes})spec\b""", code), path

@@ -10,7 +10,6 @@ from levelfleet.envs.base import Arrays, BatchedEnv
 from levelfleet.envs.practice import PracticeEnv
 from levelfleet.levels.course import Course
 from levelfleet.networks.actor_critic import ActorCritic
-from levelfleet.spec.agents import SearchSpec
 from levelfleet.spec.envs import ProcgenSpec
 from levelfleet.stacking import push
 from levelfleet.stopwatch import Stopwatch
@@ -125,6 +124,6 @@ def _practice_env(task: Task, rng: np.random.Generator, sequence: int) -> Practi
     spec = task.spec
     if task.solution is None:
         return None
-    assert isinstance(spec.env, ProcgenSpec) and isinstance(spec.algorithm, SearchSpec)
-    slots, noise = spec.resources.shard_size, spec.algorithm.noise
+    assert isinstance(spec.env, ProcgenSpec) and spec.algorithm.practice
+    slots, noise = spec.resources.shard_size, spec.algorithm.practice.noise
     return PracticeEnv(spec.env, slots, task.solution, noise, rng, sequence)

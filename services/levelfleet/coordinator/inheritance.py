@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 from levelfleet.errors import SpecError
 from levelfleet.spec import JobSpec, TrainingSpec
-from levelfleet.spec.agents import SearchSpec
 
 if TYPE_CHECKING:
     from levelfleet.coordinator.ledger import Ledger
@@ -23,9 +22,8 @@ def has_more_to_do(task: Any, before: JobSpec, now: JobSpec) -> bool:
     if task["state"] != "succeeded" or next_stage(task, now) != task["stage"]:
         return next_stage(task, now) is not None
     cap = (task["reason"] or "").partition(":")[0]
-    if not cap and task["solved"] and task["has_solution"]:
-        assert isinstance(now.algorithm, SearchSpec)
-        return task["robustness"] is None or task["robustness"] < now.algorithm.target
+    if not cap and task["solved"] and task["has_solution"] and (practice := now.algorithm.practice):
+        return task["robustness"] is None or task["robustness"] < practice.target
     if cap == "steps":
         return now.budget > before.budget
     if cap == "time_limit":

@@ -16,7 +16,6 @@ from levelfleet.evaluation.playing import play
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.policy import policy_from_bytes
 from levelfleet.plans import Manner, Played, Start
-from levelfleet.spec.agents import SearchSpec
 from levelfleet.spec.envs import EnvSpec, ProcgenSpec
 from levelfleet.stacking import push
 from levelfleet.task import Task
@@ -70,17 +69,17 @@ def try_expert(network: ActorCritic, task: Task, check_stop: Callable[[], None])
     if not (episode.completed and isinstance(spec.env, ProcgenSpec)):
         return Trial(episode.raw_return, episode.completed)
     proof = prove(task.policy_file(network, 0), spec.env, level)
-    if not (proof.solved and isinstance(spec.algorithm, SearchSpec)):
+    if not (proof.solved and (practice := spec.algorithm.practice)):
         return Trial(proof.raw_return, proof.solved)
 
-    rng, target = task.rng("trial"), spec.algorithm.target
+    rng = task.rng("trial")
     steps = 3 * len(proof.actions) + 100  # beyond this, it counts as stuck
     simulators = [Simulator(spec.env, level) for _ in range(_NOISY_EPISODES)]
     shares: list[float] = []
     # A promising share is measured again, so that one lucky draw does not end the practice.
-    while len(shares) < _MOST_ROUNDS and (not shares or fmean(shares) >= target - 0.15):
+    while len(shares) < _MOST_ROUNDS and (not shares or fmean(shares) >= practice.target - 0.15):
         check_stop()
-        shares.append(_completion_rate(network, simulators, spec.algorithm.noise, rng, steps))
+        shares.append(_completion_rate(network, simulators, practice.noise, rng, steps))
     return Trial(proof.raw_return, True, fmean(shares))
 
 

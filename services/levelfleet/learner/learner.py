@@ -18,7 +18,6 @@ from levelfleet.networks.policy import policy_from_bytes
 from levelfleet.policy_format import policy_weights
 from levelfleet.records import Ending, Progress, Records, TaskFiles
 from levelfleet.restoring import newest_checkpoint
-from levelfleet.spec.agents import SearchSpec
 from levelfleet.task import Task
 from levelfleet.tensor_files import under
 from levelfleet.unroll import PHASES, ShardPosition, Trial, info_means
@@ -117,9 +116,9 @@ class Learner:
             reason = f"time_limit: all {spec.time_limit:g} CPU seconds are spent"
         if self._task.level is None:
             return Ending("finished", reason=reason) if reason else None
-        if self._task.solution:
+        if practice := spec.algorithm.practice:
             due = reason or state.updates % _UPDATES_PER_TRIAL == 0
-            return self._judge_robustness(reason) if due else None
+            return self._judge_robustness(practice.target, reason) if due else None
         if not (reason or (state.promising and spec.stop_when_solved)):
             return None
         trial = self._try_level()
@@ -129,13 +128,12 @@ class Learner:
             return None
         return Ending("finished", "", trial.solved, trial.raw_return, reason=reason)
 
-    def _judge_robustness(self, reason: str) -> Ending | None:
-        assert isinstance(self._spec.algorithm, SearchSpec) and self._task.solution
+    def _judge_robustness(self, target: float, reason: str) -> Ending | None:
         trial, best = self._try_level(), self._state.champion
         if trial.robustness is not None and (best is None or trial.robustness >= best.robustness):
             best = Champion(trial.raw_return, trial.robustness, under("network", self._state.agent))
             self._state = replace(self._state, champion=best)
-        if best and best.robustness >= self._spec.algorithm.target:
+        if best and best.robustness >= target:
             reason = ""
         elif not reason:
             return None

@@ -252,8 +252,7 @@ class TrainingSpec(JobSpec):
     @property
     def fixed_fields(self) -> tuple[str, ...]:
         # Scores of robustness hold for one level of noise.
-        robustifies = isinstance(self.algorithm, SearchSpec) and self.algorithm.robustify
-        fields = (*_FIXED_FIELDS, "algorithm.noise") if robustifies else _FIXED_FIELDS
+        fields = (*_FIXED_FIELDS, "algorithm.noise") if self.algorithm.practice else _FIXED_FIELDS
         return (*fields, "evaluation.suites") if self.evaluation else fields
 
 

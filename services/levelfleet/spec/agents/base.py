@@ -44,6 +44,13 @@ class Focus(NamedTuple):
     updates: int
 
 
+class Practice(NamedTuple):
+    """An expert trains under random actions, until it completes its level often enough."""
+
+    noise: float
+    target: float
+
+
 class AgentSpec(Section):
     implementation: ClassVar[str]
     """`module:Class` of the agent. It is imported only by workers."""
@@ -90,6 +97,10 @@ class AgentSpec(Section):
 
     @property
     def focus(self) -> Focus | None:
+        return None
+
+    @property
+    def practice(self) -> Practice | None:
         return None
 
     @property

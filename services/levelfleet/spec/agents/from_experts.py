@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, model_validator
 
-from levelfleet.spec.agents.base import BONUSES, PARTS, AgentSpec, Needs, Presets, Size
+from levelfleet.spec.agents.base import BONUSES, PARTS, AgentSpec, Needs, Practice, Presets, Size
 from levelfleet.spec.agents.policy_gradients import PPO_PROCGEN, PPOSpec
 from levelfleet.spec.parts import CloningSpec, Samples
 from levelfleet.spec.references import ReplaysSource
@@ -74,6 +74,10 @@ class SearchSpec(PPOSpec):
     robustify: bool = False
     noise: Fraction = 0.05
     target: Fraction = 0.97
+
+    @property
+    def practice(self) -> Practice | None:
+        return Practice(self.noise, self.target) if self.robustify else None
 
     @property
     def stages(self) -> tuple[str, ...]:
