@@ -11,7 +11,7 @@ from levelfleet import Client, JobStatus
 
 PUBLISHED_PPO = {"maze": 5.54, "heist": 2.75}
 """Held-out returns after 25M steps on 200 levels, from openai/train-procgen's logs."""
-MORE_LEVELS = {"maze": 700, "heist": 400}
+MORE_LEVELS = {"maze": 700, "heist": 500}
 
 
 def run(name: str, spec: Any) -> JobStatus:

@@ -55,14 +55,16 @@ def test_any_shape_gives_the_plain_output_and_gradient(seed):
     rng = np.random.default_rng(seed)
     shape = (rng.integers(1, 5), *4 * rng.integers(10, 18, size=2), rng.integers(1, 5))
     stacks = flickering(rng, shape, specks=rng.integers(3))
-    assert layers_skipping(network := nature(stacks), stacks)
+    network = nature(stacks)
+    assert layers_skipping(network, stacks)
     assert_plain(network, stacks)
 
 
 @pytest.mark.parametrize(("specks", "layers"), [(0, 3), (1, 3), (4, 2), (20, 1), (300, 0)])
 def test_layers_in_which_much_changes_are_computed_whole(specks, layers):
     stacks = flickering(np.random.default_rng(0), (1, 64, 64, 3), specks)
-    assert layers_skipping(network := nature(stacks), stacks) == layers
+    network = nature(stacks)
+    assert layers_skipping(network, stacks) == layers
     assert_plain(network, stacks)
 
 
@@ -70,7 +72,8 @@ def test_layers_in_which_much_changes_are_computed_whole(specks, layers):
 def test_real_frames_are_skipped(env):
     batch = Batch(roll_out(make_task(env, rollout=32)))
     stacks = batch.stacks_of(batch.observations[0])
-    assert layers_skipping(network := nature(stacks), stacks) >= 2
+    network = nature(stacks)
+    assert layers_skipping(network, stacks) >= 2
     assert_plain(network, stacks)
 
 
