@@ -1,8 +1,9 @@
 """Reads a job's files, wherever they are."""
 
 import json
+from abc import ABC, abstractmethod
 from contextlib import suppress
-from typing import Protocol
+from typing import TypeVar
 
 from levelfleet.errors import BadInput
 from levelfleet.layout import METRICS_NAME, SPEC_NAME, task_folder_name
@@ -10,20 +11,27 @@ from levelfleet.spec import JobSpec, load_spec
 from levelfleet.status import JobStatus
 from levelfleet.tracking.metrics import Row, read_rows
 
+_Job = TypeVar("_Job", bound="JobFiles")
 
-class JobFiles(Protocol):
+
+class JobFiles(ABC):
     """A job on a cluster, or its folder."""
 
     id: str
 
+    @abstractmethod
     def status(self) -> JobStatus: ...
 
-    def files(self) -> list[str]: ...
+    @abstractmethod
+    def files(self) -> list[str]:
+        """Paths within the job's folder."""
 
+    @abstractmethod
     def read(self, path: str) -> bytes:
-        """Raises `BadInput` if there is no such file."""
+        """One of those files. Raises `BadInput` if there is none."""
 
-    def member(self, job_id: str) -> "JobFiles":
+    @abstractmethod
+    def member(self: _Job, job_id: str) -> _Job:
         """One of a pipeline's jobs."""
 
 

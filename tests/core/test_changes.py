@@ -92,3 +92,13 @@ def test_a_trace_does_not_keep_the_pixels_that_it_was_made_with():
     first, second = (flickering(np.random.default_rng(seed), (1, 64, 64, 3), 1) for seed in (0, 1))
     traced = torch.jit.trace(network := nature(first), torch.from_numpy(first))
     torch.testing.assert_close(traced(torch.from_numpy(second)), network(torch.from_numpy(second)))
+
+
+def test_torch_func_gives_the_same_gradient():
+    stacks = flickering(np.random.default_rng(0), (1, 64, 64, 3), 1)
+    network, inputs = nature(stacks), torch.from_numpy(stacks)
+    gradients = torch.func.grad(
+        lambda weights: torch.func.functional_call(network, weights, inputs)[1].sum()
+    )(dict(network.named_parameters()))
+    network(inputs)[1].sum().backward()
+    assert relative_error(gradients["encoder.0.weight"], network.encoder[0].weight.grad) < 1e-4

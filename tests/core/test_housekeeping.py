@@ -13,8 +13,11 @@ import yaml
 
 import levelfleet
 from levelfleet import SpecError, load_spec, run_serial
+from levelfleet.client.offline import stored_jobs
 from levelfleet.client.serial import SerialRunner
 from levelfleet.cluster.home import Home
+from levelfleet.coordinator.ledger import Ledger
+from levelfleet.settings import Settings
 from levelfleet.spec.agents import agent_names
 from tests.cluster.helpers import ROOT
 from tests.commands import refusal, succeeds
@@ -149,3 +152,10 @@ def test_every_public_name_can_be_imported_and_is_documented():
     manual = (ROOT / "docs/python.md").read_text()
     for name in levelfleet.__all__:
         assert getattr(levelfleet, name).__name__ == name and f"`{name}" in manual
+
+
+def test_jobs_are_listed_offline_while_another_process_writes(tmp_path):
+    ledger = Ledger(tmp_path, Settings())
+    job = ledger.submit(load_spec({"env": "procgen/maze"}))
+    with ledger.store.transaction():
+        assert [status.id for status in stored_jobs(Home(tmp_path))] == [job]

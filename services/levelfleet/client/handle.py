@@ -1,6 +1,5 @@
 """What can be done with any job, whether a cluster serves it or it is only a folder."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, fields
 from io import BytesIO
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from levelfleet.cluster.home import PathLike
 from levelfleet.evaluation.results import Score
-from levelfleet.job_files import metrics_of, read_if_there
+from levelfleet.job_files import JobFiles, metrics_of, read_if_there
 from levelfleet.layout import EPISODES_STEM, LEVELS_FOLDER, METRICS_NAME
 from levelfleet.status import JobStatus
 
@@ -17,24 +16,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-class JobHandle(ABC):
-    id: str
-
-    @abstractmethod
-    def status(self) -> JobStatus: ...
-
-    @abstractmethod
-    def files(self) -> list[str]:
-        """Paths within the job's folder."""
-
-    @abstractmethod
-    def read(self, path: str) -> bytes:
-        """One file of the job's folder."""
-
-    @abstractmethod
-    def member(self, job_id: str) -> "JobHandle":
-        """One of a pipeline's jobs."""
-
+class JobHandle(JobFiles):
     def metrics(self) -> "DataFrame":
         """A row for each update. Experts have a `level` column, and a pipeline's jobs a `job`."""
         import pandas

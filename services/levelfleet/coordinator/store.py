@@ -126,7 +126,6 @@ class Store:
             for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
                 self._db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
             self._room = Room(self._db, path.parent)
-            self._room.adjust()
         except sqlite3.DatabaseError as error:
             raise ClusterError(f"cannot open the job store {path}: {error}") from None
 

@@ -39,12 +39,15 @@ class Proof(NamedTuple):
         return self.completed and self.clear_steps == len(self.actions)
 
 
-def prove(policy_file: bytes, spec: ProcgenSpec, level: int) -> Proof:
+def prove(
+    policy_file: bytes, spec: ProcgenSpec, level: int, check_stop: Callable[[], None] = lambda: None
+) -> Proof:
     """Loads a policy afresh and plays it greedily in a fresh stock env, as a user would."""
     policy, actions, margins, score = policy_from_bytes(policy_file), bytearray(), [], 0.0
     with closing(stock_env(spec, level)) as env:
         ended, views = [False], env.observe()[1]
         while not ended[0] and len(actions) < (spec.max_episode_steps or math.inf):
+            check_stop()
             (logits,) = policy.logits(views["rgb"])
             actions.append(logits.argmax())
             margins.append(np.diff(np.sort(logits)[-2:]).item())
@@ -68,7 +71,7 @@ def try_expert(network: ActorCritic, task: Task, check_stop: Callable[[], None])
     episode = play_greedily(network, spec.env, level, check_stop)
     if not (episode.completed and isinstance(spec.env, ProcgenSpec)):
         return Trial(episode.raw_return, episode.completed)
-    proof = prove(task.policy_file(network, 0), spec.env, level)
+    proof = prove(task.policy_file(network, 0), spec.env, level, check_stop)
     if not (proof.solved and (practice := spec.algorithm.practice)):
         return Trial(proof.raw_return, proof.solved)
 
@@ -78,8 +81,7 @@ def try_expert(network: ActorCritic, task: Task, check_stop: Callable[[], None])
     shares: list[float] = []
     # A promising share is measured again, so that one lucky draw does not end the practice.
     while len(shares) < _MOST_ROUNDS and (not shares or fmean(shares) >= practice.target - 0.15):
-        check_stop()
-        shares.append(_completion_rate(network, simulators, practice.noise, rng, steps))
+        shares.append(_completion_rate(network, simulators, practice.noise, rng, steps, check_stop))
     return Trial(proof.raw_return, True, fmean(shares))
 
 
@@ -90,6 +92,7 @@ def _completion_rate(
     noise: float,
     rng: np.random.Generator,
     steps: int,
+    check_stop: Callable[[], None],
 ) -> float:
     """Of greedy episodes in which each action is replaced, with chance `noise`, by a random one."""
     for simulator in simulators:
@@ -97,6 +100,7 @@ def _completion_rate(
     playing, completed = simulators, 0
     stacks = np.zeros((len(playing), network.frame_stack, *SPACES.frame_shape), np.uint8)
     for _ in range(min(steps, simulators[0].max_length)):
+        check_stop()
         stacks = push(stacks, np.stack([s.frame for s in playing]), np.zeros(len(playing), bool))
         greedy = network(torch.from_numpy(stacks))[0].argmax(dim=1).numpy()
         random = rng.integers(SPACES.actions, size=len(playing))

@@ -27,7 +27,10 @@ def convolve_changes(layers: list[nn.Module], stacks: Tensor) -> tuple[Tensor, i
     """
     if not is_eager_on_cpu(stacks) or len(stacks) < _FEWEST_ROWS:
         return None
-    pixels = np.ascontiguousarray(stacks.numpy())
+    try:
+        pixels = np.ascontiguousarray(stacks.numpy())
+    except RuntimeError:  # torch.func hides the bytes
+        return None
     if _changed_windows(pixels[:_ROWS_PROBED])[1:].mean() > _MOST_CHANGED_IN_PROBE:
         return None
     changed = _changed_windows(pixels)
