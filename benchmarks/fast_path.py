@@ -1,7 +1,7 @@
 """Learning curves of the fast path beside those of a plain float32 PPO, both on the cluster.
 
-PPO's preset, with the Nature network. On these mazes the return moves within the budget, and every
-short cut of the fast path is in use. A CPU that has bfloat16 gets a third set of curves.
+Starpilot (easy, 200 levels) with the Nature network, one epoch and rollouts of 64 steps. A CPU
+that has bfloat16 gets a third set of curves.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -24,14 +24,20 @@ from benchmarks.plain_ppo import ENTRY_POINTS
 from levelfleet import Client
 from levelfleet.networks.devices import cpu_has_bfloat16
 
-SPEC = {"env": {"id": "procgen/maze", "levels": "0-19"}, "network": "nature", "steps": "500k"}
+SPEC = {
+    "env": "procgen/starpilot",
+    "algorithm": {"epochs": 1, "rollout": 64},
+    "network": "nature",
+    "steps": "500k",
+}
 PATHS = {
     "fast": {"precision": "float32"},
-    "plain": {"precision": "float32", "algorithm": "plain_ppo", "network": "plain_nature"},
+    "plain": {"precision": "float32", "algorithm.name": "plain_ppo", "network": "plain_nature"},
 } | ({"fast, bfloat16": {"precision": "bfloat16"}} if cpu_has_bfloat16() else {})
 SEEDS = (0, 1, 2)
-CURVES = ("episode_return", "entropy", "explained_variance")
-LAST_UPDATES = 6
+CURVES = ("mean_return", "entropy", "explained_variance")
+FIRST_STEP = 16_384  # by which some episodes have ended
+LAST_UPDATES = 25
 
 
 @contextmanager
@@ -48,9 +54,9 @@ def cluster_with_plain_ppo() -> Iterator[Client]:
 
 
 def train(client: Client, changes: dict[str, Any]) -> dict[str, list[float]]:
-    rows = metrics(client.submit(SPEC | changes).wait())
-    names = ("steps", "steps_per_second", *CURVES)
-    return {name: [round(row[name], 3) for row in rows] for name in names}
+    rows = metrics(client.submit(SPEC, changes).wait())
+    rows = [row for row in rows if row["steps"] >= FIRST_STEP]
+    return {name: [round(row[name], 3) for row in rows] for name in ("steps", *CURVES)}
 
 
 def plot(runs: dict[str, list[dict[str, list[float]]]]) -> None:
@@ -77,9 +83,8 @@ def main() -> None:
                 run = partial(train, client, changes | {"seed": seed})
                 runs[path].append(cells.get(f"{path}, seed {seed}", run))
     for path, seeds in runs.items():
-        finals = (f"{fmean(run['episode_return'][-LAST_UPDATES:]):.2f}" for run in seeds)
+        finals = (f"{fmean(run['mean_return'][-LAST_UPDATES:]):.2f}" for run in seeds)
         print(f"{path}: mean return over the last 100k steps, by seed: {', '.join(finals)}")
-        print(f"  {median(rate for run in seeds for rate in run['steps_per_second']):,.0f} steps/s")
     plot(runs)
 
 

@@ -116,6 +116,7 @@ def test_without_a_display_it_says_so():
     bare = {k: v for k, v in os.environ.items() if "DISPLAY" not in k and "SDL" not in k}
     refused = command("play", "procgen/maze", env=bare)
     assert refused.returncode == 2 and "there is no display" in refused.stderr
+    assert refused.stderr.count("error:") == 1
 
 
 def test_keys_play_the_actions_that_the_games_give_them():

@@ -15,7 +15,9 @@ _LINE_SECONDS = 5.0
 
 
 def describe(job: JobStatus) -> str:
-    parts = [f"{job.steps:,} steps", f"{job.steps_per_second:,.0f} steps/s"]
+    parts = [f"{job.steps:,} steps"]
+    if not job.done:
+        parts.append(f"{job.steps_per_second:,.0f} steps/s")
     if job.kind in ("train", "experts"):
         parts.append(f"mean return {score(job.mean_return)}")
     else:

@@ -21,6 +21,9 @@ _NO_DISPLAY = (
 
 
 def open_display() -> None:
+    # Left to search for one, SDL has other libraries print errors of their own.
+    if not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"))):
+        raise BadInput(_NO_DISPLAY.format(""))
     try:
         pygame.display.init()
     except pygame.error as error:
