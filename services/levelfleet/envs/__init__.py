@@ -14,7 +14,7 @@ from levelfleet.spec.envs import AtariSpec, EnvSpec, GymSpec, ProcgenSpec
 
 
 def make_env(
-    spec: EnvSpec, slots: int, next_level: Callable[[int], int], seed: int = 0
+    spec: EnvSpec, slots: int, next_level: Callable[[int], int], seed: int = 0, cores: int = 1
 ) -> BatchedEnv:
     if isinstance(spec, ProcgenSpec):
         kind = procgen.GeneratedAssetsEnv if spec.use_generated_assets else procgen.ProcgenEnv

@@ -66,6 +66,11 @@ class BatchedEnv(ABC):
         self.frames = self._begin(np.ones(slots, bool), np.zeros(slots, bool))
 
     def step(self, actions: np.ndarray) -> Step:
+        self.send(actions)
+        return self.receive()
+
+    def send(self, actions: np.ndarray) -> None:
+        """Starts a step. With several cores, it returns without waiting. `actions` is not kept."""
         # Procgen plays any number unchecked, and ale-py hangs.
         if not self.spaces.bounds and not (
             actions.shape == (self.slots,)
@@ -73,7 +78,11 @@ class BatchedEnv(ABC):
         ):
             raise ValueError(f"expected {self.slots} actions below {self.spaces.actions}")
         self._lengths = self._lengths + 1
-        outcome = self._advance(actions)
+        self._actions = actions.copy()
+
+    def receive(self) -> Step:
+        """Ends the step that `send` started."""
+        outcome = self._advance(self._actions)
         self._returns = self._returns + outcome.rewards
         truncated = (outcome.timed_out | (self._lengths >= self._step_cap)) & ~outcome.terminated
         ended = outcome.terminated | truncated
@@ -99,6 +108,9 @@ class BatchedEnv(ABC):
             self.frames = outcome.frames.copy()
             self.frames[ended] = started[ended]
         return step
+
+    def close(self) -> None:  # noqa: B027
+        """Frees the simulator, with its threads and processes."""
 
     def begin_rollout(self, rng: np.random.Generator, sequence: int) -> None:  # noqa: B027
         """An env that draws at random takes the rollout's stream, and so has none to save."""

@@ -125,6 +125,10 @@ class ProcgenEnv(BatchedEnv):
         frames = np.concatenate([view["rgb"] for view in views])
         return np.concatenate(rewards), frames, np.concatenate(firsts).astype(bool)
 
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
     def save(self) -> Arrays | None:
         states = enumerate(self._envs[0].get_state())
         return self._bookkeeping() | {f"slot{i}": np.frombuffer(s, np.uint8) for i, s in states}
