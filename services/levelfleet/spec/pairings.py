@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 def check_pairings(spec: "TrainingSpec") -> None:
     _check_agent(spec)
+    _check_acting(spec)
     _check_parts(spec)
     _check_network(spec)
 
@@ -44,6 +45,19 @@ def _check_agent(spec: "TrainingSpec") -> None:
         count = env.spaces.actions if isinstance(env, GymSpec) else MOST_ACTIONS[env.family]
         if any(action >= count for macro in agent.macros.given for action in macro):
             raise FieldProblem("algorithm.macros.given", f"{env.id} has no action {count} or above")
+
+
+def _check_acting(spec: "TrainingSpec") -> None:
+    agent = spec.algorithm
+    obstacles = {
+        f"{agent.name} is asynchronous, so it always overlaps": agent.lag_limit,
+        f"{agent.name} needs each rollout to follow the update before it": agent.focus,
+        "an expert is tried with its newest weights": spec.kind == "experts",
+    }
+    if agent.overlap and (reason := next(filter(obstacles.get, obstacles), None)):
+        raise FieldProblem("algorithm.overlap", f"{reason}; leave it out")
+    if agent.perturbation and spec.resources.inference == "learner":
+        raise FieldProblem("resources.inference", f"each shard of {agent.name} has its own weights")
 
 
 def _check_parts(spec: "TrainingSpec") -> None:

@@ -44,7 +44,7 @@ _FIXED_FIELDS = (
     "sampler.name", "phases", "algorithm.replays", "algorithm.bc.replays", "algorithm.pse.replays",
     "algorithm.pse.experts", "algorithm.macros", "algorithm.dueling", "algorithm.episodes",
     "algorithm.diayn.skills", "algorithm.clustering.window", "algorithm.clustering.mixing",
-    "algorithm.clustering.prototypes", "algorithm.inner_updates",
+    "algorithm.clustering.prototypes", "algorithm.inner_updates", "algorithm.overlap",
 )  # fmt: skip
 _RECIPE = {"env", "algorithm", "network", "steps", "sampler", "phases", "init_from"}
 
@@ -52,7 +52,8 @@ _RECIPE = {"env", "algorithm", "network", "steps", "sampler", "phases", "init_fr
 class Resources(Section):
     actors: CountOrAuto = None
     device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
-    actor_device: Annotated[str, one_of("auto", "cpu", "cuda")] = "cpu"
+    actor_device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
+    inference: Annotated[str, one_of("auto", "actor", "learner")] = "auto"
     learners: Annotated[Whole, Field(ge=1, le=256)] = 1
     threads: CountOrAuto = None
     shard_size: Count
@@ -182,6 +183,8 @@ class TrainingSpec(JobSpec):
         fields = self.model_dump(mode="json", include=_RECIPE)
         replace_references(fields, lambda job: [""])
         fields["env"].pop("mode", None)
+        if not self.algorithm.overlap:  # stored recipes were made without it
+            del fields["algorithm"]["overlap"]
         text = json.dumps(fields, sort_keys=True).replace(self.env.id, "")
         return hashlib.sha256(text.encode()).hexdigest()[:12]
 

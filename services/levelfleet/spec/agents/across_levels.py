@@ -49,6 +49,7 @@ class ESSpec(AgentSpec):
     """Evolution strategies (Salimans et al., 2017). Each shard is one member of the population."""
 
     implementation: ClassVar[str] = "levelfleet.algorithms.es:EvolutionStrategies"
+    perturbation: ClassVar[str | None] = "levelfleet.algorithms.es:perturb"
     presets: ClassVar[Presets] = {
         "procgen": _EVOLUTION,
         "atari": _EVOLUTION | {"rollout": 2000},

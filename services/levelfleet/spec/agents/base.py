@@ -54,6 +54,10 @@ class Practice(NamedTuple):
 class AgentSpec(Section):
     implementation: ClassVar[str]
     """`module:Class` of the agent. It is imported only by workers."""
+    policy: ClassVar[str] = "levelfleet.policies.actor_critic:ActorCriticPolicy"
+    """`module:Class` of its acting step."""
+    perturbation: ClassVar[str | None] = None
+    """`module:function` that gives each shard weights of its own, if shards have such."""
     presets: ClassVar[Presets]
     """Defaults by env family. "expert" and "continuous" hold what changes for those cases."""
     needs: ClassVar[Needs] = {}
@@ -76,6 +80,7 @@ class AgentSpec(Section):
     reward_scale: Positive = 1.0
     novelty: NonNegative = 0.0
     bootstrap_time_limits: bool = True
+    overlap: bool = False
     bc: CloningSpec | None = None
     pse: SimilaritySpec | None = None
     epsilon: Schedule | None = None
@@ -94,6 +99,10 @@ class AgentSpec(Section):
     def columns(self) -> dict[str, str]:
         """What else its actors record at each step, by name, with the dtype."""
         return {}
+
+    def epsilons(self, progress: float) -> list[float]:
+        """Each env's chance of a random action, once this share of the budget is spent."""
+        return [self.epsilon.at(progress) if self.epsilon else 0.0] * self.envs
 
     @property
     def focus(self) -> Focus | None:

@@ -22,9 +22,12 @@ class RLlibSpec(AgentSpec):
         "sampler.name": ("uniform", "its env runners draw their own levels"),
         "precision": ("float32", "RLlib trains in that"),
         "resources.learners": (1, "RLlib's learner runs beside its algorithm"),
-        "resources.actor_device": ("cpu", "its env runners take no GPU"),
+        "resources.actor_device": (("auto", "cpu"), "its env runners take no GPU"),
+        "resources.inference": (("auto", "actor"), "its env runners act by themselves"),
     }
-    refuses: ClassVar[dict[str, str]] = dict.fromkeys((*PARTS, "epsilon", "novelty"), _OURS)
+    refuses: ClassVar[dict[str, str]] = dict.fromkeys(
+        (*PARTS, "epsilon", "novelty", "overlap"), _OURS
+    )
 
     @property
     def stages(self) -> tuple[str, ...]:

@@ -63,6 +63,7 @@ class DQNSpec(AsyncSpec):
     """DQN with prioritised n-step replay, as Ape-X (Horgan et al., 2018)."""
 
     implementation: ClassVar[str] = "levelfleet.algorithms.dqn:DQN"
+    policy: ClassVar[str] = "levelfleet.policies.q_learning:QPolicy"
     presets: ClassVar[Presets] = {
         "procgen": _APE_X | {
             "optimizer": "adam", "learning_rate": 2.5e-4, "reward": "raw", "capacity": 500_000,
@@ -109,6 +110,12 @@ class DQNSpec(AsyncSpec):
     @property
     def columns(self) -> dict[str, str]:
         return {"choices": "int32", "choice_values": "float32"}
+
+    def epsilons(self, progress: float) -> list[float]:
+        """By default each env explores at a rate of its own, from 0.4 down to 0.4 ** 8."""
+        if self.epsilon:
+            return super().epsilons(progress)
+        return [0.4 ** (1 + 7 * env / max(self.envs - 1, 1)) for env in range(self.envs)]
 
     @model_validator(mode="after")
     def _check_capacity(self) -> "DQNSpec":
