@@ -1,22 +1,47 @@
 """Starts clusters for the benchmarks, and measures them."""
 
 import json
+import os
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
-from levelfleet import Client, JobStatus
+from benchmarks.cells import HERE
+from levelfleet import Client, JobStatus, plugins
 from levelfleet.cluster.home import Home
 
 
 @contextmanager
-def fresh_cluster() -> Iterator[Client]:
-    with tempfile.TemporaryDirectory() as home, Client.local(home) as client:
+def fresh_cluster(entry_points: str = "") -> Iterator[Client]:
+    """`entry_points` may name plug-ins in `benchmarks`, in the form of an entry_points.txt."""
+    with (
+        plug_ins(entry_points) if entry_points else nullcontext(),
+        tempfile.TemporaryDirectory() as home,
+        Client.local(home) as client,
+    ):
         yield client
+
+
+@contextmanager
+def plug_ins(entry_points: str) -> Iterator[None]:
+    """Makes them known to this process and to those it starts, as if they were installed."""
+    with tempfile.TemporaryDirectory() as folder:
+        (package := Path(folder, "benchmarks-0.dist-info")).mkdir()
+        (package / "METADATA").write_text("Name: benchmarks\nVersion: 0\n")
+        (package / "entry_points.txt").write_text(entry_points)
+        paths = filter(None, (os.environ.get("PYTHONPATH"), folder, str(HERE.parent)))
+        with (
+            patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)),
+            patch.object(sys, "path", [*sys.path, folder]),
+        ):
+            plugins.entry_points.cache_clear()
+            yield
 
 
 def cluster_processes(client: Client) -> list[psutil.Process]:
@@ -24,6 +49,15 @@ def cluster_processes(client: Client) -> list[psutil.Process]:
     assert info
     supervisor = psutil.Process(info.pid)
     return [supervisor, *supervisor.children(recursive=True)]
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    """User and system time, with that of their children that have ended."""
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def memory_gb(processes: list[psutil.Process]) -> dict[str, float]:

@@ -5,13 +5,7 @@ that has bfloat16 gets a third set of curves.
 """
 
 import argparse
-import os
-import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -40,19 +34,6 @@ FIRST_STEP = 16_384  # by which some episodes have ended
 LAST_UPDATES = 25
 
 
-@contextmanager
-def cluster_with_plain_ppo() -> Iterator[Client]:
-    with tempfile.TemporaryDirectory() as folder:
-        (package := Path(folder, "plain-0.dist-info")).mkdir()
-        (package / "METADATA").write_text("Name: plain\nVersion: 0\n")
-        (package / "entry_points.txt").write_text(ENTRY_POINTS)
-        sys.path.append(folder)
-        paths = (os.environ.get("PYTHONPATH"), folder, str(HERE.parent))
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        with fresh_cluster() as client:
-            yield client
-
-
 def train(client: Client, changes: dict[str, Any]) -> dict[str, list[float]]:
     rows = metrics(client.submit(SPEC, changes).wait())
     rows = [row for row in rows if row["steps"] >= FIRST_STEP]
@@ -77,7 +58,7 @@ def plot(runs: dict[str, list[dict[str, list[float]]]]) -> None:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     cells, runs = Cells("fast_path"), {path: [] for path in PATHS}
-    with cluster_with_plain_ppo() as client:
+    with fresh_cluster(ENTRY_POINTS) as client:
         for seed in SEEDS:
             for path, changes in PATHS.items():
                 run = partial(train, client, changes | {"seed": seed})
