@@ -5,6 +5,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
+from levelfleet.networks.capture import needs_fixed_shapes
+
 PATCH = 4
 
 
@@ -13,8 +15,9 @@ def fits_patches(shape: tuple[int, ...], dtype: str) -> bool:
 
 
 def is_eager_on_cpu(stacks: Tensor) -> bool:
-    """Whether code may look at the bytes, which no compiler or tracer could follow."""
-    return stacks.is_cpu and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    """Whether code may look at the bytes, which no graph, compiler or tracer could follow."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or needs_fixed_shapes()
+    return stacks.is_cpu and not is_traced
 
 
 def patch_grid(height: int, width: int) -> tuple[int, int]:
