@@ -24,6 +24,7 @@ from levelfleet.task import Task
 from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
 from levelfleet.transport.v1 import workers_pb2, workers_pb2_grpc
 from levelfleet.worker.link import Abandoned, Link
+from levelfleet.worker.memory import Sweeper
 
 _log = logging.getLogger(__name__)
 
@@ -71,6 +72,7 @@ class Worker(ABC):
         self.name, self.host, self.coordinator = name, host, coordinator
         self.settings, self.credentials = settings, Credentials.from_environment()
         self.show: Callable[[str], None] = lambda doing: None
+        self._sweeper = Sweeper()
         self._warming_up = threading.Thread(target=self.warm_up, daemon=True)
 
     @abstractmethod
@@ -129,7 +131,7 @@ class Worker(ABC):
                     duties[key].update(assignment)
                 else:
                     duties[key] = Duty(assignment, stub, self.credentials)
-                    threading.Thread(target=self._see_to, args=(duties[key],), daemon=True).start()
+                    self._sweeper.start_task(self._see_to, duties[key])
             if shown != (shown := ", ".join(map(_label, wanted.values())) or "idle"):
                 self.show(f"{self.name}: {shown}")
                 if not wanted:
