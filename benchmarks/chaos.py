@@ -39,7 +39,6 @@ VICTIMS = {
     "redis": "redis-server",
     "Ray's head": "gcs/gcs_server",
     "Ray's raylet": "raylet/raylet",
-    "Ray's dashboard": "dashboard/dashboard.py",
 }
 
 

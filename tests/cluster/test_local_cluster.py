@@ -22,6 +22,7 @@ from tests.cluster.helpers import (
     TINY,
     cluster_processes,
     command,
+    dashboard_actors,
     once,
     survivors,
     until,
@@ -114,9 +115,21 @@ def test_a_wheel_runs_a_job_and_contacts_only_loopback(tmp_path, install):
     levelfleet, trace = install(next(tmp_path.glob("*.whl"))), tmp_path / "trace"
 
     strace = ["strace", "-f", "--seccomp-bpf", "-o", trace, "-e", "connect,bind,sendto,sendmmsg"]
-    run = [levelfleet, "run", write_spec(tmp_path, TINY), "--home", "home", "--json"]
-    done = subprocess.run([*strace, *run], cwd=tmp_path, stdout=subprocess.PIPE, check=True)
-    assert Path(json.loads(done.stdout)["policy"]).is_relative_to(tmp_path / "home")
+    run = [levelfleet, "run", write_spec(tmp_path, ENDLESS), "--home", "home", "--json"]
+    home = Home(tmp_path / "home")
+    with subprocess.Popen([*strace, *run], cwd=tmp_path, stdout=subprocess.PIPE) as traced:
+        until(home.cluster)
+        with Client(home=home.path) as client:
+            job = client.job(until(client.jobs)[0].id)
+            try:
+                once(job, lambda status: status.steps > 0)
+                commands = [" ".join(each.cmdline()) for each in cluster_processes(home.path)]
+                assert not any("dashboard.py" in line for line in commands)
+                # The first visit starts the dashboard, which is the part that would probe.
+                assert dashboard_actors(client.dashboard, home.token())
+            finally:
+                job.cancel()
+        assert Path(json.load(traced.stdout)["policy"]).is_relative_to(home.path)
     pattern = r'(?:inet_addr\(|AF_INET6, )"([^"]+)"'
     addresses = set(re.findall(pattern, trace.read_text(errors="replace")))
     assert "127.0.0.1" in addresses

@@ -9,7 +9,7 @@ import shutil
 import site
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,6 +92,8 @@ def _environment(place: Site) -> dict[str, str]:
         "RAY_AUTH_TOKEN_PATH": str(token_file),
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        # A node's first workers wait for the fork server's imports.
+        "RAY_worker_register_timeout_seconds": str(math.ceil(settings.start_timeout)),
         # Ray would take over a minute to give up on a lost node, or on a lost head.
         "RAY_health_check_period_ms": "1000",
         "RAY_health_check_timeout_ms": str(round(1000 * settings.worker_timeout / 4)),
@@ -135,42 +137,39 @@ def redis_server(place: Site, executable: str, port: int) -> Program:
 
 def ray_head(place: Site, port: int, dashboard: str) -> Program:
     options = {
-        "port": port,
-        "dashboard-host": host_of(dashboard),
-        "dashboard-port": port_of(dashboard),
-        "ray-client-server-port": free_ports(place.host, 1)[0],
+        "gcs_server_port": port,
+        "dashboard_host": host_of(dashboard),
+        "dashboard_port": port_of(dashboard),
+        "no_monitor": True,
     }
-    flags = ["--head", "--no-monitor", "--disable-usage-stats", "--include-dashboard=true"]
-    return _ray(place, flags, options, ("gcs_server", "raylet"), None)
+    return _ray(place, options, ("gcs_server", "raylet"), None)
 
 
 def ray_node(place: Site, head: str) -> Program:
-    return _ray(place, [], {"address": head}, ("raylet",), head)
+    return _ray(place, {"gcs_address": head}, ("raylet",), head)
 
 
 def _ray(
-    place: Site,
-    flags: list[str],
-    options: dict[str, object],
-    vital: Sequence[str],
-    head: str | None,
+    place: Site, options: Mapping[str, object], vital: Sequence[str], head: str | None
 ) -> Program:
     (node_port,) = free_ports(place.host, 1)
-    options = options | {
-        "node-ip-address": place.host,
-        "node-manager-port": node_port,
-        "temp-dir": place.scratch / "ray",
-        "num-cpus": (place.cpus or usable_cpus()) if place.roles else 0,
-        "num-gpus": place.gpus if place.roles else 0,
-        "resources": json.dumps({role_resource(role): 1 for role in place.roles}),
-        "object-store-memory": _OBJECT_STORE_BYTES,
+    options = {
+        **options,
+        "node_ip_address": place.host,
+        "node_name": place.host,
+        "node_manager_port": node_port,
+        "temp_dir": str(place.scratch / "ray"),
+        "num_cpus": (place.cpus or usable_cpus()) if place.roles else 0,
+        "num_gpus": place.gpus if place.roles else 0,
+        "resources": {role_resource(role): 1 for role in place.roles},
+        "object_store_memory": _OBJECT_STORE_BYTES,
+        "include_log_monitor": False,  # it only copies workers' output to drivers
         # Port 0 lets clusters share a machine.
-        "dashboard-agent-listen-port": 0,
-        "min-worker-port": 0,
-        "max-worker-port": 0,
+        "dashboard_agent_listen_port": 0,
+        "min_worker_port": 0,
+        "max_worker_port": 0,
     }
-    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *flags]
-    command += [f"--{name}={value}" for name, value in options.items() if value is not None]
+    command = [sys.executable, "-m", "levelfleet.cluster.ray_node", json.dumps(options)]
     return Program(
         "ray",
         command,

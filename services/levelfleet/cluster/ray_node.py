@@ -1,0 +1,90 @@
+"""The program that runs a Ray node, in place of `ray start`.
+
+It leaves out Ray's client server and log monitor, starts the dashboard only for its first visitor,
+and has workers forked. Its argument is JSON: the options of Ray's `RayParams`.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import socket
+import sys
+from functools import partial
+from typing import Any
+
+from ray._private import ray_constants, services
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+from levelfleet.cluster.relay import relay
+from levelfleet.worker import fork_request, fork_server
+
+_CHECK_SECONDS = 1.0
+_DASHBOARD = ray_constants.PROCESS_TYPE_DASHBOARD
+
+_log = logging.getLogger(__name__)
+
+
+class Head(Node):
+    """The dashboard's dozen processes take seconds and 0.4 GB, and most runs never open it."""
+
+    def start_api_server(self, **options: Any) -> None:
+        """Ray calls this as the head starts. It only chooses the dashboard's own port."""
+        params = self._ray_params
+        self._reserved = socket.socket()
+        self._reserved.bind((params.dashboard_host, 0))
+        host, params.dashboard_port = self._reserved.getsockname()
+        self._dashboard = self.node_ip_address if host == "0.0.0.0" else host, params.dashboard_port
+        # Each node's agent would log an error every second until it knows this.
+        self.get_gcs_client().internal_kv_put(
+            ray_constants.DASHBOARD_ADDRESS.encode(),
+            "{}:{}".format(*self._dashboard).encode(),
+            True,
+            ray_constants.KV_NAMESPACE_DASHBOARD,
+        )
+
+    def open_dashboard(self) -> tuple[str, int]:
+        """Where it listens. It ends with the thread that first calls this."""
+        if not any(kind == _DASHBOARD for kind, _ in self.live_processes()):
+            self.all_processes.pop(_DASHBOARD, None)
+            self._reserved.close()
+            # Ray takes this key as the sign that the dashboard is ready.
+            self.get_gcs_client().internal_kv_del(
+                ray_constants.DASHBOARD_ADDRESS.encode(),
+                False,
+                ray_constants.KV_NAMESPACE_DASHBOARD,
+            )
+            super().start_api_server(include_dashboard=True, raise_on_failure=True)
+        return self._dashboard
+
+
+async def _watch(node: Node, dashboard: socket.socket | None) -> None:
+    """Returns once a part that jobs need has died."""
+    if dashboard:
+        await asyncio.start_server(partial(relay, node.open_dashboard), sock=dashboard)
+    while True:
+        await asyncio.sleep(_CHECK_SECONDS)
+        for kind, process in node.dead_processes():
+            if kind != _DASHBOARD:  # its next visitor starts another
+                return _log.error("Ray's %s ended with status %s", kind, process.returncode)
+
+
+def main(options: dict[str, Any]) -> None:
+    if options["resources"]:  # it hosts workers
+        fork_server.start()
+        options["worker_path"] = fork_request.__file__
+    if head := options.get("gcs_address"):
+        options["gcs_address"] = services.canonicalize_bootstrap_address(head)
+        node, dashboard = Node(RayParams(**options)), None
+    else:
+        dashboard = socket.create_server((options["dashboard_host"], options["dashboard_port"]))
+        node = Head(RayParams(**options), head=True)
+    asyncio.run(_watch(node, dashboard))
+    node.kill_all_processes(check_alive=False, allow_graceful=False)
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    main(json.loads(sys.argv[1]))
+    os._exit(1)
