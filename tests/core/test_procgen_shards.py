@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from levelfleet.envs import make_env
-from levelfleet.envs.procgen import opening_state, stock_env
+from levelfleet.envs.procgen import opening, stock_env
 from levelfleet.evaluation.trials import play_greedily
 from levelfleet.levels.sets import MAX_LEVEL
 from levelfleet.networks.policy import Policy
@@ -181,7 +181,8 @@ def test_opening_new_levels_leaves_nothing_behind():
 
     def objects_after(levels):
         for level in levels:
-            opening_state(spec, level)
+            opening(spec, level)
+            stock_env(spec, level).close()
         gc.collect()
         return len(gc.get_objects())
 

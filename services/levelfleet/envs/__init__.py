@@ -1,6 +1,7 @@
 """Procgen, Atari and Gymnasium behind one batched interface."""
 
 from collections.abc import Callable
+from contextlib import closing
 from functools import lru_cache
 
 import numpy as np
@@ -16,25 +17,27 @@ from levelfleet.spec.envs import AtariSpec, EnvSpec, GymSpec, ProcgenSpec
 def make_env(
     spec: EnvSpec, slots: int, next_level: Callable[[int], int], seed: int = 0, cores: int = 1
 ) -> BatchedEnv:
+    """With `cores` above 1, its steps run beside the calling thread, on that many cores at most."""
+    arguments = spec, slots, next_level, seed, cores
     if isinstance(spec, ProcgenSpec):
         kind = procgen.GeneratedAssetsEnv if spec.use_generated_assets else procgen.ProcgenEnv
-        return kind(spec, slots, next_level, seed)
+        return kind(*arguments)
     if isinstance(spec, AtariSpec):
         from levelfleet.envs.atari import AtariEnv
         from levelfleet.envs.atari_variant import AtariVariantEnv
 
-        return (AtariVariantEnv if spec.is_variant else AtariEnv)(spec, slots, next_level, seed)
-    assert isinstance(spec, GymSpec)
-    return GymEnv(spec, slots, next_level, seed)
+        return (AtariVariantEnv if spec.is_variant else AtariEnv)(*arguments)
+    return GymEnv(*arguments)
 
 
 @lru_cache(maxsize=64)
 def spaces_of(spec: EnvSpec) -> Spaces:
     if isinstance(spec, ProcgenSpec):
-        return procgen.SPACES  # spares the learner Procgen's 350 MB of assets
+        return procgen.SPACES  # spares the learner Procgen's images
     if isinstance(spec, GymSpec):
         return spec.spaces
-    return make_env(spec, 1, lambda slot: UNSEEDED).spaces
+    with closing(make_env(spec, 1, lambda slot: UNSEEDED)) as env:
+        return env.spaces
 
 
 def draw_level(spec: EnvSpec, levels: LevelSet, rng: np.random.Generator) -> int:

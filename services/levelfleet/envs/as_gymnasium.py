@@ -70,6 +70,7 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
                 self._wanted = [LevelSet.parse([options["level"]])[0]]
         # After an ending, the next episode has already begun.
         if not (self._env and self._has_ended) or seed is not None or self._wanted:
+            self.close()
             self._env = make_env(
                 self._spec, 1, self._next_level, int(self.np_random.integers(2**62))
             )
@@ -99,6 +100,11 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
 
     def render(self) -> Any:
         return self._picture
+
+    def close(self) -> None:
+        if self._env:
+            self._env.close()
+        self._env = self._camera = None
 
     def _next_level(self, slot: int) -> int:
         if self._wanted:

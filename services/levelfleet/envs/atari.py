@@ -1,6 +1,5 @@
 """Atari through ale-py's vector env. Frames come one at a time; whoever acts stacks them."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,20 +20,15 @@ class AtariEnv(BatchedEnv):
     """An episode is a whole game. A lost life is only reported, and the score is not clipped."""
 
     _screen: ClassVar[dict[str, Any]] = {}
-
-    def __init__(
-        self, spec: AtariSpec, slots: int, next_level: Callable[[int], int], seed: int
-    ) -> None:
-        self._spec = spec
-        self._lives = np.zeros(slots, np.int32)
-        super().__init__(spec, slots, next_level, seed)
+    _spec: AtariSpec
 
     def _open(self, rng: np.random.Generator) -> Spaces:
+        self._lives = np.zeros(self.slots, np.int32)
         spec = self._spec
         self._env: Any = AtariVectorEnv(
             spec.game,
             self.slots,
-            num_threads=1,
+            num_threads=min(self._cores, self.slots),
             autoreset_mode="SameStep",
             stack_num=1,
             frameskip=spec.frame_skip,
@@ -50,26 +44,36 @@ class AtariEnv(BatchedEnv):
         self._first_seeds: np.ndarray | None = rng.integers(2**31 - 1, size=self.slots)
         return Spaces(FRAME_SHAPE, "uint8", len(self._env.ale.get_action_set()))
 
-    def _begin(self, slots: np.ndarray, finished: np.ndarray) -> np.ndarray:
+    def _begin(self, slots: list[int], finished: np.ndarray) -> np.ndarray:
         seeds, unseeded = self.levels, self.levels == UNSEEDED  # ale-py reads -1 the same way
         if self._first_seeds is not None:
             seeds, self._first_seeds = np.where(unseeded, self._first_seeds, seeds), None
         # A finished game has restarted by itself. Seeding it again reloads the ROM, which is slow.
-        slots = slots & ~(finished & unseeded)
-        if slots.any():
-            self._screens, info = self._env.reset(seed=seeds[slots], options={"reset_mask": slots})
-            self._lives = np.where(slots, info["lives"], self._lives)
-        return self._screens[:, 0, :, :, None]
+        due = np.zeros(self.slots, bool)
+        due[slots] = ~(finished & unseeded)[slots]
+        if due.any():
+            self._screens, info = self._env.reset(seed=seeds[due], options={"reset_mask": due})
+            self._lives = np.where(due, info["lives"], self._lives)
+        return self._screens[slots, 0, :, :, None]
 
-    def _advance(self, actions: np.ndarray) -> Outcome:
-        self._screens, rewards, terminated, timed_out, info = self._env.step(actions)
-        frames, ended = self._screens.copy(), terminated | timed_out
+    def _send(self, actions: np.ndarray) -> None:
+        self._env.send(actions.astype(np.int32))
+        # ale-py always steps on threads of its own. Waiting keeps several envs to one core.
+        self._received = self._env.recv() if self._cores == 1 else None
+
+    def _receive(self) -> Outcome:
+        self._screens, rewards, terminated, timed_out, info = self._received or self._env.recv()
+        frames, ended = self._screens, terminated | timed_out
         if ended.any():
+            frames = frames.copy()
             frames[ended] = info["final_obs"][ended]
         life_lost = (info["lives"] < self._lives) & ~ended & self._spec.life_signal
         self._lives = info["lives"]
         never = np.zeros(self.slots, bool)
         return Outcome(frames[:, 0, :, :, None], rewards, terminated, timed_out, never, life_lost)
+
+    def _close(self) -> None:
+        del self._env  # ale-py has no other way to end its threads
 
 
 class AtariCamera(AtariEnv):

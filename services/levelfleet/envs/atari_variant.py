@@ -3,14 +3,16 @@
 One emulator per slot, preprocessed as the vector env does it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from ale_py import Action, ALEInterface, roms
 
 from levelfleet.envs.atari import FRAME_SHAPE, MAX_FRAMES
-from levelfleet.envs.base import UNSEEDED, BatchedEnv, Outcome
+from levelfleet.envs.base import UNSEEDED, Outcome
+from levelfleet.envs.groups import GroupedEnv, InlineGroup
+from levelfleet.envs.processes import open_group
 from levelfleet.spaces import Spaces
 from levelfleet.spec.envs import AtariSpec
 
@@ -69,44 +71,50 @@ class _Console:
         return np.rint(self._rows @ screen @ self._columns).astype(np.uint8)[..., None]
 
 
-class AtariVariantEnv(BatchedEnv):
-    def __init__(
-        self, spec: AtariSpec, slots: int, next_level: Callable[[int], int], seed: int
-    ) -> None:
+class ConsoleGroup(InlineGroup):
+    def __init__(self, spec: AtariSpec, seeds: Sequence[int]) -> None:
         self._spec = spec
-        super().__init__(spec, slots, next_level, seed)
+        self.consoles = [_Console(spec, seed) for seed in seeds]
+        self.spaces = Spaces(FRAME_SHAPE, "uint8", len(self.consoles[0].actions))
 
-    def _open(self, rng: np.random.Generator) -> Spaces:
-        seeds = rng.integers(2**31 - 1, size=self.slots).tolist()
-        self._consoles = [_Console(self._spec, seed) for seed in seeds]
-        return Spaces(FRAME_SHAPE, "uint8", len(self._consoles[0].actions))
+    def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
+        for slot, seed in zip(slots, seeds, strict=True):
+            if seed != UNSEEDED:
+                self.consoles[slot].seed(seed)
+        return np.array([self.consoles[slot].reset() for slot in slots])
 
-    def _begin(self, slots: np.ndarray, finished: np.ndarray) -> np.ndarray:
-        frames = np.zeros((self.slots, *FRAME_SHAPE), np.uint8)
-        for slot in np.flatnonzero(slots):
-            if self.levels[slot] != UNSEEDED:
-                self._consoles[slot].seed(int(self.levels[slot]))
-            frames[slot] = self._consoles[slot].reset()
-        return frames
-
-    def _advance(self, actions: np.ndarray) -> Outcome:
+    def step(self, actions: np.ndarray) -> Outcome:
         lives = self._ask(lambda ale: ale.lives())
-        steps = [c.step(action) for c, action in zip(self._consoles, actions, strict=True)]
+        steps = [c.step(action) for c, action in zip(self.consoles, actions, strict=True)]
         frames, rewards = (np.array(column) for column in zip(*steps, strict=True))
         terminated = self._ask(lambda ale: ale.game_over(with_truncation=False))
         timed_out = self._ask(lambda ale: ale.game_truncated())
         life_lost = (self._ask(lambda ale: ale.lives()) < lives) & ~(terminated | timed_out)
-        never = np.zeros(self.slots, bool)
+        never = np.zeros(len(actions), bool)
         return Outcome(
             frames, rewards, terminated, timed_out, never, life_lost & self._spec.life_signal
         )
 
     def _ask(self, question: Callable[[Any], Any]) -> np.ndarray:
-        return np.array([question(console.ale) for console in self._consoles])
+        return np.array([question(console.ale) for console in self.consoles])
+
+    def close(self) -> None:
+        self.consoles.clear()
+
+
+class AtariVariantEnv(GroupedEnv):
+    def _open(self, rng: np.random.Generator) -> Spaces:
+        seeds = rng.integers(2**31 - 1, size=self.slots).tolist()
+        self._group = open_group(ConsoleGroup, self._spec, seeds, self._cores)
+        return self._group.spaces
+
+    def _seed(self, level: int) -> int:
+        return level
 
 
 class AtariVariantCamera(AtariVariantEnv):
     frames_per_second: float
+    _group: ConsoleGroup
 
     def picture(self) -> np.ndarray:
-        return self._consoles[0].ale.getScreenRGB()
+        return self._group.consoles[0].ale.getScreenRGB()

@@ -1,7 +1,7 @@
 """One batched interface over every simulator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     """[slots, the fields that are logged], with NaN where a step lacks one."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Step:
     """One step of every slot. All of it describes the episodes that the actions were played in."""
 
@@ -51,19 +51,28 @@ class BatchedEnv(ABC):
     """Slots that play side by side. When an episode ends, its slot starts `next_level(slot)`.
 
     `frames` always shows what the next action will be played on, and is never changed in place.
+    The number of `cores` changes no result. Only the calling thread ever calls `next_level`.
     """
 
     def __init__(
-        self, spec: EnvSpec, slots: int, next_level: Callable[[int], int], seed: int
+        self, spec: EnvSpec, slots: int, next_level: Callable[[int], int], seed: int, cores: int = 1
     ) -> None:
-        self.slots = slots
-        self._step_cap = spec.max_episode_steps or np.inf
+        if cores < 1:
+            raise ValueError(f"cores must be at least 1, not {cores}")
+        self.slots, self._spec, self._cores = slots, spec, cores
+        self._step_cap = spec.max_episode_steps
         self._next_level = next_level
         self._lengths = np.zeros(slots, np.int64)
         self._returns = np.zeros(slots, np.float64)
+        self._state = "ready"
         self.levels = np.array([next_level(slot) for slot in range(slots)], np.int32)
         self.spaces = self._open(np.random.default_rng(seed))
-        self.frames = self._begin(np.ones(slots, bool), np.zeros(slots, bool))
+        self._known_actions = frozenset(range(self.spaces.actions))
+        try:
+            self.frames = np.array(self._begin(list(range(slots)), np.zeros(slots, bool)))
+        except BaseException:
+            self.close()
+            raise
 
     def step(self, actions: np.ndarray) -> Step:
         self.send(actions)
@@ -71,46 +80,61 @@ class BatchedEnv(ABC):
 
     def send(self, actions: np.ndarray) -> None:
         """Starts a step. With several cores, it returns without waiting. `actions` is not kept."""
+        if self._state != "ready":
+            raise RuntimeError(f"cannot start a step of an env that is {self._state}")
         # Procgen plays any number unchecked, and ale-py hangs.
         if not self.spaces.bounds and not (
-            actions.shape == (self.slots,)
-            and 0 <= actions.min() <= actions.max() < self.spaces.actions
+            actions.shape == (self.slots,) and self._known_actions.issuperset(actions.tolist())
         ):
             raise ValueError(f"expected {self.slots} actions below {self.spaces.actions}")
         self._lengths = self._lengths + 1
-        self._actions = actions.copy()
+        self._state = "broken"  # and stays so, if the simulator raises
+        self._send(actions)
+        self._state = "stepping"
 
     def receive(self) -> Step:
         """Ends the step that `send` started."""
-        outcome = self._advance(self._actions)
-        self._returns = self._returns + outcome.rewards
-        truncated = (outcome.timed_out | (self._lengths >= self._step_cap)) & ~outcome.terminated
-        ended = outcome.terminated | truncated
+        if self._state != "stepping":
+            raise RuntimeError(f"no step was started: the env is {self._state}")
+        self._state = "broken"
+        frames, rewards, terminated, timed_out, completed, life_lost, info = self._receive()
+        ended = finished = terminated | timed_out
+        if self._step_cap:
+            ended = finished | (self._lengths >= self._step_cap)
+        self._returns = self._returns + rewards
         step = Step(
             levels=self.levels,
-            rewards=outcome.rewards.astype(np.float32),
+            rewards=rewards.astype(np.float32, copy=False),
             ended=ended,
-            truncated=truncated,
-            completed=outcome.completed,
-            life_lost=outcome.life_lost,
-            last_frames=outcome.frames,
+            truncated=ended ^ terminated,
+            completed=completed,
+            life_lost=life_lost,
+            last_frames=frames,
             returns=self._returns,
             lengths=self._lengths,
-            info=outcome.info,
+            info=info,
         )
-        self.frames = outcome.frames
-        if ended.any():
-            self._lengths = np.where(ended, 0, self._lengths)
-            self._returns = np.where(ended, 0.0, self._returns)
-            self.levels = self.levels.copy()
-            self.levels[ended] = [self._next_level(slot) for slot in np.flatnonzero(ended)]
-            started = self._begin(ended, outcome.terminated | outcome.timed_out)
-            self.frames = outcome.frames.copy()
-            self.frames[ended] = started[ended]
+        self.frames = frames
+        if slots := ended.nonzero()[0].tolist():
+            self._start_episodes(slots, finished)
+        self._state = "ready"
         return step
 
-    def close(self) -> None:  # noqa: B027
-        """Frees the simulator, with its threads and processes."""
+    def _start_episodes(self, slots: list[int], finished: np.ndarray) -> None:
+        self._lengths, self._returns = self._lengths.copy(), self._returns.copy()
+        self.levels, frames = self.levels.copy(), self.frames.copy()
+        for slot in slots:
+            self._lengths[slot] = self._returns[slot] = 0
+            self.levels[slot] = self._next_level(slot)
+        for slot, frame in zip(slots, self._begin(slots, finished), strict=True):
+            frames[slot] = frame
+        self.frames = frames
+
+    def close(self) -> None:
+        """Frees the simulator, with its threads and processes, even in the middle of a step."""
+        if self._state != "closed":
+            self._state = "closed"
+            self._close()
 
     def begin_rollout(self, rng: np.random.Generator, sequence: int) -> None:  # noqa: B027
         """An env that draws at random takes the rollout's stream, and so has none to save."""
@@ -136,11 +160,18 @@ class BatchedEnv(ABC):
         """Makes the simulator. `rng` seeds the slots whose level is `UNSEEDED`."""
 
     @abstractmethod
-    def _begin(self, slots: np.ndarray, finished: np.ndarray) -> np.ndarray:
-        """Starts `self.levels` in the masked slots, and returns a frame for every slot.
+    def _begin(self, slots: list[int], finished: np.ndarray) -> Sequence[np.ndarray] | np.ndarray:
+        """Starts `self.levels` in these slots, and returns their frames.
 
-        `finished` marks the slots whose episode the simulator itself has just ended.
+        `finished` marks, among all slots, those whose episode the simulator itself has just ended.
         """
 
     @abstractmethod
-    def _advance(self, actions: np.ndarray) -> Outcome: ...
+    def _send(self, actions: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def _receive(self) -> Outcome:
+        """Its arrays are never written to again."""
+
+    @abstractmethod
+    def _close(self) -> None: ...

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from levelfleet.envs.base import Step
-from levelfleet.envs.gym import GymEnv
-from levelfleet.envs.procgen import GeneratedAssetsEnv, stock_env
+from levelfleet.envs.gym import GymEnv, GymGroup
+from levelfleet.envs.procgen import GeneratedAssetsEnv
 from levelfleet.errors import BadInput
 from levelfleet.spaces import Spaces
 from levelfleet.spec.envs import AtariSpec, EnvSpec, GymSpec, ProcgenSpec
@@ -40,15 +40,15 @@ def make_camera(spec: EnvSpec, env_seed: int) -> Camera:
 
 class _ProcgenCamera(GeneratedAssetsEnv):
     frames_per_second = 15.0
-
-    def _start_level(self, slot: int, level: int) -> None:
-        self._envs[slot] = stock_env(self._spec, level, render_mode="rgb_array")
+    _has_pictures = True
 
     def picture(self) -> np.ndarray:
-        return self._envs[0]._info["rgb"][0].copy()  # `get_info` would draw it again
+        return self._singles[0].pictures[0].copy()
 
 
 class _GymCamera(GymEnv):
+    _group: GymGroup
+
     def _open(self, rng: np.random.Generator) -> Spaces:
         plain: GymSpec = self._spec
         options = plain.options | {"render_mode": "rgb_array"}
@@ -57,12 +57,12 @@ class _GymCamera(GymEnv):
             spaces = super()._open(rng)
         except (TypeError, ValueError, AssertionError):
             raise self._cannot_draw() from None
-        self.frames_per_second = float(self._envs[0].metadata.get("render_fps") or 15)
+        self.frames_per_second = float(self._group.envs[0].metadata.get("render_fps") or 15)
         return spaces
 
     def picture(self) -> np.ndarray:
         try:
-            picture = self._envs[0].render()
+            picture = self._group.envs[0].render()
         except Exception as error:
             raise self._cannot_draw(f": {error}") from None
         if getattr(picture, "ndim", None) != 3:

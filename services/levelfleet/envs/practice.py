@@ -1,5 +1,6 @@
 """Where an expert learns to recover: starts along its route, and actions that go astray."""
 
+from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from levelfleet.envs.base import Arrays, Outcome, Step
 from levelfleet.envs.procgen import SPACES, ProcgenEnv
-from levelfleet.envs.procgen_state import scene_of
+from levelfleet.envs.procgen_state import scene_of, without_idle_generators
 from levelfleet.envs.simulator import Simulator
 from levelfleet.solution import Solution
 from levelfleet.spec.envs import ProcgenSpec
@@ -48,13 +49,14 @@ class PracticeEnv(ProcgenEnv):
         noise: float,
         rng: np.random.Generator,
         sequence: int,
+        cores: int = 1,
     ) -> None:
         self._route = np.frombuffer(solution.actions, np.uint8)
         self._trace = _trace(spec, solution.level, solution.actions)
         self._noise = noise * _NOISE_FACTOR
         self._slots: Any = np.zeros(slots, _SLOT)
         self.begin_rollout(rng, sequence)
-        super().__init__(spec, slots, lambda slot: solution.level, 0)
+        super().__init__(spec, slots, lambda slot: solution.level, 0, cores)
 
     def begin_rollout(self, rng: np.random.Generator, sequence: int) -> None:
         self._rng = rng
@@ -65,19 +67,22 @@ class PracticeEnv(ProcgenEnv):
         step = super().receive()
         return replace(step, rewards=step.rewards + self._gains)
 
-    def _start_level(self, slot: int, level: int) -> None:
+    def _start_level(self, slot: int, level: int) -> np.ndarray:
         start = max(int(self._rng.integers(self._earliest, len(self._route))), 0)
         self._slots[slot] = (start, start, start, start, 0)
-        self._set_state(slot, self._trace.states[start])
+        self._games.set_state(slot, self._trace.states[start])
+        return self._games.frames[slot]
 
-    def _advance(self, actions: np.ndarray) -> Outcome:
+    def _send(self, actions: np.ndarray) -> None:
         slots = self._slots
         astray = self._rng.random(self.slots) < self._noise
         actions = np.where(astray, self._rng.integers(SPACES.actions, size=self.slots), actions)
-        guided = (slots["start"] > 0) & (self._lengths < self._spec.frame_stack)
+        self._guided = (slots["start"] > 0) & (self._lengths < self._spec.frame_stack)
         on_route = self._route.take(slots["start"] + self._lengths - 1, mode="clip")
-        outcome = super()._advance(np.where(guided, on_route, actions))
+        super()._send(np.where(self._guided, on_route, actions))
 
+    def _receive(self) -> Outcome:
+        slots, guided, outcome = self._slots, self._guided, super()._receive()
         place, progress = self._locate(self._returns + outcome.rewards)
         goes_on = ~(outcome.terminated | outcome.timed_out)
         self._gains = np.where(goes_on & ~guided, progress - slots["progress"], 0).astype(
@@ -91,7 +96,7 @@ class PracticeEnv(ProcgenEnv):
     def _locate(self, returns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The step of the route that each slot is at, and that number less the way back to it."""
         trace, slots = self._trace, self._slots
-        scenes = np.array([scene_of(state) for state in self._envs[0].get_state()])
+        scenes = np.array(list(map(scene_of, self._each(self._games.get_state, range(self.slots)))))
         near = (slots["place"][:, None] + _WINDOW).clip(0, len(self._route) - 1)
         offsets = trace.scenes[near] - scenes[:, None]
         detours = np.hypot(offsets[..., 1], offsets[..., 2]) / trace.stride
@@ -113,10 +118,11 @@ class PracticeEnv(ProcgenEnv):
 
 @lru_cache(maxsize=1)
 def _trace(spec: ProcgenSpec, level: int, actions: bytes) -> _Trace:
-    simulator, states, scores = Simulator(spec, level), [], [0.0]
-    for action in actions:
-        states.append(simulator.save())
-        scores.append(scores[-1] + simulator.step(action)[0])
+    states, scores = [], [0.0]
+    with closing(Simulator(spec, level)) as simulator:
+        for action in actions:
+            states.append(without_idle_generators(simulator.save()))
+            scores.append(scores[-1] + simulator.step(action)[0])
     scenes = np.array([scene_of(state) for state in states])
     strides = np.hypot(*np.diff(scenes[:, 1:], axis=0, prepend=scenes[:1, 1:]).T)
     return _Trace(states, scenes, np.array(scores), max(strides.mean(), 0.1))

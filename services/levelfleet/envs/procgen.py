@@ -1,47 +1,38 @@
-"""Procgen through gym3, with a level assigned to each slot."""
+"""Procgen, with a level assigned to each slot."""
 
 import io
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, redirect_stderr
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from levelfleet.envs.base import Arrays, BatchedEnv, Outcome
+from levelfleet.envs.procgen_games import SPACES as SPACES
+from levelfleet.envs.procgen_games import Games, game_options
+from levelfleet.envs.procgen_library import library_for, note_stock_env
+from levelfleet.envs.procgen_state import without_idle_generators
 from levelfleet.spaces import Spaces
-from levelfleet.spec.envs import ProcgenSpec, resolve_env
+from levelfleet.spec.envs import EnvSpec, ProcgenSpec
 from levelfleet.spec.games import procgen_time_limit
 
-SPACES = Spaces((64, 64, 3), "uint8", 15)
-
-_VISUAL_OPTIONS = {
-    "center_agent", "use_backgrounds", "use_monochrome_assets", "use_generated_assets",
-    "restrict_themes", "paint_vel_info",
-}  # fmt: skip
+_T = TypeVar("_T")
+_KEPT_OPENINGS = 1024  # 20 to 40 KB each
 _construction = threading.Lock()
 
 
-def stock_env(spec: ProcgenSpec, level: int, slots: int = 1, render_mode: str | None = None) -> Any:
-    """An unmodified Procgen env whose slots all play one level."""
+def stock_env(spec: ProcgenSpec, level: int, slots: int = 1) -> Any:
+    """An unmodified gym3 env whose slots all play one level."""
     with _construction:
-        env = _env_class()(
-            slots,
-            spec.game,
-            # Exploration is hard mode on a fixed level, which the spec has already filled in.
-            distribution_mode="hard" if spec.mode == "exploration" else spec.mode,
-            start_level=int(level),
-            num_levels=1,
-            rand_seed=0,
-            num_threads=0,
-            render_mode=render_mode,
-            **spec.model_dump(include=_VISUAL_OPTIONS),
-        )
+        env = _env_class()(slots, num_threads=0, **game_options(spec, level))
         # gym3 opens the library for every env, and cffi keeps each handle for good: 12 KB a level.
         if "dlopen" not in vars(env._ffi):
             env._ffi.dlopen = cache(env._ffi.dlopen)
+    note_stock_env()
     return safe_to_collect(env)
 
 
@@ -55,22 +46,6 @@ def safe_to_collect(env: Any) -> Any:
     return env
 
 
-@cache
-def load_assets() -> None:
-    """The first env of a process takes seconds, and 350 MB, to load every game's images."""
-    spec = resolve_env("procgen/maze")
-    assert isinstance(spec, ProcgenSpec)
-    stock_env(spec, 0).close()
-
-
-def opening_state(spec: ProcgenSpec, level: int) -> bytes:
-    with closing(stock_env(spec, level)) as donor:
-        return donor.get_state()[0]
-
-
-_kept_opening_state = lru_cache(maxsize=1024)(opening_state)  # about 30 KB a level
-
-
 @lru_cache(maxsize=1)
 def _env_class() -> Any:
     with redirect_stderr(io.StringIO()):  # the old gym package prints a notice on import
@@ -78,84 +53,162 @@ def _env_class() -> Any:
     return ProcgenGym3Env
 
 
+def load_assets(game: str = "maze") -> None:
+    """Does ahead of time what a game's first env would. The default serves 11 of the 16 games."""
+    library_for(game)
+
+
+class Opening(NamedTuple):
+    state: bytes
+    frame: np.ndarray
+
+
+def opening(spec: ProcgenSpec, level: int) -> Opening:
+    with closing(Games(spec, level)) as donor:
+        return Opening(without_idle_generators(donor.get_state(0)), donor.frames[0])
+
+
+# The envs of one game share their openings, which go when the last of them does.
+_openings = weakref.WeakValueDictionary[EnvSpec, Callable[[int], Opening]]()
+
+
 class ProcgenEnv(BatchedEnv):
     """Every episode starts from the saved state of a fresh one-level env.
 
     So any set of levels can be played, and no episode depends on the one before it.
+
+    With several cores, Procgen's own threads take the steps. An episode's first frame is known
+    beforehand, so another thread moves the slot to that state while the actions are chosen.
     """
 
-    def __init__(
-        self, spec: ProcgenSpec, slots: int, next_level: Callable[[int], int], seed: int
-    ) -> None:
-        self._spec = spec
-        self._time_limit = procgen_time_limit(spec.game, spec.mode)
-        self._opening = partial(_kept_opening_state, spec.without_levels())
-        super().__init__(spec, slots, next_level, seed)
+    _spec: ProcgenSpec
 
     def _open(self, rng: np.random.Generator) -> Spaces:
-        self._envs = [stock_env(self._spec, self.levels[0], self.slots)]
+        spec = self._spec
+        self._time_limit = procgen_time_limit(spec.game, spec.mode)
+        self._pool = ThreadPoolExecutor(self._cores, "procgen") if self._cores > 1 else None
+        self._moves: list[Future[None]] = []
+        self._opening = _openings.setdefault(
+            spec.without_levels(), lru_cache(_KEPT_OPENINGS)(partial(opening, spec))
+        )
+        self._make_games()
         return SPACES
 
-    def _begin(self, slots: np.ndarray, finished: np.ndarray) -> np.ndarray:
-        for slot in np.flatnonzero(slots).tolist():
-            self._start_level(slot, int(self.levels[slot]))
-        return self._observe()[1]
+    def _make_games(self) -> None:
+        threads = min(self._cores, self.slots) if self._pool else 0
+        self._games = Games(self._spec, self.levels[0], self.slots, threads)
 
-    def _start_level(self, slot: int, level: int) -> None:
-        self._set_state(slot, self._opening(level))
+    def _begin(self, slots: list[int], finished: np.ndarray) -> Sequence[np.ndarray]:
+        return [self._start_level(slot, int(self.levels[slot])) for slot in slots]
 
-    def _set_state(self, slot: int, state: bytes) -> None:
-        self._envs[0].call_c_func("set_state", slot, state, len(state))
+    def _start_level(self, slot: int, level: int) -> np.ndarray:
+        state, frame = self._opening(level)
+        self._in_background(self._games.set_state, slot, state)
+        return frame
 
-    def _advance(self, actions: np.ndarray) -> Outcome:
-        for env, share in zip(self._envs, actions.reshape(len(self._envs), -1), strict=True):
-            env.act(share)
-        rewards, frames, ended = self._observe()
-        completed = np.zeros(self.slots, bool)
-        if ended.any():
-            infos = [info for env in self._envs for info in env.get_info()]
-            completed = ended & np.array([info["prev_level_complete"] for info in infos], bool)
-            frames[ended] = self.frames[ended]  # Procgen never draws an episode's final state
-        timed_out = ended & ~completed & (self._lengths >= self._time_limit)
-        no_lives = np.zeros(self.slots, bool)
-        return Outcome(frames, rewards, ended & ~timed_out, timed_out, completed, no_lives)
+    def _send(self, actions: np.ndarray) -> None:
+        self._settle()
+        self._games.actions[:] = actions
+        self._games.act()
 
-    def _observe(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        rewards, views, firsts = zip(*(env.observe() for env in self._envs), strict=True)
-        frames = np.concatenate([view["rgb"] for view in views])
-        return np.concatenate(rewards), frames, np.concatenate(firsts).astype(bool)
+    def _receive(self) -> Outcome:
+        games = self._games
+        games.wait()
+        frames, rewards, ended = games.frames.copy(), games.rewards.copy(), games.ended.copy()
+        return self._outcome(frames, rewards, ended, games.completed)
 
-    def close(self) -> None:
-        for env in self._envs:
-            env.close()
+    def _outcome(
+        self, frames: np.ndarray, rewards: np.ndarray, ended: np.ndarray, completed: np.ndarray
+    ) -> Outcome:
+        never = np.zeros(self.slots, bool)
+        if not np.count_nonzero(ended):
+            return Outcome(frames, rewards, ended, never, never, never)
+        for slot in ended.nonzero()[0].tolist():
+            frames[slot] = self.frames[slot]  # Procgen never draws an episode's final state
+        completed = ended & completed
+        timed_out = (ended ^ completed) & (self._lengths >= self._time_limit)
+        return Outcome(frames, rewards, ended ^ timed_out, timed_out, completed, never)
+
+    def _in_background(self, work: Callable[..., None], *arguments: Any) -> None:
+        if self._pool:
+            self._moves.append(self._pool.submit(work, *arguments))
+        else:
+            work(*arguments)
+
+    def _settle(self) -> None:
+        while self._moves:
+            self._moves.pop().result()
+
+    def _each(self, work: Callable[[int], _T], slots: Iterable[int]) -> list[_T]:
+        self._settle()
+        return list((self._pool.map if self._pool else map)(work, slots))
+
+    def _states(self, slots: Iterable[int]) -> Arrays:
+        states = map(without_idle_generators, self._each(self._games.get_state, slots))
+        return {f"slot{i}": np.frombuffer(state, np.uint8) for i, state in enumerate(states)}
 
     def save(self) -> Arrays | None:
-        states = enumerate(self._envs[0].get_state())
-        return self._bookkeeping() | {f"slot{i}": np.frombuffer(s, np.uint8) for i, s in states}
+        return self._bookkeeping() | self._states(range(self.slots))
 
     def restore(self, saved: Arrays) -> None:
         super().restore(saved)
-        for slot in range(self.slots):
-            self._set_state(slot, saved[f"slot{slot}"].tobytes())
+        games = self._games
+        self._each(lambda i: games.set_state(i, saved[f"slot{i}"].tobytes()), range(self.slots))
 
     def keep(self, slots: np.ndarray) -> None:
         """Drops all other slots. These go on with their episodes, numbered afresh."""
-        states, self.slots = self._envs[0].get_state(), len(slots)
-        self._envs = [stock_env(self._spec, self.levels[0], self.slots)]
         saved = {name: column[slots] for name, column in self._bookkeeping().items()}
-        kept = {f"slot{i}": np.frombuffer(states[s], np.uint8) for i, s in enumerate(slots)}
-        self.restore(saved | kept)
+        saved |= self._states(slots.tolist())
+        self._games.close()
+        self.slots = len(slots)
+        self._make_games()
+        self.restore(saved)
+
+    def _close(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
+        self._close_games()
+        del self._opening
+
+    def _close_games(self) -> None:
+        self._games.close()
 
 
 class GeneratedAssetsEnv(ProcgenEnv):
     """Procgen dies when it saves a state with generated assets, so each episode gets a new env."""
 
-    def _open(self, rng: np.random.Generator) -> Spaces:
-        self._envs = [None] * self.slots
-        return SPACES
+    _has_pictures = False
 
-    def _start_level(self, slot: int, level: int) -> None:
-        self._envs[slot] = stock_env(self._spec, level)
+    def _make_games(self) -> None:
+        self._singles: dict[int, Games] = {}
+
+    def _begin(self, slots: list[int], finished: np.ndarray) -> Sequence[np.ndarray]:
+        return self._each(lambda slot: self._start_level(slot, int(self.levels[slot])), slots)
+
+    def _start_level(self, slot: int, level: int) -> np.ndarray:
+        self._singles[slot] = games = Games(self._spec, level, large=self._has_pictures)
+        return games.frames[0]
+
+    def _send(self, actions: np.ndarray) -> None:
+        def play(slots: range) -> None:
+            for slot in slots:
+                self._singles[slot].act()
+                self._singles[slot].wait()
+
+        for slot, games in self._singles.items():
+            games.actions[0] = actions[slot]
+        for first in range(min(self._cores, self.slots)):
+            self._in_background(play, range(first, self.slots, self._cores))
+
+    def _receive(self) -> Outcome:
+        self._settle()
+        singles = (self._singles[slot] for slot in range(self.slots))
+        rows = ((each.frames, each.rewards, each.ended, each.completed) for each in singles)
+        return self._outcome(*map(np.concatenate, zip(*rows, strict=True)))
 
     def save(self) -> None:
         return None
+
+    def _close_games(self) -> None:
+        for games in self._singles.values():
+            games.close()

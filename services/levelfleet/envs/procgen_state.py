@@ -5,7 +5,7 @@ A state is little-endian words of four bytes, and strings that start with their 
     version, game's name, 17 words of options, 2 random generators (a word and a string each),
     15 words about the episode (the 4th is the last action), grid size,
     entity count, 31 words for each entity (the agent's come first, starting with x and y),
-    19 words about the view and the last action, and so on.
+    19 words about the view and the last action, a third generator, and so on.
 """
 
 import struct
@@ -38,6 +38,19 @@ def without_action(state: bytes) -> bytearray:
     for offset in (episode + 3 * _WORD, *(after_entities + word * _WORD for word in _ECHOES)):
         blanked[offset : offset + _WORD] = bytes(_WORD)
     return blanked
+
+
+def without_idle_generators(state: bytes) -> bytes:
+    """The state without the two generators that never matter to a slot that plays one level.
+
+    One draws the next level. The other is seeded before each use. Parsing their text is more than
+    half of what setting a state costs, and Procgen leaves a generator alone if its text is empty.
+    """
+    levels = _past_string(state, _WORD) + 18 * _WORD
+    entities = _ENTITY_WORDS * scene_of(state).entities
+    assets = _episode_offset(state) + (17 + entities + 20) * _WORD
+    between = state[_past_string(state, levels) : assets]
+    return bytes(_WORD).join((state[:levels], between, state[_past_string(state, assets) :]))
 
 
 def _episode_offset(state: bytes) -> int:

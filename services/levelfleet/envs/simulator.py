@@ -3,9 +3,8 @@
 import numpy as np
 
 from levelfleet.envs.procgen import stock_env
+from levelfleet.envs.procgen_games import MAX_STATE_BYTES
 from levelfleet.spec.envs import ProcgenSpec
-
-_MAX_STATE_BYTES = 2**20
 
 
 class Simulator:
@@ -17,7 +16,7 @@ class Simulator:
     def __init__(self, spec: ProcgenSpec, level: int) -> None:
         self._env = env = stock_env(spec, level)
         self._library, self._handle = env._c_lib, env._c_env
-        self._buffer = env._ffi.new(f"char[{_MAX_STATE_BYTES}]")
+        self._buffer = env._ffi.new(f"char[{MAX_STATE_BYTES}]")
         self._action, self._reward, self._first = env._ac["action"], env._rew, env._first
         self.max_length = spec.max_episode_steps or 2**31
         self.frame: np.ndarray = env._ob["rgb"][0]
@@ -30,7 +29,7 @@ class Simulator:
         self._env.close()
 
     def save(self) -> bytes:
-        length = self._library.get_state(self._handle, 0, self._buffer, _MAX_STATE_BYTES)
+        length = self._library.get_state(self._handle, 0, self._buffer, MAX_STATE_BYTES)
         return self._env._ffi.buffer(self._buffer, length)[:]
 
     def restore(self, state: bytes) -> None:

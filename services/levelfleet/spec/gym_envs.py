@@ -72,6 +72,17 @@ def make(gym_id: str, options: Mapping[str, Any]) -> Any:
         return gymnasium.make(find_id(gym_id), disable_env_checker=True, **options)
 
 
+def registration(gym_id: str) -> str:
+    """All that the id stands for. It differs in a fresh process if a program registered its own."""
+    import gymnasium
+
+    entry = gymnasium.registry[find_id(gym_id)]
+    maker: Any = entry.entry_point
+    if hasattr(maker, "__qualname__"):
+        maker = f"{maker.__module__}:{maker.__qualname__}"
+    return repr((maker, entry.kwargs, entry.max_episode_steps, entry.additional_wrappers))
+
+
 def probe(gym_id: str, options: Mapping[str, Any]) -> Probe:
     return _probe(gym_id, _Options(options))
 
