@@ -50,7 +50,7 @@ def rates() -> dict[str, float]:
     task = Task(load_spec({"env": ENV, "network": "nature"}))
     with tempfile.TemporaryDirectory() as folder:
         policy = Path(folder, "untrained.safetensors")
-        policy.write_bytes(task.policy_file(task.new_network(), 0))
+        policy.write_bytes(task.policy_file(task.new_network().weights(), 0))
         before = bare_rate(policy)
         with fresh_cluster() as client:
             spec = {"kind": "evaluate", "env": ENV, "policy": str(policy), "episodes": 3}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from levelfleet.task import Task
-from levelfleet.unroll import Unroll, digests_of
+from levelfleet.unroll import Unroll
 
 
 def synthetic_unrolls(task: Task, seed: int = 0) -> list[Unroll]:
@@ -35,5 +35,5 @@ def synthetic_unrolls(task: Task, seed: int = 0) -> list[Unroll]:
             "episode_completed": np.zeros(slots, bool),
         }
         layout.check(arrays)
-        unrolls.append(Unroll(shard, 0, 0, arrays, digests=digests_of(frames)))
+        unrolls.append(Unroll(shard, 0, 0, arrays))
     return unrolls

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from levelfleet.client.serial import run_serial
     from levelfleet.envs.as_gymnasium import gymnasium_env, register_gymnasium_envs
     from levelfleet.evaluation.results import Comparison, Estimate, MethodResult, Score
-    from levelfleet.networks.policy import Policy, load_policy
     from levelfleet.pages.report import write_report
+    from levelfleet.policies.file import load_policy
+    from levelfleet.policies.policy import Policy
     from levelfleet.replays import Replays, Trajectory, load_replays
     from levelfleet.spec import JobSpec, load_spec
     from levelfleet.spec.catalogue import Entry, catalogue
@@ -85,7 +86,8 @@ _LAZY = {
     "client.serial": ("run_serial",),
     "evaluation.results": ("Comparison", "Estimate", "MethodResult", "Score"),
     "replays": ("Replays", "Trajectory", "load_replays"),
-    "networks.policy": ("Policy", "load_policy"),
+    "policies.policy": ("Policy",),
+    "policies.file": ("load_policy",),
     "spec": ("JobSpec", "load_spec"),
     "spec.catalogue": ("Entry", "catalogue"),
 }

@@ -9,9 +9,10 @@ from levelfleet.envs.base import UNSEEDED
 from levelfleet.errors import TaskError
 from levelfleet.evaluation.tasks import run_comparison, run_play
 from levelfleet.learner.trainer import Trainer
-from levelfleet.networks.actor_critic import ActorCritic
-from levelfleet.networks.policy import policy_from_bytes
 from levelfleet.plans import Manner
+from levelfleet.policies.actor_critic import ActorCriticPolicy
+from levelfleet.policies.file import policy_from_bytes
+from levelfleet.policies.policy import Policy
 from levelfleet.records import Ending, Records
 from levelfleet.spec import TrainingSpec, load_spec
 from levelfleet.spec.agents import PARTS
@@ -24,13 +25,18 @@ from levelfleet.unroll import ShardPosition
 
 def adapt(
     policy_file: bytes, env: EnvSpec, level: int, manner: Manner, check_stop: Callable[[], None]
-) -> ActorCritic:
+) -> Policy:
     """Plain PPO on one level, with the policy's own options where it was trained by PPO's."""
     policy = policy_from_bytes(policy_file)
+    if type(policy) is not ActorCriticPolicy or policy.network.head_spec != Heads():
+        raise TaskError(
+            "adapt: PPO cannot train a policy that has skills, is always greedy or acts in a way "
+            "of its own"
+        )
     network, trained = policy.network, policy.metadata.get("options", {})
-    if network.head_spec != Heads():
-        raise TaskError("adapt: PPO cannot train a policy that has skills or is always greedy")
-    names = PPOSpec.model_fields.keys() - {"name", *PARTS} if "clip_range" in trained else ()
+    names = (
+        PPOSpec.model_fields.keys() - {"name", "overlap", *PARTS} if "clip_range" in trained else ()
+    )
     spec = load_spec({
         "env": env.model_dump(mode="json") | {"frame_stack": network.frame_stack},
         "algorithm": {"name": "ppo"} | {name: trained[name] for name in names if name in trained},
@@ -42,12 +48,14 @@ def adapt(
     actor, shards = Actor(task, check_stop), range(spec.shards)
     for shard in shards:
         actor.open(shard, ShardPosition())
-    with closing(Trainer(task, None, check_stop, device="cpu", threads=1)) as trainer:
+    trainer = Trainer(task, None, check_stop, device="cpu", threads=1)
+    with closing(actor), closing(trainer):
         trainer.agent.network.load_weights(network.weights())
         for update in range(1, manner.adapt + 1):
             actor.adopt(update, trainer.agent.network.weights())
             trainer.learn(actor.roll_out(shards), update, progress=0.0)
-        return trainer.agent.network
+        policy.load_weights(trainer.agent.network.weights())
+    return policy
 
 
 def _film(plan: str, records: Records, check_stop: Callable[[], None]) -> Ending:

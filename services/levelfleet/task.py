@@ -1,14 +1,17 @@
 """One policy's worth of training: the unit that the coordinator schedules."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 
 from levelfleet.envs import spaces_of
 from levelfleet.envs.base import Arrays
 from levelfleet.networks.actor_critic import ActorCritic
-from levelfleet.networks.policy import dump_policy
+from levelfleet.policies.file import new_policy, policy_kind
+from levelfleet.policies.policy import Policy
+from levelfleet.policy_format import POLICY_FORMAT
 from levelfleet.solution import Solution
 from levelfleet.spec import TrainingSpec
 from levelfleet.spec.envs import EnvSpec
@@ -53,19 +56,31 @@ class Task:
             spec.network, spaces_of(spec.env), spec.env.frame_stack, seed, spec.algorithm.heads
         )
 
-    def policy_file(self, network: ActorCritic, steps: int, weights: Arrays | None = None) -> bytes:
-        metadata = {
+    def new_policy(self) -> Policy:
+        """Made as that of its file is, so the two act alike. It has yet to be given weights."""
+        return new_policy(self._header(0))
+
+    def policy_file(self, weights: Arrays, steps: int) -> bytes:
+        return POLICY_FORMAT.dumps(self._header(steps), weights)
+
+    def _header(self, steps: int) -> dict[str, Any]:
+        spec, agent = self.spec, self.spec.algorithm
+        return {
+            "policy": policy_kind(agent),
+            "network": spec.network.model_dump(mode="json"),
+            "spaces": asdict(spaces_of(spec.env)),
+            "frame_stack": spec.env.frame_stack,
+            "heads": agent.heads._asdict(),
             "env": self.envs[0].model_dump(mode="json"),
-            "env_build": env_build(self.spec.env.family),
-            "algorithm": self.spec.algorithm.name,
-            "options": self.spec.algorithm.model_dump(mode="json"),
+            "env_build": env_build(spec.env.family),
+            "algorithm": agent.name,
+            "options": agent.model_dump(mode="json"),
             "steps": steps,
             "trained_levels": dict(self.trained_levels),
-            "method": self.spec.method,
-            "seed": self.spec.seed,
-            "recipe": self.spec.recipe,
+            "method": spec.method,
+            "seed": spec.seed,
+            "recipe": spec.recipe,
         }
-        return dump_policy(network, metadata, weights)
 
     def rng(self, purpose: str, *position: int) -> np.random.Generator:
         """A random stream that depends on where it is used, and not on the attempt or the host."""

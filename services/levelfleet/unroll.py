@@ -48,7 +48,7 @@ class ShardPosition(NamedTuple):
 class Unroll:
     """One rollout of one shard: N slots for T steps, env-major, with stacks of S frames.
 
-    frames            [F, ...]      each distinct frame once, a slot's frames side by side
+    frames            [F, ...]      a slot's frames side by side; they may repeat
     stacks            [N, T+1, S]   the rows of `frames` that make each observation
     first             [N, T+1]      this observation begins an episode
     actions, log_probs, values, rewards, levels, life_lost, truncated
@@ -73,9 +73,9 @@ class Unroll:
     cpu_seconds: float = 0.0
     """What it cost its actor, unless that is the learner's own thread."""
     timings: Mapping[str, float] = field(default_factory=dict)
-    """CPU seconds by phase, as named in `PHASES`."""
-    digests: Sequence[bytes] | None = None
-    """Of each frame, where a decoding thread has spared the learner that work."""
+    """By phase, as named in `PHASES`: CPU seconds, or wall time where an actor waits for others."""
+    remote_inference: bool = False
+    """Whether the learner chose its actions."""
     wire: bytes = b""
     """The message that it came in, where other learners need it."""
 

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from levelfleet.actor.actor import Actor
 from levelfleet.envs.procgen import safe_to_collect
 from levelfleet.networks.actor_critic import ActorCritic
+from levelfleet.policies.file import policy_from_bytes
 from levelfleet.spec import load_spec
 from levelfleet.task import Task
 from levelfleet.transport.codec import decode_unroll, encode_unroll
@@ -48,6 +49,10 @@ def make_task(env, slots=2, rollout=16, shards=1, network=None, **algorithm):
 
 def make_network(task, seed=0):
     return ActorCritic(task.spec.network, task.layout.spaces, task.spec.env.frame_stack, seed)
+
+
+def policy_of(task, network):
+    return policy_from_bytes(task.policy_file(network.weights(), 0))
 
 
 def over_the_wire(task, unroll):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-
 from levelfleet.actor.inference import Inference
+
 from levelfleet.algorithms.batch import Batch
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.changes import convolve_changes

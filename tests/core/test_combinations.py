@@ -38,6 +38,6 @@ def test_what_passes_validation_runs():
             continue
         assert np.isfinite(list(training.run(2).rows[-1].values())).all(), (env, options, network)
         spec, starts = training.task.spec.env, [Start(1, 0), Start(2, 0)]
-        assert len(play(training.policy().network, spec, starts, Manner(epsilon=0.3))) == 2
+        assert len(play(training.policy(), spec, starts, Manner(epsilon=0.3))) == 2
         ran.add(name)
     assert len(ran) >= 9

@@ -5,9 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from levelfleet import load_policy, run_serial
+from levelfleet import load_policy, load_spec, run_serial
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.dqn import epsilon_ladder
 from levelfleet.algorithms.grammar import mine
 from levelfleet.evaluation.playing import play
 from levelfleet.plans import Manner, Start
@@ -105,8 +104,12 @@ def test_atari_frames_are_stored_once_and_dropped_with_their_last_transition():
 
 
 def test_each_env_explores_at_its_own_rate():
-    np.testing.assert_allclose(epsilon_ladder(8), [0.4 ** (1 + i) for i in range(8)])
-    assert epsilon_ladder(1).tolist() == [0.4]
+    def ladder(envs):
+        options = {"name": "dqn", "envs": envs, "epsilon": None}
+        return load_spec({"env": POLE, "algorithm": options}).algorithm.epsilons(0.5)
+
+    np.testing.assert_allclose(ladder(8), [0.4 ** (1 + i) for i in range(8)])
+    assert ladder(1) == [0.4]
     training = Training(POLE, DQN | {"epsilon": None, "rollout": 400, "envs": 2})
     training.network.policy.bias.data = torch.tensor([9.0, 0])
     assert Batch(training.play())["actions"].mean(axis=1) == pytest.approx([0.2, 0], abs=0.06)
@@ -141,7 +144,7 @@ def test_given_macros_open_a_long_lock_and_the_policy_file_plays_them():
     for _ in range(12):
         place = lock.step(policy.act([place])[0])[0]
     assert place == 12
-    assert play(policy.network, helped.task.spec.env, [Start(0, 0)], Manner())[0][0].raw_return == 1
+    assert play(policy, helped.task.spec.env, [Start(0, 0)], Manner())[0][0].raw_return == 1
 
 
 def test_a_policy_gives_up_a_macro_when_something_else_was_played():

@@ -37,6 +37,7 @@ SPECS = {
     "atari": {"env": "atari/pong", "algorithm": "dqn", "network": {"name": "nature", "hidden": 8}},
     "continuous": {"env": "gym/Pendulum-v1", "network": {"name": "mlp", "core": "gru"}},
     "fields and skills": {"env": "gym/MiniGrid-LavaField-v0", "algorithm": "ppo_diayn"},
+    "macros": {"env": "gym/CartPole-v1", "algorithm": {"name": "dqn", "macros": [[0, 1, 1]]}},
 }
 
 
@@ -46,9 +47,12 @@ def shaken_policy(spec, path):
     network, generator = task.new_network(), torch.Generator().manual_seed(0)
     with torch.no_grad():
         network.policy.weight.normal_(generator=generator)
+        if network.macros:
+            network.macros.define(0, [0, 1, 1])
+            network.policy.bias[2] = 9
         if network.moments:
             network.moments.mean.normal_(0, 0.1, generator=generator)
-    path.write_bytes(task.policy_file(network, 0))
+    path.write_bytes(task.policy_file(network.weights(), 0))
     return task.spec.env
 
 
@@ -172,16 +176,13 @@ def test_atari_replays_export_as_stacks_and_a_cut_is_no_ending(tmp_path):
 
 
 def test_what_cannot_be_exported_is_refused(finished, tmp_path):
-    macros = {"env": "gym/CartPole-v1", "algorithm": {"name": "dqn", "macros": [[0, 1]]}}
-    shaken_policy(macros, policy := tmp_path / "macros.safetensors")
     train, replays = finished.train.folder, finished.replays.folder
-    assert "macros" in refusal("export", policy, "--out", tmp_path / "a.onnx")
     assert ".onnx" in refusal("export", train, "--out", tmp_path / "a.pt")
     assert "has no replays" in refusal("export", train, "--out", tmp_path / "a.parquet")
     assert ".parquet" in refusal("export", replays, "--out", tmp_path / "a.onnx")
     (theirs := tmp_path / "class_and_ctor_args.pkl").touch()
     assert "holds other files" in refusal("export", train, "--out", tmp_path)
-    assert set(tmp_path.iterdir()) == {policy, theirs}
+    assert set(tmp_path.iterdir()) == {theirs}
 
 
 @pytest.mark.parametrize("game", PROCGEN_GAMES)

@@ -24,7 +24,8 @@ def test_the_gaussian_equals_torchs():
     p, q = (Independent(Normal(each[:, :3], each[:, 3:].exp()), 1) for each in (old, new))
     ours = (*Gaussian().log_prob_and_entropy(old, actions), Gaussian().kl(old, new))
     torch.testing.assert_close(ours, (p.log_prob(actions), p.entropy(), kl_divergence(p, q)))
-    drawn = Gaussian().sample(np.tile([3, np.log(2)], (9000, 1)), np.random.default_rng(0))
+    noise = torch.tensor(Gaussian().draw_noise(np.random.default_rng(0), (9000, 1)))
+    drawn = Gaussian().sample(torch.tensor([3, np.log(2)]), noise).numpy()
     assert (drawn.mean(), drawn.std()) == pytest.approx((3, 2), abs=0.06)
 
 

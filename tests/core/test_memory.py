@@ -67,7 +67,7 @@ def test_a_core_remembers_a_cue(name, core):
     options |= {"batch_envs": 16} if name == "impala" else PPO
     training = Training("gym/Cue-v0", options, {"core": core, "hidden": 16}).run(200, until=1)
     policy, spec = training.policy(), training.task.spec.env
-    episodes = play(policy.network, spec, [Start(n, 0) for n in range(40)], Manner(greedy=True))
+    episodes = play(policy, spec, [Start(n, 0) for n in range(40)], Manner(greedy=True))
     assert all(played.raw_return for played, _ in episodes)
 
     envs = gymnasium.make_vec("Cue-v0", 8, vector_kwargs={"autoreset_mode": "SameStep"})

@@ -7,41 +7,40 @@ import torch
 from levelfleet import BadInput, load_replays
 from levelfleet.envs.base import UNSEEDED
 from levelfleet.evaluation.playing import play
-from levelfleet.networks.policy import policy_from_bytes
 from levelfleet.plans import Manner, Start
 from levelfleet.replays import Replays, dump_replay
-from tests.core.helpers import make_network, make_task, one_torch_thread, stock_procgen  # noqa: F401
+from tests.core.helpers import make_network, make_task, one_torch_thread, policy_of, stock_procgen  # noqa: F401
 
 TASK = make_task({"id": "procgen/starpilot", "frame_stack": 2}, network="mlp")
 STARTS = [Start(level, episode) for level in (7, 3, 900001) for episode in range(13)]
 HEADER = {"frame_shape": (64, 64, 3), "frame_dtype": "uint8"}
 
 
-def played(starts, network=None, env=TASK.spec.env, **manner):
-    return [episode for episode, _ in play(network, env, starts, Manner(**manner))]
+def played(starts, policy=None, env=TASK.spec.env, **manner):
+    return [episode for episode, _ in play(policy, env, starts, Manner(**manner))]
 
 
 def test_every_episode_is_played_once_and_does_not_depend_on_its_neighbours():
-    network = make_network(TASK)
-    together = played(STARTS, network)
+    policy = policy_of(TASK, make_network(TASK))
+    together = played(STARTS, policy)
     assert [episode[:2] for episode in together] == STARTS
     assert len({episode.length for episode in together[:13]}) > 3
     # So the longest is not cut short, or crowded out.
     longest = max(together, key=lambda episode: episode.length)
-    assert played([Start(*longest[:2])], network) == [longest]
-    assert played(STARTS[::-4], network) == together[::-4]
-    assert played(STARTS[:4], network, seed=1) != together[:4]
+    assert played([Start(*longest[:2])], policy) == [longest]
+    assert played(STARTS[::-4], policy) == together[::-4]
+    assert played(STARTS[:4], policy, seed=1) != together[:4]
 
 
 def test_a_replay_is_what_stock_procgen_and_the_policy_give(tmp_path):
     network, manner = make_network(TASK), Manner(greedy=True, epsilon=0.3, gamma=0.9)
-    recorded = play(network, TASK.spec.env, STARTS[::7], manner, record=True)
+    recorded = play(policy_of(TASK, network), TASK.spec.env, STARTS[::7], manner, record=True)
     (tmp_path / "part-000000.safetensors").write_bytes(dump_replay(HEADER, recorded))
     replays = load_replays(tmp_path)
     assert replays.levels == [3, 7, 900001]
     for episode, trajectory in zip(replays.episodes, replays, strict=True):
         env, rewards = stock_procgen("starpilot", trajectory.level), []
-        policy = policy_from_bytes(TASK.policy_file(network, 0))
+        policy = policy_of(TASK, network)
         for t, action in enumerate(trajectory.actions):
             frames = env.observe()[1]["rgb"]
             assert np.array_equal(frames[0], trajectory.frames[t])
@@ -67,7 +66,7 @@ def test_actions_are_sampled_with_the_policys_probabilities():
     network.policy.weight.data.zero_()
     network.policy.bias.data = torch.tensor(chances).log()
     starts = [Start(UNSEEDED, episode) for episode in range(20)]
-    episodes = play(network, task.spec.env, starts, Manner(), record=True)
+    episodes = play(policy_of(task, network), task.spec.env, starts, Manner(), record=True)
     actions = np.concatenate([replay["actions"] for _, replay in episodes])
     assert np.bincount(actions) / len(actions) == pytest.approx(chances, abs=0.025)
     assert len({episode.env_seed for episode, _ in episodes}) == 20

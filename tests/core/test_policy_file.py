@@ -5,8 +5,8 @@ import safetensors.torch
 import torch
 
 from levelfleet import BadInput, load_policy
-from levelfleet.networks.distributions import sample_actions
-from levelfleet.networks.policy import POLICY_FORMAT, dump_policy
+from levelfleet.policies.file import policy_from_bytes
+from levelfleet.policy_format import POLICY_FORMAT
 from levelfleet.tensor_files import DamagedFile, TensorFormat
 from tests.core.helpers import (
     assert_same_arrays,
@@ -24,16 +24,14 @@ def save(folder, task):
     network, path = make_network(task, seed=3), folder / "policy.safetensors"
     if network.spec.center:
         network.center_on(torch.tensor(FRAMES[:, None]))
-    path.write_bytes(dump_policy(network, {"env": task.spec.to_dict()["env"]}))
+    path.write_bytes(task.policy_file(network.weights(), 0))
     return network, path
 
 
 def spy_on(policy):
     seen = []
-    decide = policy.network.decide
-    policy.network.decide = lambda stacks, *rest: (
-        seen.append(stacks.numpy()) or decide(stacks, *rest)
-    )
+    step = policy.step
+    policy.step = lambda stacks, *rest: seen.append(stacks.numpy()) or step(stacks, *rest)
     return seen
 
 
@@ -52,8 +50,11 @@ def test_a_loaded_policy_acts_as_its_network_did(tmp_path, network):
 
 
 def test_sampled_actions_follow_the_softmax():
-    logits = np.log([[0.1, 0.2, 0.7]]).repeat(20_000, axis=0) + 3
-    shares = np.bincount(sample_actions(logits, np.random.default_rng(0))) / 20_000
+    network = make_network(task := make_task("gym/MountainCar-v0"))
+    network.policy.weight.data.zero_()
+    network.policy.bias.data = torch.tensor([0.1, 0.2, 0.7]).log() + 3
+    policy = policy_from_bytes(task.policy_file(network.weights(), 0), seed=0)
+    shares = np.bincount(policy.act(np.zeros((20_000, 2)))) / 20_000
     np.testing.assert_allclose(shares, [0.1, 0.2, 0.7], atol=0.01)
 
 

@@ -11,10 +11,10 @@ from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.es import centred_ranks, fitness, noise
 from levelfleet.algorithms.trpo import conjugate_gradient
 from levelfleet.evaluation.playing import play
-from levelfleet.networks.policy import policy_from_bytes
 from levelfleet.plans import Manner, Start
+from levelfleet.policies.file import policy_from_bytes
 from levelfleet.stages import adapt
-from tests.core.helpers import assert_same_arrays, one_torch_thread  # noqa: F401
+from tests.core.helpers import assert_same_arrays, one_torch_thread, policy_of  # noqa: F401
 from tests.core.toys import Training
 
 POLE = "gym/CartPole-v1"
@@ -167,13 +167,13 @@ def test_evaluation_can_adapt_to_a_level_first():
     training = Training("gym/Lever-v0", SMALL | {"name": "reptile"})
     file, env = training.policy_file(), training.task.spec.env
 
-    def score(network, level):
-        episodes = play(network, env, [Start(level, n) for n in range(60)], Manner())
+    def score(policy, level):
+        episodes = play(policy, env, [Start(level, n) for n in range(60)], Manner())
         return np.mean([played.raw_return for played, _ in episodes])
 
     for level in (4, 5):
         adapted = adapt(file, env, level, Manner(adapt=6), lambda: None)
-        assert score(policy_from_bytes(file).network, level) < 0.55 < 0.75 < score(adapted, level)
+        assert score(policy_from_bytes(file), level) < 0.55 < 0.75 < score(adapted, level)
 
 
 def test_es_scores_whole_episodes_and_ranks_ties_alike():
@@ -192,7 +192,9 @@ def test_es_gets_no_frames_and_rebuilds_each_members_weights_from_its_seed():
         offsets = noise(training.network, int(unroll.arrays["seeds"][0, 0]))
         sign, member = (-1) ** unroll.shard, deepcopy(training.network)
         member.load_weights({name: centre[name] + sign * 0.1 * offsets[name] for name in centre})
-        played = play(member, training.task.spec.env, [Start(0, 0)], Manner())[0][0]
+        played = play(
+            policy_of(training.task, member), training.task.spec.env, [Start(0, 0)], Manner()
+        )[0][0]
         assert played.raw_return == pytest.approx(scores[unroll.shard], rel=1e-4)
         expected -= rank * sign * offsets["policy.bias"] / (6 * 0.1)
     training.learn(unrolls)

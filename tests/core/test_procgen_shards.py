@@ -8,7 +8,6 @@ from levelfleet.envs import make_env
 from levelfleet.envs.procgen import opening, stock_env
 from levelfleet.evaluation.trials import play_greedily
 from levelfleet.levels.sets import MAX_LEVEL
-from levelfleet.networks.policy import Policy
 from levelfleet.spec.envs import resolve_env
 from levelfleet.spec.games import PROCGEN_GAMES, PROCGEN_MODES, procgen_time_limit
 from tests.core.helpers import (
@@ -17,6 +16,7 @@ from tests.core.helpers import (
     make_network,
     make_task,
     one_torch_thread,  # noqa: F401
+    policy_of,
     roll_out,
     stock_procgen,
 )
@@ -146,13 +146,13 @@ def test_bad_actions_never_reach_the_simulator(actions):
 def test_a_greedy_trial_is_what_the_policy_does_in_stock_procgen():
     task = make_task({"id": "procgen/starpilot", "frame_stack": 2}, network="nature")
     network = make_network(task)
-    policy, stock = Policy(network, task.spec.to_dict()), stock_procgen("starpilot", 3)
+    policy, stock = policy_of(task, network), stock_procgen("starpilot", 3)
     rewards, ended = [], False
     while not ended:
         stock.act(policy.act(stock.observe()[1], greedy=True))
         (reward,), _, (ended,) = stock.observe()
         rewards.append(reward)
-    episode = play_greedily(network, task.spec.env, 3, lambda: None)
+    episode = play_greedily(policy, task.spec.env, 3, lambda: None)
     assert (episode.level, episode.raw_return, episode.length) == (3, sum(rewards), len(rewards))
 
 

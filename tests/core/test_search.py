@@ -133,16 +133,16 @@ def test_a_network_learns_a_route_with_a_margin(network, device):
     task, simulator = level_of("coinrun", 3, network=network)
     route = canonical(simulator, polish(simulator, found_route(simulator), 5000))
     student = task.new_network()
-    assert not prove(task.policy_file(student, 0), task.spec.env, 3).solved
+    assert not prove(task.policy_file(student.weights(), 0), task.spec.env, 3).solved
     stacks = observations_along(simulator, route.actions, 4)
     distil(student.to(device), stacks, route.actions, np.random.default_rng(0))
-    proof = prove(task.policy_file(student, 0), task.spec.env, 3)
+    proof = prove(task.policy_file(student.weights(), 0), task.spec.env, 3)
     assert proof.solved and proof.actions == route.actions
 
     with torch.no_grad():  # the same choices, by too thin a margin
         for parameter in student.policy.parameters():
             parameter *= 1e-3
-    thin = prove(task.policy_file(student, 0), task.spec.env, 3)
+    thin = prove(task.policy_file(student.weights(), 0), task.spec.env, 3)
     assert thin.completed and not thin.solved
 
 

@@ -77,7 +77,7 @@ def test_bombs_and_impossible_arrays_are_refused(dtype, shape, sized):
     ("name", "change"),
     [
         ("actions", lambda array: array + 2),
-        ("stacks", lambda array: array - 1),
+        ("stacks", lambda array: -array),
         ("final_stacks", lambda array: array[1:]),
         ("rewards", lambda array: array * np.nan),
         ("values", lambda array: array.astype(np.float64)),

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from levelfleet.actor.actor import Actor
 from levelfleet.learner.curriculum import Curriculum
 from levelfleet.learner.trainer import Trainer
-from levelfleet.networks.policy import policy_from_bytes
+from levelfleet.policies.file import policy_from_bytes
 from levelfleet.policy_format import policy_weights
 from levelfleet.spec import load_spec
 from levelfleet.task import Task
@@ -167,7 +167,7 @@ class Training:
         return np.mean(self.returns[-1] or [-np.inf])
 
     def policy_file(self):
-        return self.task.policy_file(self.network, 0, policy_weights(self.agent.state()))
+        return self.task.policy_file(policy_weights(self.agent.state()), 0)
 
     def policy(self):
         return policy_from_bytes(self.policy_file(), seed=0)

@@ -12,11 +12,12 @@ import pytest
 import torch
 
 from benchmarks.synthetic import synthetic_unrolls
-from levelfleet.actor.inference import Inference
 from levelfleet.algorithms.agent import agent_class
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Engine
 from levelfleet.networks import devices
+from levelfleet.policies.eager import Inputs
+from levelfleet.policies.inference import Inference
 from levelfleet.spec import load_spec
 from levelfleet.task import Task
 
@@ -182,13 +183,16 @@ def test_frames_kept_on_a_device_give_the_same_gradient(monkeypatch):
 def test_an_actor_infers_with_the_newest_weights(device, network, precision, tolerance):
     task = make_task(network=network)
     plain, stacks = task.new_network(), Batch(synthetic_unrolls(task)).sample_stacks(8)
-    inference = Inference(plain, torch.device(device), precision)
-    plain.load_weights({name: -array for name, array in plain.weights().items()})
-    inference.refresh()
-    with torch.inference_mode():
-        expected = plain.encoder(plain.prepare(torch.from_numpy(stacks))).numpy()
-        error = np.linalg.norm(inference.encode(stacks) - expected) / np.linalg.norm(expected)
-    assert error < tolerance
+    warnings, blank = [], np.zeros((len(stacks), 16), np.float32)
+    inference = Inference(task.new_policy(), torch.device(device), precision, warnings.append)
+    inputs = Inputs(stacks, blank[:, :0], np.ones(len(stacks), bool), blank)
+    for _ in range(3):
+        plain.load_weights({name: -array for name, array in plain.weights().items()})
+        inference.load(plain.weights())
+        with torch.inference_mode():
+            expected = plain.heads(plain.encoder(plain.prepare(torch.from_numpy(stacks))))[1]
+        error = np.abs(inference.begin(0)([inputs])["values"] - expected.numpy()).max()
+        assert error < tolerance and not warnings
 
 
 @pytest.mark.parametrize("in_hardware", [True, False])

@@ -1,80 +1,181 @@
 """The actor's side of one task, with no transport in it."""
 
-from collections.abc import Callable, Sequence
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
+from statistics import median
 
 import numpy as np
-import torch
 
-from levelfleet.actor.inference import Inference
-from levelfleet.actor.recording import Recording
+from levelfleet import plugins
+from levelfleet.actor.batching import Batching
+from levelfleet.actor.recording import Allocate
 from levelfleet.actor.shard import Shard
-from levelfleet.algorithms.agent import agent_class
 from levelfleet.envs.base import Arrays
 from levelfleet.evaluation.trials import try_expert
 from levelfleet.levels.course import Course
 from levelfleet.networks.devices import pick_device
-from levelfleet.stopwatch import Stopwatch
+from levelfleet.policies.eager import Inputs
+from levelfleet.policies.inference import Infer, Inference, split
+from levelfleet.policies.policy import Policy
 from levelfleet.task import Task
 from levelfleet.unroll import ShardPosition, Trial, Unroll
+
+Log = Callable[[str, str], None]
+"""Takes a severity and a message."""
+_PROBE_WARM_UP, _PROBE_STEPS = 2, 5
+
+
+def _warn(severity: str, message: str) -> None:
+    if severity != "info":
+        warnings.warn(message, stacklevel=2)
 
 
 class Actor:
     """A copy of the policy, and the shards that it has been asked to play."""
 
-    def __init__(self, task: Task, check_stop: Callable[[], None], device: str = "cpu") -> None:
-        self._task, self._check_stop = task, check_stop
-        self._network = task.new_network()
-        chosen = pick_device(device, "resources.actor_device")
-        self._inference = Inference(self._network, chosen, task.spec.precision)
+    def __init__(
+        self, task: Task, check_stop: Callable[[], None], device: str = "cpu", log: Log = _warn
+    ) -> None:
+        self.task, self._check_stop, self._log = task, check_stop, log
+        self._agent = task.spec.algorithm
+        self._inference = Inference(
+            task.new_policy(),
+            pick_device(device, "resources.actor_device"),
+            task.spec.precision,
+            lambda message: log("warning", message),
+        )
         self._shards: dict[int, Shard] = {}
         self._course, self.version = Course(), -1
-        self._published: Arrays = {}
-        self._varies_weights = agent_class(task.spec.algorithm).behaviour.varies_weights
-        is_inexact = chosen.type != "cpu" or task.spec.algorithm.lag_limit > 0
-        self.batches_shards = is_inexact and not self._varies_weights
-        """Whether shards may share a pass of the encoder. That changes their bits."""
+        self._weights: Arrays = {}
+        self._batching = Batching()
+        self.cores = 1
+        """For all of its envs together."""
+        self.remote: Infer | None = None
+        """The learner's inference, where that is on offer."""
+        self._prefers_remote: bool | None = None
+        if task.spec.resources.inference != "auto" or self._inference.is_captured:
+            self._prefers_remote = task.spec.resources.inference == "learner"
+
+    def close(self) -> None:
+        while self._shards:
+            self._shards.popitem()[1].close()
 
     def adopt(self, version: int, published: Arrays) -> None:
-        self._course, self._published = Course.split_off(published)
-        self._load(self._published)
+        self._course, self._weights = Course.split_off(published)
+        self._inference.load(self._weights)
         self.version = version
 
-    def _load(self, weights: Arrays) -> None:
-        self._network.load_weights(weights)
-        self._inference.refresh()
-
     def open(self, shard: int, position: ShardPosition) -> None:
-        self._shards[shard] = Shard(self._task, shard, position)
+        if before := self._shards.get(shard):
+            before.close()
+        self._shards[shard] = Shard(self.task, self._inference.policy, shard, position)
 
-    def roll_out(self, shards: Sequence[int]) -> list[Unroll]:
+    def roll_out(self, indices: Sequence[int], allocate: Allocate = np.empty) -> list[Unroll]:
         """One rollout of each shard."""
-        together = [shards] if self.batches_shards else [[shard] for shard in shards]
-        return [unroll for group in together for unroll in self._play(group)]
+        return list(self.unrolls(indices, allocate))
+
+    def unrolls(self, indices: Sequence[int], allocate: Allocate) -> Iterator[Unroll]:
+        """As `roll_out`, but each comes as soon as it is played."""
+        shards = [self._shards[index] for index in indices]
+        if self._agent.perturbation:
+            for shard in shards:
+                yield self._play_perturbed(shard, self._agent.perturbation, allocate)
+        elif self.cores == 1 and not self._shares_batches and not self._may_probe:
+            for shard in shards:
+                yield from self._play([shard], allocate)
+        elif shards:
+            yield from self._play(shards, allocate)
 
     def try_level(self) -> Trial:
-        return try_expert(self._network, self._task, self._check_stop)
+        self._judged.load_weights(self._weights)
+        return try_expert(self._judged, self.task, self._check_stop)
 
-    @torch.inference_mode()
-    def _play(self, indices: Sequence[int]) -> list[Unroll]:
-        shards, watch = [self._shards[index] for index in indices], Stopwatch()
-        with watch("rollout"):
-            recordings = [shard.begin(self._course) for shard in shards]
-            if self._varies_weights:
-                self._load(shards[0].behaviour.vary(self._network, self._published))
-            for _ in range(self._task.spec.algorithm.rollout):
+    @cached_property
+    def _judged(self) -> Policy:
+        """On the CPU and in float32, as users will play it."""
+        return self.task.new_policy()
+
+    @property
+    def _may_probe(self) -> bool:
+        return bool(self.remote) and self._prefers_remote is None
+
+    @property
+    def _is_remote(self) -> bool:
+        return bool(self.remote and self._prefers_remote)
+
+    @property
+    def _shares_batches(self) -> bool:
+        """A batch's size changes its bits, so where runs repeat, each shard is one batch."""
+        return self._is_remote or self._inference.is_captured or self._agent.lag_limit > 0
+
+    def _play_perturbed(self, shard: Shard, perturbation: str, allocate: Allocate) -> Unroll:
+        self._inference.load(self._weights)
+        perturb, policy = plugins.implementation(perturbation), self._inference.policy
+        with self._inference.lane.entered():
+            constants = perturb(self.task, shard.index, self._course.round, policy)
+        (unroll,) = self._play([shard], allocate)
+        shape = unroll.arrays["rewards"].shape
+        unroll.arrays.update({name: np.full(shape, value) for name, value in constants.items()})
+        return unroll
+
+    def _play(self, shards: Sequence[Shard], allocate: Allocate) -> list[Unroll]:
+        """While one group's envs step on their own cores, the next group's actions are chosen."""
+        # Half of the shards must be able to fill the cores, as the others may be waiting.
+        cores = 1 if self.cores == 1 else max(-(-2 * self.cores // max(len(shards), 2)), 2)
+        waits = cores > 1 or self._inference.is_captured or bool(self.remote)
+        clock = time.perf_counter if waits else time.thread_time
+        began, spent, laps = clock(), {"inference": 0.0, "env": 0.0}, []
+        for shard in shards:
+            shard.begin(self._course, cores, allocate)
+        inputs = {shard: shard.inputs() for shard in shards}
+        if self._may_probe:
+            self._probe(list(inputs.values()))
+        groups = self._batching.groups(shards, self._shares_batches, cores > 1)
+        infers = [self._begin_inference() for _ in groups]
+        for step in range(self._agent.rollout + 1):
+            self._check_stop()
+            laps.append(clock())
+            for group, infer in zip(groups, infers, strict=True):
+                before = clock()
+                for shard in group if step else ():
+                    shard.receive()
+                received = inferred = clock()
+                if step < self._agent.rollout:
+                    parts = [shard.inputs() if step else inputs.pop(shard) for shard in group]
+                    choices, inferred = split(infer(parts), parts), clock()
+                    for shard, choice in zip(group, choices, strict=True):
+                        shard.send(choice)
+                spent["inference"] += inferred - received
+                spent["env"] += received - before + clock() - inferred
+        self._batching.observe(len(groups), float(np.median(np.diff(laps))) / len(shards))
+        unrolls = [shard.finish(self.version) for shard in shards]
+        spent["rollout"] = clock() - began
+        timings = {phase: seconds / len(shards) for phase, seconds in spent.items()}
+        return [replace(u, timings=timings, remote_inference=self._is_remote) for u in unrolls]
+
+    def _begin_inference(self) -> Infer:
+        if self.remote and self._is_remote:
+            return self.remote
+        return self._inference.begin(probe_steps=max(self._agent.rollout // 16, 4))
+
+    def _probe(self, parts: Sequence[Inputs]) -> None:
+        def milliseconds(infer: Infer) -> float:
+            laps = []
+            for _ in range(_PROBE_WARM_UP + _PROBE_STEPS):
                 self._check_stop()
-                with watch("inference"):
-                    features = self._encode(recordings)
-                for shard, recording, own in zip(shards, recordings, features, strict=True):
-                    shard.step(recording, self._network, own, watch)
-            unrolls = [s.finish(r, self.version) for s, r in zip(shards, recordings, strict=True)]
-        each = {phase: seconds / len(shards) for phase, seconds in watch.seconds.items()}
-        return [replace(unroll, timings=each) for unroll in unrolls]
+                began = time.perf_counter()
+                infer(parts)
+                laps.append(time.perf_counter() - began)
+            return 1000 * median(laps[_PROBE_WARM_UP:])
 
-    def _encode(self, recordings: Sequence[Recording]) -> list[np.ndarray]:
-        unseen = [recording.unseen_stacks() for recording in recordings]
-        stacks = np.concatenate(unseen) if len(unseen) > 1 else unseen[0]
-        features = self._inference.encode(stacks) if len(stacks) else np.empty(0)
-        parts = np.split(features, np.cumsum([len(part) for part in unseen[:-1]], dtype=int))
-        return [recording.features(part) for recording, part in zip(recordings, parts, strict=True)]
+        assert self.remote
+        here, there = milliseconds(self._inference.begin(probe_steps=0)), milliseconds(self.remote)
+        self._prefers_remote = there < here
+        self._log(
+            "info",
+            f"inference runs on the {'learner' if there < here else 'actor'}: a step takes "
+            f"{here:.2f} ms on the actor, and {there:.2f} ms by way of the learner",
+        )

@@ -1,81 +1,99 @@
 """A shard's rollout as it grows, step by step."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from levelfleet.envs.base import Arrays, Step
-from levelfleet.stacking import push
-from levelfleet.unroll import FrameTable
+from levelfleet.unroll import UnrollLayout
+
+Allocate = Callable[[tuple[int, ...], str], np.ndarray]
+"""As `np.empty`."""
+_BLANK = 0
+_KEPT = ("rewards", "levels", "life_lost", "truncated", "returns", "lengths", "completed")
 
 
 class Recording:
-    def __init__(self, stacks: np.ndarray, first: np.ndarray, memory: np.ndarray) -> None:
-        self._memories = [memory]
-        self.frames = FrameTable()
-        self._blank = int(self.frames.add(np.zeros_like(stacks[0, :1]))[0])
-        rows = self.frames.add(stacks.reshape(-1, *stacks.shape[2:]))
-        self.stacks = [rows.reshape(stacks.shape[:2])]
-        self.first = [first]
-        self._finals: list[np.ndarray] = []
-        self._columns: list[Arrays] = []
-        self._features: dict[bytes, np.ndarray] = {}
-        self._keys: list[bytes] = []
-        self._unseen: dict[bytes, int] = {}
+    """Each frame is copied once, to where the learner will read it.
 
-    def unseen_stacks(self) -> np.ndarray:
-        """Those of the newest observations that the encoder has yet to see in this rollout."""
-        self._keys = [stack.tobytes() for stack in self.stacks[-1]]
-        self._unseen = {k: slot for slot, k in enumerate(self._keys) if k not in self._features}
-        return self.frames.gather(self.stacks[-1][list(self._unseen.values())])
+    First comes a blank frame, then each slot's frames side by side, and then the last frames of
+    truncated episodes. Most of the room for those is never touched, and so takes no memory.
+    """
 
-    def features(self, of_unseen: np.ndarray) -> np.ndarray:
-        """Those of every newest observation, given those of `unseen_stacks`."""
-        self._features.update(zip(self._unseen, of_unseen, strict=True))
-        if len(of_unseen) == len(self._keys):
-            return of_unseen
-        return np.array([self._features[key] for key in self._keys])
+    def __init__(
+        self,
+        layout: UnrollLayout,
+        stacks: np.ndarray,
+        first: np.ndarray,
+        memory: np.ndarray,
+        allocate: Allocate | None,
+    ) -> None:
+        """Without `allocate`, it keeps no frames."""
+        self._layout, self._first, self._memories = layout, [first], [memory]
+        self._choices: list[Arrays] = []
+        self._columns: dict[str, list[np.ndarray]] = {name: [] for name in _KEPT}
+        self._infos: list[np.ndarray] = []
+        self._final_rows = np.zeros((layout.slots, layout.steps), np.int32)
+        self._by_slot: np.ndarray | None = None
+        shape, dtype = layout.spaces.frame_shape, layout.spaces.frame_dtype
+        if not allocate:
+            self._frames, self._used = np.zeros((1, *shape), dtype), 1
+            return
+        self._used = 1 + layout.slots * (layout.frame_stack + layout.steps)
+        self._frames = allocate((self._used + layout.slots * layout.steps, *shape), dtype)
+        self._by_slot = self._frames[1 : self._used].reshape(layout.slots, -1, *shape)
+        self._frames[_BLANK], self._by_slot[:, : layout.frame_stack] = 0, stacks
 
     def add(self, choice: Arrays, step: Step, next_frames: np.ndarray, memory: np.ndarray) -> None:
+        time = len(self._choices)
+        self._choices.append(choice)
         self._memories.append(memory)
-        before = self.stacks[-1]
-        final = np.zeros_like(before)
-        if (cut := step.truncated).any():
-            newest = self.frames.add(step.last_frames[cut])
-            final[cut] = push(before[cut], newest, np.zeros(len(newest), bool))
-        self._finals.append(final)
-        self.stacks.append(push(before, self.frames.add(next_frames), step.ended, self._blank))
-        self.first.append(step.ended)
-        kept = ("rewards", "levels", "life_lost", "truncated", "returns", "lengths", "completed")
-        self._columns.append(choice | {name: getattr(step, name) for name in kept})
+        self._first.append(step.ended)
+        for name, column in self._columns.items():
+            column.append(getattr(step, name))
         if step.info is not None and step.info.size:
-            info = step.info.astype(np.float32)
-            present = np.isfinite(info)
-            self._columns[-1] |= {"info": np.where(present, info, 0), "has_info": present}
+            self._infos.append(step.info)
+        if self._by_slot is None:
+            return
+        self._by_slot[:, self._layout.frame_stack + time] = next_frames
+        if count := np.count_nonzero(step.truncated):
+            rows = np.arange(self._used, self._used + count)
+            self._frames[rows] = step.last_frames[step.truncated]
+            self._final_rows[step.truncated, time], self._used = rows, self._used + count
 
-    def arrays(self, with_frames: bool = True) -> Arrays:
-        arrays = {
-            name: np.stack([column[name] for column in self._columns], axis=1)
-            for name in self._columns[0]
-        }
-        arrays["first"] = np.stack(self.first, axis=1)
-        ended = arrays["first"][:, 1:]
+    def arrays(self) -> Arrays:
+        layout, first = self._layout, _by_slot(self._first)
+        arrays = dict.fromkeys(("log_probs", "values"), np.zeros(first[:, 1:].shape, np.float32))
+        arrays |= {name: _by_slot([c[name] for c in self._choices]) for name in self._choices[0]}
+        arrays |= {name: _by_slot(column) for name, column in self._columns.items()}
+        arrays["actions"] = arrays["actions"].astype(
+            np.float32 if layout.spaces.bounds else np.int32
+        )
+        ended, cut = first[:, 1:], arrays["truncated"]
         arrays["episode_levels"] = arrays["levels"][ended]
         for name in ("returns", "lengths", "completed"):
             arrays[f"episode_{name}"] = arrays.pop(name)[ended]
-        if self._memories[0].size:
-            arrays["memory"], arrays["last_memory"] = self._memories[0], self._memories[-1]
-            arrays["final_memory"] = np.stack(self._memories[1:], axis=1)[arrays["truncated"]]
+        if self._infos:
+            info = _by_slot(self._infos).astype(np.float32)
+            arrays |= {"info": np.where(np.isfinite(info), info, 0), "has_info": np.isfinite(info)}
+        if layout.memory:
+            memories = _by_slot(self._memories)[..., : layout.memory]
+            arrays["memory"], arrays["last_memory"] = memories[:, 0].copy(), memories[:, -1].copy()
+            arrays["final_memory"] = memories[:, 1:][cut]
+        stacks = self._stacks(first)
+        finals = np.column_stack([stacks[:, :-1, 1:][cut], self._final_rows[cut]])
+        frames = self._frames[: self._used]
+        return arrays | {"first": first, "frames": frames, "stacks": stacks, "final_stacks": finals}
 
-        # One slot's frames resemble each other, so side by side they compress many times better.
-        stacks = np.stack(self.stacks, axis=1)
-        finals = np.stack(self._finals, axis=1)[arrays["truncated"]]
-        if not with_frames:
-            stacks[:] = finals[:] = self._blank
-        used = np.concatenate([stacks.ravel(), finals.ravel()])
-        order = used[np.sort(np.unique(used, return_index=True)[1])]
-        renumbered = np.zeros(len(self.frames), np.int32)
-        renumbered[order] = np.arange(len(order))
-        return arrays | {
-            "frames": self.frames.gather(order),
-            "stacks": renumbered[stacks],
-            "final_stacks": renumbered[finals],
-        }
+    def _stacks(self, first: np.ndarray) -> np.ndarray:
+        """The rows of each observation. What came before its episode is blank."""
+        slots, times, depth = *first.shape, self._layout.frame_stack
+        places = np.arange(times)[:, None] + np.arange(depth)
+        rows = 1 + np.arange(slots)[:, None, None] * (times + depth - 1) + places
+        begins = np.maximum.accumulate(first * places[:, -1], axis=1)
+        is_kept = (places >= begins[..., None]) & (self._by_slot is not None)
+        return np.where(is_kept, rows, _BLANK).astype(np.int32)
+
+
+def _by_slot(steps: list[np.ndarray]) -> np.ndarray:
+    return np.ascontiguousarray(np.array(steps).swapaxes(0, 1))

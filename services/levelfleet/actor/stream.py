@@ -5,20 +5,23 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing
 
 import grpc
+import numpy as np
 
 from levelfleet.actor.actor import Actor
+from levelfleet.actor.remote import RemoteInference
 from levelfleet.errors import TaskError
 from levelfleet.transport.codec import encode_unroll
 from levelfleet.transport.rpc import Credentials
+from levelfleet.transport.shared_memory import Lender, machine_id
 from levelfleet.transport.v1 import unrolls_pb2, unrolls_pb2_grpc
+from levelfleet.transport.v1.unrolls_pb2 import ActorMessage, Grant
 from levelfleet.transport.weights import UNREACHABLE, WeightSlot
 from levelfleet.unroll import ShardPosition
 
 _RETRY_SECONDS = 0.05
-_GATHERING_SECONDS = 0.003
 _REFUSALS = (
     grpc.StatusCode.INVALID_ARGUMENT,
     grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -51,14 +54,8 @@ class ActorStream:
         heard_at = time.monotonic()
         while True:
             self._check_stop()
-            outbox: queue.SimpleQueue[unrolls_pb2.ActorMessage | None] = queue.SimpleQueue()
-            outbox.put(unrolls_pb2.ActorMessage(hello=self._hello))
             try:
-                call = stub.Exchange(iter(outbox.get, None), metadata=credentials.metadata)
-                for grants in _gathered(call) if self._actor.batches_shards else zip(call):
-                    with self._busy():
-                        for answer in self._answer(grants):
-                            outbox.put(answer)
+                self._exchange(stub, credentials)
             except grpc.RpcError as error:
                 if error.code() in _REFUSALS:
                     raise TaskError(
@@ -68,26 +65,47 @@ class ActorStream:
                     heard_at = time.monotonic()
                 elif time.monotonic() - heard_at > self._patience:
                     raise ConnectionError(f"cannot reach the learner: {error.details()}") from None
-            finally:
-                outbox.put(None)
             time.sleep(_RETRY_SECONDS)
 
-    def _answer(self, grants: Sequence[unrolls_pb2.Grant]) -> Iterator[unrolls_pb2.ActorMessage]:
-        began = time.thread_time()
+    def _exchange(self, stub: unrolls_pb2_grpc.UnrollsStub, credentials: Credentials) -> None:
+        # The learner may still be reading what an earlier stream lent it, so each has its own.
+        lender = Lender(self._actor.task.spec.shards)
+        hello = unrolls_pb2.Hello(machine=machine_id(), probe=lender.probe)
+        hello.MergeFrom(self._hello)
+        outbox: queue.SimpleQueue[ActorMessage | None] = queue.SimpleQueue()
+        outbox.put(ActorMessage(hello=hello))
+        try:
+            call = stub.Exchange(iter(outbox.get, None), metadata=credentials.metadata)
+            with closing(RemoteInference(stub, credentials, hello)) as remote:
+                for grants in _gathered(call):
+                    self._actor.remote = remote if grants[0].offers_inference else None
+                    with self._busy():
+                        for answer in self._answer(grants, lender):
+                            outbox.put(answer)
+        finally:
+            outbox.put(None)
+
+    def _answer(self, grants: Sequence[Grant], lender: Lender) -> Iterator[ActorMessage]:
+        # This process serves one task at a time, and its envs may have threads of their own.
+        began, actor, hello = time.process_time(), self._actor, self._hello
         # A shard that was taken away and given back has two grants, and the later one stands.
         by_shard = {grant.shard: grant for grant in grants if not grant.trial}
-        for grant in (grant for grant in grants if grant.open):
-            self._actor.open(grant.shard, ShardPosition(grant.sequence, grant.state))
+        for grant in grants:
+            lender.take_back(grant.handed_back)
+            if grant.open:
+                actor.open(grant.shard, ShardPosition(grant.sequence, grant.state))
         self._fetch_weights(at_least=max(grant.weight_version for grant in grants))
         if any(grant.trial for grant in grants):
-            fields = self._actor.try_level()._asdict()
-            trial = unrolls_pb2.Trial(weight_version=self._actor.version, **fields)
-            trial.cpu_seconds, began = time.thread_time() - began, time.thread_time()
-            yield unrolls_pb2.ActorMessage(trial=trial)
-        for played in self._actor.roll_out(list(by_shard)) if by_shard else ():
-            unroll = encode_unroll(played, self._hello.task, self._hello.attempt)
-            unroll.cpu_seconds, began = time.thread_time() - began, time.thread_time()
-            yield unrolls_pb2.ActorMessage(unroll=unroll)
+            trial = unrolls_pb2.Trial(weight_version=actor.version, **actor.try_level()._asdict())
+            trial.cpu_seconds, began = time.process_time() - began, time.process_time()
+            yield ActorMessage(trial=trial)
+        hand_over = grants[0].hand_over
+        allocate = lender.allocate if hand_over == Grant.SHARED else np.empty
+        for played in actor.unrolls(list(by_shard), allocate):
+            compress = hand_over == Grant.COMPRESSED
+            unroll = encode_unroll(played, hello.task, hello.attempt, compress, lender)
+            unroll.cpu_seconds, began = time.process_time() - began, time.process_time()
+            yield ActorMessage(unroll=unroll)
 
     def _fetch_weights(self, at_least: int) -> None:
         warn_at, trouble = time.monotonic() + self._patience, "the newest are not there"
@@ -110,9 +128,9 @@ class ActorStream:
             time.sleep(_RETRY_SECONDS)
 
 
-def _gathered(call: Iterable[unrolls_pb2.Grant]) -> Iterator[list[unrolls_pb2.Grant]]:
-    """The grants that have come so far, each time that there are any."""
-    inbox: queue.SimpleQueue[unrolls_pb2.Grant | Exception | None] = queue.SimpleQueue()
+def _gathered(call: Iterable[Grant]) -> Iterator[list[Grant]]:
+    """The grants that have come so far, with those that the learner says will follow them."""
+    inbox: queue.SimpleQueue[Grant | Exception | None] = queue.SimpleQueue()
 
     def read() -> None:
         try:
@@ -123,13 +141,11 @@ def _gathered(call: Iterable[unrolls_pb2.Grant]) -> Iterator[list[unrolls_pb2.Gr
         inbox.put(None)
 
     threading.Thread(target=read, name="grants", daemon=True).start()
-    while True:
-        grants, item = [], inbox.get()
-        with suppress(queue.Empty):
-            while isinstance(item, unrolls_pb2.Grant):
-                grants.append(item)
-                item = inbox.get(timeout=_GATHERING_SECONDS)
-            if item:
-                raise item
-            return
-        yield grants
+    grants = []
+    while isinstance(item := inbox.get(), Grant):
+        grants.append(item)
+        if not item.has_more and inbox.empty():
+            yield grants
+            grants = []
+    if item:
+        raise item

@@ -1,8 +1,8 @@
-"""What every agent has: an acting step, an update, and state that goes into checkpoints."""
+"""What every agent has: an update, and state that goes into checkpoints."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from levelfleet import plugins
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.behaviour import Behaviour
 from levelfleet.algorithms.engine import Engine, Metrics, Term
 from levelfleet.algorithms.part import Part
 from levelfleet.algorithms.returns import gae
@@ -36,8 +35,6 @@ class ValueErrors(NamedTuple):
 
 
 class Agent(ABC, Generic[SpecT]):
-    behaviour: ClassVar[type[Behaviour]] = Behaviour
-
     def __init__(
         self,
         spec: SpecT,

@@ -22,7 +22,7 @@ class Batch:
         self.frame_blocks = [unroll.arrays["frames"] for unroll in unrolls]
         stacks, finals, every_row = [], [], []
         for unroll in unrolls:
-            rows = self.frames.add(unroll.arrays["frames"], unroll.digests)
+            rows = self.frames.add(unroll.arrays["frames"])
             every_row.append(rows)
             stacks.append(rows[unroll.arrays["stacks"]])
             finals.append(rows[unroll.arrays["final_stacks"]])

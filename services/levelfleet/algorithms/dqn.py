@@ -3,7 +3,6 @@
 The policy head gives each action's advantage, so the greedy action is its largest output.
 """
 
-from collections import deque
 from collections.abc import Sequence
 from copy import deepcopy
 
@@ -14,73 +13,20 @@ from torch.optim import Optimizer
 
 from levelfleet.algorithms.agent import Agent, adam, averaged
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.behaviour import Behaviour
 from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.algorithms.grammar import BestEpisodes, mine
 from levelfleet.algorithms.replay_memory import ReplayMemory
 from levelfleet.algorithms.returns import n_step_returns
 from levelfleet.envs.base import Arrays
 from levelfleet.errors import TaskError
-from levelfleet.levels.course import Course
 from levelfleet.networks.actor_critic import ActorCritic
+from levelfleet.policies.q_learning import UNDER_WAY, q_values
 from levelfleet.spec.agents import DQNSpec
 from levelfleet.tensor_files import prefixed, under
-
-_UNDER_WAY = -1
-"""The choice at a step that a macro is still playing."""
-
-
-def q_values(network: ActorCritic, features: Tensor, dueling: bool) -> Tensor:
-    q, values = network.heads(features)
-    if dueling:
-        q = values[:, None] + q - q[:, : network.spaces.actions].mean(dim=1, keepdim=True)
-    return network.macros(q) if network.macros else q
-
-
-def epsilon_ladder(envs: int) -> np.ndarray:
-    """Each env explores at a rate of its own, from 0.4 down to 0.4 ** 8."""
-    return 0.4 ** np.linspace(1, 8, envs)
-
-
-class EpsilonGreedy(Behaviour):
-    """A macro is cut short where its episode or the rollout ends."""
-
-    def begin(self, course: Course) -> None:
-        super().begin(course)
-        spec, slots = self.task.spec.algorithm, self.task.spec.resources.shard_size
-        assert isinstance(spec, DQNSpec)
-        ladder = epsilon_ladder(spec.envs)[self.shard :: self.task.spec.shards]
-        self._epsilons = np.full(slots, self.epsilon) if spec.epsilon else ladder
-        self._dueling = spec.dueling
-        self._pending: list[deque[int]] = [deque() for _ in range(slots)]
-
-    def act(
-        self, network: ActorCritic, features: Tensor, first: np.ndarray, rng: np.random.Generator
-    ) -> Arrays:
-        q, slots = q_values(network, features, self._dueling).numpy(), np.arange(len(first))
-        is_open, greedy = q > -1e8, q.argmax(axis=1)
-        at_random = (is_open * rng.random(q.shape)).argmax(axis=1)
-        actions = choices = np.where(rng.random(len(q)) < self._epsilons, at_random, greedy)
-        chances = self._epsilons / is_open.sum(axis=1) + (1 - self._epsilons) * (choices == greedy)
-        if network.macros:
-            for slot in np.flatnonzero(first):
-                self._pending[slot].clear()
-            is_busy = np.array([bool(pending) for pending in self._pending])
-            actions = np.array(list(map(network.macros.play, choices.tolist(), self._pending)))
-            choices, chances = np.where(is_busy, _UNDER_WAY, choices), np.where(is_busy, 1, chances)
-        return {
-            "actions": actions.astype(np.int32),
-            "choices": choices.astype(np.int32),
-            "log_probs": np.log(chances).astype(np.float32),
-            "values": q[slots, greedy],
-            "choice_values": q[slots, actions],
-        }
 
 
 class DQN(Agent[DQNSpec]):
     """The replay memory is not checkpointed. After a fault, it warms up again."""
-
-    behaviour = EpsilonGreedy
 
     def make_layers(self) -> dict[str, nn.Module]:
         spec, network = self.spec, self.network
@@ -196,7 +142,7 @@ class DQN(Agent[DQNSpec]):
         count, runs, found = self.network.spaces.actions, self.network.macros.runs(), []
         actions, choices = batch["actions"], np.pad(batch["choices"], ((0, 0), (0, 1)))
         for env, time in np.argwhere((choices >= count) & (choices < count + len(runs))).tolist():
-            length = 1 + int((choices[env, time + 1 :] != _UNDER_WAY).argmax())
+            length = 1 + int((choices[env, time + 1 :] != UNDER_WAY).argmax())
             if (
                 actions[env, time : time + length].tolist()
                 == runs[choices[env, time] - count][:length]

@@ -6,19 +6,19 @@ with the other sign. The learner gets seeds and rewards, and makes the noise aga
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
 from torch.optim import Optimizer
 
 from levelfleet.algorithms.agent import Agent
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.behaviour import Behaviour
 from levelfleet.algorithms.engine import Metrics
 from levelfleet.envs.base import Arrays
-from levelfleet.networks.actor_critic import ActorCritic
+from levelfleet.policies.policy import Policy
 from levelfleet.spec.agents import ESSpec
+from levelfleet.task import Task
 
 
-def noise(network: ActorCritic, seed: int) -> Arrays:
+def noise(network: nn.Module, seed: int) -> Arrays:
     rng = np.random.default_rng(seed)
     return {n: rng.standard_normal(p.shape, np.float32) for n, p in network.named_parameters()}
 
@@ -35,28 +35,18 @@ def centred_ranks(scores: np.ndarray) -> np.ndarray:
     return np.sign(scores[:, None] - scores).sum(axis=1) / (2 * (len(scores) - 1))
 
 
-class Member(Behaviour):
-    varies_weights = True
-
-    def vary(self, network: ActorCritic, published: Arrays) -> Arrays:
-        spec, (pair, is_mirror) = self.task.spec.algorithm, divmod(self.shard, 2)
-        assert isinstance(spec, ESSpec)
-        self._seed = int(self.task.rng("agent", self.course.round, pair).integers(2**62))
-        size, offsets = -spec.sigma if is_mirror else spec.sigma, noise(network, self._seed)
-        return published | {name: published[name] + size * offsets[name] for name in offsets}
-
-    def act(
-        self, network: ActorCritic, features: Tensor, first: np.ndarray, rng: np.random.Generator
-    ) -> Arrays:
-        actions = network.distribution.mode(network.heads(features)[0].numpy())
-        actions = actions if network.spaces.bounds else actions.astype(np.int32)
-        unused = dict.fromkeys(("log_probs", "values"), np.zeros(len(first), np.float32))
-        return {"actions": actions, "seeds": np.full(len(first), self._seed)} | unused
+def perturb(task: Task, shard: int, round: int, policy: Policy) -> dict[str, int]:
+    """Moves the policy to where this shard's member is, and returns what its unroll records."""
+    spec, (pair, is_mirror) = task.spec.algorithm, divmod(shard, 2)
+    assert isinstance(spec, ESSpec)
+    seed = int(task.rng("agent", round, pair).integers(2**62))
+    size, offsets = -spec.sigma if is_mirror else spec.sigma, noise(policy, seed).values()
+    for parameter, offset in zip(policy.parameters(), offsets, strict=True):
+        parameter.detach().add_(torch.from_numpy(size * offset).to(parameter.device))
+    return {"seeds": seed}
 
 
 class EvolutionStrategies(Agent[ESSpec]):
-    behaviour = Member
-
     def make_optimizers(self) -> dict[str, Optimizer]:
         parameters, decay = self.trained().values(), self.spec.weight_decay
         return {"optimizer": torch.optim.AdamW(parameters, weight_decay=decay)}

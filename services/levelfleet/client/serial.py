@@ -141,7 +141,11 @@ def _perform(attempt: Attempt, records: Records, check_stop: Callable[[], None])
         ).run()
     threads = resources.threads or len(os.sched_getaffinity(0))
     trainer = Trainer(task, records, check_stop, device=resources.device, threads=threads)
-    return Learner(task, trainer, SerialFeed(task, check_stop), records, check_stop).run()
+    device = resources.actor_device
+    if device == "auto":
+        device = "cpu" if task.spec.algorithm.perturbation else trainer.engine.device.type
+    with closing(SerialFeed(task, check_stop, device, threads, records.log)) as feed:
+        return Learner(task, trainer, feed, records, check_stop).run()
 
 
 class _Records:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 
-from levelfleet.actor.actor import Actor
+from levelfleet.actor.actor import Actor, Log
 from levelfleet.envs.base import Arrays
 from levelfleet.learner.ports import Collected
 from levelfleet.task import Task
@@ -11,11 +11,17 @@ from levelfleet.unroll import ShardPosition, Trial
 
 
 class SerialFeed:
-    def __init__(self, task: Task, check_stop: Callable[[], None]) -> None:
+    def __init__(
+        self, task: Task, check_stop: Callable[[], None], device: str, cores: int, log: Log
+    ) -> None:
         spec = task.spec
-        self._actor = Actor(task, check_stop, spec.resources.actor_device)
+        self._actor = Actor(task, check_stop, device, log)
+        self._actor.cores = cores
         self._turns = cycle(range(spec.shards))
         self._unrolls_per_update = spec.algorithm.envs_per_update // spec.resources.shard_size
+
+    def close(self) -> None:
+        self._actor.close()
 
     def start(self, positions: Sequence[ShardPosition]) -> None:
         for shard, position in enumerate(positions):
@@ -23,6 +29,9 @@ class SerialFeed:
 
     def publish(self, version: int, weights: Arrays) -> None:
         self._actor.adopt(version, weights)
+
+    def play_ahead(self) -> None:
+        """`collect` plays it, with the same weights."""
 
     def collect(self) -> Collected:
         shards = sorted(islice(self._turns, self._unrolls_per_update))

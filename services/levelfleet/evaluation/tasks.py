@@ -11,15 +11,15 @@ from levelfleet.errors import BadInput, TaskError
 from levelfleet.evaluation.comparison import compare
 from levelfleet.evaluation.playing import play
 from levelfleet.evaluation.results import Summary
-from levelfleet.networks.actor_critic import ActorCritic
-from levelfleet.networks.policy import policy_from_bytes
 from levelfleet.plans import Manner, PlayPlan
+from levelfleet.policies.file import policy_from_bytes
+from levelfleet.policies.policy import Policy
 from levelfleet.records import Ending, Records, TaskFiles
 from levelfleet.replays import dump_replay, replay_header
 from levelfleet.spec.envs import EnvSpec, resolve_env
 
-Adapt = Callable[[bytes, EnvSpec, int, Manner, Callable[[], None]], ActorCritic]
-"""From a policy file, an env and a level to a network that has practised there."""
+Adapt = Callable[[bytes, EnvSpec, int, Manner, Callable[[], None]], Policy]
+"""From a policy file, an env and a level to a policy that has practised there."""
 
 
 def run_play(
@@ -27,16 +27,16 @@ def run_play(
 ) -> Ending:
     plan = PlayPlan.loads(plan_text)
     env, policy_file = resolve_env(plan.env), records.read_file(plan.policy) if plan.policy else b""
-    network, spaces = network_in(policy_file) if plan.policy else None, spaces_of(env)
-    if network and network.spaces != spaces:
-        raise TaskError(f"the policy is for {network.spaces}, but {env.id} has {spaces}")
+    policy, spaces = policy_in(policy_file) if plan.policy else None, spaces_of(env)
+    if policy and policy.spaces != spaces:
+        raise TaskError(f"the policy is for {policy.spaces}, but {env.id} has {spaces}")
     if plan.manner.adapt:
         episodes = []
         for level, starts in groupby(plan.starts, attrgetter("level")):
             adapted = adapt(policy_file, env, level, plan.manner, check_stop)
             episodes += play(adapted, env, list(starts), plan.manner, check_stop)
     else:
-        episodes = play(network, env, plan.starts, plan.manner, check_stop, bool(plan.output))
+        episodes = play(policy, env, plan.starts, plan.manner, check_stop, bool(plan.output))
     if plan.output:
         header = replay_header(env, spaces)
         records.save(0, TaskFiles(output=dump_replay(header, episodes)))
@@ -57,8 +57,8 @@ def run_comparison(plan_text: str, records: Records, check_stop: Callable[[], No
 
 
 @lru_cache(maxsize=2)
-def network_in(policy_file: bytes) -> ActorCritic:
+def policy_in(policy_file: bytes) -> Policy:
     try:
-        return policy_from_bytes(policy_file).network
+        return policy_from_bytes(policy_file)
     except BadInput as error:
         raise TaskError(f"cannot open the policy: {error}") from None

@@ -1,6 +1,7 @@
 """Whether an expert solves its level, and how well it recovers from random actions."""
 
 import math
+import random
 from collections.abc import Callable
 from contextlib import closing
 from itertools import compress
@@ -8,14 +9,14 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from levelfleet.envs.procgen import SPACES, stock_env
 from levelfleet.envs.simulator import Simulator
+from levelfleet.evaluation.player import Player
 from levelfleet.evaluation.playing import play
-from levelfleet.networks.actor_critic import ActorCritic
-from levelfleet.networks.policy import policy_from_bytes
 from levelfleet.plans import Manner, Played, Start
+from levelfleet.policies.file import policy_from_bytes
+from levelfleet.policies.policy import Policy
 from levelfleet.spec.envs import EnvSpec, ProcgenSpec
 from levelfleet.stacking import push
 from levelfleet.task import Task
@@ -48,9 +49,9 @@ def prove(
         ended, views = [False], env.observe()[1]
         while not ended[0] and len(actions) < (spec.max_episode_steps or math.inf):
             check_stop()
-            (logits,) = policy.logits(views["rgb"])
-            actions.append(logits.argmax())
-            margins.append(np.diff(np.sort(logits)[-2:]).item())
+            action, _, logits, _ = policy.decide(views["rgb"], greedy=True)
+            actions.append(int(action))
+            margins.append(math.inf if logits is None else -float(logits.topk(2).values.diff()))
             env.act(np.array(actions[-1:]))
             rewards, views, ended = env.observe()
             score += rewards.item()
@@ -60,18 +61,18 @@ def prove(
 
 
 def play_greedily(
-    network: ActorCritic, env: EnvSpec, level: int, check_stop: Callable[[], None]
+    policy: Policy, env: EnvSpec, level: int, check_stop: Callable[[], None]
 ) -> Played:
-    return play(network, env, [Start(level, 0)], Manner(greedy=True), check_stop)[0][0]
+    return play(policy, env, [Start(level, 0)], Manner(greedy=True), check_stop)[0][0]
 
 
-def try_expert(network: ActorCritic, task: Task, check_stop: Callable[[], None]) -> Trial:
+def try_expert(policy: Policy, task: Task, check_stop: Callable[[], None]) -> Trial:
     spec, level = task.spec, task.level
     assert level is not None
-    episode = play_greedily(network, spec.env, level, check_stop)
+    episode = play_greedily(policy, spec.env, level, check_stop)
     if not (episode.completed and isinstance(spec.env, ProcgenSpec)):
         return Trial(episode.raw_return, episode.completed)
-    proof = prove(task.policy_file(network, 0), spec.env, level, check_stop)
+    proof = prove(task.policy_file(policy.weights(), 0), spec.env, level, check_stop)
     if not (proof.solved and (practice := spec.algorithm.practice)):
         return Trial(proof.raw_return, proof.solved)
 
@@ -81,13 +82,12 @@ def try_expert(network: ActorCritic, task: Task, check_stop: Callable[[], None])
     shares: list[float] = []
     # A promising share is measured again, so that one lucky draw does not end the practice.
     while len(shares) < _MOST_ROUNDS and (not shares or fmean(shares) >= practice.target - 0.15):
-        shares.append(_completion_rate(network, simulators, practice.noise, rng, steps, check_stop))
+        shares.append(_completion_rate(policy, simulators, practice.noise, rng, steps, check_stop))
     return Trial(proof.raw_return, True, fmean(shares))
 
 
-@torch.inference_mode()
 def _completion_rate(
-    network: ActorCritic,
+    policy: Policy,
     simulators: list[Simulator],
     noise: float,
     rng: np.random.Generator,
@@ -97,17 +97,17 @@ def _completion_rate(
     """Of greedy episodes in which each action is replaced, with chance `noise`, by a random one."""
     for simulator in simulators:
         simulator.restore(simulator.opening)
-    playing, completed = simulators, 0
-    stacks = np.zeros((len(playing), network.frame_stack, *SPACES.frame_shape), np.uint8)
+    player, completed = Player(policy, SPACES, Manner(greedy=True, epsilon=noise)), 0
+    playing = [(s, player.seat(Start(0, 0), random.Random(rng.random()))) for s in simulators]
+    stacks = np.zeros((len(playing), policy.frame_stack, *SPACES.frame_shape), np.uint8)
     for _ in range(min(steps, simulators[0].max_length)):
         check_stop()
-        stacks = push(stacks, np.stack([s.frame for s in playing]), np.zeros(len(playing), bool))
-        greedy = network(torch.from_numpy(stacks))[0].argmax(dim=1).numpy()
-        random = rng.integers(SPACES.actions, size=len(playing))
-        actions = np.where(rng.random(len(playing)) < noise, random, greedy).tolist()
-        ended = np.array([s.step(action)[1] for s, action in zip(playing, actions, strict=True)])
+        games, seats = zip(*playing, strict=True)
+        stacks = push(stacks, np.stack([game.frame for game in games]), np.zeros(len(games), bool))
+        moves = player.moves(list(zip(seats, stacks, strict=True)))
+        ended = np.array([game.step(move[1])[1] for game, move in zip(games, moves, strict=True)])
         if ended.any():
-            completed += sum(simulator.completed for simulator in compress(playing, ended))
+            completed += sum(game.completed for game in compress(games, ended))
             playing, stacks = list(compress(playing, ~ended)), stacks[~ended]
             if not playing:
                 break

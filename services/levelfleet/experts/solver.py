@@ -149,7 +149,7 @@ class Solver:
             rng = self._task.rng("distil", self._state.searches)
             network.to(pick_device(self._device))
             distil(network, stacks, route.actions, rng, self._check_stop)
-        policy = self._task.policy_file(network, self._state.steps)
+        policy = self._task.policy_file(network.weights(), self._state.steps)
         return policy, prove(policy, self._env, self._level)
 
     def _go_back(self, route: Route, proof: Proof) -> None:

@@ -7,8 +7,8 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from levelfleet.networks.policy import policy_from_bytes
-from levelfleet.networks.standalone import Standalone
+from levelfleet.exporting.standalone import Standalone
+from levelfleet.policies.file import policy_from_bytes
 from levelfleet.spaces import Field
 
 _OPSET = 18
@@ -18,25 +18,26 @@ _EXAMPLE_BATCH = 2
 class _Graph(nn.Module):
     """It takes one input for each field of an observation, and a state only if it needs one."""
 
-    def __init__(self, policy: Standalone) -> None:
+    def __init__(self, step: Standalone) -> None:
         super().__init__()
-        self.policy, self._fields = policy, policy.network.spaces.fields
+        self.policy, self._step, self._fields = step.policy, step, step.spaces.fields
 
     def examples(self) -> dict[str, Tensor]:
-        dtype = getattr(torch, self.policy.network.spaces.frame_dtype)
+        dtype = getattr(torch, self._step.spaces.frame_dtype)
         inputs = {".".join(["obs", *map(str, f.path)]): (f.shape, _dtype(f)) for f in self._fields}
-        inputs = inputs or {"obs": (self.policy.input_shape, dtype)}
-        if size := self.policy.state_size:
+        inputs = inputs or {"obs": (self._step.input_shape, dtype)}
+        if size := self._step.state_size:
             inputs["state"] = (size,), torch.float32
         return {k: torch.zeros(_EXAMPLE_BATCH, *shape, dtype=t) for k, (shape, t) in inputs.items()}
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        frames, has_state = inputs[0], self.policy.state_size > 0
+    def forward(self, *inputs: Tensor) -> dict[str, Tensor]:
+        frames, has_state = inputs[0], self._step.state_size > 0
         if self._fields:
             frames = torch.cat(list(map(_flat, self._fields, inputs)), dim=1)
         state = inputs[-1] if has_state else torch.zeros(frames.shape[0], 0)
-        outputs, _, state = self.policy(frames, state)
-        return (self.policy.greedy(outputs), outputs, *[state][:has_state])
+        actions, state, logits, _ = self._step(frames, state)
+        found = {"action": actions, "logits": logits, "next_state": state if has_state else None}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
 def onnx_model(policy_file: bytes, skill: int = 0) -> bytes:
@@ -51,7 +52,7 @@ def onnx_model(policy_file: bytes, skill: int = 0) -> bytes:
             graph,
             tuple(inputs.values()),
             input_names=list(inputs),
-            output_names=["action", "logits", *(["next_state"] if "state" in inputs else [])],
+            output_names=list(graph(*inputs.values())),
             dynamic_shapes=((batch,) * len(inputs),),
             opset_version=_OPSET,
             dynamo=True,

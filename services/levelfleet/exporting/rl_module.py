@@ -15,8 +15,10 @@ from torch import Tensor
 
 from levelfleet.envs.as_gymnasium import action_space, observation_space
 from levelfleet.errors import BadInput
-from levelfleet.networks.policy import policy_from_bytes
-from levelfleet.networks.standalone import Standalone
+from levelfleet.exporting.standalone import Standalone
+from levelfleet.policies.actor_critic import ActorCriticPolicy
+from levelfleet.policies.file import policy_from_bytes
+from levelfleet.policies.policy import Decision
 
 _MARKER = "exported-by-levelfleet"
 
@@ -26,46 +28,58 @@ class LevelfleetModule(TorchRLModule, ValueFunctionAPI):
 
     def setup(self) -> None:
         policy = policy_from_bytes(self.model_config["policy"])
-        self.policy = Standalone(policy, self.model_config["skill"])
+        policy.is_recorded = True  # for its values
+        self._samples = type(policy) is ActorCriticPolicy and not policy.network.head_spec.is_greedy
+        """Whether its logits are those of the distribution that it acts by."""
+        self.policy = policy  # checkpoints hold its weights under this name
+        self._step = Standalone(policy, self.model_config["skill"])
 
     def get_initial_state(self) -> dict[str, np.ndarray]:
-        size = self.policy.state_size
+        size = self._step.state_size
         return {"state": np.zeros(size, np.float32)} if size else {}
 
     def _forward(self, batch: dict[str, Any], **options: Any) -> dict[str, Any]:
-        outputs, _, state = self._unroll(batch)
-        found: dict[str, Any] = {Columns.ACTION_DIST_INPUTS: outputs}
-        return found | ({Columns.STATE_OUT: {"state": state}} if self.policy.state_size else {})
+        return self._outputs(self._unroll(batch))
 
     @torch.no_grad()
     def _forward_inference(self, batch: dict[str, Any], **options: Any) -> dict[str, Any]:
-        found = self._forward(batch)
-        if self.policy.network.head_spec.is_greedy:  # its outputs are no probabilities
-            found[Columns.ACTIONS] = self.policy.greedy(found[Columns.ACTION_DIST_INPUTS])
-        return found
+        decision = self._unroll(batch)
+        return self._outputs(decision) | (
+            {} if self._samples else {Columns.ACTIONS: decision.actions}
+        )
 
     def compute_values(self, batch: dict[str, Any], embeddings: Any = None) -> Tensor:
-        return self._unroll(batch)[1]
+        return self._unroll(batch).columns["values"]
 
-    def _unroll(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+    def _outputs(self, decision: Decision) -> dict[str, Any]:
+        found: dict[str, Any] = {Columns.ACTION_DIST_INPUTS: decision.logits}
+        if self._step.state_size:
+            found[Columns.STATE_OUT] = {"state": decision.memory}
+        return found
+
+    def _unroll(self, batch: dict[str, Any]) -> Decision:
         frames = torch.as_tensor(batch[Columns.OBS])
         state = (batch.get(Columns.STATE_IN) or {}).get("state")
         if state is None:
-            state = torch.zeros(len(frames), self.policy.state_size, device=frames.device)
-        if frames.shape[1:] == self.policy.input_shape:
-            return self.policy(frames, torch.as_tensor(state))
+            state = torch.zeros(len(frames), self._step.state_size, device=frames.device)
+        if frames.shape[1:] == self._step.input_shape:
+            return self._step(frames, torch.as_tensor(state))
         steps = []
         for column in frames.unbind(1):
-            *results, state = self.policy(column, torch.as_tensor(state))
-            steps.append(results)
-        outputs, values = (torch.stack(each, dim=1) for each in zip(*steps, strict=True))
-        return outputs, values, state
+            steps.append(last := self._step(column, torch.as_tensor(state)))
+            state = last.memory
+        return Decision(
+            torch.stack([step.actions for step in steps], dim=1),
+            state,
+            None if last.logits is None else torch.stack([step.logits for step in steps], dim=1),
+            {name: torch.stack([s.columns[name] for s in steps], dim=1) for name in last.columns},
+        )
 
 
 def write_rl_module(policy_file: bytes, skill: int, folder: Path) -> None:
     """It replaces an earlier export, and nothing else."""
     policy = Standalone(policy_from_bytes(policy_file), skill)
-    spaces = policy.network.spaces
+    spaces = policy.spaces
     logging.getLogger("ray._common.deprecation").setLevel(logging.ERROR)  # of its own code
     module = LevelfleetModule(
         observation_space=observation_space(spaces, policy.input_shape),

@@ -40,6 +40,8 @@ class Checkpoint:
     cpu_seconds: float = 0.0
     champion: Champion | None = None
     curriculum: Arrays = field(default_factory=dict)
+    acting: Arrays = field(default_factory=dict)
+    """With `overlap`: the weights and the course, one update old, that play the next rollout."""
 
     def after(self, episodes: Sequence[Ended]) -> tuple["Checkpoint", dict[str, float]]:
         """This state with more episodes on record, and the metrics of those."""
@@ -62,7 +64,7 @@ class Checkpoint:
         }
         states = {str(i): np.frombuffer(p.state, np.uint8) for i, p in enumerate(self.positions)}
         arrays = prefixed("agent", self.agent) | prefixed("shards", states)
-        arrays |= prefixed("curriculum", self.curriculum)
+        arrays |= prefixed("curriculum", self.curriculum) | prefixed("acting", self.acting)
         if champion := self.champion:
             header["champion"] = champion.raw_return, champion.robustness
             arrays |= prefixed("champion", champion.weights)
@@ -89,4 +91,5 @@ class Checkpoint:
             cpu_seconds=header["cpu_seconds"],
             champion=champion,
             curriculum=under("curriculum", arrays),
+            acting=under("acting", arrays),
         )

@@ -6,10 +6,12 @@ only if it answers the open grant of its shard, which shuts out duplicates and r
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from levelfleet.envs.base import Arrays
+from levelfleet.learner.inference import InferenceServer
 from levelfleet.learner.ports import Collected
 from levelfleet.task import Task
 from levelfleet.transport.v1.unrolls_pb2 import Grant
@@ -35,10 +37,11 @@ class Exchange:
         task: Task,
         publish: Callable[[int, Arrays], None],
         while_waiting: Callable[[float], None],
+        inference: InferenceServer | None = None,
     ) -> None:
         """`while_waiting` gets the seconds since an actor last sent anything, and may raise."""
         options = task.spec.algorithm
-        self.task, self.layout = task, task.layout
+        self.task, self.layout, self.inference = task, task.layout, inference
         self._publish, self._while_waiting = publish, while_waiting
         self._lag_limit = options.lag_limit
         self._unrolls_per_update = options.envs_per_update // self.layout.slots
@@ -59,9 +62,15 @@ class Exchange:
         self._shards = [_ShardRecord(position) for position in positions]
 
     def publish(self, version: int, weights: Arrays) -> None:
+        if self.inference:
+            self.inference.published = weights
         self._publish(version, weights)
         with self._changed:
             self._version = version
+
+    def play_ahead(self) -> None:
+        with self._changed:
+            self._ask_idle_shards()
 
     def collect(self) -> Collected:
         self._wait_until(self._batch_is_ready)
@@ -147,6 +156,7 @@ class Exchange:
         return streams[-1] if streams else None
 
     def _send_grants(self) -> None:
+        grants: defaultdict[Send, list[Grant]] = defaultdict(list)
         for index, shard in enumerate(self._shards):
             owner = self._owner(index)
             if owner is not shard.holder:
@@ -157,7 +167,11 @@ class Exchange:
                 if shard.holder is None:
                     grant.open, grant.state = True, state
                 shard.holder, shard.granted = owner, True
-                owner(grant)
+                grants[owner].append(grant)
+        for send, together in grants.items():
+            for grant in together:
+                grant.has_more = grant is not together[-1]
+                send(grant)
         if self._trial_wanted and (owner := self._owner(0)) is not self._trial_holder:
             self._trial_holder = owner
             if owner:

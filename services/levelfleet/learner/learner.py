@@ -2,24 +2,25 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
+from levelfleet.envs.base import Arrays
 from levelfleet.errors import BadInput, Interrupted, TaskError
 from levelfleet.learner.checkpoint import Champion, Checkpoint
 from levelfleet.learner.curriculum import Curriculum
 from levelfleet.learner.ports import Collected, Feed
 from levelfleet.learner.trainer import Trainer
-from levelfleet.networks.policy import policy_from_bytes
+from levelfleet.policies.file import policy_from_bytes
 from levelfleet.policy_format import policy_weights
 from levelfleet.records import Ending, Progress, Records, TaskFiles
 from levelfleet.restoring import newest_checkpoint
 from levelfleet.task import Task
-from levelfleet.tensor_files import under
 from levelfleet.unroll import PHASES, ShardPosition, Trial, info_means
 from levelfleet.versions import env_build, library_versions
 
@@ -30,10 +31,11 @@ _TRAINING_SHARE = 0.97
 
 
 class Learner:
-    """`_state` is a copy taken after the last whole update.
+    """`_state` follows each update, but for its copy of the agent. `_settled` has that too, and is
+    taken twice a second at most, or after every update where those are slower.
 
-    Checkpoints come from it, so a task can stop in the middle of an update, and a diverged update
-    is never saved.
+    Reports and checkpoints come from `_settled`. So a task can stop in the middle of an update,
+    and a diverged update is never saved.
     """
 
     def __init__(
@@ -56,9 +58,10 @@ class Learner:
             promising=False,
             env_build=env_build(spec.env.family),
             positions=(ShardPosition(),) * spec.shards,
-            agent=self._agent.state(),
+            agent={},
             cpu_seconds=task.solution.cpu_seconds if task.solution else 0.0,
         )
+        self._is_first_round, self._is_updating = True, False
         self._clock = time.thread_time()
         self._rows: list[dict[str, float]] = []
         self._saved_at = self._reported_at = time.monotonic()
@@ -77,35 +80,65 @@ class Learner:
             self._feed.start(self._state.positions)
             try:
                 ending = self._train()
-            except Interrupted:
-                ending = Ending("stopped")
             except _Diverged as error:
                 ending = Ending("hopeless", str(error))
+            self._state = replace(self._settled, cpu_seconds=self._state.cpu_seconds)
             self._save(resumable=not ending.solved or bool(ending.reason or self._task.solution))
             if best := self._state.champion:
                 ending = replace(ending, greedy_return=best.raw_return, robustness=best.robustness)
             return replace(ending, cpu_seconds=self._state.cpu_seconds)
 
     def _train(self) -> Ending:
-        while True:
-            self._check_stop()
-            began = time.monotonic()
-            version = self._task.weight_version(self._state.updates)
-            course = self._curriculum.course(self._steps, self._state.updates)
-            self._feed.publish(version, under("network", self._state.agent) | course.arrays())
-            published = time.monotonic() - began
+        try:
+            while not (ending := self._round()):
+                pass
+        except Interrupted:
+            ending = Ending("stopped")
+        if not self._is_updating:
+            self._report()
+        return ending
+
+    def _round(self) -> Ending | None:
+        """One update, unless the task is at its end."""
+        self._check_stop()
+        began, overlaps, updates = (
+            time.monotonic(),
+            self._spec.algorithm.overlap,
+            self._state.updates,
+        )
+        newest = self._weights | self._curriculum.course(self._steps, updates).arrays()
+        version = self._task.weight_version(updates + overlaps)
+        if overlaps:
             if ending := self._judge():
                 return ending
+            if self._is_first_round:
+                self._feed.publish(version - 1, self._state.acting or newest)
+            # Actors take what was last published, so that may change only between rollouts.
+            collected = self._feed.collect()
+            published = self._publish(version, newest)
+            self._feed.play_ahead()
+        else:
+            published = self._publish(version, newest)
+            if ending := self._judge():
+                return ending
+            collected = self._feed.collect()
 
-            self._update(self._feed.collect(), version, began)
-            self._rows[-1]["publish_seconds"] = published
-            now = time.monotonic()
-            # Saves now if the next update would end after the interval does.
-            due = now + (now - began) - self._saved_at >= self._spec.checkpoint_every
-            if due or self._spec.keeps_policy(self._steps):
-                self._save(resumable=True)
-            elif now - self._reported_at >= _REPORT_SECONDS:
-                self._report()
+        self._update(collected, version, began, newest if overlaps else {})
+        self._rows[-1]["publish_seconds"], self._is_first_round = published, False
+        now = time.monotonic()
+        # Saves now if the next update would end after the interval does.
+        due = now + (now - began) - self._saved_at >= self._spec.checkpoint_every
+        saves = due or self._spec.keeps_policy(self._steps)
+        if saves or now - self._reported_at >= _REPORT_SECONDS:
+            self._report()
+        if saves:
+            self._save(resumable=True)
+        return None
+
+    def _publish(self, version: int, arrays: Arrays) -> float:
+        began = time.monotonic()
+        self._feed.publish(version, arrays)
+        return time.monotonic() - began
 
     def _judge(self) -> Ending | None:
         """Ends the task at a cap, or once an expert is as good as was asked."""
@@ -131,7 +164,7 @@ class Learner:
     def _judge_robustness(self, target: float, reason: str) -> Ending | None:
         trial, best = self._try_level(), self._state.champion
         if trial.robustness is not None and (best is None or trial.robustness >= best.robustness):
-            best = Champion(trial.raw_return, trial.robustness, under("network", self._state.agent))
+            best = Champion(trial.raw_return, trial.robustness, self._weights)
             self._state = replace(self._state, champion=best)
         if best and best.robustness >= target:
             reason = ""
@@ -144,13 +177,14 @@ class Learner:
         self._charge(trial.cpu_seconds)
         return trial
 
-    def _update(self, collected: Collected, version: int, began: float) -> None:
+    def _update(self, collected: Collected, version: int, began: float, acting: Arrays) -> None:
         options, unrolls = self._spec.algorithm, collected.unrolls
         waited = time.monotonic() - began
         progress = self._steps / self._spec.budget
+        self._is_updating = True
         row = self._trainer.learn(unrolls, self._state.updates, progress)
-        agent = self._agent.state()
-        self._check_finite(row, agent)
+        self._weights = self._agent.network.weights()
+        self._check_finite(row | self._weights)
         row |= self._curriculum.observe(self._agent.value_errors)
 
         episodes = [episode for unroll in unrolls for episode in unroll.episodes()]
@@ -161,32 +195,37 @@ class Learner:
             updates=state.updates + 1,
             promising=any(episode.completed for episode in episodes),
             positions=tuple(moved.get(i, old) for i, old in enumerate(self._state.positions)),
-            agent=agent,
             curriculum=self._curriculum.state(),
+            acting=acting,
         )
+        self._is_updating = False
         self._charge(sum(unroll.cpu_seconds for unroll in unrolls))
         row |= played
         row |= info_means(unrolls, self._spec.env.logged_info)
         row |= {f"{p}_seconds": sum(u.timings.get(p, 0.0) for u in unrolls) for p in PHASES}
-        lags, seconds = [version - unroll.version for unroll in unrolls], time.monotonic() - began
+        # With overlap, the first rollout's weights are the first update's, under another version.
+        lags = [min(version - unroll.version, state.updates) for unroll in unrolls]
+        seconds = time.monotonic() - began
         row |= collected.metrics | {
             "learning_rate": options.learning_rate.at(progress),
             "policy_lag": fmean(lags),
             "policy_lag_max": max(lags),
             "weight_version": version,
+            "remote_inference": fmean(unroll.remote_inference for unroll in unrolls),
             "steps_per_second": options.steps_per_update / seconds,
             "seconds": seconds,
             "wait_seconds": waited,
         }
         self._rows.append({"steps": self._steps, "time": time.time()} | row)
 
-    def _check_finite(self, metrics: dict[str, float], agent: dict[str, np.ndarray]) -> None:
-        broken = [name for name, value in metrics.items() if not math.isfinite(value)]
-        broken += [name for name, array in agent.items() if not np.isfinite(array).all()]
-        if broken:
+    def _check_finite(self, found: Mapping[str, Any]) -> None:
+        if broken := next((n for n, value in found.items() if not np.isfinite(value).all()), None):
+            saved = self._steps - self._spec.algorithm.steps_per_update * (
+                self._state.updates - self._settled.updates
+            )
             raise _Diverged(
-                f"training diverged after step {self._steps:,}: {broken[0]} is NaN or infinite. "
-                "The state before that update is saved; resume with a lower "
+                f"training diverged after step {self._steps:,}: {broken} is NaN or infinite. "
+                f"The state at step {saved:,} is saved; resume with a lower "
                 "algorithm.learning_rate or algorithm.reward_scale"
             )
 
@@ -195,12 +234,14 @@ class Learner:
             self._state = state
             self._agent.load_state(state.agent)
             self._curriculum.load_state(state.curriculum)
-        elif policy := self._records.initial_policy():
-            try:
-                self._agent.start_from(policy_from_bytes(policy).network.weights())
-            except BadInput as error:
-                raise TaskError(f"cannot open the policy to start from: {error}") from None
-            self._state = replace(self._state, agent=self._agent.state(), promising=True)
+        else:
+            if policy := self._records.initial_policy():
+                try:
+                    self._agent.start_from(policy_from_bytes(policy).weights())
+                except BadInput as error:
+                    raise TaskError(f"cannot open the policy to start from: {error}") from None
+            self._state = replace(self._state, agent=self._agent.state(), promising=bool(policy))
+        self._settled, self._weights = self._state, self._agent.network.weights()
 
     def _charge(self, others: float) -> None:
         """Adds the CPU time of this task's threads since the last call, and that of its actors."""
@@ -209,6 +250,10 @@ class Learner:
         self._state = replace(self._state, cpu_seconds=seconds)
 
     def _report(self) -> None:
+        if self._state.updates > self._settled.updates:
+            self._check_finite(agent := self._agent.state())
+            self._state = replace(self._state, agent=agent)
+        self._settled = self._state
         if rows := self._rows:
             rate = (
                 len(rows) * self._spec.algorithm.steps_per_update / sum(r["seconds"] for r in rows)
@@ -218,11 +263,10 @@ class Learner:
         self._rows, self._reported_at = [], time.monotonic()
 
     def _save(self, resumable: bool) -> None:
-        self._report()
         policy, champion = b"", self._state.champion
         if champion or not self._task.solution:  # else the distilled policy stands
             weights = champion.weights if champion else policy_weights(self._state.agent)
-            policy = self._task.policy_file(self._agent.network, self._steps, weights)
+            policy = self._task.policy_file(weights, self._steps)
         self._records.save(
             self._steps, TaskFiles(self._state.dumps() if resumable else b"", policy)
         )

@@ -21,6 +21,9 @@ class Feed(Protocol):
 
     def publish(self, version: int, weights: Arrays) -> None: ...
 
+    def play_ahead(self) -> None:
+        """Has the next rollout played with the weights last published, without waiting for it."""
+
     def collect(self) -> Collected:
         """One update's unrolls, in the order of their shards."""
 

@@ -10,13 +10,22 @@ from typing import Any
 import grpc
 
 from levelfleet.learner.exchange import Exchange, Send
-from levelfleet.transport.codec import checked_seconds, decode_unroll
+from levelfleet.transport.codec import (
+    ActorGone,
+    checked_seconds,
+    decode_arrays,
+    decode_unroll,
+    encode_arrays,
+)
 from levelfleet.transport.rpc import MAX_UNROLL_BYTES, Credentials, open_server
+from levelfleet.transport.shared_memory import Borrower, can_open, machine_id
 from levelfleet.transport.v1 import unrolls_pb2, unrolls_pb2_grpc
-from levelfleet.unroll import BadUnroll, Trial, digests_of, unpack_state
+from levelfleet.transport.v1.unrolls_pb2 import Grant
+from levelfleet.unroll import BadUnroll, Trial, unpack_state
 from levelfleet.versions import env_build
 
 Warn = Callable[[str], None]
+Served = tuple[Exchange, Warn]
 
 
 class UnrollServer:
@@ -49,16 +58,13 @@ class UnrollServer:
 
 class _Servicer(unrolls_pb2_grpc.UnrollsServicer):
     def __init__(self) -> None:
-        self.exchanges: dict[tuple[int, int], tuple[Exchange, Warn]] = {}
+        self.exchanges: dict[tuple[int, int], Served] = {}
 
     async def Exchange(self, request_iterator: Any, context: Any) -> None:
         if (first := await context.read()) is grpc.aio.EOF:
             return
         hello = first.hello
-        if (served := self.exchanges.get((hello.task, hello.attempt))) is None:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "this learner serves no such attempt")
-            return
-        exchange, warn = served
+        exchange, warn = await self._served(hello, context)
         if hello.env_build != (ours := env_build(exchange.task.spec.env.family)):
             await context.abort(
                 grpc.StatusCode.INVALID_ARGUMENT,
@@ -66,21 +72,27 @@ class _Servicer(unrolls_pb2_grpc.UnrollsServicer):
                 "install the same build on every node",
             )
 
+        hand_over, borrower = _hand_over(hello, exchange), Borrower(exchange.task.spec.shards)
         loop = asyncio.get_running_loop()
-        grants: asyncio.Queue[unrolls_pb2.Grant] = asyncio.Queue()
+        grants: asyncio.Queue[Grant] = asyncio.Queue()
 
-        def send(grant: unrolls_pb2.Grant) -> None:
+        def send(grant: Grant) -> None:
             loop.call_soon_threadsafe(grants.put_nowait, grant)
 
         async def write_grants() -> None:
             while True:
-                await context.write(await grants.get())
+                grant = await grants.get()
+                grant.hand_over, grant.offers_inference = hand_over, bool(exchange.inference)
+                grant.handed_back.extend(borrower.hand_back())
+                await context.write(grant)
 
         writer = asyncio.create_task(write_grants())
         exchange.connect(hello.actor, send)
         try:
             while (message := await context.read()) is not grpc.aio.EOF:
-                await asyncio.to_thread(_deliver, message, hello, exchange, send)
+                await asyncio.to_thread(_deliver, message, hello, exchange, send, borrower)
+        except ActorGone:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "an unroll's memory has gone")
         except BadUnroll as error:
             message = f"refused an unroll from {hello.actor[:80]!r}: {error}"
             await asyncio.to_thread(warn, message)
@@ -89,9 +101,39 @@ class _Servicer(unrolls_pb2_grpc.UnrollsServicer):
             exchange.disconnect(hello.actor, send)
             writer.cancel()
 
+    async def Infer(self, request_iterator: Any, context: Any) -> None:
+        while (request := await context.read()) is not grpc.aio.EOF:
+            exchange, _ = await self._served(request, context)
+            try:
+                if not exchange.inference:
+                    raise BadUnroll("this learner offers no inference")
+                arrays = decode_arrays(request.arrays, MAX_UNROLL_BYTES)
+                found = await asyncio.wrap_future(exchange.inference.submit(arrays))
+            except Exception as error:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"no step: {error!r:.500}")
+            answer = unrolls_pb2.Step()
+            encode_arrays(found, answer.arrays, compress=False)
+            await context.write(answer)
+
+    async def _served(self, origin: Any, context: Any) -> Served:
+        if (key := (origin.task, origin.attempt)) not in self.exchanges:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "this learner serves no such attempt")
+        return self.exchanges[key]
+
+
+def _hand_over(hello: unrolls_pb2.Hello, exchange: Exchange) -> "Grant.HandOver.ValueType":
+    """A team's first learner passes unrolls on as they came, and the others may be far away."""
+    if hello.machine != machine_id() or exchange.task.spec.resources.learners > 1:
+        return Grant.COMPRESSED
+    return Grant.SHARED if can_open(hello.probe) else Grant.RAW
+
 
 def _deliver(
-    message: unrolls_pb2.ActorMessage, hello: unrolls_pb2.Hello, exchange: Exchange, send: Send
+    message: unrolls_pb2.ActorMessage,
+    hello: unrolls_pb2.Hello,
+    exchange: Exchange,
+    send: Send,
+    borrower: Borrower,
 ) -> None:
     if message.HasField("trial"):
         trial = message.trial
@@ -103,9 +145,9 @@ def _deliver(
         return
     if (message.unroll.task, message.unroll.attempt) != (hello.task, hello.attempt):
         raise BadUnroll("it belongs to another attempt than its stream")
-    unroll = decode_unroll(message.unroll, exchange.layout.max_bytes)
+    unroll = decode_unroll(message.unroll, exchange.layout.max_bytes, borrower)
     exchange.layout.check(unroll.arrays)
     if unroll.state:  # it goes into checkpoints, and to other actors
         unpack_state(unroll.state, exchange.layout.max_state_bytes)
     wire = message.unroll.SerializeToString() if exchange.task.spec.resources.learners > 1 else b""
-    exchange.receive(send, replace(unroll, digests=digests_of(unroll.arrays["frames"]), wire=wire))
+    exchange.receive(send, replace(unroll, wire=wire))

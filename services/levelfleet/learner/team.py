@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -25,7 +24,7 @@ from levelfleet.task import Task
 from levelfleet.tensor_files import TensorFormat, prefixed, under
 from levelfleet.transport.codec import decode_unroll
 from levelfleet.transport.v1 import unrolls_pb2
-from levelfleet.unroll import Unroll, digests_of
+from levelfleet.unroll import Unroll
 
 _LESSON = TensorFormat("lesson", 1)
 # A leader may wait long for its actors. It is the coordinator that notices a lost learner.
@@ -116,8 +115,7 @@ class TeamTrainer(Trainer):
         max_bytes = self._task.layout.max_bytes
 
         def decode(wire: np.ndarray) -> Unroll:
-            unroll = decode_unroll(unrolls_pb2.Unroll.FromString(wire.tobytes()), max_bytes)
-            return replace(unroll, digests=digests_of(unroll.arrays["frames"]))
+            return decode_unroll(unrolls_pb2.Unroll.FromString(wire.tobytes()), max_bytes)
 
         with closing(self), ThreadPoolExecutor(thread_name_prefix="decode") as pool:
             while True:

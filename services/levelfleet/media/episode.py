@@ -8,8 +8,8 @@ from levelfleet.envs import make_env
 from levelfleet.envs.base import Arrays
 from levelfleet.envs.cameras import make_camera
 from levelfleet.evaluation.playing import Pilot
-from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.plans import Manner, Played, Start
+from levelfleet.policies.policy import Policy
 from levelfleet.replays import EpisodeRecorder
 from levelfleet.spec.envs import EnvSpec
 
@@ -17,14 +17,12 @@ from levelfleet.spec.envs import EnvSpec
 class Episode:
     """Its `actions` are its whole state: playing them again restores it, on any env."""
 
-    def __init__(
-        self, env: EnvSpec, level: int, network: ActorCritic | None, manner: Manner
-    ) -> None:
+    def __init__(self, env: EnvSpec, level: int, policy: Policy | None, manner: Manner) -> None:
         self.level, self.actions, self.raw_return = level, list[Any](), 0.0
         self.has_ended = self.completed = False
         self._env, self.camera = make_env(env, 1, lambda slot: level), make_camera(env, level)
         self._recorder, self._is_cut = EpisodeRecorder(), True
-        self._pilot = Pilot(network, env, Start(level, 0), manner) if network else None
+        self._pilot = Pilot(policy, env, Start(level, 0), manner) if policy else None
         self.picture = self.camera.picture()
 
     def step(self, action: Any = None) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Set
 from typing import Any
 
 from levelfleet.errors import BadInput
-from levelfleet.evaluation.tasks import network_in
+from levelfleet.evaluation.tasks import policy_in
 from levelfleet.levels.sets import LevelSet
 from levelfleet.media.controls import Controls
 from levelfleet.media.episode import Episode
@@ -82,8 +82,8 @@ class Session:
         self._has_policy = bool(policy)
         self.is_watching &= self._has_policy
         self._is_paused = not (self.is_watching or self._by_turns)
-        network = network_in(policy) if policy else None
-        self.episode = Episode(self._subject.env, level, network, self._manner)
+        player = policy_in(policy) if policy else None
+        self.episode = Episode(self._subject.env, level, player, self._manner)
 
     def _restore(self, place: int, actions: list[Any]) -> None:
         self._begin(place)

@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 from levelfleet.envs.cameras import make_camera
 from levelfleet.errors import BadInput, LevelfleetError
 from levelfleet.evaluation.playing import play
-from levelfleet.evaluation.tasks import network_in
+from levelfleet.evaluation.tasks import policy_in
 from levelfleet.files import output_path, output_writer
 from levelfleet.media import MAX_VIDEO_STEPS
 from levelfleet.media.encoding import FORMATS, encode
@@ -107,10 +107,10 @@ def _play(
     check_stop: Callable[[], None] = lambda: None,
 ) -> Take:
     cap = min(env.max_episode_steps or max_steps, max_steps)
-    env, network = env.model_copy(update={"max_episode_steps": cap}), None
+    env, player = env.model_copy(update={"max_episode_steps": cap}), None
     if policy:
-        network = network_in(policy)
-    ((played, recorded),) = play(network, env, [start], manner, check_stop, record=True)
+        player = policy_in(policy)
+    ((played, recorded),) = play(player, env, [start], manner, check_stop, record=True)
     return Take(start.level, played.env_seed, recorded["actions"], played.raw_return)
 
 

@@ -87,11 +87,6 @@ class ActorCritic(nn.Module):
             self.register_buffer("field_scale", torch.cat(scales), persistent=False)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    @property
-    def is_reactive(self) -> bool:
-        """Whether the observation alone decides what it does."""
-        return not (self.cores or self.skills or self.macros)
-
     def encode(self, stacks: Tensor, only: str | None = None) -> Tensor:
         """`only` the policy's or the value's features can be asked for; the others are zero."""
         if not self.value_encoder:
@@ -150,12 +145,6 @@ class ActorCritic(nn.Module):
     def forward(self, stacks: Tensor) -> tuple[Tensor, Tensor]:
         """`heads` of a reactive network."""
         return self.heads(self.encode(stacks))
-
-    def decide(self, stacks: Tensor, memory: Tensor, skills: Tensor) -> tuple[Tensor, Tensor]:
-        """One step of play: the policy's outputs, and the memory after them."""
-        features, memory = self.step(self.encode(stacks, "policy"), memory, skills)
-        outputs = self.heads(features)[0]
-        return self.macros(outputs) if self.macros else outputs, memory
 
     def prepare(self, stacks: Tensor) -> Tensor:
         """The encoder's input. Nothing that is trained goes into it."""

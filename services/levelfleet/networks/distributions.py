@@ -7,22 +7,21 @@ import torch
 from torch import Tensor, nn
 
 
-def sample_actions(logits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Draws from each row's softmax, by the Gumbel-max trick."""
-    return (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
-
-
 class Categorical:
     """The outputs are logits."""
 
     def __init__(self, actions: int) -> None:
         self._actions = actions
 
-    def sample(self, outputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return sample_actions(outputs, rng).astype(np.int32)
+    def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.gumbel(size=shape)
 
-    def mode(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs.argmax(axis=-1)
+    def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        """By the Gumbel-max trick. With a noise of zero, it is the likeliest action."""
+        return (outputs + noise).argmax(dim=-1).int()
+
+    def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        return outputs.log_softmax(dim=-1).gather(-1, actions.long().unsqueeze(-1)).squeeze(-1)
 
     def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = outputs.log_softmax(dim=-1)
@@ -40,12 +39,15 @@ class Categorical:
 class Gaussian:
     """The outputs are the means, and then the logarithms of the deviations."""
 
-    def sample(self, outputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        means, log_deviations = np.split(outputs, 2, axis=-1)
-        return means + np.exp(log_deviations) * rng.standard_normal(means.shape, np.float32)
+    def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.standard_normal(shape)
 
-    def mode(self, outputs: np.ndarray) -> np.ndarray:
-        return np.split(outputs, 2, axis=-1)[0]
+    def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        means, log_deviations = outputs.chunk(2, dim=-1)
+        return means + log_deviations.exp() * noise
+
+    def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        return self.log_prob_and_entropy(outputs, actions)[0]
 
     def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         means, log_deviations = outputs.chunk(2, dim=-1)

@@ -1,6 +1,5 @@
 """Macro-actions: outputs beyond the env's own actions, each of which plays a run of those."""
 
-from collections import deque
 from collections.abc import Sequence
 
 import torch
@@ -29,8 +28,8 @@ class Macros(nn.Module):
         """Puts empty macros out of any argmax's reach."""
         return outputs + nn.functional.pad(self.table[:, 0].clamp(max=0), (self._actions, 0)) * 1e9
 
-    def play(self, choice: int, pending: deque[int]) -> int:
-        """A slot's next action. While it has some `pending`, the choice is not heeded."""
-        if not pending:
-            pending += [choice] if choice < self._actions else self.runs()[choice - self._actions]
-        return pending.popleft()
+    def expand(self, choices: Tensor) -> Tensor:
+        """The run of actions that each choice stands for, padded with -1."""
+        runs = self.table[(choices - self._actions).clamp(min=0)]
+        alone = nn.functional.pad(choices[:, None].float(), (0, runs.shape[1] - 1), value=-1)
+        return torch.where(choices[:, None] < self._actions, alone, runs)

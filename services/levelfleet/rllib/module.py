@@ -13,14 +13,16 @@ from ray.rllib.core.rl_module.apis import (
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
-from levelfleet.networks.policy import policy_from_bytes
+from levelfleet.policies.file import policy_from_bytes
 
 _VALUES_AT_ONCE = 256
 
 
 class TrainedModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
     def setup(self) -> None:
-        self.network = policy_from_bytes(self.model_config["policy"]).network
+        self.network: Any = (
+            policy_from_bytes(self.model_config["policy"]).get_submodule("network").train()
+        )
 
     def _forward(self, batch: dict[str, Any], **options: Any) -> dict[str, Tensor]:
         features = self.network.encode(batch[Columns.OBS], "policy")

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from levelfleet.errors import BadInput, Interrupted, TaskError
 from levelfleet.learner.checkpoint import Checkpoint
 from levelfleet.networks.devices import pick_device
-from levelfleet.networks.policy import policy_from_bytes
+from levelfleet.policies.file import policy_from_bytes
 from levelfleet.policy_format import policy_weights
 from levelfleet.records import Ending, Progress, Records, TaskFiles
 from levelfleet.restoring import newest_checkpoint
@@ -68,7 +68,7 @@ class RLlibTraining:
             return state
         if policy := self._records.initial_policy():
             try:
-                self._network.load_weights(policy_from_bytes(policy).network.weights())
+                self._network.load_weights(policy_from_bytes(policy).weights())
             except (BadInput, RuntimeError) as error:
                 raise TaskError(f"cannot open the policy to start from: {error}") from None
         return Checkpoint(0, 0, (), False, build, (), prefixed("network", self._network.weights()))
@@ -130,7 +130,7 @@ class RLlibTraining:
         self._records.report(progress)
 
     def _policy_file(self) -> bytes:
-        return self._task.policy_file(self._network, self._steps, policy_weights(self._state.agent))
+        return self._task.policy_file(policy_weights(self._state.agent), self._steps)
 
     def _save(self) -> None:
         self._records.save(self._steps, TaskFiles(self._state.dumps(), self._policy_file()))

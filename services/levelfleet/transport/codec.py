@@ -2,10 +2,14 @@
 
 import math
 import time
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import zstandard
 
+from levelfleet.envs.base import Arrays
+from levelfleet.transport.shared_memory import Borrower, Lender
 from levelfleet.transport.v1 import unrolls_pb2
 from levelfleet.unroll import PHASES, BadUnroll, Unroll
 
@@ -13,9 +17,13 @@ _DTYPES = ("bool", "uint8", "int32", "int64", "float32", "float64")
 _MAX_ARRAYS = 64
 _MAX_RANK = 8
 _MAX_STATE_BYTES = 64 * 1024 * 1024
+_MAX_RAW_BYTES = 256 * 1024 * 1024
 
 
-def encode_unroll(unroll: Unroll, task: int, attempt: int) -> unrolls_pb2.Unroll:
+def encode_unroll(
+    unroll: Unroll, task: int, attempt: int, compress: bool = True, lender: Lender | None = None
+) -> unrolls_pb2.Unroll:
+    """Frames that lie in the lender's memory stay there."""
     began = time.thread_time()
     message = unrolls_pb2.Unroll(
         task=task,
@@ -26,32 +34,51 @@ def encode_unroll(unroll: Unroll, task: int, attempt: int) -> unrolls_pb2.Unroll
         state=unroll.state,
         cpu_seconds=unroll.cpu_seconds,
         timings=unroll.timings,
+        remote_inference=unroll.remote_inference,
     )
-    compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
-    for name, array in unroll.arrays.items():
-        packed = message.arrays[name]
-        packed.dtype = array.dtype.name
-        packed.shape.extend(array.shape)
-        packed.zstd = compressor.compress(
-            np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        )
+    encode_arrays(unroll.arrays, message.arrays, compress, lender)
     message.timings["compress"] = time.thread_time() - began
     return message
 
 
-def decode_unroll(message: unrolls_pb2.Unroll, max_bytes: int) -> Unroll:
-    """Refuses an unroll that would unpack to more than `max_bytes`, before unpacking any of it."""
+def decode_unroll(
+    message: unrolls_pb2.Unroll, max_bytes: int, borrower: Borrower | None = None
+) -> Unroll:
     began = time.thread_time()
-    if len(message.arrays) > _MAX_ARRAYS or len(message.state) > _MAX_STATE_BYTES:
-        raise BadUnroll("it has too many arrays, or too large a shard state")
-    sizes = {name: _size(name, packed) for name, packed in message.arrays.items()}
-    if sum(sizes.values()) > max_bytes:
-        raise BadUnroll(f"it unpacks to {sum(sizes.values()):,} bytes; the limit is {max_bytes:,}")
-    arrays = {name: _unpack(name, packed, sizes[name]) for name, packed in message.arrays.items()}
+    if len(state := message.state) > _MAX_STATE_BYTES:
+        raise BadUnroll("it has too large a shard state")
+    arrays = decode_arrays(message.arrays, max_bytes, borrower)
     origin = message.shard, message.sequence, message.weight_version
     timings = {name: checked_seconds(message.timings.get(name, 0.0)) for name in PHASES}
     timings["decompress"] = time.thread_time() - began
-    return Unroll(*origin, arrays, message.state, checked_seconds(message.cpu_seconds), timings)
+    seconds = checked_seconds(message.cpu_seconds)
+    return Unroll(*origin, arrays, state, seconds, timings, message.remote_inference)
+
+
+def encode_arrays(arrays: Arrays, into: Any, compress: bool, lender: Lender | None = None) -> None:
+    for name, array in arrays.items():
+        packed = into[name]
+        packed.dtype = array.dtype.name
+        packed.shape.extend(array.shape)
+        if lender and (place := lender.place_of(array)):
+            packed.shared.CopyFrom(place)
+        elif compress or array.nbytes > _MAX_RAW_BYTES:
+            values = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+            packed.zstd = zstandard.ZstdCompressor(level=1, write_checksum=True).compress(values)
+        else:
+            packed.raw = array.tobytes()
+
+
+def decode_arrays(
+    packed: Mapping[str, unrolls_pb2.Array], max_bytes: int, borrower: Borrower | None = None
+) -> Arrays:
+    """They are read-only. More than `max_bytes` are refused before any of them is unpacked."""
+    if len(packed) > _MAX_ARRAYS:
+        raise BadUnroll("it has too many arrays")
+    sizes = {name: _size(name, array) for name, array in packed.items()}
+    if sum(sizes.values()) > max_bytes:
+        raise BadUnroll(f"it unpacks to {sum(sizes.values()):,} bytes; the limit is {max_bytes:,}")
+    return {name: _unpack(name, array, sizes[name], borrower) for name, array in packed.items()}
 
 
 def checked_seconds(seconds: float) -> float:
@@ -68,12 +95,23 @@ def _size(name: str, packed: unrolls_pb2.Array) -> int:
     return math.prod(packed.shape) * np.dtype(packed.dtype).itemsize
 
 
-def _unpack(name: str, packed: unrolls_pb2.Array, size: int) -> np.ndarray:
-    data = packed.zstd
+def _unpack(
+    name: str, packed: unrolls_pb2.Array, size: int, borrower: Borrower | None
+) -> np.ndarray:
     try:
+        if packed.HasField("shared") and borrower:
+            return borrower.borrow(packed.shared, size).view(packed.dtype).reshape(packed.shape)
+        if packed.HasField("raw"):
+            return np.frombuffer(packed.raw, packed.dtype).reshape(packed.shape)
         # The decompressor allocates whatever size the frame claims.
-        if zstandard.frame_content_size(data) != size:
+        if zstandard.frame_content_size(data := packed.zstd) != size:
             raise ValueError("its size is not that of its shape")
         return np.frombuffer(zstandard.decompress(data), packed.dtype).reshape(packed.shape)
-    except (zstandard.ZstdError, ValueError) as error:
+    except (FileNotFoundError, PermissionError, ProcessLookupError):
+        raise ActorGone from None
+    except (zstandard.ZstdError, ValueError, OSError) as error:
         raise BadUnroll(f"{name[:40]!r} cannot be unpacked: {error}") from None
+
+
+class ActorGone(Exception):
+    """The memory that an unroll names has gone with its actor's stream."""

@@ -1,7 +1,7 @@
 """What a worker does for a task that trains, as an actor and as a learner."""
 
 import os
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from importlib import import_module
 
@@ -9,6 +9,7 @@ from levelfleet.actor.actor import Actor
 from levelfleet.actor.stream import ActorStream
 from levelfleet.envs.procgen import load_assets
 from levelfleet.learner.exchange import Exchange
+from levelfleet.learner.inference import InferenceServer, offers_inference
 from levelfleet.learner.learner import Learner
 from levelfleet.learner.server import UnrollServer
 from levelfleet.learner.team import Learners, TeamTrainer
@@ -53,10 +54,16 @@ class ActorWorker(Worker):
         with (
             closing(watchdog),
             open_channel(orders.learner_address, self.credentials, server_name=name) as channel,
+            closing(Actor(task, check_stop, orders.device, duty.link.log)) as actor,
         ):
-            actor = Actor(task, check_stop, orders.device)
+
+            def follow_orders() -> None:
+                actor.cores = max(duty.orders.threads, 1)
+                if duty.abandoned:
+                    channel.close()
+
             stream = ActorStream(actor, hello, weights, check_stop, warn, patience, watchdog.busy)
-            duty.on_change(lambda: channel.close() if duty.abandoned else None)
+            duty.on_change(follow_orders)
             stream.serve(channel, self.credentials)
 
     def _give_up(self, duty: Duty, stack: str) -> None:
@@ -91,12 +98,15 @@ class LearnerWorker(Worker):
         if isinstance(trainer, TeamTrainer) and orders.rank:
             trainer.follow()
         slot = open_slot(orders.weights_url, orders.weights_key)
-        with closing(WeightPublisher(slot, duty.link.log)) as publisher:
-            exchange = Exchange(task, publisher.publish, while_waiting)
+        warn, device, inference = partial(duty.link.log, "warning"), trainer.engine.device, None
+        with ExitStack() as stack:
+            publisher = stack.enter_context(closing(WeightPublisher(slot, duty.link.log)))
+            if offers_inference(task, device):
+                inference = stack.enter_context(closing(InferenceServer(task, device, warn)))
+            exchange = Exchange(task, publisher.publish, while_waiting, inference)
             duty.on_change(lambda: exchange.set_roster(duty.orders.roster))
-            warn = partial(duty.link.log, "warning")
-            with self._server.serving(orders.attempt.task, exchange, warn):
-                return Learner(task, trainer, exchange, duty.link, duty.check_stop).run()
+            stack.enter_context(self._server.serving(orders.attempt.task, exchange, warn))
+            return Learner(task, trainer, exchange, duty.link, duty.check_stop).run()
 
     def _trainer(self, duty: Duty, task: Task) -> Trainer:
         orders, link, stop = duty.orders, duty.link, duty.check_stop

@@ -14,9 +14,9 @@ from levelfleet.envs import spaces_of
 from levelfleet.errors import TaskError
 from levelfleet.evaluation.playing import play
 from levelfleet.levels.sets import LevelSet
-from levelfleet.networks.actor_critic import ActorCritic
-from levelfleet.networks.policy import policy_from_bytes
 from levelfleet.plans import Manner, Start
+from levelfleet.policies.file import policy_from_bytes
+from levelfleet.policies.policy import Policy
 from levelfleet.replays import Replays, Trajectory, unpack_trajectory
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.parts import SimilaritySpec
@@ -40,8 +40,8 @@ def level_pairs(
     short = env.model_copy(update={"max_episode_steps": spec.max_steps})
 
     @lru_cache(maxsize=_EXPERTS_IN_MEMORY)
-    def expert(level: int) -> ActorCritic | None:
-        return policy_from_bytes(read(paths[level])).network if paths else None
+    def expert(level: int) -> Policy | None:
+        return policy_from_bytes(read(paths[level])) if paths else None
 
     def fresh(level: int, rng: np.random.Generator) -> Trajectory:
         manner = Manner(int(rng.integers(2**62)), greedy=True, epsilon=spec.epsilon)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%levelfleet/transport/v1/unrolls.proto\x12\rlevelfleet.v1\"\x8d\x01\n\x0c\x41\x63torMessage\x12%\n\x05hello\x18\x01 \x01(\x0b\x32\x14.levelfleet.v1.HelloH\x00\x12\'\n\x06unroll\x18\x02 \x01(\x0b\x32\x15.levelfleet.v1.UnrollH\x00\x12%\n\x05trial\x18\x03 \x01(\x0b\x32\x14.levelfleet.v1.TrialH\x00\x42\x06\n\x04\x62ody\"H\n\x05Hello\x12\x0c\n\x04task\x18\x01 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x03\x12\r\n\x05\x61\x63tor\x18\x03 \x01(\t\x12\x11\n\tenv_build\x18\x04 \x01(\t\"l\n\x05Grant\x12\x16\n\x0eweight_version\x18\x01 \x01(\x03\x12\r\n\x05trial\x18\x02 \x01(\x08\x12\r\n\x05shard\x18\x03 \x01(\x05\x12\x10\n\x08sequence\x18\x04 \x01(\x03\x12\x0c\n\x04open\x18\x05 \x01(\x08\x12\r\n\x05state\x18\x06 \x01(\x0c\"\xe1\x02\n\x06Unroll\x12\x0c\n\x04task\x18\x01 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x03\x12\r\n\x05shard\x18\x03 \x01(\x05\x12\x10\n\x08sequence\x18\x04 \x01(\x03\x12\x16\n\x0eweight_version\x18\x05 \x01(\x03\x12\x31\n\x06\x61rrays\x18\x06 \x03(\x0b\x32!.levelfleet.v1.Unroll.ArraysEntry\x12\r\n\x05state\x18\x07 \x01(\x0c\x12\x13\n\x0b\x63pu_seconds\x18\x08 \x01(\x01\x12\x33\n\x07timings\x18\t \x03(\x0b\x32\".levelfleet.v1.Unroll.TimingsEntry\x1a\x43\n\x0b\x41rraysEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.levelfleet.v1.Array:\x02\x38\x01\x1a.\n\x0cTimingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"3\n\x05\x41rray\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04zstd\x18\x03 \x01(\x0c\"\x80\x01\n\x05Trial\x12\x16\n\x0eweight_version\x18\x01 \x01(\x03\x12\x12\n\nraw_return\x18\x02 \x01(\x01\x12\x0e\n\x06solved\x18\x03 \x01(\x08\x12\x17\n\nrobustness\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0b\x63pu_seconds\x18\x05 \x01(\x01\x42\r\n\x0b_robustness2L\n\x07Unrolls\x12\x41\n\x08\x45xchange\x12\x1b.levelfleet.v1.ActorMessage\x1a\x14.levelfleet.v1.Grant(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%levelfleet/transport/v1/unrolls.proto\x12\rlevelfleet.v1\"\x8d\x01\n\x0c\x41\x63torMessage\x12%\n\x05hello\x18\x01 \x01(\x0b\x32\x14.levelfleet.v1.HelloH\x00\x12\'\n\x06unroll\x18\x02 \x01(\x0b\x32\x15.levelfleet.v1.UnrollH\x00\x12%\n\x05trial\x18\x03 \x01(\x0b\x32\x14.levelfleet.v1.TrialH\x00\x42\x06\n\x04\x62ody\"\x85\x01\n\x05Hello\x12\x0c\n\x04task\x18\x01 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x03\x12\r\n\x05\x61\x63tor\x18\x03 \x01(\t\x12\x11\n\tenv_build\x18\x04 \x01(\t\x12\x0f\n\x07machine\x18\x05 \x01(\t\x12*\n\x05probe\x18\x06 \x01(\x0b\x32\x1b.levelfleet.v1.SharedMemory\"=\n\x0cSharedMemory\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\x12\x0c\n\x04name\x18\x03 \x01(\t\"\x90\x02\n\x05Grant\x12\x16\n\x0eweight_version\x18\x01 \x01(\x03\x12\r\n\x05trial\x18\x02 \x01(\x08\x12\r\n\x05shard\x18\x03 \x01(\x05\x12\x10\n\x08sequence\x18\x04 \x01(\x03\x12\x0c\n\x04open\x18\x05 \x01(\x08\x12\r\n\x05state\x18\x06 \x01(\x0c\x12\x10\n\x08has_more\x18\x07 \x01(\x08\x12\x30\n\thand_over\x18\x08 \x01(\x0e\x32\x1d.levelfleet.v1.Grant.HandOver\x12\x13\n\x0bhanded_back\x18\t \x03(\t\x12\x18\n\x10offers_inference\x18\n \x01(\x08\"/\n\x08HandOver\x12\x0e\n\nCOMPRESSED\x10\x00\x12\x07\n\x03RAW\x10\x01\x12\n\n\x06SHARED\x10\x02\"\xfb\x02\n\x06Unroll\x12\x0c\n\x04task\x18\x01 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x03\x12\r\n\x05shard\x18\x03 \x01(\x05\x12\x10\n\x08sequence\x18\x04 \x01(\x03\x12\x16\n\x0eweight_version\x18\x05 \x01(\x03\x12\x31\n\x06\x61rrays\x18\x06 \x03(\x0b\x32!.levelfleet.v1.Unroll.ArraysEntry\x12\r\n\x05state\x18\x07 \x01(\x0c\x12\x13\n\x0b\x63pu_seconds\x18\x08 \x01(\x01\x12\x33\n\x07timings\x18\t \x03(\x0b\x32\".levelfleet.v1.Unroll.TimingsEntry\x12\x18\n\x10remote_inference\x18\n \x01(\x08\x1a\x43\n\x0b\x41rraysEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.levelfleet.v1.Array:\x02\x38\x01\x1a.\n\x0cTimingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x9b\x01\n\x04Step\x12\x0c\n\x04task\x18\x01 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x03\x12/\n\x06\x61rrays\x18\x03 \x03(\x0b\x32\x1f.levelfleet.v1.Step.ArraysEntry\x1a\x43\n\x0b\x41rraysEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.levelfleet.v1.Array:\x02\x38\x01\"}\n\x05\x41rray\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0e\n\x04zstd\x18\x03 \x01(\x0cH\x00\x12\r\n\x03raw\x18\x04 \x01(\x0cH\x00\x12-\n\x06shared\x18\x05 \x01(\x0b\x32\x1b.levelfleet.v1.SharedMemoryH\x00\x42\x08\n\x06values\"\x80\x01\n\x05Trial\x12\x16\n\x0eweight_version\x18\x01 \x01(\x03\x12\x12\n\nraw_return\x18\x02 \x01(\x01\x12\x0e\n\x06solved\x18\x03 \x01(\x08\x12\x17\n\nrobustness\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0b\x63pu_seconds\x18\x05 \x01(\x01\x42\r\n\x0b_robustness2\x83\x01\n\x07Unrolls\x12\x41\n\x08\x45xchange\x12\x1b.levelfleet.v1.ActorMessage\x1a\x14.levelfleet.v1.Grant(\x01\x30\x01\x12\x35\n\x05Infer\x12\x13.levelfleet.v1.Step\x1a\x13.levelfleet.v1.Step(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,22 +35,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UNROLL_ARRAYSENTRY']._serialized_options = b'8\001'
   _globals['_UNROLL_TIMINGSENTRY']._loaded_options = None
   _globals['_UNROLL_TIMINGSENTRY']._serialized_options = b'8\001'
+  _globals['_STEP_ARRAYSENTRY']._loaded_options = None
+  _globals['_STEP_ARRAYSENTRY']._serialized_options = b'8\001'
   _globals['_ACTORMESSAGE']._serialized_start=57
   _globals['_ACTORMESSAGE']._serialized_end=198
-  _globals['_HELLO']._serialized_start=200
-  _globals['_HELLO']._serialized_end=272
-  _globals['_GRANT']._serialized_start=274
-  _globals['_GRANT']._serialized_end=382
-  _globals['_UNROLL']._serialized_start=385
-  _globals['_UNROLL']._serialized_end=738
-  _globals['_UNROLL_ARRAYSENTRY']._serialized_start=623
-  _globals['_UNROLL_ARRAYSENTRY']._serialized_end=690
-  _globals['_UNROLL_TIMINGSENTRY']._serialized_start=692
-  _globals['_UNROLL_TIMINGSENTRY']._serialized_end=738
-  _globals['_ARRAY']._serialized_start=740
-  _globals['_ARRAY']._serialized_end=791
-  _globals['_TRIAL']._serialized_start=794
-  _globals['_TRIAL']._serialized_end=922
-  _globals['_UNROLLS']._serialized_start=924
-  _globals['_UNROLLS']._serialized_end=1000
+  _globals['_HELLO']._serialized_start=201
+  _globals['_HELLO']._serialized_end=334
+  _globals['_SHAREDMEMORY']._serialized_start=336
+  _globals['_SHAREDMEMORY']._serialized_end=397
+  _globals['_GRANT']._serialized_start=400
+  _globals['_GRANT']._serialized_end=672
+  _globals['_GRANT_HANDOVER']._serialized_start=625
+  _globals['_GRANT_HANDOVER']._serialized_end=672
+  _globals['_UNROLL']._serialized_start=675
+  _globals['_UNROLL']._serialized_end=1054
+  _globals['_UNROLL_ARRAYSENTRY']._serialized_start=939
+  _globals['_UNROLL_ARRAYSENTRY']._serialized_end=1006
+  _globals['_UNROLL_TIMINGSENTRY']._serialized_start=1008
+  _globals['_UNROLL_TIMINGSENTRY']._serialized_end=1054
+  _globals['_STEP']._serialized_start=1057
+  _globals['_STEP']._serialized_end=1212
+  _globals['_STEP_ARRAYSENTRY']._serialized_start=939
+  _globals['_STEP_ARRAYSENTRY']._serialized_end=1006
+  _globals['_ARRAY']._serialized_start=1214
+  _globals['_ARRAY']._serialized_end=1339
+  _globals['_TRIAL']._serialized_start=1342
+  _globals['_TRIAL']._serialized_end=1470
+  _globals['_UNROLLS']._serialized_start=1473
+  _globals['_UNROLLS']._serialized_end=1604
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -56,11 +57,19 @@ class Hello(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     ENV_BUILD_FIELD_NUMBER: _builtins.int
+    MACHINE_FIELD_NUMBER: _builtins.int
+    PROBE_FIELD_NUMBER: _builtins.int
     task: _builtins.int
     attempt: _builtins.int
     actor: _builtins.str
     env_build: _builtins.str
     """The simulator's build, which must be the learner's."""
+    machine: _builtins.str
+    """The kernel's boot id."""
+    @_builtins.property
+    def probe(self) -> Global___SharedMemory:
+        """A learner that can open this can share the actor's memory."""
+
     def __init__(
         self,
         *,
@@ -68,18 +77,66 @@ class Hello(_message.Message):
         attempt: _builtins.int = ...,
         actor: _builtins.str = ...,
         env_build: _builtins.str = ...,
+        machine: _builtins.str = ...,
+        probe: Global___SharedMemory | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["probe", b"probe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "attempt", b"attempt", "env_build", b"env_build", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "attempt", b"attempt", "env_build", b"env_build", "machine", b"machine", "probe", b"probe", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
 
 @_typing.final
+class SharedMemory(_message.Message):
+    """A memfd, which a process of the same user opens as /proc/PID/fd/DESCRIPTOR."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PID_FIELD_NUMBER: _builtins.int
+    DESCRIPTOR_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    pid: _builtins.int
+    descriptor: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        pid: _builtins.int = ...,
+        descriptor: _builtins.int = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["descriptor", b"descriptor", "name", b"name", "pid", b"pid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SharedMemory: _TypeAlias = SharedMemory  # noqa: Y015
+
+@_typing.final
 class Grant(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
+
+    class _HandOver:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _HandOverEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Grant._HandOver.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        COMPRESSED: Grant._HandOver.ValueType  # 0
+        RAW: Grant._HandOver.ValueType  # 1
+        """The same machine, as between two containers."""
+        SHARED: Grant._HandOver.ValueType  # 2
+        """Frames stay in the actor's memory, and the rest is raw."""
+
+    class HandOver(_HandOver, metaclass=_HandOverEnumTypeWrapper): ...
+    COMPRESSED: Grant.HandOver.ValueType  # 0
+    RAW: Grant.HandOver.ValueType  # 1
+    """The same machine, as between two containers."""
+    SHARED: Grant.HandOver.ValueType  # 2
+    """Frames stay in the actor's memory, and the rest is raw."""
 
     WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     TRIAL_FIELD_NUMBER: _builtins.int
@@ -87,6 +144,10 @@ class Grant(_message.Message):
     SEQUENCE_FIELD_NUMBER: _builtins.int
     OPEN_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    HAS_MORE_FIELD_NUMBER: _builtins.int
+    HAND_OVER_FIELD_NUMBER: _builtins.int
+    HANDED_BACK_FIELD_NUMBER: _builtins.int
+    OFFERS_INFERENCE_FIELD_NUMBER: _builtins.int
     weight_version: _builtins.int
     """Act with these weights, or newer ones."""
     trial: _builtins.bool
@@ -96,6 +157,14 @@ class Grant(_message.Message):
     open: _builtins.bool
     """The shard is new to this stream: open it from `state`, or afresh if that is empty."""
     state: _builtins.bytes
+    has_more: _builtins.bool
+    """Another grant follows at once, and may share this one's batch."""
+    hand_over: Global___Grant.HandOver.ValueType
+    offers_inference: _builtins.bool
+    @_builtins.property
+    def handed_back(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names of shared memory that the learner has finished with."""
+
     def __init__(
         self,
         *,
@@ -105,10 +174,14 @@ class Grant(_message.Message):
         sequence: _builtins.int = ...,
         open: _builtins.bool = ...,
         state: _builtins.bytes = ...,
+        has_more: _builtins.bool = ...,
+        hand_over: Global___Grant.HandOver.ValueType = ...,
+        handed_back: _abc.Iterable[_builtins.str] | None = ...,
+        offers_inference: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["open", b"open", "sequence", b"sequence", "shard", b"shard", "state", b"state", "trial", b"trial", "weight_version", b"weight_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hand_over", b"hand_over", "handed_back", b"handed_back", "has_more", b"has_more", "offers_inference", b"offers_inference", "open", b"open", "sequence", b"sequence", "shard", b"shard", "state", b"state", "trial", b"trial", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -168,6 +241,7 @@ class Unroll(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
+    REMOTE_INFERENCE_FIELD_NUMBER: _builtins.int
     task: _builtins.int
     attempt: _builtins.int
     shard: _builtins.int
@@ -176,6 +250,7 @@ class Unroll(_message.Message):
     state: _builtins.bytes
     """The shard after this rollout. Only actors read it."""
     cpu_seconds: _builtins.float
+    remote_inference: _builtins.bool
     @_builtins.property
     def arrays(self) -> _containers.MessageMap[_builtins.str, Global___Array]:
         """Their names and shapes are listed at levelfleet.unroll.Unroll."""
@@ -196,14 +271,66 @@ class Unroll(_message.Message):
         state: _builtins.bytes = ...,
         cpu_seconds: _builtins.float = ...,
         timings: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        remote_inference: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrays", b"arrays", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "sequence", b"sequence", "shard", b"shard", "state", b"state", "task", b"task", "timings", b"timings", "weight_version", b"weight_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrays", b"arrays", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "remote_inference", b"remote_inference", "sequence", b"sequence", "shard", b"shard", "state", b"state", "task", b"task", "timings", b"timings", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Unroll: _TypeAlias = Unroll  # noqa: Y015
+
+@_typing.final
+class Step(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ArraysEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Array: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Array | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TASK_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    ARRAYS_FIELD_NUMBER: _builtins.int
+    task: _builtins.int
+    attempt: _builtins.int
+    @_builtins.property
+    def arrays(self) -> _containers.MessageMap[_builtins.str, Global___Array]:
+        """A request has observation, memory, first and noise. Its answer has actions, memory and the
+        columns that an unroll records.
+        """
+
+    def __init__(
+        self,
+        *,
+        task: _builtins.int = ...,
+        attempt: _builtins.int = ...,
+        arrays: _abc.Mapping[_builtins.str, Global___Array] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrays", b"arrays", "attempt", b"attempt", "task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Step: _TypeAlias = Step  # noqa: Y015
 
 @_typing.final
 class Array(_message.Message):
@@ -212,24 +339,35 @@ class Array(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
     ZSTD_FIELD_NUMBER: _builtins.int
+    RAW_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """bool, uint8, int32, int64, float32 or float64; little-endian"""
     zstd: _builtins.bytes
-    """The values in row-major order, as one Zstandard frame with its size and checksum."""
+    """One Zstandard frame with its size and checksum."""
+    raw: _builtins.bytes
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def shared(self) -> Global___SharedMemory:
+        """They are at its beginning."""
+
     def __init__(
         self,
         *,
         dtype: _builtins.str = ...,
         shape: _abc.Iterable[_builtins.int] | None = ...,
         zstd: _builtins.bytes = ...,
+        raw: _builtins.bytes = ...,
+        shared: Global___SharedMemory | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["raw", b"raw", "shared", b"shared", "values", b"values", "zstd", b"zstd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "shape", b"shape", "zstd", b"zstd"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "raw", b"raw", "shape", b"shape", "shared", b"shared", "values", b"values", "zstd", b"zstd"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType_values: _TypeAlias = _typing.Literal["zstd", "raw", "shared"]  # noqa: Y015
+    _WhichOneofArgType_values: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_values) -> _WhichOneofReturnType_values | None: ...
 
 Global___Array: _TypeAlias = Array  # noqa: Y015
 

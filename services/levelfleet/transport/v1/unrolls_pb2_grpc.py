@@ -39,6 +39,11 @@ class UnrollsStub:
                 request_serializer=levelfleet_dot_transport_dot_v1_dot_unrolls__pb2.ActorMessage.SerializeToString,
                 response_deserializer=levelfleet_dot_transport_dot_v1_dot_unrolls__pb2.Grant.FromString,
                 _registered_method=True)
+        self.Infer = channel.stream_stream(
+                '/levelfleet.v1.Unrolls/Infer',
+                request_serializer=levelfleet_dot_transport_dot_v1_dot_unrolls__pb2.Step.SerializeToString,
+                response_deserializer=levelfleet_dot_transport_dot_v1_dot_unrolls__pb2.Step.FromString,
+                _registered_method=True)
 
 
 class UnrollsServicer:
@@ -52,6 +57,14 @@ class UnrollsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Infer(self, request_iterator, context):
+        """Where grants offer it, the learner takes the policy's step for an actor: one answer for each
+        request, with the weights that it last published.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_UnrollsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -59,6 +72,11 @@ def add_UnrollsServicer_to_server(servicer, server):
                     servicer.Exchange,
                     request_deserializer=levelfleet_dot_transport_dot_v1_dot_unrolls__pb2.ActorMessage.FromString,
                     response_serializer=levelfleet_dot_transport_dot_v1_dot_unrolls__pb2.Grant.SerializeToString,
+            ),
+            'Infer': grpc.stream_stream_rpc_method_handler(
+                    servicer.Infer,
+                    request_deserializer=levelfleet_dot_transport_dot_v1_dot_unrolls__pb2.Step.FromString,
+                    response_serializer=levelfleet_dot_transport_dot_v1_dot_unrolls__pb2.Step.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -88,6 +106,33 @@ class Unrolls:
             '/levelfleet.v1.Unrolls/Exchange',
             levelfleet_dot_transport_dot_v1_dot_unrolls__pb2.ActorMessage.SerializeToString,
             levelfleet_dot_transport_dot_v1_dot_unrolls__pb2.Grant.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Infer(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/levelfleet.v1.Unrolls/Infer',
+            levelfleet_dot_transport_dot_v1_dot_unrolls__pb2.Step.SerializeToString,
+            levelfleet_dot_transport_dot_v1_dot_unrolls__pb2.Step.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,1 @@
+"""The one acting step, the policies that implement it, and their file."""

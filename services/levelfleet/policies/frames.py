@@ -1,0 +1,62 @@
+"""From frames as an env hands them to a user, to the observations that a policy takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from levelfleet.envs.structure import flatten
+from levelfleet.errors import BadInput
+from levelfleet.spaces import Spaces
+from levelfleet.stacking import push
+
+
+class FrameStacks:
+    def __init__(self, spaces: Spaces, depth: int, env_stacks: bool) -> None:
+        """`env_stacks` says that the env gives whole stacks, as ale-py does."""
+        self._spaces, self._depth, self._env_stacks = spaces, depth, env_stacks
+        self._stacks = np.zeros(0)
+
+    def push(self, frames: Any, first: Any, remembers: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Each slot's stack, and whether it begins an episode.
+
+        The number of slots may change only where nothing is remembered of them.
+        """
+        frames, first = self._checked(frames, first)
+        keeps_frames = self._depth > 1 and not self._env_stacks
+        if len(self._stacks) != len(frames):
+            if len(self._stacks) and (keeps_frames or remembers) and not first.all():
+                raise BadInput(
+                    f"this policy remembers {len(self._stacks)} slots but was given {len(frames)} "
+                    "frames; call reset() before changing the batch size"
+                )
+            first = np.ones(len(frames), bool)
+            self._stacks = np.zeros((len(frames), self._depth, *frames.shape[1:]), frames.dtype)
+        if keeps_frames:
+            self._stacks = push(self._stacks, frames, first)
+            return self._stacks, first
+        return frames[..., None] if self._env_stacks else frames[:, None], first
+
+    def _checked(self, frames: Any, first: Any) -> tuple[np.ndarray, np.ndarray]:
+        spaces = self._spaces
+        try:
+            if spaces.fields:
+                frames = flatten(spaces.fields, frames)
+            elif isinstance(frames, Mapping) and "rgb" in frames:  # as Procgen's `observe` gives
+                frames = frames["rgb"]
+            frames, first = np.asarray(frames), np.asarray(False if first is None else first, bool)
+        except (ValueError, TypeError, LookupError) as error:
+            raise BadInput(f"frames and first must be arrays, in a batch: {error!r}") from None
+        shape = (self._depth, *spaces.frame_shape[:2]) if self._env_stacks else spaces.frame_shape
+        if spaces.frame_dtype == "float32" and frames.dtype.kind in "fi":
+            frames = frames.astype(np.float32)
+        if frames.shape[1:] != shape or frames.dtype != spaces.frame_dtype or not len(frames):
+            raise BadInput(
+                f"expected a batch of {spaces.frame_dtype} frames with shape "
+                f"(n, {', '.join(map(str, shape))}), not {frames.dtype} with shape {frames.shape}"
+            )
+        if frames.dtype.kind == "f" and not np.isfinite(frames).all():
+            raise BadInput("the frames hold NaN or infinity")
+        if first.shape not in ((), (len(frames),)):
+            raise BadInput(f"first needs one flag for each of {len(frames)} frames")
+        return np.ascontiguousarray(frames), np.broadcast_to(first, len(frames))

@@ -1,0 +1,94 @@
+"""A policy's step as training takes it: on a device, in the job's precision, for many shards."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from levelfleet.envs.base import Arrays
+from levelfleet.networks.capture import Captured, captures
+from levelfleet.networks.devices import uses_bfloat16
+from levelfleet.networks.streams import Lane
+from levelfleet.policies.eager import EagerStep, Inputs
+from levelfleet.policies.policy import Decision, Policy
+
+Infer = Callable[[Sequence[Inputs]], Arrays]
+"""Takes one step for all of them. It gives `actions`, `memory` and the columns, end to end."""
+
+
+class Inference:
+    def __init__(
+        self, policy: Policy, device: torch.device, precision: str, warn: Callable[[str], None]
+    ) -> None:
+        self.policy, self.is_captured = policy.to(device), captures(device)
+        policy.is_recorded = True
+        if uses_bfloat16(precision, device):
+            policy.use_bfloat16()
+        self._device, self._on_gpu = device, device.type == "cuda"
+        self._captured = Captured(self._step, name="the acting step", device=device, warn=warn)
+        self._inputs: dict[int, dict[str, Tensor]] = {}
+        self._outputs: dict[int, dict[str, Tensor]] = {}
+        # Envs stand still until a step is back, so it goes ahead of updates in this process.
+        self.lane = Lane(device, urgent=True)
+        # To spin until then would take a core from them.
+        self._done = torch.cuda.Event(blocking=True) if self._on_gpu else None
+
+    def load(self, weights: Arrays) -> None:
+        with self.lane.entered():
+            self.policy.load_weights(weights)
+
+    def begin(self, probe_steps: int) -> Infer:
+        """For steps with the present weights. A CPU looks for repeats for at least so many."""
+        if self.is_captured:
+            return self._replay
+        step = EagerStep(self.policy, probe_steps)
+
+        def infer(parts: Sequence[Inputs]) -> Arrays:
+            merged = (
+                Inputs(*map(np.concatenate, zip(*parts, strict=True))) if parts[1:] else parts[0]
+            )
+            return {name: tensor.numpy() for name, tensor in _flat(step(merged)).items()}
+
+        return infer
+
+    def _replay(self, parts: Sequence[Inputs]) -> Arrays:
+        """Rows are padded to a power of two, so that a few graphs serve batches of any size."""
+        rows = sum(len(part.first) for part in parts)
+        size = 1 << (rows - 1).bit_length()
+        if size not in self._inputs:
+            named = parts[0]._asdict().items()
+            self._inputs[size] = {n: self._staging(torch.tensor(a), size) for n, a in named}
+        inputs = self._inputs[size]
+        for staging, arrays in zip(inputs.values(), zip(*parts, strict=True), strict=True):
+            np.concatenate(arrays, out=staging.numpy()[:rows])
+        with self.lane.entered():
+            found = self._captured(inputs)
+            if size not in self._outputs:
+                self._outputs[size] = {n: self._staging(t, size) for n, t in found.items()}
+            for name, staging in self._outputs[size].items():
+                staging.copy_(found[name], non_blocking=True)
+            if self._done:
+                self._done.record(torch.cuda.current_stream(self._device))
+                self._done.synchronize()
+        return {name: tensor.numpy()[:rows].copy() for name, tensor in self._outputs[size].items()}
+
+    @torch.no_grad()
+    def _step(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        return _flat(self.policy.step(*(inputs[name] for name in Inputs._fields)))
+
+    def _staging(self, like: Tensor, rows: int) -> Tensor:
+        return torch.zeros(rows, *like.shape[1:], dtype=like.dtype, pin_memory=self._on_gpu)
+
+
+def split(found: Arrays, parts: Sequence[Inputs]) -> list[Arrays]:
+    """Each part's rows of what `Infer` gave."""
+    each, end = [], 0
+    for part in parts:
+        rows = slice(end, end := end + len(part.first))
+        each.append({name: array[rows] for name, array in found.items()})
+    return each
+
+
+def _flat(decision: Decision) -> dict[str, Tensor]:
+    return {"actions": decision.actions, "memory": decision.memory, **decision.columns}

@@ -1,0 +1,151 @@
+"""The acting step. Training, evaluation, proofs, videos, `load_policy` and exports all take it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from levelfleet.envs.base import Arrays
+from levelfleet.errors import BadInput
+from levelfleet.policies.frames import FrameStacks
+from levelfleet.spaces import Spaces
+
+
+class Exploration(NamedTuple):
+    """How a policy's noise is drawn."""
+
+    greedy: bool = False
+    epsilon: float | np.ndarray = 0.0
+    """The chance of a random action, for all slots or for each."""
+    skill: int | None = None
+    """By default, each episode draws one."""
+
+
+class Decision(NamedTuple):
+    """Each tensor has a row for each slot."""
+
+    actions: Tensor
+    """Counted from 0, or continuous and not yet clipped."""
+    memory: Tensor
+    logits: Tensor | None = None
+    """What it chose by, if it has such a thing."""
+    columns: Mapping[str, Tensor] = {}
+    """What an unroll records: `log_probs`, `values`, and those that the agent's spec declares."""
+
+
+class Policy(nn.Module, ABC):
+    """A pure function of tensors of fixed shape, so that it can be captured and exported.
+
+    It is made from the header of its file alone, and all that it has learnt is in `weights`.
+    """
+
+    memory_size = 0
+    """Floats that a slot carries from step to step. They are zero when an episode begins."""
+    episode_noise = 0
+    """So many of the noise's first columns stay as they were drawn at an episode's first step."""
+    skills = 1
+
+    def __init__(self, metadata: dict[str, Any]) -> None:
+        super().__init__()
+        self.metadata = metadata
+        """Says which env, agent, simulator build and step it came from."""
+        self.spaces, self.frame_stack = (
+            Spaces.from_json(metadata["spaces"]),
+            metadata["frame_stack"],
+        )
+        self.env_stacks = metadata["env"]["id"].startswith("atari/")
+        self.is_recorded = False
+        """Whether anyone reads a decision's `columns`. If not, it may leave them out."""
+        self.skill = 0
+        """The one that `act` plays, if it was trained with several."""
+        self.rng = np.random.default_rng()
+        self.reset()
+
+    def step(self, observation: Tensor, memory: Tensor, first: Tensor, noise: Tensor) -> Decision:
+        """One action for each slot. Observations are [slots, stack, *frame], in the env's dtype."""
+        return self.choose(self.encode(observation), memory, first, noise)
+
+    def encode(self, observation: Tensor) -> Tensor:
+        """The part of `step` that needs one observation alone, and so is not repeated for it."""
+        return observation
+
+    @abstractmethod
+    def choose(self, features: Tensor, memory: Tensor, first: Tensor, noise: Tensor) -> Decision:
+        """The rest of `step`. It must clear the memory of the slots that are `first`."""
+
+    @abstractmethod
+    def draw_noise(
+        self, rng: np.random.Generator, shape: tuple[int, ...], exploration: Exploration
+    ) -> np.ndarray:
+        """All the chance that steps of this shape need, as float32 [*shape, any width]."""
+
+    def drop_plan(self, memory: np.ndarray) -> np.ndarray:
+        """The memory without any actions that it meant to play next."""
+        return memory
+
+    def use_bfloat16(self) -> None:
+        """From now on it may round, where that is quicker."""
+
+    def prepare_export(self) -> None:
+        """From now on it is traced for another runtime, and its observations are float32."""
+
+    def weights(self) -> Arrays:
+        return {name: value.cpu().numpy().copy() for name, value in self.state_dict().items()}
+
+    def load_weights(self, weights: Arrays) -> None:
+        """In place, as a captured step keeps their addresses."""
+        self.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+
+    def for_env(self, actions: Tensor) -> Tensor:
+        """A decision's actions as the env's own space has them."""
+        if not self.spaces.bounds:
+            return actions.long() + self.spaces.first_action
+        return actions.clamp(*torch.tensor(self.spaces.bounds, device=actions.device))
+
+    def act(
+        self, frames: Any, greedy: bool = False, first: Any = None, previous_actions: Any = None
+    ) -> np.ndarray:
+        """One action for each frame in a batch, given exactly as the env returns it.
+
+        Stacked frames, a core's memory and a macro under way are kept per slot; `first` marks the
+        slots whose episode has just begun. `previous_actions` says what was really played: a macro
+        is given up where that was not its own action.
+        """
+        unplanned = self.drop_plan(self._memory)
+        if previous_actions is not None and not np.array_equal(unplanned, self._memory):
+            strayed = (self._actions != np.asarray(previous_actions)).reshape(len(unplanned), -1)
+            self._memory = np.where(strayed.any(axis=1, keepdims=True), unplanned, self._memory)
+        actions = self.for_env(self.decide(frames, greedy, first).actions).numpy()
+        self._actions = actions.copy()
+        return actions
+
+    def logits(self, frames: Any, first: Any = None) -> np.ndarray:
+        """As `act`, but with the policy head's outputs for each frame."""
+        if (logits := self.decide(frames, True, first).logits) is None:
+            raise BadInput("this policy has no logits; use act")
+        return logits.numpy()
+
+    def decide(self, frames: Any, greedy: bool = False, first: Any = None) -> Decision:
+        """As `act`, but with all that the step gives."""
+        if self.skill not in range(self.skills):
+            raise BadInput(f"this policy has no skill {self.skill!r}")
+        stacks, first = self._stacks.push(frames, first, remembers=self.memory_size > 0)
+        noise = self.draw_noise(self.rng, first.shape, Exploration(greedy, skill=self.skill))
+        if len(self._memory) != len(first):
+            self._memory = np.zeros((len(first), self.memory_size), np.float32)
+        elif self.episode_noise and self.skills == 1:  # a new `skill` holds at once
+            held = np.s_[~first, : self.episode_noise]
+            noise[held] = self._noise[held]
+        with torch.inference_mode():
+            decision = self.step(*map(torch.tensor, (stacks, self._memory, first, noise)))
+        self._memory, self._noise = decision.memory.numpy(), noise
+        return decision
+
+    def reset(self) -> None:
+        """Forgets every slot's past."""
+        self._stacks = FrameStacks(self.spaces, self.frame_stack, self.env_stacks)
+        self._memory = self._noise = np.zeros((0, 0), np.float32)
+        self._actions = np.zeros(0)
