@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 VIEWERS := chromium chromium-driver xvfb xdotool prometheus
 
-.PHONY: demo test test-deploy test-slow lint stubs
+.PHONY: demo test test-deploy test-gpu test-slow lint stubs
 
 demo: .venv/installed
 	@scripts/install-system.sh
@@ -19,6 +19,12 @@ test: .venv/installed-dev
 test-deploy: .venv/installed-dev
 	@scripts/install-system.sh bubblewrap iproute2 socat
 	scripts/test-deploy.sh
+
+test-gpu: .venv/installed-dev
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else \
+		f"test-gpu needs a GPU, but torch {torch.__version__} finds no CUDA device here")'
+	$(BIN)/pytest -m gpu tests/gpu
+	$(BIN)/levelfleet benchmark
 
 test-slow: .venv/installed-dev
 	@scripts/install-system.sh bubblewrap iproute2 socat

@@ -34,6 +34,12 @@ def synthetic_unrolls(task: Task, seed: int = 0) -> list[Unroll]:
             "episode_lengths": np.full(slots, steps // 2 + 1),
             "episode_completed": np.zeros(slots, bool),
         }
+        if layout.memory:
+            for name in ("memory", "last_memory", "final_memory"):
+                arrays[name] = rng.normal(0, 0.1, (slots, layout.memory)).astype(np.float32)
+        like = {"int32": arrays["actions"], "float32": arrays["values"]}
+        arrays |= {name: like[dtype] for name, dtype in layout.columns.items()}
+        frames.flags.writeable = False  # as an actor's are
         layout.check(arrays)
         unrolls.append(Unroll(shard, 0, 0, arrays))
     return unrolls

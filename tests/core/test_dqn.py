@@ -69,7 +69,8 @@ def test_targets_by_hand(double, dueling, beyond):
         )
     slots = np.arange(128)
     expected = memory.returns[slots] + memory.discounts[slots] * beyond
-    np.testing.assert_allclose(training.agent.targets(slots), expected, rtol=1e-6)
+    transitions = training.agent.transitions(slots, np.ones(128))
+    np.testing.assert_allclose(training.agent.targets(transitions), expected, rtol=1e-6)
 
 
 def test_draws_follow_priorities_and_the_loss_corrects_for_them():
@@ -81,8 +82,11 @@ def test_draws_follow_priorities_and_the_loss_corrects_for_them():
 
     pair = np.arange(2)
     q = training.network(torch.tensor(memory.stacks_of(2 * pair)))[0][pair, memory.choices[pair]]
-    errors = (training.agent.targets(pair) - q).detach().numpy()
-    found = training.agent._learn(pair, np.array([0.75, 0.25]), 0, np.random.default_rng(0))
+    agent, drawn = training.agent, (pair[None], np.array([[0.75, 0.25]]))
+    errors = (agent.targets(agent.transitions(pair, np.ones(2))) - q).detach().numpy()
+    agent.layers["target"].load_state_dict = lambda state: None
+    memory.draw, memory.added, agent._remember = lambda *_: drawn, 10**6, lambda batch: None
+    found = agent.update(None, 0, np.random.default_rng(0))
     assert found["q_loss"].item() == pytest.approx((errors[0] ** 2 / 3 + errors[1] ** 2) / 4)
     np.testing.assert_allclose(memory._weights[:2], np.abs(errors) ** 0.5, rtol=1e-3)
 

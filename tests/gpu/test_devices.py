@@ -1,7 +1,4 @@
-"""The learner's and the actor's devices. These need neither Ray nor a simulator.
-
-A test that takes `device` also runs on the CPU, so that it cannot rot where there is no GPU.
-"""
+"""The learner's and the actor's devices. These need neither Ray nor a simulator."""
 
 import subprocess
 import sys
@@ -20,15 +17,9 @@ from levelfleet.policies.eager import Inputs
 from levelfleet.policies.inference import Inference
 from levelfleet.spec import load_spec
 from levelfleet.task import Task
+from tests.gpu.conftest import no_cuda
 
 AGENTS = ["ppo", "appo", "impala"]
-no_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, no_cuda])])
-def device(request):
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield request.param
 
 
 def make_task(name="ppo", network="nature", **options):
@@ -51,14 +42,16 @@ def update(agent, task):
 
 
 def gradient_error(agent, task):
-    """Against one float32 update on the CPU."""
-    plain = make_agent(task)
+    """Against one float32 update on the CPU's own path. Adam's first moment is the gradient's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("LEVELFLEET_CAPTURE", raising=False)
+        plain = make_agent(task)
     update(plain, task)
     ours, theirs = (
-        torch.cat([p.grad.cpu().flatten() for p in each.network.parameters()])
+        np.concatenate([a.ravel() for name, a in each.state().items() if name.endswith("exp_avg")])
         for each in (agent, plain)
     )
-    return float((ours - theirs).norm() / theirs.norm())
+    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 5e-3), ("bfloat16", 0.3)])
@@ -69,7 +62,7 @@ def test_each_device_and_precision_gives_the_plain_gradient(
     device, name, network, precision, tolerance
 ):
     task = make_task(name, network)
-    agent = make_agent(task, device, precision=precision, micro_batch=5)
+    agent = make_agent(task, device, precision=precision, micro_batch=14, warn=pytest.fail)
     update(agent, task)
     assert gradient_error(agent, task) < tolerance
 
@@ -110,40 +103,6 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_keeps_the_gradient(de
         update(agent, task)
 
 
-@pytest.mark.slow
-def test_a_compiled_encoder_gives_the_plain_gradient(device, monkeypatch):
-    if device == "cpu":  # traced in the same way, without the minute that generating code takes
-        compile_ = torch.compile
-        monkeypatch.setattr(torch, "compile", lambda f, **o: compile_(f, backend="aot_eager", **o))
-    task, warnings = make_task(), []
-    agent = make_agent(task, device, compiled=True, warn=warnings.append)
-    update(agent, task)
-    assert not warnings
-    assert gradient_error(agent, task) < 5e-3
-
-
-@pytest.mark.gpu
-@no_cuda
-@pytest.mark.parametrize("network", ["nature", "impala"])
-def test_a_long_jobs_defaults_compile_on_the_gpu(network):
-    task, warnings = make_task(network=network), []
-    agent = make_agent(task, "cuda", precision="auto", compiled=True, warn=warnings.append)
-    update(agent, task)
-    assert not warnings and gradient_error(agent, task) < 0.3
-
-
-def test_training_goes_on_eagerly_when_compiling_fails(monkeypatch):
-    def broken(stacks):
-        raise RuntimeError("no C compiler")
-
-    monkeypatch.setattr(torch, "compile", lambda function, **options: broken)
-    task, warnings = make_task(), []
-    agent = make_agent(task, compiled=True, warn=warnings.append)
-    update(agent, task)
-    assert warnings == ["torch.compile failed, so training is slower: no C compiler"]
-    assert gradient_error(agent, task) == 0
-
-
 @pytest.mark.parametrize("name", AGENTS)
 def test_an_update_reads_nothing_back_from_its_device(name):
     """Tensors on the meta device have no values, so any such read raises."""
@@ -159,7 +118,7 @@ def test_an_update_reads_nothing_back_from_its_device(name):
 def test_an_update_never_waits_for_the_gpu(name):
     task = make_task(name)
     agent = make_agent(task, "cuda", precision="auto")
-    update(agent, task)
+    update(agent, task), update(agent, task)  # these check the graph
     torch.cuda.set_sync_debug_mode("error")
     try:
         assert all(value.is_cuda for value in update(agent, task).values())
@@ -167,15 +126,18 @@ def test_an_update_never_waits_for_the_gpu(name):
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_frames_kept_on_a_device_give_the_same_gradient(monkeypatch):
-    monkeypatch.setattr("levelfleet.algorithms.engine._CUDA_SIZE_STEP", 4)
+def test_frames_reach_the_device_in_parts_and_stay_in_one_buffer(device, monkeypatch):
+    monkeypatch.setattr("levelfleet.algorithms.device_frames._BYTES_AT_ONCE", 5 * 64 * 64 * 3)
     task = make_task()
-    agent, batch = make_agent(task), Batch(synthetic_unrolls(task) * 2)
-    agent.engine._on_cpu = False
-    agent.engine.load(batch)
-    assert np.array_equal(agent.engine._frames, batch.frames.gather(range(len(batch.frames))))
-    update(agent, task)
-    assert gradient_error(agent, task) < 1e-5
+    engine, addresses = make_agent(task, device, threads=2).engine, set()
+    for seed in range(2):
+        unrolls = synthetic_unrolls(task, seed) * 2
+        engine.load(Batch(unrolls, merges=False))
+        frames = np.concatenate([unroll.arrays["frames"] for unroll in unrolls])
+        assert np.array_equal(engine.frames[: len(frames)].cpu(), frames)
+        addresses.add(engine.frames.data_ptr())
+    engine.close()
+    assert len(addresses) == 1
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])

@@ -1,8 +1,8 @@
 """What every agent has: an update, and state that goes into checkpoints."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,13 +11,16 @@ from torch.optim import Optimizer
 
 from levelfleet import plugins
 from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.captured_step import CapturedStep, Objective
 from levelfleet.algorithms.engine import Engine, Metrics, Term
+from levelfleet.algorithms.optimizers import adam, clip_and_step, is_capturable
 from levelfleet.algorithms.part import Part
 from levelfleet.algorithms.returns import gae
 from levelfleet.algorithms.rewards import RewardShaper, novelty
 from levelfleet.algorithms.samples import Columns, Samples
 from levelfleet.envs.base import Arrays
 from levelfleet.networks.actor_critic import to_array
+from levelfleet.networks.capture import is_safe_to_capture
 from levelfleet.replays import Replays
 from levelfleet.spec.agents import AgentSpec
 from levelfleet.tensor_files import prefixed, under
@@ -35,6 +38,9 @@ class ValueErrors(NamedTuple):
 
 
 class Agent(ABC, Generic[SpecT]):
+    is_capturable: ClassVar[bool] = False
+    """Whether its objectives may run as graphs. It is not inherited: each class vouches anew."""
+
     def __init__(
         self,
         spec: SpecT,
@@ -54,6 +60,8 @@ class Agent(ABC, Generic[SpecT]):
         self.layers = nn.ModuleDict({**parts, **self.make_layers()}).to(engine.device)
         self.optimizers = self.make_optimizers()
         self._shape_rewards = RewardShaper(spec)
+        self.captured: dict[tuple[Objective, str], CapturedStep | None] = {}
+        """By objective and optimiser, with None for a step that runs eagerly."""
 
     @abstractmethod
     def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
@@ -74,7 +82,7 @@ class Agent(ABC, Generic[SpecT]):
         """Shaped as the spec says. It moves the running scale, so call it once for a batch."""
         rewards = self._shape_rewards(batch["rewards"], batch["first"][:, :-1], batch.envs)
         if self.spec.novelty:
-            rewards += self.spec.novelty * novelty(batch.observations[:, 1:])
+            rewards += self.spec.novelty * novelty(batch.identities[batch.observations[:, 1:]])
         return rewards
 
     def rewards_and_discounts(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -123,6 +131,42 @@ class Agent(ABC, Generic[SpecT]):
             arrays |= {"memory": batch["memory"], "first": batch["first"][:, :-1]}
         return {name: self.engine.tensor(array) for name, array in arrays.items()}
 
+    def minimise(
+        self,
+        objective: Objective,
+        minibatch: Samples,
+        progress: float,
+        rng: np.random.Generator,
+        optimizer: str = "optimizer",
+    ) -> Metrics:
+        """One step on the objective's term, as a graph where that is safe. Parts join the first
+        optimiser's steps.
+
+        The objective is a method. What varies reaches it only as the minibatch's columns, as
+        layers that change in place, and through `at(schedule, progress)`.
+        """
+        has_parts = bool(self.parts) and optimizer == "optimizer"
+        if (key := (objective, optimizer)) not in self.captured and self.engine.captures:
+            self.captured[key] = self._capture(objective, self.optimizers[optimizer], has_parts)
+        if captured := self.captured.get(key):
+            self.engine.check_stop()
+            drawn = rng.bit_generator.state
+            if metrics := captured(minibatch, progress, self.engine.dropout_seed(rng)):
+                return metrics
+            rng.bit_generator.state = drawn  # a team's learners must go on drawing alike
+            self.release_graphs()
+            self.engine.warn("out of memory for a graph of the update, so it runs more slowly")
+        terms = [objective(minibatch, progress)]
+        if optimizer == "optimizer":
+            return self.descend(terms, progress, rng)
+        return self.step(self.optimizers[optimizer], terms, progress, rng)
+
+    def release_graphs(self) -> None:
+        """Frees their memory. Those steps run eagerly from now on."""
+        for captured in filter(None, self.captured.values()):
+            captured.release()
+        self.captured = dict.fromkeys(self.captured)
+
     def descend(self, terms: Sequence[Term], progress: float, rng: np.random.Generator) -> Metrics:
         """One optimiser step on these terms and on those of the parts."""
         terms = [*terms, *(term for part in self.parts for term in part.terms(rng))]
@@ -134,10 +178,8 @@ class Agent(ABC, Generic[SpecT]):
         """One step on these terms alone, which moves that optimiser's parameters alone."""
         (group,) = optimizer.param_groups
         metrics = self.engine.backward(terms, rng, group["params"])
-        norm = nn.utils.clip_grad_norm_(group["params"], self.spec.max_grad_norm)
-        group["lr"] = self.spec.learning_rate.at(progress)
-        optimizer.step()
-        return metrics | {"grad_norm": norm}
+        rate = self.spec.learning_rate.at(progress)
+        return metrics | {"grad_norm": clip_and_step(optimizer, self.spec.max_grad_norm, rate)}
 
     def start_from(self, weights: Arrays) -> None:
         """Another job's, before the first update."""
@@ -168,6 +210,25 @@ class Agent(ABC, Generic[SpecT]):
                     moments[index] = {key: _laid_out_like(parameter, a) for key, a in saved.items()}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
 
+    def _capture(
+        self, objective: Objective, optimizer: Optimizer, has_parts: bool
+    ) -> CapturedStep | None:
+        """A graph would silently freeze any of Python's numbers, so unknown code is left out."""
+        if getattr(objective, "__self__", None) is not self:
+            raise TypeError("an objective must be a method of its agent")
+        obstacles = {
+            "its parts draw their own samples": has_parts,
+            "its agent does not set is_capturable": not vars(type(self)).get("is_capturable"),
+            "a layer of its network does not set is_capturable": not is_safe_to_capture(
+                self.network
+            ),
+            "its optimiser needs Python's numbers": not is_capturable(optimizer),
+        }
+        if found := [reason for reason, applies in obstacles.items() if applies]:
+            self.engine.warn(f"the update is not captured, so it runs more slowly: {found[0]}")
+            return None
+        return CapturedStep(objective, optimizer, self.spec, self.engine, self.layers)
+
     def _values_after(
         self, batch: Batch, observations: np.ndarray, steps: Any, memory_name: str
     ) -> Tensor:
@@ -182,11 +243,6 @@ class Agent(ABC, Generic[SpecT]):
             return network.heads(network.step(features, memory[members], skills[members])[0])[1]
 
         return self.engine.evaluate(observations, value)
-
-
-def adam(parameters: Iterable[nn.Parameter], eps: float = 1e-5) -> Optimizer:
-    """Its rate is set at each step."""
-    return torch.optim.Adam(parameters, eps=eps, fused=True)
 
 
 def averaged(history: Sequence[Metrics]) -> Metrics:

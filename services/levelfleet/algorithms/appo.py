@@ -8,6 +8,7 @@ import math
 
 from torch import Tensor
 
+from levelfleet.algorithms.losses import Scalar
 from levelfleet.algorithms.ppo import PPO
 from levelfleet.spec.agents import APPOSpec
 
@@ -15,5 +16,7 @@ _MAX_LOG_RATIO = math.log(20)
 
 
 class APPO(PPO[APPOSpec]):
-    def ratios_and_bounds(self, log_ratios: Tensor, clip: float) -> tuple[Tensor, float, float]:
+    is_capturable = True
+
+    def ratios_and_bounds(self, log_ratios: Tensor, clip: Scalar) -> tuple[Tensor, Scalar, Scalar]:
         return log_ratios.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp(), 1 / (1 + clip), 1 + clip

@@ -11,16 +11,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from levelfleet.algorithms import losses
-from levelfleet.algorithms.agent import adam, averaged
+from levelfleet.algorithms.agent import averaged
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import Metrics
+from levelfleet.algorithms.captured_step import Progress
+from levelfleet.algorithms.engine import Metrics, Term
+from levelfleet.algorithms.optimizers import adam
 from levelfleet.algorithms.ppo import PPO
-from levelfleet.algorithms.samples import Columns
+from levelfleet.algorithms.samples import Columns, Samples
 from levelfleet.networks.encoders import orthogonal
 from levelfleet.spec.agents import DAACSpec
 
 
 class DAAC(PPO[DAACSpec]):
+    is_capturable = True
+
     def make_layers(self) -> dict[str, nn.Module]:
         head = nn.Linear(self.network.spec.hidden, self.network.spaces.actions)
         return {"advantage": orthogonal(head, gain=0.1)}
@@ -34,22 +38,28 @@ class DAAC(PPO[DAACSpec]):
         spec, samples = self.spec, self.samples(batch, self.spec.gae_lambda)
         samples = samples.adding(advantages=losses.standardise(samples["advantages"]))
         history = [
-            self.descend([minibatch.term(partial(self.loss, progress), "policy")], progress, rng)
+            self.minimise(self.objective, minibatch, progress, rng)
             for minibatch in samples.minibatches(spec.minibatches, rng, spec.epochs)
         ]
-
-        def value_loss(old: Columns, features: Tensor) -> tuple[Tensor, Metrics]:
-            each = self.value_loss(progress, old, self.network.heads(features)[1])
-            return each, {"value_loss": each}
-
         value_epochs = 0 if self.updates % spec.value_every else spec.value_epochs
-        for minibatch in samples.minibatches(spec.minibatches, rng, value_epochs):
-            term = minibatch.term(value_loss, "value")
-            history.append(self.step(self.optimizers["value_optimizer"], [term], progress, rng))
+        history += [
+            self.minimise(self.value_objective, minibatch, progress, rng, "value_optimizer")
+            for minibatch in samples.minibatches(spec.minibatches, rng, value_epochs)
+        ]
         fit = losses.explained_variance(samples["values"], samples["targets"])
         return averaged(history) | {"explained_variance": fit}
 
-    def loss(self, progress: float, old: Columns, features: Tensor) -> tuple[Tensor, Metrics]:
+    def objective(self, minibatch: Samples, progress: Progress) -> Term:
+        return minibatch.term(partial(self.loss, progress), "policy")
+
+    def value_objective(self, minibatch: Samples, progress: Progress) -> Term:
+        def loss(old: Columns, features: Tensor) -> tuple[Tensor, Metrics]:
+            each = self.value_loss(progress, old, self.network.heads(features)[1])
+            return each, {"value_loss": each}
+
+        return minibatch.term(loss, "value")
+
+    def loss(self, progress: Progress, old: Columns, features: Tensor) -> tuple[Tensor, Metrics]:
         loss, metrics = self.policy_loss(progress, old, self.network.heads(features)[0])
         taken = self.network.distribution.as_vectors(old["actions"])
         guesses = (self.layers["advantage"](features.chunk(2, dim=-1)[0]) * taken).sum(dim=-1)

@@ -11,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from levelfleet.algorithms.agent import Agent, adam, averaged
+from levelfleet.algorithms.agent import Agent, averaged
 from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.captured_step import Progress, at
 from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.algorithms.grammar import BestEpisodes, mine
+from levelfleet.algorithms.optimizers import RMSprop, adam
 from levelfleet.algorithms.replay_memory import ReplayMemory
 from levelfleet.algorithms.returns import n_step_returns
+from levelfleet.algorithms.samples import Samples
 from levelfleet.envs.base import Arrays
 from levelfleet.errors import TaskError
 from levelfleet.networks.actor_critic import ActorCritic
@@ -27,6 +30,8 @@ from levelfleet.tensor_files import prefixed, under
 
 class DQN(Agent[DQNSpec]):
     """The replay memory is not checkpointed. After a fault, it warms up again."""
+
+    is_capturable = True
 
     def make_layers(self) -> dict[str, nn.Module]:
         spec, network = self.spec, self.network
@@ -47,7 +52,7 @@ class DQN(Agent[DQNSpec]):
         parameters = self.trained().values()
         if self.spec.optimizer == "adam":
             return {"optimizer": adam(parameters)}
-        return {"optimizer": torch.optim.RMSprop(parameters, alpha=0.95, eps=1.5e-7, centered=True)}
+        return {"optimizer": RMSprop(parameters, alpha=0.95, eps=1.5e-7, centered=True)}
 
     def start_from(self, weights: Arrays) -> None:
         super().start_from(weights)
@@ -64,12 +69,15 @@ class DQN(Agent[DQNSpec]):
         spec, history = self.spec, []
         self._remember(batch)
         if self.memory.added >= spec.warm_up:
-            drawn = zip(*self.memory.draw((spec.minibatches, spec.batch), rng), strict=True)
-            for step, (slots, chances) in enumerate(drawn, self.updates * spec.minibatches):
+            slots, chances = self.memory.draw((spec.minibatches, spec.batch), rng)
+            drawn = map(self.transitions, slots, chances)
+            for step, minibatch in enumerate(drawn, self.updates * spec.minibatches):
                 # The first copy also brings over what the input's statistics have become.
                 if step % spec.target_every == 0 or not self.optimizers["optimizer"].state:
                     self._target.load_state_dict(self.network.state_dict())
-                history.append(self._learn(slots, chances, progress, rng))
+                history.append(self.minimise(self.objective, minibatch, progress, rng))
+            errors = torch.cat([metrics.pop("errors") for metrics in history])
+            self.memory.prioritise(slots.ravel(), errors.nan_to_num().cpu().numpy())
         if (macros := spec.macros) and macros.mined and not macros.replays:
             self._best.observe(batch)
             if (self.updates + 1) * spec.minibatches % macros.every < spec.minibatches:
@@ -80,26 +88,30 @@ class DQN(Agent[DQNSpec]):
             n: torch.tensor(float(v), device=device) for n, v in sizes.items()
         }
 
-    def targets(self, slots: np.ndarray) -> Tensor:
-        engine, memory = self.engine, self.memory
+    def transitions(self, slots: np.ndarray, chances: np.ndarray) -> Samples:
+        """Each has two observations: where it begins, and where it ends."""
+        memory = self.memory
+        arrays = {n: getattr(memory, n)[slots] for n in ("choices", "returns", "discounts")}
+        arrays["rarities"] = (chances.min() / chances).astype(np.float32)
+        columns = {name: self.engine.tensor(array) for name, array in arrays.items()}
+        return Samples(self.engine, 2 * slots[:, None] + np.arange(2), columns, memory)
 
+    def targets(self, transitions: Samples) -> Tensor:
         def next_q(network: ActorCritic) -> Tensor:
             def head(members: Tensor, features: Tensor) -> Tensor:
                 return q_values(network, features, self.spec.dueling)
 
-            return engine.evaluate(2 * slots + 1, head, memory, network.encode)
+            ends = transitions.observations[:, 1]
+            return self.engine.evaluate(ends, head, transitions.source, network.encode)
 
         judged = next_q(self._target)
         best = (next_q(self.network) if self.spec.double else judged).argmax(dim=1, keepdim=True)
-        beyond = engine.tensor(memory.discounts[slots]) * judged.gather(1, best)[:, 0]
-        return engine.tensor(memory.returns[slots]) + beyond
+        return transitions["returns"] + transitions["discounts"] * judged.gather(1, best)[:, 0]
 
-    def _learn(
-        self, slots: np.ndarray, chances: np.ndarray, progress: float, rng: np.random.Generator
-    ) -> Metrics:
-        tensor, size, targets = self.engine.tensor, len(slots), self.targets(slots)
-        weights = (chances.min() / chances) ** self.spec.importance_exponent.at(progress)
-        weights, choices = tensor(weights.astype(np.float32)), tensor(self.memory.choices[slots])
+    def objective(self, transitions: Samples, progress: Progress) -> Term:
+        targets, choices = self.targets(transitions), transitions["choices"]
+        weights = transitions["rarities"] ** at(self.spec.importance_exponent, progress)
+        size = len(targets)
 
         def loss(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
             q = q_values(self.network, features, self.spec.dueling)
@@ -110,9 +122,7 @@ class DQN(Agent[DQNSpec]):
             placed = errors.new_zeros(size).index_put((members,), errors.detach())
             return share, {"q_loss": share, "q": taken.sum() / size, "errors": placed}
 
-        metrics = self.descend([Term(2 * slots, loss, self.memory)], progress, rng)
-        self.memory.prioritise(slots, metrics.pop("errors").nan_to_num().cpu().numpy())
-        return metrics
+        return Term(transitions.observations[:, 0], loss, transitions.source)
 
     def _remember(self, batch: Batch) -> None:
         """Every step as an n-step transition, and each macro as one of the length that it ran."""

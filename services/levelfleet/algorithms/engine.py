@@ -4,23 +4,26 @@ The encoder runs once per distinct observation, in micro-batches that fit the CP
 run side by side on single-threaded torch, and their gradients are added in a fixed order. So the
 result is the exact minibatch gradient, and its bits do not depend on the number of threads.
 
-On a GPU the batch's frames stay on the device as uint8, and nothing here waits for a result.
+On the captured path, which a GPU takes, no shape depends on the data: pieces are cut by position,
+and repeats are encoded again. Frames stay on the device as uint8, and nothing waits for a result.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.pieces import Piece
+from levelfleet.algorithms.device_frames import gather, send_frames
+from levelfleet.algorithms.pieces import Numbers, Piece
 from levelfleet.networks.actor_critic import ActorCritic
+from levelfleet.networks.capture import captures, needs_fixed_shapes, release_memory
 from levelfleet.networks.devices import autocast, upload, uses_bfloat16
 
 Metrics = dict[str, Tensor]
@@ -32,19 +35,20 @@ Encode = Callable[[Tensor], Tensor]
 _CUDA_MICRO_BATCH = 4096
 # Each new batch size costs oneDNN or cuDNN a kernel set-up, and memory to keep it.
 _CPU_SIZE_STEP, _CUDA_SIZE_STEP = 4, 256
+_GRADIENT = "gradient/"
 _P = TypeVar("_P")
 _T = TypeVar("_T")
 
 
 class Observations(Protocol):
-    def stacks_of(self, observations: np.ndarray) -> np.ndarray:
+    def stacks_of(self, observations: Numbers) -> Any:
         """From their numbers. It is called from several threads."""
 
 
 class Term(NamedTuple):
     """A loss over some observations: a flat array of samples, or [rows, steps] of trajectories."""
 
-    observations: np.ndarray
+    observations: Numbers
     loss: Loss
     source: Observations | None = None
     """By default, the batch."""
@@ -75,46 +79,67 @@ class Engine:
         micro_batch: int,
         threads: int = 1,
         precision: str = "auto",
-        compiled: bool = False,
         team: Team | None = None,
         check_stop: Callable[[], None] = lambda: None,
         warn: Callable[[str], None] = lambda message: None,
     ) -> None:
         self.network, self.device = network.to(device), device
         self.bfloat16 = uses_bfloat16(precision, device)
+        self.captures = captures(device)
         self._on_cpu = device.type == "cpu"
         self._micro_batch = micro_batch if self._on_cpu else max(micro_batch, _CUDA_MICRO_BATCH)
-        self._compiled = torch.compile(network.encode, dynamic=True) if compiled else None
-        self._team, self._check_stop, self._warn = team, check_stop, warn
-        self._frames: Tensor | None = None
+        self.team, self.check_stop, self.warn = team, check_stop, warn
+        self.frames: Tensor | None = None
+        """The batch's, pooled and on the device. It is one buffer for as long as they fit in it."""
+        self._holds_frames = self.captures or not self._on_cpu or network.spec.pool > 1
+        self._threads = threads
         self._pool = ThreadPoolExecutor(threads, "gradient", torch.set_num_threads, (1,))
-        self._spreads_pieces = threads > 1 and self._on_cpu
         self.pool_seconds = 0.0
         """CPU time spent by threads other than the caller's."""
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()  # actors may share this GPU
+        self.frames = None
+        release_memory(self.device)  # other jobs may share this GPU
 
-    def tensor(self, array: np.ndarray) -> Tensor:
-        return upload(array, self.device)
+    def tensor(self, array: np.ndarray | Tensor) -> Tensor:
+        return array if isinstance(array, Tensor) else upload(array, self.device)
 
     def load(self, batch: Batch) -> None:
         """Makes this the batch that observation numbers refer to."""
-        self._batch = batch
-        if self._on_cpu and self.network.spec.pool == 1:
-            return
-        # Each frame is copied to the device, or pooled, once for the whole update. Where they do
-        # not fit, each micro-batch brings its own.
-        with suppress(torch.OutOfMemoryError):
-            blocks = (map if self._on_cpu else self._pool.map)(self.tensor, batch.frame_blocks)
-            frames = torch.cat([self.network.shrink(block) for block in blocks])
-            self._frames = frames[self.tensor(batch.frame_places)]
+        self.batch = batch
+        try:
+            if self._holds_frames:
+                self.frames = send_frames(batch.frames, self.frames, self.network, self.spread)
+        except torch.OutOfMemoryError:
+            self.frames = None  # so each micro-batch brings its own
 
     def unload(self) -> None:
-        del self._batch
-        self._frames = None
+        vars(self).pop("batch", None)
+
+    def send_stacks(self, observations: np.ndarray, source: Observations | None) -> Tensor:
+        """A flat row of them. A source may have to unpack them, so all threads take part."""
+        parts = np.array_split(observations.ravel(), min(self._threads, observations.size))
+        stacks = self.spread((self.batch if source is None else source).stacks_of, parts)
+        return torch.cat([self.tensor(each) for each in stacks])
+
+    def noise(self, shape: Sequence[int], seed: int) -> Tensor:
+        generator = torch.Generator(self.device).manual_seed(seed)
+        return torch.rand(tuple(shape), generator=generator, device=self.device)
+
+    def spread(self, work: Callable[[_P], _T], items: Sequence[_P]) -> Iterator[_T]:
+        """`map` on the threads. They are on no job's stream, so they must leave a GPU alone."""
+
+        def timed(item: _P) -> tuple[_T, float]:
+            began = time.thread_time()
+            return work(item), time.thread_time() - began
+
+        if self._threads < 2 or len(items) < 2:
+            yield from map(work, items)
+            return
+        for result, seconds in self._pool.map(timed, items):
+            self.pool_seconds += seconds
+            yield result
 
     def values(self, observations: np.ndarray) -> Tensor:
         """A reactive network's present values of a flat array of observations."""
@@ -122,7 +147,7 @@ class Engine:
 
     def evaluate(
         self,
-        observations: np.ndarray,
+        observations: Numbers,
         head: Callable[[Tensor, Tensor], Tensor],
         source: Observations | None = None,
         encode: Encode | None = None,
@@ -136,8 +161,10 @@ class Engine:
 
         def of_all() -> Tensor:
             pieces = self._cut(Piece.whole(observations))
-            order = np.concatenate([piece.members for piece in pieces]).argsort()
-            return torch.cat(list(self._map(of_piece, pieces)))[self.tensor(order)]
+            results = torch.cat(list(self._map(of_piece, pieces)))
+            if self.captures:
+                return results
+            return results[self.tensor(np.concatenate([each.members for each in pieces]).argsort())]
 
         return self._with_fallbacks(of_all)
 
@@ -145,104 +172,116 @@ class Engine:
         self, terms: Sequence[Term], rng: np.random.Generator, parameters: Sequence[Tensor] = ()
     ) -> Metrics:
         """Sets each parameter's gradient to that of the terms' sum, and returns their metrics."""
-        parameters, team = parameters or list(self.network.parameters()), self._team
-        rank, size = (team.rank, team.size) if team else (0, 1)
-        seed, shares = int(rng.integers(2**62)) + (rank << 32), []
-        for term in terms:
-            cut = Piece.whole(term.observations).cut(size)
-            # Where there are fewer shares than learners, the spare ones add zeros.
-            shares.append((term if rank < len(cut) else _zeroed(term), cut[rank % len(cut)]))
-        gradients, metrics = self._with_fallbacks(
-            partial(self._gradients, parameters, shares, seed)
-        )
-        if team:
-            gradients, metrics = _add_up(team, gradients, metrics)
-        for parameter, total in zip(parameters, gradients, strict=True):
-            # Fused optimisers walk a parameter and its gradient in memory order.
-            same_layout = total.stride() == parameter.stride()
-            parameter.grad = total if same_layout else torch.empty_like(parameter).copy_(total)
-        return metrics
+        parameters, seed = parameters or list(self.network.parameters()), self.dropout_seed(rng)
+        sums = self._with_fallbacks(partial(self.own_share, terms, parameters, seed))
+        return set_gradients(parameters, self.add_up(sums))
 
-    def _gradients(
-        self, parameters: Sequence[Tensor], shares: Sequence[_Job], dropout_seed: int
-    ) -> tuple[Sequence[Tensor], Metrics]:
+    def dropout_seed(self, rng: np.random.Generator) -> int:
+        return int(rng.integers(2**62)) + ((self.team.rank if self.team else 0) << 32)
+
+    def add_up(self, shares: Metrics) -> Metrics:
+        """Sums them over the team, in one exchange."""
+        if not self.team:
+            return shares
+        flat = torch.cat([share.flatten() for share in shares.values()])
+        self.team.add_up(flat)
+        sums = zip(shares.items(), flat.split([s.numel() for s in shares.values()]), strict=True)
+        return {name: total.view(share.shape) for (name, share), total in sums}
+
+    def own_share(
+        self, terms: Sequence[Term], parameters: Sequence[Tensor], noise: int | Tensor
+    ) -> Metrics:
+        """This learner's part of each gradient and metric. Dropout takes a seed, or its draws."""
+        rank, size = (self.team.rank, self.team.size) if self.team else (0, 1)
         dropout = self.network.spec.dropout
 
         def differentiate(job: _Job, index: int) -> tuple[Sequence[Tensor], Metrics]:
             term, piece = job
-            features = self._features(
-                term.source, piece.observations, term.encode or self._compiled
-            )
+            features = self._features(term.source, piece.observations, term.encode)
             if dropout and term.drops_out:
-                generator = torch.Generator(self.device).manual_seed(dropout_seed + index)
-                draws = torch.rand(features.shape, generator=generator, device=self.device)
+                if isinstance(noise, Tensor):
+                    draws = noise[piece.members].flatten()[: features.numel()].view(features.shape)
+                else:
+                    draws = self.noise(features.shape, noise + index)
                 features = features * (draws >= dropout) / (1 - dropout)
             share, metrics = term.loss(self.tensor(piece.members), features)
             gradients = torch.autograd.grad(share, parameters, materialize_grads=True)
             return gradients, {name: value.detach() for name, value in metrics.items()}
 
-        jobs = [(term, piece) for term, share in shares for piece in self._cut(share)]
+        jobs: list[_Job] = []
+        for term in terms:
+            whole = Piece.whole(term.observations)
+            shares = whole.split(size) if self.captures else whole.cut(size)
+            # Where there are fewer shares than learners, the spare ones add zeros.
+            ours = term if rank < len(shares) else _zeroed(term)
+            jobs += [(ours, piece) for piece in self._cut(shares[rank % len(shares)])]
         results = self._map(differentiate, jobs)
         totals, metrics = next(results)
         totals = [total.detach() for total in totals]
         for gradients, more in results:
             torch._foreach_add_(totals, [gradient.detach() for gradient in gradients])
             metrics |= {name: metrics.get(name, 0) + value for name, value in more.items()}
-        return totals, metrics
+        return {f"{_GRADIENT}{number}": total for number, total in enumerate(totals)} | metrics
 
     def _cut(self, whole: Piece) -> list[Piece]:
-        return whole.cut_to(self._micro_batch, in_pairs=self._on_cpu)
+        if self.captures:
+            return whole.split(-(-math.prod(whole.observations.shape) // self._micro_batch))
+        return whole.cut_to(self._micro_batch)
 
     def _with_fallbacks(self, work: Callable[[], _T]) -> _T:
-        """Tries again with smaller pieces when memory runs out, and eagerly if compiling fails."""
+        """Tries again with smaller pieces when memory runs out."""
         while True:
             try:
                 return work()
             except torch.OutOfMemoryError:
-                if self._micro_batch == 1 and self._frames is None:
+                if needs_fixed_shapes() or (self._micro_batch == 1 and self.frames is None):
                     raise
                 if self._micro_batch <= _CUDA_SIZE_STEP:
-                    self._frames = None
+                    self.frames, self._holds_frames = None, False
                 self._micro_batch = max(self._micro_batch // 2, 1)
-                self._warn(f"out of memory; going on with micro-batches of {self._micro_batch}")
-            except RuntimeError as error:
-                if not self._compiled:
-                    raise
-                self._compiled = None
-                self._warn(f"torch.compile failed, so training is slower: {str(error)[:300]}")
+                self.warn(f"out of memory; going on with micro-batches of {self._micro_batch}")
 
     def _features(
-        self,
-        source: Observations | None,
-        observations: np.ndarray,
-        encode: Encode | None,
+        self, source: Observations | None, observations: Numbers, encode: Encode | None
     ) -> Tensor:
-        distinct, places = np.unique(observations, return_inverse=True)
-        step = min(_CPU_SIZE_STEP if self._on_cpu else _CUDA_SIZE_STEP, self._micro_batch)
-        padded = np.resize(distinct, -(-len(distinct) // step) * step)
-        if source is None and self._frames is not None:
-            stacks = self._frames[self.tensor(self._batch.stacks[padded])]
+        needed, places = observations.reshape(-1), None
+        count = len(needed)
+        if isinstance(needed, np.ndarray):
+            if not (self.captures or (needed[1:] > needed[:-1]).all()):
+                needed, places = np.unique(needed, return_inverse=True)
+            step = min(_CPU_SIZE_STEP if self._on_cpu else _CUDA_SIZE_STEP, self._micro_batch)
+            needed = np.resize(needed, -(-len(needed) // step) * step)
+        if source is None and self.frames is not None:
+            stacks = gather(self.frames, self.tensor(self.batch.stacks[needed]))
         else:
-            stacks = self.tensor((self._batch if source is None else source).stacks_of(padded))
+            stacks = self.tensor((self.batch if source is None else source).stacks_of(needed))
         with autocast(self.device, self.bfloat16):
             features = (encode or self.network.encode)(stacks)
-        return features.float().index_select(0, self.tensor(places)).view(*observations.shape, -1)
+        features = features.float()
+        if places is not None:
+            features = features.index_select(0, self.tensor(places))
+        return (features[:count] if len(features) > count else features).reshape(
+            *observations.shape, -1
+        )
 
     def _map(self, work: Callable[[_P, int], _T], pieces: Sequence[_P]) -> Iterator[_T]:
-        def checked(piece: _P, index: int) -> _T:
-            self._check_stop()
-            return work(piece, index)
+        def checked(index: int) -> _T:
+            if not needs_fixed_shapes():  # a stop must not fall within a capture
+                self.check_stop()
+            return work(pieces[index], index)
 
-        def timed(piece: _P, index: int) -> tuple[_T, float]:
-            began = time.thread_time()
-            return checked(piece, index), time.thread_time() - began
+        is_spread = self._on_cpu and not self.captures
+        return (self.spread if is_spread else map)(checked, range(len(pieces)))
 
-        if not self._spreads_pieces or len(pieces) < 2:
-            yield from map(checked, pieces, range(len(pieces)))
-            return
-        for result, seconds in self._pool.map(timed, pieces, range(len(pieces))):
-            self.pool_seconds += seconds
-            yield result
+
+def set_gradients(parameters: Sequence[Tensor], sums: Metrics) -> Metrics:
+    """From what `own_share` gives. It returns the rest, which are the metrics."""
+    for number, parameter in enumerate(parameters):
+        total = sums[f"{_GRADIENT}{number}"]
+        # Fused optimisers walk a parameter and its gradient in memory order.
+        same_layout = total.stride() == parameter.stride()
+        parameter.grad = total if same_layout else torch.empty_like(parameter).copy_(total)
+    return {name: each for name, each in sums.items() if not name.startswith(_GRADIENT)}
 
 
 def _zeroed(term: Term) -> Term:
@@ -251,15 +290,3 @@ def _zeroed(term: Term) -> Term:
         return 0 * share, {name: 0 * value for name, value in metrics.items()}
 
     return term._replace(loss=loss)
-
-
-def _add_up(
-    team: Team, gradients: Sequence[Tensor], metrics: Metrics
-) -> tuple[Sequence[Tensor], Metrics]:
-    """Sums both over the team, in one exchange."""
-    parts = [*gradients, *metrics.values()]
-    flat = torch.cat([part.flatten() for part in parts])
-    team.add_up(flat)
-    sums = flat.split([part.numel() for part in parts])
-    shaped = [total.view(part.shape) for total, part in zip(sums, parts, strict=True)]
-    return shaped[: len(gradients)], dict(zip(metrics, shaped[len(gradients) :], strict=True))

@@ -6,49 +6,58 @@ from torch import Tensor
 
 from levelfleet.algorithms.agent import Agent
 from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.captured_step import Progress, at
 from levelfleet.algorithms.engine import Metrics, Term
+from levelfleet.algorithms.optimizers import RMSprop
 from levelfleet.algorithms.returns import vtrace
+from levelfleet.algorithms.samples import Samples
 from levelfleet.spec.agents import ImpalaSpec
 
 
 class Impala(Agent[ImpalaSpec]):
+    is_capturable = True
+
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         if self.spec.optimizer == "rmsprop":
-            return {"optimizer": torch.optim.RMSprop(self.trained().values(), alpha=0.99, eps=0.1)}
+            return {"optimizer": RMSprop(self.trained().values(), alpha=0.99, eps=0.1)}
         return super().make_optimizers()
 
     def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
-        spec, engine, network = self.spec, self.engine, self.network
-        rewards, discounts = self.rewards_and_discounts(batch)
-        actions = engine.tensor(batch["actions"])
-        acting_log_probs = engine.tensor(batch["log_probs"])
+        tensor, (rewards, discounts) = self.engine.tensor, self.rewards_and_discounts(batch)
         if self.scores_levels:
             self.advantages(batch, rewards, discounts, gae_lambda=0.95)
-        context = self.context(batch)
-        if "first" in context:
-            context["first"] = engine.tensor(batch["first"])
         bonuses = torch.zeros_like(rewards)
         for part in self.parts:
             bonuses = part.reshape(bonuses)
+        columns = self.context(batch)
+        columns |= {name: tensor(batch[name]) for name in ("actions", "log_probs", "first")}
+        columns |= {"rewards": rewards, "discounts": discounts, "bonuses": bonuses}
+        rollouts = Samples(self.engine, batch.observations, columns)
+        return self.minimise(self.objective, rollouts, progress, rng)
+
+    def objective(self, rollouts: Samples, progress: Progress) -> Term:
+        """Each rollout has one more observation than it has steps."""
+        spec, network = self.spec, self.network
 
         def loss(rows: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
-            features = network.recall(features, {name: c[rows] for name, c in context.items()})[0]
+            old = {name: column[rows] for name, column in rollouts.columns.items()}
+            features = network.recall(features, old)[0]
             outputs, all_values = network.heads(features)
             values, next_values = all_values[:, :-1], all_values[:, 1:]
             log_probs, entropy = network.distribution.log_prob_and_entropy(
-                outputs[:, :-1], actions[rows]
+                outputs[:, :-1], old["actions"]
             )
-            log_ratios = log_probs - acting_log_probs[rows]
+            log_ratios = log_probs - old["log_probs"]
             targets, advantages = vtrace(
-                rewards[rows],
-                discounts[rows],
+                old["rewards"],
+                old["discounts"],
                 values,
                 next_values,
                 log_ratios,
                 spec.rho_limit,
                 spec.trace_limit,
             )
-            advantages += log_ratios.detach().exp().clamp(max=spec.rho_limit) * bonuses[rows]
+            advantages += log_ratios.detach().exp().clamp(max=spec.rho_limit) * old["bonuses"]
             sums = {
                 "policy_loss": -(advantages * log_probs).sum(),
                 "value_loss": 0.5 * (targets - values).square().sum(),
@@ -59,8 +68,9 @@ class Impala(Agent[ImpalaSpec]):
             total = (
                 sums["policy_loss"]
                 + spec.value_coef * sums["value_loss"]
-                - spec.entropy.at(progress) * sums["entropy"]
+                - at(spec.entropy, progress) * sums["entropy"]
             )
-            return total, {name: value / actions.numel() for name, value in sums.items()}
+            steps = rollouts["actions"].numel()
+            return total, {name: value / steps for name, value in sums.items()}
 
-        return self.descend([Term(batch.observations, loss)], progress, rng)
+        return Term(rollouts.observations, loss, rollouts.source)

@@ -17,6 +17,10 @@ class Part(nn.Module):
     def begin_update(self, batch: Batch, progress: float, rng: np.random.Generator) -> None:
         self.batch, self.progress = batch, progress
 
+    def end_update(self) -> None:
+        """The batch's frames are the actors' memory, which they need back."""
+        vars(self).pop("batch", None)
+
     def reshape(self, advantages: Tensor) -> Tensor:
         """The [envs, steps] advantages that the policy should follow. Values do not see them."""
         return advantages

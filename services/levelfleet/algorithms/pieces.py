@@ -2,39 +2,54 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
+
+Numbers = Any
+"""An array of integers. Within a captured step it is a tensor, whose values nothing may read."""
 
 _SMALLEST_WORTH_HALVING = 32
 
 
 @dataclass(frozen=True)
 class Piece:
-    members: np.ndarray
+    members: Numbers
     """Which samples, or which trajectories, of the minibatch it holds."""
-    observations: np.ndarray
+    observations: Numbers
 
     @classmethod
-    def whole(cls, observations: np.ndarray) -> "Piece":
+    def whole(cls, observations: Numbers) -> "Piece":
+        if isinstance(observations, Tensor):
+            return cls(torch.arange(len(observations), device=observations.device), observations)
         return cls(np.arange(len(observations)), observations)
+
+    def split(self, count: int) -> list["Piece"]:
+        """Up to `count` even pieces, by position alone."""
+        size = len(self.members)
+        count = min(count, size)
+        edges = pairwise(size * number // count for number in range(count + 1))
+        return [Piece(self.members[a:b], self.observations[a:b]) for a, b in edges]
 
     def cut(self, count: int) -> list["Piece"]:
         """Up to `count` even pieces. Equal samples stay together, and trajectories stay whole."""
         if count == 1:
             return [self]
-        if self.observations.ndim == 1:
-            order = np.argsort(self.observations, kind="stable")
-            _, starts = np.unique(self.observations[order], return_index=True)
-            size = math.ceil(len(starts) / count)
-            parts = np.split(order, starts[size::size])
-        else:
-            parts = np.array_split(np.arange(len(self.members)), min(count, len(self.members)))
+        if self.observations.ndim > 1:
+            return self.split(count)
+        order = np.argsort(self.observations, kind="stable")
+        starts = np.flatnonzero(np.diff(self.observations[order], prepend=-1))
+        size = math.ceil(len(starts) / count)
+        parts = np.split(order, starts[size::size])
         return [Piece(self.members[part], self.observations[part]) for part in parts]
 
-    def cut_to(self, size: int, in_pairs: bool = False) -> list["Piece"]:
+    def cut_to(self, size: int) -> list["Piece"]:
         """Pieces of about `size` distinct observations. Pairs keep two threads equally busy."""
         distinct = len(np.unique(self.observations))
         count = math.ceil(distinct / size)
-        if in_pairs and distinct >= _SMALLEST_WORTH_HALVING:
+        if distinct >= _SMALLEST_WORTH_HALVING:
             count += count % 2
         return self.cut(count)

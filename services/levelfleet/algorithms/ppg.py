@@ -15,9 +15,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from levelfleet.algorithms import losses
-from levelfleet.algorithms.agent import adam, averaged
-from levelfleet.algorithms.batch import Batch, HeldFrames
-from levelfleet.algorithms.engine import Metrics
+from levelfleet.algorithms.agent import averaged
+from levelfleet.algorithms.batch import Batch, HeldFrames, distinct_rows
+from levelfleet.algorithms.captured_step import Progress
+from levelfleet.algorithms.engine import Metrics, Term
+from levelfleet.algorithms.optimizers import adam
 from levelfleet.algorithms.ppo import PPO
 from levelfleet.algorithms.samples import Columns, Samples
 from levelfleet.networks.encoders import orthogonal
@@ -42,6 +44,8 @@ class StoredRollout(NamedTuple):
 class PPG(PPO[PPGSpec]):
     """The store is not checkpointed. After a fault, the next auxiliary phase has fewer rollouts."""
 
+    is_capturable = True
+
     def make_layers(self) -> dict[str, nn.Module]:
         self.store: list[StoredRollout] = []
         return {"aux_value": orthogonal(nn.Linear(self.network.spec.hidden, 1), gain=0.1)}
@@ -56,11 +60,13 @@ class PPG(PPO[PPGSpec]):
         columns["advantages"] = losses.standardise(columns["advantages"])
         samples = Samples.of_rollouts(self.engine, batch.observations[:, :-1], columns)
         history = [
-            self.descend([minibatch.term(partial(self.loss, progress))], progress, rng)
+            self.minimise(self.objective, minibatch, progress, rng)
             for minibatch in samples.minibatches(spec.minibatches, rng, spec.epochs)
         ]
         kept = self.context(batch) | {"targets": columns["targets"]}
-        self.store += [StoredRollout.of(batch, row, kept) for row in range(len(batch.envs))]
+        self.store += self.engine.spread(
+            lambda row: StoredRollout.of(batch, row, kept), range(len(batch.envs))
+        )
         megabytes = torch.tensor(sum(len(rollout.packed) for rollout in self.store) / 1e6)
         if (self.updates + 1) % spec.policy_updates == 0:
             history += self._auxiliary_phase(progress, rng)
@@ -69,7 +75,13 @@ class PPG(PPO[PPGSpec]):
             "store_megabytes": megabytes.to(self.engine.device),
         }
 
-    def value_loss(self, progress: float, old: Columns, values: Tensor) -> Tensor:
+    def objective(self, minibatch: Samples, progress: Progress) -> Term:
+        return minibatch.term(partial(self.loss, progress))
+
+    def auxiliary_objective(self, minibatch: Samples, progress: Progress) -> Term:
+        return minibatch.term(self.auxiliary_loss)
+
+    def value_loss(self, progress: Progress, old: Columns, values: Tensor) -> Tensor:
         return 0.5 * (values - old["targets"]).square()
 
     def auxiliary_loss(self, old: Columns, features: Tensor) -> tuple[Tensor, Metrics]:
@@ -82,30 +94,29 @@ class PPG(PPO[PPGSpec]):
 
     def _auxiliary_phase(self, progress: float, rng: np.random.Generator) -> list[Metrics]:
         store, self.store, history = self.store, [], []
-        for rollout in store if self.spec.aux_epochs else ():
-            outputs = self._unpack([rollout]).policy_outputs()
-            rollout.columns["outputs"] = outputs.view(len(rollout.stacks), -1)
-        optimizer, count = (
-            self.optimizers["aux_optimizer"],
-            -(-len(store) // self.spec.aux_rollouts),
-        )
+        size = self.spec.aux_rollouts
+        for begin in range(0, len(store) if self.spec.aux_epochs else 0, size):
+            some = store[begin : begin + size]
+            outputs = self._unpack(some).policy_outputs().view(len(some), len(some[0].stacks), -1)
+            for rollout, its_outputs in zip(some, outputs, strict=True):
+                rollout.columns["outputs"] = its_outputs
         for _ in range(self.spec.aux_epochs):
-            for chosen in np.array_split(rng.permutation(len(store)), count):
-                term = self._unpack([store[i] for i in chosen]).term(self.auxiliary_loss)
-                history.append(self.step(optimizer, [term], progress, rng))
+            for chosen in np.array_split(rng.permutation(len(store)), -(-len(store) // size)):
+                samples = self._unpack([store[i] for i in chosen])
+                history.append(
+                    self.minimise(self.auxiliary_objective, samples, progress, rng, "aux_optimizer")
+                )
         return history
 
     def _unpack(self, rollouts: Sequence[StoredRollout]) -> Samples:
         spaces = self.network.spaces
         blocks = [
-            np.frombuffer(zstandard.decompress(r.packed), spaces.frame_dtype).reshape(
-                -1, *spaces.frame_shape
-            )
-            for r in rollouts
+            np.frombuffer(unpacked, spaces.frame_dtype).reshape(-1, *spaces.frame_shape)
+            for unpacked in self.engine.spread(zstandard.decompress, [r.packed for r in rollouts])
         ]
         offsets = np.cumsum([0, *map(len, blocks[:-1])])
         stacks = np.concatenate([r.stacks + o for r, o in zip(rollouts, offsets, strict=True)])
-        distinct, numbers = np.unique(stacks, axis=0, return_inverse=True)
+        distinct, numbers = distinct_rows(stacks)
         columns = {n: torch.stack([r.columns[n] for r in rollouts]) for n in rollouts[0].columns}
         source = HeldFrames(np.concatenate(blocks), distinct)
         return Samples.of_rollouts(self.engine, numbers.reshape(len(rollouts), -1), columns, source)

@@ -19,6 +19,8 @@ from levelfleet.tensor_files import prefixed, under
 
 
 class Reptile(PPO[ReptileSpec]):
+    is_capturable = True
+
     def make_layers(self) -> dict[str, nn.Module]:
         self._shared = nn.ParameterList(deepcopy(list(self.network.parameters())))
         return {"shared": self._shared.requires_grad_(False)}

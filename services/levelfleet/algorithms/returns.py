@@ -16,7 +16,7 @@ def gae(
     """Generalised advantage estimates (Schulman et al., 2016)."""
     _check_shapes(rewards, discounts, values, next_values)
     errors = rewards + discounts * next_values - values
-    return _discounted_sums(errors, discounts * gae_lambda)
+    return discounted_sums(errors, discounts * gae_lambda)
 
 
 @torch.no_grad()
@@ -37,7 +37,7 @@ def vtrace(
     ratios = log_ratios.exp()
     rhos, traces = ratios.clamp(max=rho_limit), ratios.clamp(max=trace_limit)
     errors = rhos * (rewards + discounts * next_values - values)
-    targets = values + _discounted_sums(errors, discounts * traces)
+    targets = values + discounted_sums(errors, discounts * traces)
     next_targets = torch.cat([targets[:, 1:], next_values[:, -1:]], dim=1)
     return targets, rhos * (rewards + discounts * next_targets - values)
 
@@ -65,11 +65,13 @@ def n_step_returns(
     return returns, spans
 
 
-def _discounted_sums(terms: Tensor, factors: Tensor) -> Tensor:
-    """sums[t] = terms[t] + factors[t] * sums[t + 1]."""
-    sums = terms.clone()
-    for t in reversed(range(terms.shape[1] - 1)):
-        sums[:, t] += factors[:, t] * sums[:, t + 1]
+def discounted_sums(terms: Tensor, factors: Tensor) -> Tensor:
+    """sums[t] = terms[t] + factors[t] * sums[t + 1]. Each round doubles the steps taken in."""
+    sums, factors, span = terms.clone(), factors.clone(), 1
+    while span < terms.shape[1]:
+        sums[:, :-span] += factors[:, :-span] * sums[:, span:]
+        factors[:, :-span] = factors[:, :-span] * factors[:, span:]
+        span *= 2
     return sums
 
 

@@ -1,7 +1,9 @@
 """Turns the games' raw rewards into the ones that are trained on."""
 
 import numpy as np
+import torch
 
+from levelfleet.algorithms.returns import discounted_sums
 from levelfleet.envs.base import Arrays
 from levelfleet.spec.agents import AgentSpec
 
@@ -42,21 +44,22 @@ class RewardShaper:
             for rows in (once, ~once):
                 scaled[rows] = self._normalise(rewards[rows], first[rows], envs[rows])
             return scaled
-        variances = np.empty(rewards.shape[1])
-        returns = self._returns[envs]
-        for t in range(rewards.shape[1]):
-            returns = np.where(first[:, t], 0, returns * self._spec.gamma) + rewards[:, t]
-            self._observe(returns)
-            variances[t] = self._variance
-        self._returns[envs] = returns
-        return (rewards / np.sqrt(variances + 1e-8)).clip(-10, 10)
+        factors, terms = self._spec.gamma * ~first, rewards.astype(np.float64)
+        terms[:, 0] += factors[:, 0] * self._returns[envs]
+        backwards = (torch.from_numpy(each).flip(1) for each in (terms, factors))
+        returns = discounted_sums(*backwards).flip(1).numpy()
+        self._returns[envs] = returns[:, -1]
+        return (rewards / np.sqrt(self._observe(returns) + 1e-8)).clip(-10, 10)
 
-    def _observe(self, samples: np.ndarray) -> None:
-        total = self._count + len(samples)
-        shift, share = samples.mean() - self._mean, len(samples) / total
-        self._variance = (1 - share) * (self._variance + share * shift**2) + share * samples.var()
-        self._mean += share * shift
-        self._count = total
+    def _observe(self, returns: np.ndarray) -> np.ndarray:
+        """The variance of all returns so far, after each step."""
+        counts = self._count + len(returns) * np.arange(1, returns.shape[1] + 1)
+        gaps = returns - self._mean
+        shifts = gaps.sum(axis=0).cumsum() / counts
+        squares = self._count * self._variance + np.square(gaps).sum(axis=0).cumsum()
+        variances = (squares / counts - shifts**2).clip(min=0)
+        self._count, self._mean, self._variance = counts[-1], self._mean + shifts[-1], variances[-1]
+        return variances
 
     def state(self) -> Arrays:
         moments = np.array([self._count, self._mean, self._variance])

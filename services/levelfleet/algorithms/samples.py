@@ -1,27 +1,32 @@
 """Steps with their columns, cut into minibatches in whatever way the network needs."""
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from torch import Tensor
 
 from levelfleet.algorithms.engine import Encode, Engine, Metrics, Observations, Term
+from levelfleet.algorithms.pieces import Numbers
 
 Columns = dict[str, Tensor]
 SampleLoss = Callable[[Columns, Tensor], tuple[Tensor, Metrics]]
 """(columns, the features that heads read) to a loss and metrics, each with a value per step."""
 
 
-@dataclass(frozen=True)
 class Samples:
     """They are single steps, or for a network with memory whole rollouts of [rows, steps]."""
 
-    engine: Engine
-    observations: np.ndarray
-    columns: Columns
-    source: Observations | None = None
+    def __init__(
+        self,
+        engine: Engine,
+        observations: Numbers,
+        columns: Columns,
+        source: Observations | None = None,
+    ) -> None:
+        self.engine, self.observations, self.source = engine, observations, source
+        self.columns = columns
 
     @classmethod
     def of_rollouts(
@@ -41,11 +46,10 @@ class Samples:
         return self.columns[name]
 
     def adding(self, **columns: Tensor) -> "Samples":
-        return replace(self, columns=self.columns | columns)
+        return Samples(self.engine, self.observations, self.columns | columns, self.source)
 
-    def take(self, rows: np.ndarray) -> "Samples":
-        columns = self._columns_at(self.engine.tensor(rows))
-        return replace(self, observations=self.observations[rows], columns=columns)
+    def take(self, rows: np.ndarray) -> "Minibatch":
+        return Minibatch(self, rows)
 
     def minibatches(
         self, count: int, rng: np.random.Generator, epochs: int = 1
@@ -57,7 +61,7 @@ class Samples:
 
     def term(self, loss: SampleLoss, only: str | None = None) -> Term:
         """The loss's mean. `only` the policy's encoder may be run, or the value's."""
-        size = self.observations.size
+        size = math.prod(self.observations.shape)
 
         def share(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
             columns = self._columns_at(members)
@@ -85,3 +89,15 @@ class Samples:
 
     def _encode(self, only: str | None) -> Encode | None:
         return partial(self.engine.network.encode, only=only) if only else None
+
+
+class Minibatch(Samples):
+    """Its columns are gathered only when asked for, as a captured step gathers its own."""
+
+    def __init__(self, whole: Samples, rows: np.ndarray) -> None:
+        self.engine, self.source = whole.engine, whole.source
+        self.whole, self.rows, self.observations = whole, rows, whole.observations[rows]
+
+    @cached_property
+    def columns(self) -> Columns:  # type: ignore[override]
+        return self.whole._columns_at(self.engine.tensor(self.rows))

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from levelfleet.algorithms import losses
-from levelfleet.algorithms.agent import Agent, adam, averaged
+from levelfleet.algorithms.agent import Agent, averaged
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Metrics
+from levelfleet.algorithms.optimizers import adam
 from levelfleet.algorithms.samples import Columns, SampleLoss, Samples
 from levelfleet.spec.agents import TRPOSpec
 

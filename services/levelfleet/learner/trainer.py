@@ -14,13 +14,12 @@ from levelfleet.algorithms.parts.demonstrations import read_replays
 from levelfleet.algorithms.parts.making import make_parts
 from levelfleet.networks.actor_critic import seeded
 from levelfleet.networks.devices import pick_device
+from levelfleet.networks.streams import Lane
 from levelfleet.records import Records
 from levelfleet.stopwatch import Stopwatch
 from levelfleet.task import Task
 from levelfleet.unroll import Unroll
 
-# Compiling takes up to a minute, which a shorter task would not win back.
-_STEPS_WORTH_COMPILING = 5_000_000
 _MOST_VALUES_OBSERVED = 4_000_000
 
 
@@ -38,14 +37,13 @@ class Trainer:
         spec, chosen = task.spec, pick_device(device)
         self._task = task
         warn: Callable[[str], None] = partial(records.log, "warning") if records else warnings.warn
-        is_long = spec.kind == "train" and spec.budget >= _STEPS_WORTH_COMPILING
+        self._lane = Lane(chosen)
         self.engine = Engine(
             task.new_network(),
             chosen,
             micro_batch=spec.resources.micro_batch,
             threads=threads,
             precision=spec.precision,
-            compiled=chosen.type == "cuda" and is_long,
             team=team,
             check_stop=check_stop,
             warn=warn,
@@ -59,13 +57,23 @@ class Trainer:
             self.agent = make_agent(spec.algorithm, self.engine, parts, scores_levels, replays)
 
     def close(self) -> None:
+        self.agent.release_graphs()
         self.engine.close()
 
     def learn(self, unrolls: Sequence[Unroll], updates: int, progress: float) -> dict[str, float]:
         """Makes the update that follows `updates` others, and returns its metrics."""
+        try:
+            with self._lane.entered():
+                return self._learn(unrolls, updates, progress)
+        finally:
+            self.engine.unload()
+            for part in self.agent.parts:
+                part.end_update()
+
+    def _learn(self, unrolls: Sequence[Unroll], updates: int, progress: float) -> dict[str, float]:
         task, engine, watch = self._task, self.engine, Stopwatch(time.monotonic)
         with watch("batch_seconds"):
-            batch = Batch(unrolls)
+            batch = Batch(unrolls, merges=not engine.captures)
             if task.spec.network.center and not (updates or task.solution or task.spec.init_from):
                 engine.network.center_on(engine.tensor(batch.sample_stacks(256)))
             engine.load(batch)
@@ -77,7 +85,6 @@ class Trainer:
             # Weights can be finite, and yet so large that the next pass is not.
             metrics["value"] = engine.values(batch.observations[:4, -1]).mean()
             self._observe_inputs(batch)
-            engine.unload()
             values = torch.stack(list(metrics.values())).tolist()  # the one wait for a GPU
         return dict(zip(metrics, values, strict=True)) | watch.seconds
 

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from levelfleet.errors import TaskError
 from levelfleet.networks.recorder import CaptureError, Recorder, Rules
@@ -42,6 +42,21 @@ def captures(device: torch.device) -> bool:
 def needs_fixed_shapes() -> bool:
     """Whether this is a step of the captured path, in which no layer may look at its data."""
     return _fixed_shapes.get()
+
+
+def is_safe_to_capture(network: nn.Module) -> bool:
+    """Whether its layers are known to depend on nothing but tensors.
+
+    Those of torch and our own are. Any other class vouches for itself with `is_capturable = True`.
+    """
+    return all(
+        not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks)
+        and (
+            type(layer).__module__.startswith(("torch.nn.modules.", "levelfleet."))
+            or vars(type(layer)).get("is_capturable", False)
+        )
+        for layer in network.modules()
+    )
 
 
 def release_memory(device: torch.device) -> None:
@@ -87,6 +102,10 @@ class Captured:
     @property
     def is_replaying(self) -> bool:
         return bool(self._graphs)
+
+    def clear(self) -> None:
+        """Frees the graphs. The next call captures anew."""
+        self._graphs.clear()
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:
         """The outputs are valid until the next call."""
@@ -134,6 +153,7 @@ class Captured:
             self._graphs.clear()
             self._warn(f"{self._name} is not captured, so it runs more slowly: {str(error)[:300]}")
             return None
+        release_memory(self._device)  # what the eager step took, which replays never use
         self._graphs[signature] = graph
         graph.calls += 1
         return graph.outputs

@@ -46,7 +46,16 @@ def autocast(device: torch.device, bfloat16: bool) -> AbstractContextManager[obj
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
 
 
+def staging(shape: tuple[int, ...], dtype: np.dtype, device: torch.device) -> Tensor:
+    """Empty host memory, from which that device can copy while the host goes on."""
+    kind = torch.from_numpy(np.empty(0, dtype)).dtype
+    return torch.empty(shape, dtype=kind, pin_memory=device.type == "cuda")
+
+
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """On a CPU it shares the array's memory. To a GPU it is copied while the host goes on."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    """On a CPU it shares the array's memory, unless that is read-only."""
+    if device.type != "cuda" and array.flags.writeable:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(device)
+    staged = staging(array.shape, array.dtype, device)
+    np.copyto(staged.numpy(), array)
+    return staged.to(device, non_blocking=True)

@@ -60,7 +60,7 @@ class Recorder(Rules):
             if each.untyped_storage().data_ptr() not in given
         }
         if made or (op._schema.is_mutable and torch.Tag.inplace_view not in op.tags):
-            self._tape.append((op, *frozen, torch.is_grad_enabled(), made))
+            self._tape.append((op, frozen[0], frozen[1], torch.is_grad_enabled(), made))
         return result
 
     def replay(self) -> None:

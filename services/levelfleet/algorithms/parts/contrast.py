@@ -32,7 +32,7 @@ class Contrast(Part):
             key.lerp_(query.detach(), 1 - self.lag)
         self.lag.fill_(self._spec.momentum)
         # Equal frames could not be told apart, so each is drawn once.
-        observations = rng.permutation(len(self.batch.stacks))[: self._spec.batch]
+        observations = rng.permutation(self.batch.distinct)[: self._spec.batch]
         stacks, numbers = self.batch.stacks_of(observations), np.arange(len(observations))
         ours, theirs = (HeldFrames.of_stacks(zoom(stacks, rng)) for _ in range(2))
         keys = self.engine.evaluate(numbers, lambda _, f: f, theirs, self._encode_keys)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from levelfleet.algorithms.frames import Frames
 from levelfleet.layout import INPUTS_INDEX, inputs_folder
 from levelfleet.replays import Replays, Trajectory
-from levelfleet.unroll import FrameTable
 
 ReadFile = Callable[[str], bytes]
 """From a path in the job's folder."""
@@ -17,16 +17,17 @@ class Demonstrations:
     """Steps are numbered through all the trajectories, and `stacks` has a row for each."""
 
     def __init__(self, trajectories: Iterable[Trajectory], frame_stack: int) -> None:
-        self.frames = FrameTable()
         self.spans: list[np.ndarray] = []
         """The steps of each trajectory, in order of time."""
-        stacks, choices, steps = [], [], 0
+        blocks, stacks, choices, steps = [], [], [], 0
+        blank, count = np.zeros(frame_stack - 1, np.int64), 1
         for trajectory in trajectories:
-            blank = self.frames.add(np.zeros_like(trajectory.frames[:1])).repeat(frame_stack - 1)
-            rows = np.concatenate([blank, self.frames.add(trajectory.frames)])
+            blocks.append(trajectory.frames)
+            rows = np.concatenate([blank, np.arange(count, count := count + len(blocks[-1]))])
             stacks.append(np.lib.stride_tricks.sliding_window_view(rows, frame_stack))
             choices.append(trajectory.choices)
             self.spans.append(np.arange(steps, steps := steps + len(trajectory.choices)))
+        self.frames = Frames([np.zeros_like(blocks[0][:1]), *blocks])
         self.stacks, self.choices = np.concatenate(stacks), np.concatenate(choices)
 
     def stacks_of(self, observations: np.ndarray) -> np.ndarray:
