@@ -1,6 +1,8 @@
 """Learning and reproducibility through Ray, gRPC and Redis."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +10,18 @@ import pytest
 from procgen import ProcgenGym3Env
 
 from levelfleet import BadInput, JobFailed, load_policy, run_serial
-from tests.cluster.helpers import ENDLESS, TINY, UPDATE, command, log_of, metrics, once, weights
+from tests.cluster.helpers import (
+    ENDLESS,
+    STEADY,
+    TINY,
+    UPDATE,
+    command,
+    log_of,
+    metrics,
+    once,
+    outcome_in,
+    weights,
+)
 
 ATARI = {
     "env": {"id": "atari/breakout", "max_episode_steps": 20},
@@ -82,6 +95,26 @@ def test_synchronous_ppo_gives_the_same_bits_however_it_is_run(client, tmp_path,
     assert weights(one.wait().policy) == weights(two.wait().policy) == weights(serial.policy)
     assert [log_of(job).count("actor-") for job in (one, two)] == [1, 2]
     assert weights(run_serial(spec | {"seed": 1}, tmp_path).policy) != weights(serial.policy)
+
+
+def test_overlap_gives_the_same_bits_however_it_is_run_and_through_faults(client, tmp_path):
+    spec = STEADY | {"sampler": "plr", "steps": 40 * UPDATE}
+    spec["algorithm"] = spec["algorithm"] | {"overlap": True}
+    job = client.submit(spec)
+    status = once(job, lambda status: status.checkpoint_steps, pause=0.01)
+    os.kill(next(w.pid for w in status.workers if w.role == "actor"), signal.SIGKILL)
+    assert job.cancel().steps < status.budget
+    job.resume(changes={"resources.actors": 1})
+    serial = run_serial(spec | {"resources": {"device": "cpu"}}, tmp_path)
+    assert outcome_in(job.wait().folder) == outcome_in(serial.folder)
+    assert [row["policy_lag"] for row in metrics(job.status())] == [0] + [1] * 39
+
+
+def test_the_learner_can_choose_its_actors_actions(client):
+    spec = {"env": "gym/CartPole-v1", "resources": {"inference": "learner"}, "steps": "400k"}
+    job = client.submit(spec)
+    once(job, lambda status: (status.mean_return or 0) > 60)
+    assert {row["remote_inference"] for row in metrics(job.cancel())} == {1}
 
 
 def test_a_job_folder_holds_the_spec_versions_metrics_and_two_checkpoints(client):

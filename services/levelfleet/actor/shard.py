@@ -23,6 +23,8 @@ class Shard:
     """
 
     _env: BatchedEnv
+    _stacks: np.ndarray
+    _first: np.ndarray
     _memory: np.ndarray
     _episode_noise: np.ndarray
 

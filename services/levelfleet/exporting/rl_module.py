@@ -68,10 +68,11 @@ class LevelfleetModule(TorchRLModule, ValueFunctionAPI):
         for column in frames.unbind(1):
             steps.append(last := self._step(column, torch.as_tensor(state)))
             state = last.memory
+        logits = [step.logits for step in steps if step.logits is not None]
         return Decision(
             torch.stack([step.actions for step in steps], dim=1),
             state,
-            None if last.logits is None else torch.stack([step.logits for step in steps], dim=1),
+            torch.stack(logits, dim=1) if logits else None,
             {name: torch.stack([s.columns[name] for s in steps], dim=1) for name in last.columns},
         )
 

@@ -47,6 +47,9 @@ class Policy(nn.Module, ABC):
     episode_noise = 0
     """So many of the noise's first columns stay as they were drawn at an episode's first step."""
     skills = 1
+    _memory: np.ndarray
+    _noise: np.ndarray
+    _actions: np.ndarray
 
     def __init__(self, metadata: dict[str, Any]) -> None:
         super().__init__()
