@@ -1,8 +1,11 @@
-# Gives the learner every GPU of this machine. Needs the NVIDIA Container Toolkit.
+# Gives the learner's container every GPU of this machine. Needs the NVIDIA Container Toolkit.
 #   docker compose -f docker-compose.yml -f deploy/compose.gpu.yml up --build
 services:
   learner:
     image: levelfleet-learner-cuda
+    # It hosts actors too, so that a job acts on its GPU and its frames stay in this container.
+    command: [levelfleet, join, --wait]
+    shm_size: 16g  # a limit, of which only the rollouts under way are used
     build:
       args: {TORCH_INDEX: ""}
     deploy:

@@ -30,6 +30,8 @@ class Worker:
     host: str
     pid: int
     name: str
+    device: str = ""
+    """cpu or cuda:N. Empty while it gets ready on a GPU."""
 
 
 @dataclass(frozen=True)

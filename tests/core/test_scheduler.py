@@ -3,51 +3,8 @@
 import pytest
 
 from levelfleet import SpecError, load_spec
-from levelfleet.coordinator.ledger import Ledger
-from levelfleet.coordinator.pool import Node
-from levelfleet.coordinator.scheduler import Scheduler
 from levelfleet.records import Ending
-from levelfleet.settings import Settings
-from levelfleet.transport.v1.workers_pb2 import PollRequest
-
-TRAIN = {"env": "procgen/maze"}
-EXPERTS = {"kind": "experts", "env": {"id": "procgen/maze", "levels": "0-99"}}
-
-
-def node(name, roles="actor learner", cpus=2, gpus=0, gigabytes=64):
-    return Node(name, name, tuple(roles.split()), cpus, gpus, gigabytes * 1e9)
-
-
-class Cluster:
-    def __init__(self, home):
-        settings = Settings(retry_delay=1e-9)
-        self.ledger = Ledger(home, settings)
-        self.scheduler = Scheduler(self.ledger, self, settings, "")
-
-    def spawn(self, worker, on_exit):
-        pass
-
-    def reserve(self, team):
-        self.reserved = [worker.node.id for worker in team]
-
-    def kill(self, worker):
-        pass
-
-    def run(self, spec, *nodes):
-        self.job = self.ledger.submit(load_spec(spec))
-        return self.groups(*nodes)
-
-    def groups(self, *nodes):
-        if nodes:
-            self.scheduler.pool.set_nodes(list(nodes))
-        self.scheduler.tick()
-        for worker in self.scheduler.pool.workers.values():
-            self.scheduler.register(worker, PollRequest(pid=1))
-        return list(self.scheduler.groups.values())
-
-    @property
-    def state(self):
-        return self.ledger.job(self.job)["state"]
+from tests.core.fleet import EXPERTS, TRAIN, Cluster, node
 
 
 @pytest.fixture
@@ -164,8 +121,8 @@ def test_actors_that_need_a_gpu_share_those_of_their_node(cluster):
         cluster.scheduler.admit(load_spec(spec))
     (group,) = cluster.groups(node("cpu", cpus=8), node("gpu", cpus=4, gpus=2))
     assert {actor.node.id for actor in group.actors} == {"gpu"}
-    devices = [cluster.scheduler.orders(actor).assignments[0].device for actor in group.actors]
-    assert devices == ["cuda:1", "cuda:0", "cuda:1"]
+    assert [actor.gpu.index for actor in group.actors] == [0, 1, 0]
+    assert {cluster.orders(actor).device for actor in group.actors} == {"cuda"}
 
 
 def test_a_team_survives_a_node_that_held_many_of_its_learners(cluster):

@@ -28,7 +28,6 @@ API, DASHBOARD = "127.0.0.1:7460", "http://127.0.0.1:8265"
 @pytest.fixture(scope="module")
 def compose(network, tmp_path_factory):
     config = compose_config(LEVELFLEET_ACTOR_CPUS="1")
-    config["services"]["learner"]["command"] += ["--gpus", "1"]  # Ray takes our word for it
     project = Compose(config, network, tmp_path_factory.mktemp("compose"))
     try:
         project.up()
@@ -73,8 +72,7 @@ def test_a_job_runs_on_the_nodes_and_the_dashboard_shows_it(compose, client, tok
     shown = dashboard_actors(DASHBOARD, token)
     for worker in status.workers:
         assert shown[worker.name]["class_name"] == f"Levelfleet{worker.role.title()}"
-        reserved = shown[worker.name]["required_resources"].get("GPU", 0)
-        assert reserved == (worker.role == "learner")
+        assert worker.device == "cpu"
     steps = job.cancel().steps
     (policy,) = job.download(tmp_path / "policy.safetensors")
     assert load_policy(policy).metadata["steps"] == steps

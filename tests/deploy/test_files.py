@@ -54,6 +54,9 @@ def test_the_gpu_override_changes_the_learner_alone():
     (device,) = gpu["learner"]["deploy"]["resources"]["reservations"]["devices"]
     assert device["capabilities"] == ["gpu"]
     assert gpu["learner"]["build"]["args"] == {"TORCH_INDEX": ""}
+    _, name, *arguments = gpu["learner"]["command"]
+    options = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    assert not (options["role"] or options["cpus"])  # so it hosts actors too, on every core
 
 
 def test_kubernetes_objects_and_pod_templates_fit_the_kubernetes_schema():

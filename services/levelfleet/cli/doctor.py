@@ -30,10 +30,7 @@ _PROBES = {
         "import grpc, levelfleet.transport.v1.jobs_pb2_grpc; print(grpc.__version__)",
         _REINSTALL,
     ),
-    "torch": (
-        "import torch; print(f'{torch.__version__}, {torch.cuda.device_count()} CUDA devices')",
-        _REINSTALL,
-    ),
+    "torch": ("import torch; print(torch.__version__)", _REINSTALL),
 }
 
 
@@ -71,16 +68,17 @@ def _libraries() -> Iterator[Finding]:
             continue
         yield Finding(name, "ok", probe.stdout.strip())
         if name == "torch":
-            yield _gpu(usable=", 0 CUDA" not in probe.stdout)
+            yield _gpu()
 
 
-def _gpu(usable: bool) -> Finding:
-    if usable:
-        return Finding("gpu", "ok", "learners will use CUDA")
-    if shutil.which("nvidia-smi"):
-        fix = "install a CUDA build of torch that suits the driver that nvidia-smi shows"
-        return Finding("gpu", "warning", "an NVIDIA driver is here, but torch sees no GPU", fix)
-    return Finding("gpu", "ok", "none; learners will use the CPU")
+def _gpu() -> Finding:
+    from levelfleet.cluster.gpu_check import UnusableGpu, usable_gpus
+
+    try:
+        names = [card.name for card in usable_gpus()]
+    except UnusableGpu as error:
+        return Finding("gpu", "error", error.cause, error.fix)
+    return Finding("gpu", "ok", ", ".join(names) or "none; jobs will use the CPU")
 
 
 def _machine(home: str | None) -> Iterator[Finding]:

@@ -63,7 +63,9 @@ def print_job(job: "JobStatus", as_json: bool) -> None:
         "speed": f"{job.steps_per_second:,.0f} steps/s" if job.steps_per_second else None,
         "return": None if job.mean_return is None else score(job.mean_return),
         "solved": f"{job.levels_solved} of {job.levels} levels" if job.levels else None,
-        "workers": ", ".join(f"{w.name} ({w.host}, pid {w.pid})" for w in job.workers),
+        "workers": ", ".join(
+            f"{w.name} ({w.device or 'starting'}, {w.host}, pid {w.pid})" for w in job.workers
+        ),
         "policy": job.policy,
         "replays": job.replays,
         "pipeline": job.pipeline,

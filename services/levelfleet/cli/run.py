@@ -68,6 +68,7 @@ def run(
     folder = Home(home) if resume else Home(home).or_free_sibling()
     signals = _Signals(interrupt=not serial)
     if serial:
+        _choose_gpu(gpus)
         status = _run_serially(folder, work, changes, signals)
     else:
         sizes = {"cpus": cpus, "gpus": gpus, "redis_url": redis_url}
@@ -118,6 +119,14 @@ def _run_on_cluster(
             if signals.cancels:
                 return job.cancel()
     return stored_status(home, job.id)
+
+
+def _choose_gpu(wanted: int | None) -> None:
+    from levelfleet.cluster.gpu_check import claim_gpus
+    from levelfleet.gpus import confine_to
+
+    if wanted is not None:
+        confine_to(0 if claim_gpus(wanted) else None)
 
 
 def _run_serially(

@@ -10,6 +10,7 @@ import grpc
 
 from levelfleet.cluster import programs
 from levelfleet.cluster.addresses import address_facing, own_address, with_port
+from levelfleet.cluster.gpu_check import claim_gpus
 from levelfleet.cluster.supervisor import Supervisor
 from levelfleet.coordinator.pool import ROLES
 from levelfleet.errors import BadInput, ClusterError
@@ -60,6 +61,7 @@ def join_cluster(
     check_server_credentials(credentials)
     host = own_address(options.host) if options.host else None
     settings, last_complaint = Settings.from_environment(), ""
+    gpus = claim_gpus(options.gpus)
 
     def joined() -> None:
         nonlocal wait, last_complaint
@@ -78,7 +80,7 @@ def join_cluster(
                     scratch,
                     options.roles,
                     options.cpus,
-                    options.gpus,
+                    gpus,
                 )
                 node = programs.ray_node(place, cluster.ray_address)
                 Supervisor([node], scratch, None, settings.start_timeout).run(joined, restart=False)

@@ -14,6 +14,7 @@ from levelfleet.cluster.addresses import (
     own_address,
     split_address,
 )
+from levelfleet.cluster.gpu_check import claim_gpus
 from levelfleet.cluster.home import ClusterInfo, Home, ensure_token
 from levelfleet.cluster.programs import Site
 from levelfleet.cluster.supervisor import Supervisor
@@ -47,13 +48,14 @@ def run_cluster(
     settings = Settings.from_environment()
     name, port = split_address(options.listen)
     host = own_address(name)
+    gpus = claim_gpus(options.gpus)
     with home.owned(), programs.scratch_folder() as scratch:
         home.replace_scratch(scratch)
         if given := token_from_environment():
             check_server_credentials(Credentials.from_environment(given))
         token = ensure_token(home.token_file, given)
         check_server_credentials(Credentials.from_environment(token))
-        place = Site(host, token, scratch, options.roles, options.cpus, options.gpus)
+        place = Site(host, token, scratch, options.roles, options.cpus, gpus)
         ray_port, redis_port, spare_port, dashboard_port, page_port = free_ports(host, 5)
         if not port:
             port = spare_port if is_loopback(host) else DEFAULT_PORT

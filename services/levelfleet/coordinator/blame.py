@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from levelfleet.coordinator.pool import Node, Worker
+from levelfleet.coordinator.machines import Node, Worker
 
 
 class Blame:

@@ -1,12 +1,15 @@
 """A running attempt and its workers, and the orders that follow from that."""
 
 import secrets
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import cycle
 from typing import Any
 
 from levelfleet.coordinator.attempt import Attempt
-from levelfleet.coordinator.pool import Worker
+from levelfleet.coordinator.machines import Worker
+from levelfleet.coordinator.shares import deal
+from levelfleet.spec.agents.rllib import RLLIB_STAGE
 from levelfleet.transport.v1 import workers_pb2
 
 
@@ -33,7 +36,13 @@ class Group:
         """Until a latecomer has started, another actor stands in for it."""
         present = [actor for actor in self.actors if actor.pid or actor not in self.latecomers]
         stand_ins = cycle(present or self.actors)
-        return [(actor if actor in present else next(stand_ins)).name for actor in self.actors]
+        names = [(actor if actor in present else next(stand_ins)).name for actor in self.actors]
+        if len(names) < 2 or not any(actor.gpu for actor in self.actors):
+            return names
+        # One actor plays for a whole GPU host, so shards go by cores, and not by heads.
+        heads = Counter(actor.node for actor in self.actors)
+        cores = [actor.node.cpus / heads[actor.node] for actor in self.actors]
+        return [names[i] for i in deal(self.attempt.training.shards, cores, assured=len(names))]
 
     @property
     def workers(self) -> list[Worker]:
@@ -42,6 +51,17 @@ class Group:
     @property
     def is_starved(self) -> bool:
         return self.attempt.stage == "train" and not self.actors
+
+    def notify(self) -> None:
+        for worker in self.workers:
+            worker.notify()
+
+    def device_in_use(self, worker: Worker) -> str:
+        """By the worker's own account. Empty while one that was given a GPU gets ready."""
+        # RLlib trains in a process of its own, and fails without the GPU that it was told to use.
+        if worker.gpu and (worker.is_on_gpu or self.attempt.stage == RLLIB_STAGE):
+            return worker.gpu.name
+        return "" if worker.gpu and not self.attempt.steps_per_second else "cpu"
 
     def assignment(self, worker: Worker, weights_url: str) -> workers_pb2.Assignment:
         attempt, leader = self.attempt, self.leader
@@ -56,6 +76,7 @@ class Group:
         resources = attempt.training.resources
         learners = [leader, *self.followers]
         neighbours = sum(learner.node == worker.node for learner in learners) or 1
+        threads = resources.threads or max(worker.node.cpus // neighbours, 1)
         return workers_pb2.Assignment(
             **common,
             trained_levels=attempt.trained_levels,
@@ -70,18 +91,8 @@ class Group:
             roster=self.roster,
             checkpoint_steps=self.checkpoint_steps,
             has_initial_policy=attempt.has_initial_policy,
-            device=self._device_of(worker),
-            threads=resources.threads or max(worker.node.cpus // neighbours, 1),
+            device="cuda" if worker.gpu else "cpu",
+            threads=worker.cores if worker in self.actors else threads,
             learners=len(learners),
             rank=learners.index(worker) if worker in learners else 0,
         )
-
-    def _device_of(self, worker: Worker) -> str:
-        resources = self.attempt.training.resources
-        if worker not in self.actors:
-            return resources.device if worker.has_gpu else "cpu"
-        if resources.actor_device == "cpu" or not worker.node.gpus:
-            return "cpu"
-        # Actors share their node's GPUs, starting from the last, which learners take last.
-        turn = [actor for actor in self.actors if actor.node == worker.node].index(worker)
-        return f"{resources.actor_device}:{-(turn + 1) % worker.node.gpus}"

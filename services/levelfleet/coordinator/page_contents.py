@@ -72,9 +72,13 @@ def _profile(ledger: Ledger, job: JobStatus) -> jobs_pb2.Profile | None:
 
 
 def _workers(scheduler: Scheduler) -> list[Any]:
+    """Each with its attempt, unless it is idle, and its device."""
+    workers = sorted(scheduler.pool.workers.values(), key=lambda w: (w.node.host, w.role))
     return [
-        (worker, [scheduler.groups[task_id].attempt for task_id in worker.tasks])
-        for worker in sorted(scheduler.pool.workers.values(), key=lambda w: (w.node.host, w.role))
+        (w, group.attempt, group.device_in_use(w))
+        if (group := scheduler.group_of(w))
+        else (w, None, w.gpu.name if w.gpu else "cpu")
+        for w in workers
     ]
 
 

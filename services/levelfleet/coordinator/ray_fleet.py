@@ -14,7 +14,9 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from levelfleet.coordinator.pool import ROLES, Node, Worker, role_resource
+from levelfleet.coordinator.machines import Node, Worker
+from levelfleet.coordinator.pool import ROLES, role_resource
+from levelfleet.gpus import confine_to
 from levelfleet.settings import Settings
 from levelfleet.worker.shells import LevelfleetActor, LevelfleetLearner
 
@@ -68,7 +70,7 @@ class RayFleet:
 
     def _reserve(self, team: Sequence[Worker]) -> None:
         group = ray.util.placement_group(
-            [_SEAT | ({"GPU": 1} if worker.has_gpu else {}) for worker in team],
+            [_SEAT for _ in team],
             bundle_label_selector=[{"ray.io/node-id": worker.node.id} for worker in team],
         )
         self._bundles |= {worker.name: (group, rank) for rank, worker in enumerate(team)}
@@ -95,9 +97,8 @@ class RayFleet:
     def _start(self, worker: Worker) -> Any:
         options = {
             "name": worker.name,
-            # The pool counts cores itself. Ray would hold them for life, idle or not.
+            # The pool counts cores and GPUs itself. Ray would hold them for life, idle or not.
             "num_cpus": 0,
-            "num_gpus": int(worker.has_gpu),
             "scheduling_strategy": NodeAffinitySchedulingStrategy(worker.node.id, soft=False),
         }
         if worker.in_team:
@@ -105,4 +106,6 @@ class RayFleet:
             options |= {"scheduling_strategy": strategy, "resources": _SEAT}
         handle = self._classes[worker.role].options(**options).remote(worker.name)
         self._handles[worker.name] = handle
+        index = worker.gpu.index if worker.gpu else None
+        handle.__ray_call__.remote(lambda shell: confine_to(index))  # calls run in their order
         return handle.serve.remote(self._coordinator_address, asdict(self._settings))

@@ -7,8 +7,10 @@ from typing import Any
 
 from levelfleet.coordinator.group import Group
 from levelfleet.coordinator.ledger import Ledger
-from levelfleet.coordinator.placement import Needs, Placement, kinds_held_by
-from levelfleet.coordinator.pool import Fleet, Pool, Worker
+from levelfleet.coordinator.machines import Worker
+from levelfleet.coordinator.placement import BUSY, Needs, Placement, kinds_held_by
+from levelfleet.coordinator.pool import Fleet, Pool
+from levelfleet.coordinator.shares import share_cores
 from levelfleet.coordinator.views import Activity
 from levelfleet.errors import SpecError
 from levelfleet.records import Ending
@@ -32,6 +34,8 @@ class Scheduler:
         self.pool = Pool(fleet, settings, self._on_loss)
         self.groups: dict[int, Group] = {}
         self._placement = Placement(self.pool)
+        self._waits: dict[str, str] = {}
+        """By job, why its next task has not started."""
         self._draining = False
         self._ticked_at = time.monotonic()
 
@@ -49,7 +53,7 @@ class Scheduler:
                 "resources.device: cuda is asked for, but no learner node of this cluster has a "
                 "GPU; use auto or cpu"
             )
-        actor_nodes = self._placement.actor_nodes(_NO_TASK, spec)
+        actor_nodes = self._placement.actors.nodes(_NO_TASK, spec)
         if spec.resources.actor_device == "cuda" and not actor_nodes:
             raise SpecError(
                 "resources.actor_device: cuda is asked for, but no actor node of this cluster has "
@@ -84,10 +88,12 @@ class Scheduler:
             elif now > group.stop_by:
                 late = f"{group.leader.name} did not stop in time; the last checkpoint stands"
                 self.end(group, Ending("stopped", late))
-                if not (group.leader.tasks or group.leader.in_team):
+                if not group.leader.in_team:
                     self.pool.lose(group.leader, "was stuck")
         while not self._draining and self._place_one():
             pass
+        self.pool.trim()
+        share_cores(self.pool.workers.values())
 
     def stop(self, group: Group) -> None:
         if group.stop_by is None:
@@ -123,22 +129,23 @@ class Scheduler:
         if ending.outcome in ("finished", "hopeless"):
             self._placement.blame.forget(group.attempt.task_id)
         for worker in group.workers:
-            self.pool.release(group.attempt.task_id, worker)
+            self.pool.release(worker)
 
     def register(self, worker: Worker, request: workers_pb2.PollRequest) -> None:
-        self.pool.hear(worker)
+        self.pool.hear(worker, request)
         if not worker.pid:
             worker.pid, worker.address = request.pid, request.address
-            for task_id in worker.tasks:
-                for member in self.groups[task_id].workers:
-                    member.notify()
+            if group := self.group_of(worker):
+                group.notify()
+
+    def group_of(self, worker: Worker) -> Group | None:
+        return None if worker.task is None else self.groups[worker.task]
 
     def orders(self, worker: Worker) -> workers_pb2.Orders:
-        groups = (self.groups[task_id] for task_id in worker.tasks)
-        return workers_pb2.Orders(
-            revision=worker.revision,
-            assignments=[g.assignment(worker, self._weights_url) for g in groups if g.leader.pid],
-        )
+        orders, group = workers_pb2.Orders(revision=worker.revision), self.group_of(worker)
+        if group and group.leader.pid:
+            orders.assignments.append(group.assignment(worker, self._weights_url))
+        return orders
 
     def activities(self) -> dict[str, Activity]:
         """For each job that has not ended."""
@@ -146,17 +153,19 @@ class Scheduler:
         for group in self.groups.values():
             by_job[group.attempt.job_id].append(group)
         missing = self._placement.missing_node()
-        queued = Activity(waiting=missing or "waiting for workers to come free")
-        no_gpu = queued if self.pool.gpus else Activity(waiting="no GPU node is available")
+
+        def queued(job: Any) -> Activity:
+            if job["needs_gpu"] and not self.pool.gpus:
+                return Activity(waiting="no GPU node is available")
+            return Activity(waiting=missing or self._waits.get(job["id"], BUSY))
+
         return {
-            job["id"]: self._activity(by_job[job["id"]])
-            if job["id"] in by_job
-            else (no_gpu if job["needs_gpu"] else queued)
+            job["id"]: self._activity(by_job[job["id"]]) if job["id"] in by_job else queued(job)
             for job in self._ledger.open_jobs()
         }
 
     def _activity(self, groups: list[Group]) -> Activity:
-        workers = dict.fromkeys(worker for group in groups for worker in group.workers)
+        workers = {w: group.device_in_use(w) for group in groups for w in group.workers}
         waiting = next((group.notice for group in groups if group.notice), None)
         if any(group.is_starved for group in groups):
             waiting = self._placement.missing_node() or "waiting for an actor to come free"
@@ -165,8 +174,10 @@ class Scheduler:
         return Activity(
             attempts=[group.attempt for group in groups if not group.is_starved],
             workers=[
-                jobs_pb2.Worker(role=w.role, host=w.node.host, pid=w.pid, name=w.name)
-                for w in workers
+                jobs_pb2.Worker(
+                    role=w.role, host=w.node.host, pid=w.pid, name=w.name, device=device
+                )
+                for w, device in workers.items()
                 if w.pid
             ],
             waiting=waiting,
@@ -177,18 +188,25 @@ class Scheduler:
         running = Counter(group.attempt.job_id for group in self.groups.values())
         jobs = sorted(self._ledger.open_jobs(), key=lambda j: (-j["priority"], running[j["id"]]))
         awaited: set[str] = set()
+        self._waits = {}
         for job in jobs[: len(running) + _JOBS_CONSIDERED]:
             spec = self._ledger.spec(job["id"])
             for task in self._ledger.next_tasks(job["id"]):
                 needs = self._placement.needs(task, spec)
                 # Only a task that needs none of what others wait for may overtake them.
-                if awaited & needs.kinds or (needs.actors and self._placement.missing_node()):
+                if shared := awaited & needs.kinds:
+                    if "gpu" in shared:
+                        self._waits[job["id"]] = "waiting for room on a GPU, behind another job"
                     continue
-                if needs.actors and not self._placement.actor_nodes(task["id"], spec):
+                if (needs.actors or needs.gpu_actor) and (
+                    self._placement.missing_node()
+                    or not self._placement.actors.nodes(task["id"], spec)
+                ):
                     continue
                 if lacking := self._placement.lacking(task["id"], spec, needs):
-                    self._make_room(job["priority"], lacking)
-                    awaited |= lacking
+                    self._make_room(job["priority"], set(lacking))
+                    awaited.update(lacking)
+                    self._waits[job["id"]] = next(iter(lacking.values()))
                     continue
                 self._start(task, needs)
                 return True
@@ -196,13 +214,12 @@ class Scheduler:
 
     def _start(self, task: Any, needs: Needs) -> None:
         attempt, task_id = self._ledger.start(task), task["id"]
-        leader, *followers = self._placement.take_leaders(task_id, needs)
-        actors = [
-            self._placement.take_actor(task_id, attempt.training) for _ in range(needs.actors)
-        ]
+        leader, *followers = self._placement.take_leaders(task_id, attempt.spec, needs)
         searches = attempt.stage == "search"
         hand_over = searches and self._placement.wants_gpu(attempt.training)
-        group = self.groups[task_id] = Group(attempt, leader, followers, actors, hand_over)
+        group = self.groups[task_id] = Group(attempt, leader, followers, [], hand_over)
+        while attempt.stage == "train" and (actor := self._placement.actors.take(group)):
+            group.actors.append(actor)
         names = ", ".join(worker.name for worker in group.workers)
         self._note(group, "info", f"attempt {attempt.number} runs on {names}")
 
@@ -221,49 +238,50 @@ class Scheduler:
             self.stop(group)
 
     def _top_up(self, group: Group) -> None:
-        task_id, spec = group.attempt.task_id, group.attempt.training
-        if self._placement.has_gpu_for(group):
-            self._note(group, "info", "a GPU has come free; moving to it")
+        if reason := self._placement.reason_to_move(group):
+            self._note(group, "info", reason)
             return self.stop(group)
-        wanted = self._placement.wanted_actors(task_id, spec)
-        while len(group.actors) < wanted and self._placement.free_actors(task_id, spec):
-            self._add_actor(group, len(group.actors))
+        while self._add_actor(group, len(group.actors)):
+            pass
         if not group.actors and not group.notice and (missing := self._placement.missing_node()):
             group.notice = missing
             self._note(group, "warning", f"{missing}; waiting for one")
 
-    def _add_actor(self, group: Group, position: int) -> None:
-        actor = self._placement.take_actor(group.attempt.task_id, group.attempt.training)
+    def _add_actor(self, group: Group, position: int) -> bool:
+        if not (actor := self._placement.actors.take(group)):
+            return False
         group.actors.insert(position, actor)
         group.latecomers.add(actor)
-        group.leader.notify()
+        share_cores(self.pool.workers.values())
+        group.notify()
         self._note(group, "info", f"{actor.name} on {actor.node.host} joins, and takes over shards")
+        return True
 
     def _on_loss(self, worker: Worker, what_happened: str) -> None:
         _log.warning("%s", what_happened)
-        for group in [self.groups[task_id] for task_id in worker.tasks]:
-            counts = self._placement.blame.loss_counts(group.attempt.task_id, worker)
-            if worker is group.leader:
-                going_on = Ending("stopped", f"{what_happened}; going on from the last checkpoint")
-                self.end(group, Ending("failed", what_happened) if counts else going_on)
-                continue
-            if worker in group.followers:
-                self._on_follower_loss(group, what_happened, counts)
-                continue
-            position = group.actors.index(worker)
-            del group.actors[position]
-            group.latecomers.discard(worker)
-            group.leader.notify()
-            now = time.monotonic()
-            is_new_fault = now - group.actor_lost_at > _SAME_FAULT_SECONDS
-            group.actor_lost_at = now
-            if counts and is_new_fault and not self._ledger.count_failure(group.attempt):
-                self.end(group, Ending("hopeless", f"actors keep dying: {what_happened}"))
-                continue
-            self._note(group, "warning", what_happened)
-            if self._placement.free_actors(group.attempt.task_id, group.attempt.training):
-                # In the same place, so that the other actors keep their shards.
-                self._add_actor(group, position)
+        if not (group := self.group_of(worker)):
+            return
+        counts = self._placement.blame.loss_counts(group.attempt.task_id, worker)
+        if worker is group.leader:
+            going_on = Ending("stopped", f"{what_happened}; going on from the last checkpoint")
+            self.end(group, Ending("failed", what_happened) if counts else going_on)
+        elif worker in group.followers:
+            self._on_follower_loss(group, what_happened, counts)
+        else:
+            self._on_actor_loss(group, worker, what_happened, counts)
+
+    def _on_actor_loss(self, group: Group, actor: Worker, what_happened: str, counts: bool) -> None:
+        position = group.actors.index(actor)
+        del group.actors[position]
+        group.latecomers.discard(actor)
+        group.notify()
+        now = time.monotonic()
+        is_new_fault = now - group.actor_lost_at > _SAME_FAULT_SECONDS
+        group.actor_lost_at = now
+        if counts and is_new_fault and not self._ledger.count_failure(group.attempt):
+            return self.end(group, Ending("hopeless", f"actors keep dying: {what_happened}"))
+        self._note(group, "warning", what_happened)
+        self._add_actor(group, position)  # in the same place, so that the others keep their shards
 
     def _on_follower_loss(self, group: Group, what_happened: str, counts: bool) -> None:
         """The leader saves its last whole update if it can, and a new team goes on from there."""

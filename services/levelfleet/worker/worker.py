@@ -23,6 +23,7 @@ from levelfleet.stages import PLANNED_STAGES
 from levelfleet.task import Task
 from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
 from levelfleet.transport.v1 import workers_pb2, workers_pb2_grpc
+from levelfleet.worker.hardware import free_gpu_memory, machine_id, report_gpus
 from levelfleet.worker.link import Abandoned, Link
 from levelfleet.worker.memory import Sweeper
 
@@ -107,10 +108,12 @@ class Worker(ABC):
         request = workers_pb2.PollRequest(
             worker=self.name, revision=-1, host=self.host, pid=os.getpid(), address=self.address
         )
+        request.machine = machine_id()
         timeout = self.settings.heartbeat + self.settings.worker_timeout / 2
         duties: dict[tuple[int, int], Duty] = {}
         heard_at, is_cold, shown = time.monotonic(), True, ""
         while time.monotonic() - heard_at < self.settings.reconnect_timeout:
+            report_gpus(request)
             try:
                 orders = stub.Poll(request, metadata=self.credentials.metadata, timeout=timeout)
             except grpc.RpcError as error:
@@ -131,11 +134,15 @@ class Worker(ABC):
                     duties[key].update(assignment)
                 else:
                     duties[key] = Duty(assignment, stub, self.credentials)
-                    self._sweeper.start_task(self._see_to, duties[key])
+                    self._sweeper.start_task(self._serve, duties[key])
             if shown != (shown := ", ".join(map(_label, wanted.values())) or "idle"):
                 self.show(f"{self.name}: {shown}")
                 if not wanted:
                     _log.info(shown)  # so that the log's last line is what it does now
+
+    def _serve(self, duty: Duty) -> None:
+        self._see_to(duty)
+        free_gpu_memory()
 
     def _see_to(self, duty: Duty) -> None:
         orders = duty.orders

@@ -443,12 +443,15 @@ class Worker(_message.Message):
     HOST_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """actor or learner"""
     host: _builtins.str
     pid: _builtins.int
     name: _builtins.str
     """Its name in the Ray dashboard."""
+    device: _builtins.str
+    """By its own account: cpu, or cuda:N as nvidia-smi counts. Empty while it gets ready on a GPU."""
     def __init__(
         self,
         *,
@@ -456,10 +459,11 @@ class Worker(_message.Message):
         host: _builtins.str = ...,
         pid: _builtins.int = ...,
         name: _builtins.str = ...,
+        device: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "name", b"name", "pid", b"pid", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "host", b"host", "name", b"name", "pid", b"pid", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -65,6 +65,9 @@ class PollRequest(_message.Message):
     HOST_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    MACHINE_FIELD_NUMBER: _builtins.int
+    GPU_BYTES_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
     revision: _builtins.int
     """Of the orders that it already has."""
@@ -72,6 +75,14 @@ class PollRequest(_message.Message):
     pid: _builtins.int
     address: _builtins.str
     """Where a learner takes unrolls."""
+    machine: _builtins.str
+    """Equal for containers that share a machine."""
+    gpu_bytes: _builtins.int
+    """What torch has reserved on its GPU. Unset until it has a CUDA context."""
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___GpuReading]:
+        """All of its node's, if it has one of them."""
+
     def __init__(
         self,
         *,
@@ -80,14 +91,52 @@ class PollRequest(_message.Message):
         host: _builtins.str = ...,
         pid: _builtins.int = ...,
         address: _builtins.str = ...,
+        machine: _builtins.str = ...,
+        gpu_bytes: _builtins.int | None = ...,
+        gpus: _abc.Iterable[Global___GpuReading] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu_bytes", b"_gpu_bytes", "gpu_bytes", b"gpu_bytes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu_bytes", b"_gpu_bytes", "address", b"address", "gpu_bytes", b"gpu_bytes", "gpus", b"gpus", "host", b"host", "machine", b"machine", "pid", b"pid", "revision", b"revision", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__gpu_bytes: _TypeAlias = _typing.Literal["gpu_bytes"]  # noqa: Y015
+    _WhichOneofArgType__gpu_bytes: _TypeAlias = _typing.Literal["_gpu_bytes", b"_gpu_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu_bytes) -> _WhichOneofReturnType__gpu_bytes | None: ...
+
+Global___PollRequest: _TypeAlias = PollRequest  # noqa: Y015
+
+@_typing.final
+class GpuReading(_message.Message):
+    """The fields are those of levelfleet.gpus.Reading."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    FREE_BYTES_FIELD_NUMBER: _builtins.int
+    HAS_BFLOAT16_FIELD_NUMBER: _builtins.int
+    IS_EXCLUSIVE_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    total_bytes: _builtins.int
+    free_bytes: _builtins.int
+    has_bfloat16: _builtins.bool
+    is_exclusive: _builtins.bool
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        total_bytes: _builtins.int = ...,
+        free_bytes: _builtins.int = ...,
+        has_bfloat16: _builtins.bool = ...,
+        is_exclusive: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "host", b"host", "pid", b"pid", "revision", b"revision", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_bytes", b"free_bytes", "has_bfloat16", b"has_bfloat16", "is_exclusive", b"is_exclusive", "number", b"number", "total_bytes", b"total_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___PollRequest: _TypeAlias = PollRequest  # noqa: Y015
+Global___GpuReading: _TypeAlias = GpuReading  # noqa: Y015
 
 @_typing.final
 class Orders(_message.Message):
@@ -152,9 +201,9 @@ class Assignment(_message.Message):
     SOLUTION_FIELD_NUMBER: _builtins.int
     LEARNER_ADDRESS_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    THREADS_FIELD_NUMBER: _builtins.int
     ROSTER_FIELD_NUMBER: _builtins.int
     CHECKPOINT_STEPS_FIELD_NUMBER: _builtins.int
-    THREADS_FIELD_NUMBER: _builtins.int
     LEARNERS_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
@@ -179,8 +228,9 @@ class Assignment(_message.Message):
     learner_address: _builtins.str
     """For actors."""
     device: _builtins.str
-    """auto, cpu or cuda. For an actor, :N may follow, which says which GPU."""
+    """cpu or cuda. A worker sees one GPU at most."""
     threads: _builtins.int
+    """For an actor, the cores on which it steps its envs, which change as other tasks come and go."""
     learners: _builtins.int
     """How many learners train together, and which of them this is. Rank 0 leads."""
     rank: _builtins.int
@@ -196,7 +246,9 @@ class Assignment(_message.Message):
 
     @_builtins.property
     def roster(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """For the learner, or the one worker. Shard i belongs to roster[i % len(roster)]."""
+        """For the learner, or the one worker. Shard i belongs to roster[i % len(roster)].
+        An actor with a larger share is named several times.
+        """
 
     @_builtins.property
     def checkpoint_steps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -219,9 +271,9 @@ class Assignment(_message.Message):
         solution: _builtins.bytes = ...,
         learner_address: _builtins.str = ...,
         device: _builtins.str = ...,
+        threads: _builtins.int = ...,
         roster: _abc.Iterable[_builtins.str] | None = ...,
         checkpoint_steps: _abc.Iterable[_builtins.int] | None = ...,
-        threads: _builtins.int = ...,
         learners: _builtins.int = ...,
         rank: _builtins.int = ...,
         stop: _builtins.bool = ...,

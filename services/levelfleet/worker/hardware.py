@@ -1,0 +1,38 @@
+"""What a worker tells the coordinator of its machine and its GPU."""
+
+import gc
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from levelfleet import gpus
+from levelfleet.networks.capture import release_memory
+from levelfleet.transport.v1 import workers_pb2
+
+
+def machine_id() -> str:
+    """Containers have their own host names, but share the kernel."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()
+
+
+def report_gpus(request: workers_pb2.PollRequest) -> None:
+    """It makes no call to CUDA, so it neither opens a context nor breaks a capture."""
+    if not os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        request.gpu_bytes = torch.cuda.memory_reserved(0)
+    del request.gpus[:]
+    for card in gpus.offered():
+        request.gpus.add(**gpus.read(card)._asdict())
+
+
+def free_gpu_memory() -> None:
+    """Gives back what torch has cached for a task that is over, since other jobs share the GPU."""
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        gc.collect()
+        release_memory(torch.device("cuda"))
