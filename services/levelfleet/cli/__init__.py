@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from levelfleet.cli import cluster, comparing, doctor, jobs, listing, run, showing
+from levelfleet.cli import benchmark, cluster, comparing, doctor, jobs, listing, run, showing
 from levelfleet.cli.output import print_error
 from levelfleet.cli.services import service
 from levelfleet.errors import BadInput, LevelfleetError
@@ -23,6 +23,7 @@ for command in (
     jobs.submit, jobs.jobs, jobs.status, jobs.wait, jobs.logs, jobs.cancel, jobs.resume,
     jobs.profile, jobs.download, jobs.delete, comparing.compare,
     showing.report, showing.video, showing.play, showing.export, showing.schema, doctor.doctor,
+    benchmark.benchmark,
 ):  # fmt: skip
     app.command()(command)
 app.command("list")(listing.list_catalogue)

@@ -20,7 +20,7 @@ def main() -> None:
         "cards": [],
     }
     try:
-        torch.cuda.init()  # type: ignore[no-untyped-call]
+        torch.cuda.init()
         for index in range(min(int(sys.argv[1]), torch.cuda.device_count())):
             card = torch.cuda.get_device_properties(index)
             found["capability"] = card.major, card.minor

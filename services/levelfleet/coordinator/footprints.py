@@ -68,10 +68,10 @@ def network_size(spec: TrainingSpec, has_bfloat16: bool) -> NetworkSize:
         layers = getattr(network, "layers", 2)
         weights, kept = (inputs + layers * hidden) * hidden, 2 * layers * hidden * number
     elif network.name == "nature":
-        weights, kept = 80_000 + 0.45 * pixels * hidden, 8 * pixels * number
+        weights, kept = 80_000 + (math.isqrt(pixels) - 28) ** 2 * hidden, 8 * pixels * number
     else:
         width = getattr(network, "width", 1)
-        weights = 100_000 * width**2 + 0.5 * pixels * width * hidden
+        weights = 100_000 * width**2 + pixels * width * hidden // 2
         # For each pixel: 58 activations, 32 gradients in flight, and 6.5 indices of maxima.
         kept = pixels * width * (90 * number + 52)
     if network.core:

@@ -1,19 +1,28 @@
 """Where a job's time goes, from the timings in its newest metrics."""
 
+import json
 from collections import Counter
+from contextlib import suppress
 
+from levelfleet.coordinator.actor_seats import acts_on_gpu
 from levelfleet.coordinator.ledger import Ledger
 from levelfleet.errors import BadInput
 from levelfleet.spec import TrainingSpec
 from levelfleet.transport.v1 import jobs_pb2
 
 _TASKS, _UPDATES = 20, 50
-# Actors of an asynchronous job work while the learner does, so it should hardly wait at all.
-_TOLERABLE_WAIT = {"synchronous": 0.5, "asynchronous": 0.15}
+# Where actors work while the learner does, it should hardly wait at all.
+_TOLERABLE_WAIT = {"in turns": 0.5, "at once": 0.15}
+_WORTH_OVERLAPPING = 0.2
+_MORE_CORES = "give the job more cores, here or through `levelfleet join`"
 _ADVICE = {
-    "learner": "give the learner more cores or a GPU, or raise resources.learners",
-    "environment": "add actors, with more algorithm.envs or a smaller resources.shard_size",
-    "inference": "add actors, or give them a GPU with resources.actor_device",
+    ("learner", "cpu"): "give the learner a GPU or more cores, or raise resources.learners",
+    ("learner", "gpu"): "use a smaller network or fewer epochs, or more GPUs (resources.learners)",
+    ("environment", "cpu"): _MORE_CORES,
+    ("environment", "gpu"): _MORE_CORES,
+    ("inference", "cpu"): "let the actors use a GPU (resources.actor_device), or add actors with "
+    "more cores and a smaller resources.shard_size",
+    ("inference", "gpu"): "raise algorithm.envs, since a larger batch takes a GPU little longer",
 }
 
 
@@ -38,14 +47,24 @@ def profile_job(ledger: Ledger, job_id: str) -> jobs_pb2.Profile:
         "compression": spent["compress"] + spent["decompress"],
     }
     steps = len(rows) * spec.algorithm.steps_per_update
-    mode = "asynchronous" if spec.algorithm.lag_limit else "synchronous"
+    mode = "at once" if spec.algorithm.lag_limit or spec.algorithm.overlap else "in turns"
     is_starved = learner["waiting for actors"] > _TOLERABLE_WAIT[mode] * total["seconds"]
     slowest = max("inference", "environment", key=actors.__getitem__)
+    on_gpu = _trains_on_gpu(ledger, job_id)
+    if is_starved:
+        advice = _ADVICE[slowest, "gpu" if acts_on_gpu(spec, on_gpu) else "cpu"]
+    else:
+        advice = _ADVICE["learner", "gpu" if on_gpu else "cpu"]
+    # Without a GPU, both sides would want the same cores.
+    hidden = min(learner["waiting for actors"], learner["updating"]) / total["seconds"]
+    may_overlap = mode == "in turns" and "overlap" not in spec.algorithm.refuses
+    if on_gpu and may_overlap and hidden > _WORTH_OVERLAPPING:
+        advice = f"set algorithm.overlap: true, so that actors play during updates; or {advice}"
     return jobs_pb2.Profile(
         updates=len(rows),
         steps_per_second=steps / total["seconds"],
         bottleneck="actors" if is_starved else "learner",
-        advice=_ADVICE[slowest if is_starved else "learner"],
+        advice=advice,
         phases=[
             jobs_pb2.Phase(
                 side=side,
@@ -57,6 +76,13 @@ def profile_job(ledger: Ledger, job_id: str) -> jobs_pb2.Profile:
             for name, seconds in phases.items()
         ],
     )
+
+
+def _trains_on_gpu(ledger: Ledger, job_id: str) -> bool:
+    with suppress(OSError, ValueError):
+        versions = json.loads((ledger.jobs_folder / job_id / "versions.json").read_text())
+        return versions.get("device") == "cuda"
+    return False
 
 
 def _timed_rows(ledger: Ledger, job_id: str) -> list[dict[str, float]]:

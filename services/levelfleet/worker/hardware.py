@@ -24,7 +24,7 @@ def report_gpus(request: workers_pb2.PollRequest) -> None:
     """It makes no call to CUDA, so it neither opens a context nor breaks a capture."""
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):
         return
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         request.gpu_bytes = torch.cuda.memory_reserved(0)
     del request.gpus[:]
     for card in gpus.offered():
@@ -33,6 +33,6 @@ def report_gpus(request: workers_pb2.PollRequest) -> None:
 
 def free_gpu_memory() -> None:
     """Gives back what torch has cached for a task that is over, since other jobs share the GPU."""
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         gc.collect()
         release_memory(torch.device("cuda"))
