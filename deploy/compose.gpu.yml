@@ -5,7 +5,6 @@ services:
     image: levelfleet-learner-cuda
     # It hosts actors too, so that a job acts on its GPU and its frames stay in this container.
     command: [levelfleet, join, --wait]
-    shm_size: 16g  # a limit, of which only the rollouts under way are used
     build:
       args: {TORCH_INDEX: ""}
     deploy:

@@ -1,6 +1,7 @@
 """The commands, run as users run them."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -75,6 +76,23 @@ def test_doctor_says_how_to_get_redis(tmp_path):
     assert done.returncode == 0
     assert all(checks[name]["verdict"] == "ok" for name in ("procgen", "ray", "gpu", "ports"))
     assert checks["redis"]["fix"] == "apt-get install redis-server"
+
+
+@pytest.mark.slow
+def test_the_benchmark_times_a_job_beside_its_simulator(tmp_path):
+    options = ("--seconds", 2, "--cpus", 1, "--set", "network={name: mlp, hidden: 8, pool: 8}")
+    done = command("benchmark", *options, "--json", env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    rate = found["updates"] * 64 * found["rollout"] / found["seconds"]
+    assert found["steps_per_second"] == pytest.approx(rate)
+    assert found["seconds_for_25m_steps"] == pytest.approx(25e6 / rate)
+    assert found["simulator_share"] == pytest.approx(rate / found["simulator_steps_per_second"])
+    assert {worker["device"][:4] for worker in found["workers"]} == {
+        "cuda" if found["gpus"] else "cpu"
+    }
+    assert any("the rollout was" in note for note in found["notes"]) == (found["rollout"] < 256)
+    assert not list(tmp_path.glob("levelfleet-benchmark-*"))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)

@@ -7,8 +7,10 @@ import torch
 
 from levelfleet import load_spec
 from levelfleet.coordinator.footprints import network_size
-from levelfleet.records import Ending
+from levelfleet.coordinator.profiles import profile_job
+from levelfleet.records import Ending, Progress
 from levelfleet.task import Task
+from levelfleet.unroll import PHASES
 from tests.core.fleet import EXPERTS, TRAIN, Cluster, node
 
 BOX = node("box", cpus=16, gpus=1, gigabytes=100)
@@ -213,6 +215,28 @@ def test_status_shows_the_device_that_a_worker_reports(cluster):
     assert devices() == ["", ""]
     cluster.reserved_gigabytes[group.leader], group.attempt.steps_per_second = 1, 100
     assert devices() == ["cuda:0", "cpu"]
+
+
+@pytest.mark.parametrize(
+    ("device", "overlap", "bottleneck", "advice"),
+    [
+        ("cpu", False, "learner", "give the learner a GPU"),
+        ("cuda", False, "learner", "set algorithm.overlap: true"),
+        ("cuda", True, "actors", "raise algorithm.envs"),
+    ],
+)
+def test_a_profiles_advice_fits_the_device(cluster, device, overlap, bottleneck, advice):
+    (group,) = cluster.run(TRAIN | {"algorithm": {"overlap": overlap}}, BOX)
+    spent = dict.fromkeys((*PHASES, "publish", "batch"), 0) | {
+        "update": 6,
+        "wait": 4,
+        "inference": 3,
+    }
+    row = {"steps": 1, "time": 0, "seconds": 10} | {f"{n}_seconds": s for n, s in spent.items()}
+    cluster.ledger.begin(group.attempt, 0, {"device": device})
+    cluster.ledger.report(group.attempt, Progress(1, None, 1, [row], 0))
+    profile = profile_job(cluster.ledger, cluster.job)
+    assert profile.bottleneck == bottleneck and profile.advice.startswith(advice)
 
 
 @pytest.mark.parametrize("env", ["procgen/maze", "atari/pong"])

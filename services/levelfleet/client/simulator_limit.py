@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from levelfleet.envs import draw_level, make_env
-from levelfleet.envs.procgen import load_assets, stock_env
+from levelfleet.envs.procgen import stock_env
 from levelfleet.spec.envs import EnvSpec, ProcgenSpec
 
 _SLOTS, _LEVELS = 16, 4
@@ -20,7 +20,7 @@ _HEAD_START_SECONDS = 1.0
 def simulator_limit(spec: EnvSpec, cores: int, seconds: float) -> float:
     """With random actions, in a process for each core. It forks, so call it before any thread."""
     if isinstance(spec, ProcgenSpec):
-        load_assets()  # once for all of them
+        stock_env(spec, 0).close()  # it loads the games' images once for all of them
     begin = time.monotonic() + _HEAD_START_SECONDS
     with ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as pool:
         return sum(pool.map(partial(_rate, spec, begin, seconds), range(cores)))

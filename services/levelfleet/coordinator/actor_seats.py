@@ -16,11 +16,11 @@ def acts_on_gpu(spec: TrainingSpec, trains_on_gpu: bool) -> bool:
     """Where its actors' host has one.
 
     An expert's few envs are not worth a CUDA context, and dozens of contexts would wait for one
-    another. Where an agent sets the shards, each plays weights of its own, so they make no batch.
+    another. Shards that each play weights of their own make no batch.
     """
     if spec.resources.actor_device != "auto":
         return spec.resources.actor_device == "cuda"
-    return trains_on_gpu and spec.kind == "train" and spec.algorithm.shard_size is None
+    return trains_on_gpu and spec.kind == "train" and not spec.algorithm.perturbation
 
 
 class ActorSeats:
@@ -78,16 +78,17 @@ class ActorSeats:
         pool, task_id, spec = self._pool, group.attempt.task_id, group.attempt.training
         if not (hosts := self._gpus_by_host(group)):
             return
-        # A CPU actor would take cores from the GPU actor on its machine, and do less with them.
-        # A node that has not said where it is may be on that machine too.
-        near = {None, *(pool.machines.get(node) for node in hosts)}
+
+        def is_elsewhere(node: Node) -> bool:
+            """A CPU actor would take cores from a GPU actor on its machine, and do less."""
+            own, near = pool.machines.get(node), {pool.machines.get(host) for host in hosts}
+            return own is not None and near.isdisjoint({own, None})
+
         passed_over = self.gpu_hosts(task_id, spec)
         nodes = [*hosts] + [
             node
             for node in self.nodes(task_id, spec)
-            if node not in passed_over
-            and (spec.resources.actors or pool.machines.get(node) not in near)
-            and (spec.resources.actors or all(host in pool.machines for host in hosts))
+            if node not in passed_over and (spec.resources.actors or is_elsewhere(node))
         ]
         cores = [pool.cores("actor", [node]) for node in nodes]
         count = min(spec.resources.actors or spec.shards, spec.shards)

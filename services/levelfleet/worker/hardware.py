@@ -1,23 +1,13 @@
-"""What a worker tells the coordinator of its machine and its GPU."""
+"""What a worker tells the coordinator of its GPU, and how it gives that GPU's memory back."""
 
 import gc
 import os
-import socket
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 
 from levelfleet import gpus
 from levelfleet.networks.capture import release_memory
 from levelfleet.transport.v1 import workers_pb2
-
-
-def machine_id() -> str:
-    """Containers have their own host names, but share the kernel."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return socket.gethostname()
 
 
 def report_gpus(request: workers_pb2.PollRequest) -> None:

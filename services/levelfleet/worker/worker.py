@@ -22,8 +22,9 @@ from levelfleet.spec.agents.rllib import RLLIB_STAGE
 from levelfleet.stages import PLANNED_STAGES
 from levelfleet.task import Task
 from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
+from levelfleet.transport.shared_memory import machine_id
 from levelfleet.transport.v1 import workers_pb2, workers_pb2_grpc
-from levelfleet.worker.hardware import free_gpu_memory, machine_id, report_gpus
+from levelfleet.worker.hardware import free_gpu_memory, report_gpus
 from levelfleet.worker.link import Abandoned, Link
 from levelfleet.worker.memory import Sweeper
 
