@@ -165,7 +165,7 @@ def test_unrolls_do_not_depend_on_the_cores_or_on_the_other_shards(env):
 def test_the_quicker_of_one_batch_and_two_halves_is_kept(quicker):
     batching, counts = Batching(), []
     for _ in range(40):
-        groups = batching.groups("abc", shared=True, can_overlap=True)
+        groups = batching.groups("abc")
         assert sorted("".join(groups)) == list("abc")
         counts.append(len(groups))
         batching.observe(len(groups), 1 if len(groups) == quicker else 2)

@@ -2,9 +2,9 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import median
 
 import numpy as np
@@ -75,19 +75,10 @@ class Actor:
 
     def roll_out(self, indices: Sequence[int], allocate: Allocate = np.empty) -> list[Unroll]:
         """One rollout of each shard."""
-        return list(self.unrolls(indices, allocate))
-
-    def unrolls(self, indices: Sequence[int], allocate: Allocate) -> Iterator[Unroll]:
-        """As `roll_out`, but each comes as soon as it is played."""
         shards = [self._shards[index] for index in indices]
-        if self._agent.perturbation:
-            for shard in shards:
-                yield self._play_perturbed(shard, self._agent.perturbation, allocate)
-        elif self.cores == 1 and not self._shares_batches and not self._may_probe:
-            for shard in shards:
-                yield from self._play([shard], allocate)
-        elif shards:
-            yield from self._play(shards, allocate)
+        if perturbation := self._agent.perturbation:
+            return [self._play_perturbed(shard, perturbation, allocate) for shard in shards]
+        return self._play(shards, allocate) if shards else []
 
     def try_level(self) -> Trial:
         self._judged.load_weights(self._weights)
@@ -99,17 +90,8 @@ class Actor:
         return self.task.new_policy()
 
     @property
-    def _may_probe(self) -> bool:
-        return bool(self.remote) and self._prefers_remote is None
-
-    @property
     def _is_remote(self) -> bool:
         return bool(self.remote and self._prefers_remote)
-
-    @property
-    def _shares_batches(self) -> bool:
-        """A batch's size changes its bits, so where runs repeat, each shard is one batch."""
-        return self._is_remote or self._inference.is_captured or self._agent.lag_limit > 0
 
     def _play_perturbed(self, shard: Shard, perturbation: str, allocate: Allocate) -> Unroll:
         self._inference.load(self._weights)
@@ -122,7 +104,7 @@ class Actor:
         return unroll
 
     def _play(self, shards: Sequence[Shard], allocate: Allocate) -> list[Unroll]:
-        """While one group's envs step on their own cores, the next group's actions are chosen."""
+        """While one group's envs step on their own cores, the other group's actions are chosen."""
         # Half of the shards must be able to fill the cores, as the others may be waiting.
         cores = 1 if self.cores == 1 else max(-(-2 * self.cores // max(len(shards), 2)), 2)
         waits = cores > 1 or self._inference.is_captured or bool(self.remote)
@@ -130,38 +112,40 @@ class Actor:
         began, spent, laps = clock(), {"inference": 0.0, "env": 0.0}, []
         for shard in shards:
             shard.begin(self._course, cores, allocate)
-        inputs = {shard: shard.inputs() for shard in shards}
-        if self._may_probe:
-            self._probe(list(inputs.values()))
-        groups = self._batching.groups(shards, self._shares_batches, cores > 1)
-        infers = [self._begin_inference() for _ in groups]
+        if self.remote and self._prefers_remote is None:
+            self._probe(self.remote, [shard.inputs for shard in shards])
+        groups = self._batching.groups(shards) if cores > 1 else [shards]
+        choosers = [self._chooser(group) for group in groups]
         for step in range(self._agent.rollout + 1):
             self._check_stop()
             laps.append(clock())
-            for group, infer in zip(groups, infers, strict=True):
+            for group, choose in zip(groups, choosers, strict=True):
                 before = clock()
                 for shard in group if step else ():
                     shard.receive()
-                received = inferred = clock()
+                received = chosen = clock()
                 if step < self._agent.rollout:
-                    parts = [shard.inputs() if step else inputs.pop(shard) for shard in group]
-                    choices, inferred = split(infer(parts), parts), clock()
+                    choices, chosen = choose([shard.inputs for shard in group]), clock()
                     for shard, choice in zip(group, choices, strict=True):
                         shard.send(choice)
-                spent["inference"] += inferred - received
-                spent["env"] += received - before + clock() - inferred
+                spent["inference"] += chosen - received
+                spent["env"] += received - before + clock() - chosen
         self._batching.observe(len(groups), float(np.median(np.diff(laps))) / len(shards))
         unrolls = [shard.finish(self.version) for shard in shards]
         spent["rollout"] = clock() - began
         timings = {phase: seconds / len(shards) for phase, seconds in spent.items()}
         return [replace(u, timings=timings, remote_inference=self._is_remote) for u in unrolls]
 
-    def _begin_inference(self) -> Infer:
-        if self.remote and self._is_remote:
-            return self.remote
-        return self._inference.begin(probe_steps=max(self._agent.rollout // 16, 4))
+    def _chooser(self, group: Sequence[Shard]) -> Callable[[Sequence[Inputs]], list[Arrays]]:
+        begin = partial(self._inference.begin, probe_steps=max(self._agent.rollout // 16, 4))
+        if self._is_remote or self._inference.is_captured or self._agent.lag_limit:
+            infer = self.remote if self.remote and self._is_remote else begin()
+            return lambda parts: split(infer(parts), parts)
+        # A batch's size changes its bits, so where runs repeat, each shard is a batch of its own.
+        infers = [begin() for _ in group]
+        return lambda parts: [infer([part]) for infer, part in zip(infers, parts, strict=True)]
 
-    def _probe(self, parts: Sequence[Inputs]) -> None:
+    def _probe(self, remote: Infer, parts: Sequence[Inputs]) -> None:
         def milliseconds(infer: Infer) -> float:
             laps = []
             for _ in range(_PROBE_WARM_UP + _PROBE_STEPS):
@@ -171,8 +155,7 @@ class Actor:
                 laps.append(time.perf_counter() - began)
             return 1000 * median(laps[_PROBE_WARM_UP:])
 
-        assert self.remote
-        here, there = milliseconds(self._inference.begin(probe_steps=0)), milliseconds(self.remote)
+        here, there = milliseconds(self._inference.begin(probe_steps=0)), milliseconds(remote)
         self._prefers_remote = there < here
         self._log(
             "info",

@@ -1,4 +1,4 @@
-"""Which shards share a batch of inference."""
+"""Whether an actor's shards all step together, or as two halves in turn."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -8,17 +8,15 @@ _ROLLOUTS_BETWEEN_TRIES = 32
 
 
 class Batching:
-    """One batch costs the fewest steps of inference. Two halves in turn hide the envs' time
-    behind them. Which is quicker depends on the machine and the game, so both are tried."""
+    """Together, they cost the fewest passes of the policy. Halves in turn hide the envs' time
+    behind those. Which is quicker depends on the machine and the game, so both are tried."""
 
     def __init__(self) -> None:
         self._seconds = {1: 0.0, 2: 0.0}
         self._rollouts = 0
 
-    def groups(self, shards: Sequence[_T], shared: bool, can_overlap: bool) -> list[Sequence[_T]]:
-        if not shared:
-            return [[shard] for shard in shards]
-        if not can_overlap or len(shards) < 2:
+    def groups(self, shards: Sequence[_T]) -> list[Sequence[_T]]:
+        if len(shards) < 2:
             return [shards]
         self._rollouts += 1
         best, other = sorted(self._seconds, key=self._seconds.__getitem__)
@@ -27,5 +25,4 @@ class Batching:
 
     def observe(self, groups: int, seconds: float) -> None:
         """Of a typical step of one shard, in a rollout with so many groups."""
-        if groups in self._seconds:
-            self._seconds[groups] = seconds
+        self._seconds[groups] = seconds

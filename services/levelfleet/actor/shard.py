@@ -17,11 +17,13 @@ from levelfleet.unroll import ShardPosition, Unroll, pack_state, unpack_state
 
 
 class Shard:
-    """A rollout is `begin`, then `inputs`, `send` and `receive` for each step, then `finish`.
+    """A rollout is `begin`, then `send` and `receive` for each step, then `finish`.
 
     Its env is made at its first rollout, when it is known which levels to play.
     """
 
+    inputs: Inputs
+    """For the policy's next step."""
     _env: BatchedEnv
     _stacks: np.ndarray
     _first: np.ndarray
@@ -65,13 +67,15 @@ class Shard:
         self._memory = self._policy.drop_plan(self._memory)  # a macro stays within one unroll
         keeps = allocate if spec.algorithm.sends_frames else None
         self._recording = Recording(layout, self._stacks, self._first, self._memory, keeps)
+        self._look()
 
-    def inputs(self) -> Inputs:
-        noise = next(self._noise)
+    def _look(self) -> None:
+        if (noise := next(self._noise, None)) is None:
+            return
         if held := self._policy.episode_noise:
             kept = np.where(self._first[:, None], noise[:, :held], self._episode_noise)
             noise[:, :held] = self._episode_noise = kept
-        return Inputs(self._stacks, self._memory, self._first, noise)
+        self.inputs = Inputs(self._stacks, self._memory, self._first, noise)
 
     def send(self, choice: Arrays) -> None:
         self._memory, self._choice = choice.pop("memory"), choice
@@ -82,6 +86,7 @@ class Shard:
         self._recording.add(self._choice, step, frames, self._memory)
         self._first, is_deep = step.ended, self._layout.frame_stack > 1
         self._stacks = push(self._stacks, frames, step.ended) if is_deep else frames[:, None]
+        self._look()
 
     def finish(self, version: int) -> Unroll:
         arrays, self._saved = self._recording.arrays(), self._save()

@@ -101,7 +101,7 @@ class ActorStream:
             yield ActorMessage(trial=trial)
         hand_over = grants[0].hand_over
         allocate = lender.allocate if hand_over == Grant.SHARED else np.empty
-        for played in actor.unrolls(list(by_shard), allocate):
+        for played in actor.roll_out(list(by_shard), allocate):
             compress = hand_over == Grant.COMPRESSED
             unroll = encode_unroll(played, hello.task, hello.attempt, compress, lender)
             unroll.cpu_seconds, began = time.process_time() - began, time.process_time()

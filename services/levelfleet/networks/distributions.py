@@ -18,10 +18,10 @@ class Categorical:
 
     def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
         """By the Gumbel-max trick. With a noise of zero, it is the likeliest action."""
-        return (outputs + noise).argmax(dim=-1).int()
+        return (outputs + noise).argmax(dim=-1)
 
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        return outputs.log_softmax(dim=-1).gather(-1, actions.long().unsqueeze(-1)).squeeze(-1)
+        return -nn.functional.cross_entropy(outputs, actions, reduction="none")
 
     def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = outputs.log_softmax(dim=-1)

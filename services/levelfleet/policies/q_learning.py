@@ -57,7 +57,7 @@ class QPolicy(ActorCriticPolicy):
             "values": q.amax(dim=1),
             "choice_values": q.gather(1, actions[:, None])[:, 0],
         }
-        return Decision(actions.int(), memory, macros(logits) if macros else logits, columns)
+        return Decision(actions, memory, macros(logits) if macros else logits, columns)
 
     def draw_noise(
         self, rng: np.random.Generator, shape: tuple[int, ...], exploration: Exploration
