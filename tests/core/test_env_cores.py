@@ -90,17 +90,17 @@ def soon(condition, seconds=30):
     return condition()
 
 
-def play(env, steps):
+def play(env, steps, room=None):
     """All the arrays that it gave, none of which a later step may change."""
     rng, seen, copies = np.random.default_rng(1), [env.frames], [env.frames.copy()]
-    for _ in range(steps):
+    for t in range(steps):
         if env.spaces.bounds:
             actions = rng.normal(0, 2, (env.slots, env.spaces.actions)).astype(np.float32)
         else:
             actions = rng.integers(env.spaces.actions, size=env.slots)
         env.send(actions)
         actions[:] = 0
-        step = env.receive()
+        step = env.receive(None if room is None else room[:, t])
         given = [env.frames, env.levels, *(getattr(step, each.name) for each in fields(step))]
         seen += [each for each in given if each is not None]
         copies += [each.copy() for each in seen[len(copies) :]]
@@ -149,6 +149,15 @@ def test_cores_change_no_bit_and_closing_frees_them(written, steps, processes, m
     assert_same(inline, parallel)
     assert used_by_one == (spec.family == "atari" and not processes, 0)  # ale-py needs a thread
     assert used_by_two[1] == processes and (processes or used_by_two[0] >= 2)
+
+
+@pytest.mark.parametrize("name", ["procgen/starpilot", "gym/CartPole-v1"])
+def test_frames_go_straight_into_the_callers_room(name):
+    spec = resolve_env({"id": name, "max_episode_steps": 4})
+    plain, env = (make_env(spec, SLOTS, lambda slot: slot, 0, cores) for cores in (1, 2))
+    room = np.zeros_like(env.frames[:, None]).repeat(9, axis=1)
+    assert_same(play(plain, 9), play(env, 9, room))
+    assert np.array_equal(room[:, -1], plain.frames) and env.frames.base is room
 
 
 def test_practice_is_the_same_on_two_cores():

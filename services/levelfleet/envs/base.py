@@ -92,8 +92,12 @@ class BatchedEnv(ABC):
         self._send(actions)
         self._state = "stepping"
 
-    def receive(self) -> Step:
-        """Ends the step that `send` started."""
+    def receive(self, into: np.ndarray | None = None) -> Step:
+        """Ends the step that `send` started.
+
+        A caller that keeps every frame saves a copy by giving the room for them: `into` becomes
+        `frames`. It may be strided, and must stay as it is until the next step has ended.
+        """
         if self._state != "stepping":
             raise RuntimeError(f"no step was started: the env is {self._state}")
         self._state = "broken"
@@ -101,7 +105,12 @@ class BatchedEnv(ABC):
         ended = finished = terminated | timed_out
         if self._step_cap:
             ended = finished | (self._lengths >= self._step_cap)
+        slots = ended.nonzero()[0].tolist()
         self._returns = self._returns + rewards
+        if into is None:
+            self.frames = frames.copy()
+        else:
+            self.frames, into[:] = into, frames
         step = Step(
             levels=self.levels,
             rewards=rewards.astype(np.float32, copy=False),
@@ -109,26 +118,24 @@ class BatchedEnv(ABC):
             truncated=ended ^ terminated,
             completed=completed,
             life_lost=life_lost,
-            last_frames=frames,
+            last_frames=frames.copy() if slots else self.frames,
             returns=self._returns,
             lengths=self._lengths,
             info=info,
         )
-        self.frames = frames
-        if slots := ended.nonzero()[0].tolist():
+        if slots:
             self._start_episodes(slots, finished)
         self._state = "ready"
         return step
 
     def _start_episodes(self, slots: list[int], finished: np.ndarray) -> None:
         self._lengths, self._returns = self._lengths.copy(), self._returns.copy()
-        self.levels, frames = self.levels.copy(), self.frames.copy()
+        self.levels = self.levels.copy()
         for slot in slots:
             self._lengths[slot] = self._returns[slot] = 0
             self.levels[slot] = self._next_level(slot)
         for slot, frame in zip(slots, self._begin(slots, finished), strict=True):
-            frames[slot] = frame
-        self.frames = frames
+            self.frames[slot] = frame
 
     def close(self) -> None:
         """Frees the simulator, with its threads and processes, even in the middle of a step."""
@@ -149,7 +156,7 @@ class BatchedEnv(ABC):
 
     def _bookkeeping(self) -> Arrays:
         return {
-            "frames": self.frames,
+            "frames": np.ascontiguousarray(self.frames),
             "levels": self.levels,
             "lengths": self._lengths,
             "returns": self._returns,
@@ -171,7 +178,7 @@ class BatchedEnv(ABC):
 
     @abstractmethod
     def _receive(self) -> Outcome:
-        """Its arrays are never written to again."""
+        """Its frames may be the simulator's own buffer. The other arrays are given away."""
 
     @abstractmethod
     def _close(self) -> None: ...

@@ -63,8 +63,8 @@ class PracticeEnv(ProcgenEnv):
         reach = min((sequence + 1) / _ROLLOUTS_TO_REACH_THE_START, 1.25)
         self._earliest = len(self._route) - int(np.ceil(reach * len(self._route)))
 
-    def receive(self) -> Step:
-        step = super().receive()
+    def receive(self, into: np.ndarray | None = None) -> Step:
+        step = super().receive(into)
         return replace(step, rewards=step.rewards + self._gains)
 
     def _start_level(self, slot: int, level: int) -> np.ndarray:

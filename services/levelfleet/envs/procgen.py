@@ -114,15 +114,14 @@ class ProcgenEnv(BatchedEnv):
     def _receive(self) -> Outcome:
         games = self._games
         games.wait()
-        frames, rewards, ended = games.frames.copy(), games.rewards.copy(), games.ended.copy()
-        return self._outcome(frames, rewards, ended, games.completed)
+        return self._outcome(games.frames, games.rewards.copy(), games.ended, games.completed)
 
     def _outcome(
         self, frames: np.ndarray, rewards: np.ndarray, ended: np.ndarray, completed: np.ndarray
     ) -> Outcome:
         never = np.zeros(self.slots, bool)
         if not np.count_nonzero(ended):
-            return Outcome(frames, rewards, ended, never, never, never)
+            return Outcome(frames, rewards, never, never, never, never)
         for slot in ended.nonzero()[0].tolist():
             frames[slot] = self.frames[slot]  # Procgen never draws an episode's final state
         completed = ended & completed
