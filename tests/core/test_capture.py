@@ -101,8 +101,9 @@ def test_a_network_with_memory_replays(mode):
     )
 
     def step(inputs):
-        outputs, memory = network.decide(inputs["stacks"], inputs["memory"], inputs["memory"])
-        return {"outputs": outputs, "memory": memory}
+        features = network.encode(inputs["stacks"])
+        features, memory = network.step(features, inputs["memory"], inputs["memory"])
+        return {"outputs": network.heads(features)[0], "memory": memory}
 
     run, warnings = captured(step)
     with mode():

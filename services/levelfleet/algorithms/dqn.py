@@ -143,7 +143,9 @@ class DQN(Agent[DQNSpec]):
         beyond = batch["values"][envs, (times + spans).clip(max=actions.shape[1] - 1)]
         errors = returns + discounts * beyond - batch["choice_values"][envs, times]
         observations = np.stack([batch.observations[envs, times], after[last]], axis=1)
-        self.memory.add(batch, observations, choices, returns, discounts, errors)
+        self.memory.add(
+            batch, observations, choices, returns, discounts, errors, self.engine.spread
+        )
 
     def _macros_played(self, batch: Batch) -> list[tuple[int, int, int, int]]:
         """(env, time, choice, length). One that was mined anew since it was played is left out."""

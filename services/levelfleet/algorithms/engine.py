@@ -21,7 +21,7 @@ from torch import Tensor
 
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.device_frames import gather, send_frames
-from levelfleet.algorithms.pieces import Numbers, Piece
+from levelfleet.algorithms.pieces import Numbers, Piece, micro_batches_in_a_piece
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.networks.capture import captures, needs_fixed_shapes, release_memory
 from levelfleet.networks.devices import autocast, upload, uses_bfloat16
@@ -88,6 +88,7 @@ class Engine:
         self.captures = captures(device)
         self._on_cpu = device.type == "cpu"
         self._micro_batch = micro_batch if self._on_cpu else max(micro_batch, _CUDA_MICRO_BATCH)
+        self._in_a_piece = 1 if self.captures else micro_batches_in_a_piece(network)
         self.team, self.check_stop, self.warn = team, check_stop, warn
         self.frames: Tensor | None = None
         """The batch's, pooled and on the device. It is one buffer for as long as they fit in it."""
@@ -160,7 +161,7 @@ class Engine:
             return head(self.tensor(piece.members), features)
 
         def of_all() -> Tensor:
-            pieces = self._cut(Piece.whole(observations))
+            pieces = self._cut(Piece.whole(observations), encode)
             results = torch.cat(list(self._map(of_piece, pieces)))
             if self.captures:
                 return results
@@ -214,7 +215,7 @@ class Engine:
             shares = whole.split(size) if self.captures else whole.cut(size)
             # Where there are fewer shares than learners, the spare ones add zeros.
             ours = term if rank < len(shares) else _zeroed(term)
-            jobs += [(ours, piece) for piece in self._cut(shares[rank % len(shares)])]
+            jobs += [(ours, piece) for piece in self._cut(shares[rank % len(shares)], term.encode)]
         results = self._map(differentiate, jobs)
         totals, metrics = next(results)
         totals = [total.detach() for total in totals]
@@ -223,10 +224,10 @@ class Engine:
             metrics |= {name: metrics.get(name, 0) + value for name, value in more.items()}
         return {f"{_GRADIENT}{number}": total for number, total in enumerate(totals)} | metrics
 
-    def _cut(self, whole: Piece) -> list[Piece]:
+    def _cut(self, whole: Piece, encode: Encode | None) -> list[Piece]:
         if self.captures:
             return whole.split(-(-math.prod(whole.observations.shape) // self._micro_batch))
-        return whole.cut_to(self._micro_batch)
+        return whole.cut_to(self._micro_batch * (1 if encode else self._in_a_piece))
 
     def _with_fallbacks(self, work: Callable[[], _T]) -> _T:
         """Tries again with smaller pieces when memory runs out."""
@@ -251,18 +252,27 @@ class Engine:
                 needed, places = np.unique(needed, return_inverse=True)
             step = min(_CPU_SIZE_STEP if self._on_cpu else _CUDA_SIZE_STEP, self._micro_batch)
             needed = np.resize(needed, -(-len(needed) // step) * step)
-        if source is None and self.frames is not None:
-            stacks = gather(self.frames, self.tensor(self.batch.stacks[needed]))
-        else:
-            stacks = self.tensor((self.batch if source is None else source).stacks_of(needed))
-        with autocast(self.device, self.bfloat16):
-            features = (encode or self.network.encode)(stacks)
-        features = features.float()
+        size = self._micro_batch if self._in_a_piece > 1 else len(needed)
+        parts = [
+            self._encode(source, needed[begin : begin + size], encode)
+            for begin in range(0, len(needed), size)
+        ]
+        features = torch.cat(parts) if parts[1:] else parts[0]
         if places is not None:
             features = features.index_select(0, self.tensor(places))
-        return (features[:count] if len(features) > count else features).reshape(
-            *observations.shape, -1
-        )
+        elif len(features) > count:
+            features = features[:count]
+        return features.reshape(*observations.shape, -1)
+
+    def _encode(
+        self, source: Observations | None, observations: Numbers, encode: Encode | None
+    ) -> Tensor:
+        if source is None and self.frames is not None:
+            stacks = gather(self.frames, self.tensor(self.batch.stacks[observations]))
+        else:
+            stacks = self.tensor((self.batch if source is None else source).stacks_of(observations))
+        with autocast(self.device, self.bfloat16):
+            return (encode or self.network.encode)(stacks).float()
 
     def _map(self, work: Callable[[_P, int], _T], pieces: Sequence[_P]) -> Iterator[_T]:
         def checked(index: int) -> _T:

@@ -29,8 +29,8 @@ class Frames:
         out = np.empty((*places.shape, *self.shape), self.dtype) if out is None else out
         flat, (blocks, within) = out.reshape(-1, *self.shape), self._locate(places.ravel())
         # One call for each run of rows in the same block. Only "clip" writes straight to `out`.
-        edges = np.flatnonzero(np.diff(blocks, prepend=-1, append=-1)).tolist()
-        for begin, end in pairwise(edges):
+        edges = [0, *((blocks[1:] != blocks[:-1]).nonzero()[0] + 1).tolist(), len(blocks)]
+        for begin, end in pairwise(edges) if len(blocks) else ():
             self._blocks[blocks[begin]].take(within[begin:end], 0, flat[begin:end], "clip")
         return out
 

@@ -1,18 +1,22 @@
 """Cuts a minibatch into micro-batches. The cuts depend on the data alone, never on the machine."""
 
 import math
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from levelfleet.networks.actor_critic import ActorCritic, seeded
 
 Numbers = Any
 """An array of integers. Within a captured step it is a tensor, whose values nothing may read."""
 
 _SMALLEST_WORTH_HALVING = 32
+_LIGHT_BYTES, _MOST_MICRO_BATCHES = 32_768, 8
 
 
 @dataclass(frozen=True)
@@ -53,3 +57,25 @@ class Piece:
         if distinct >= _SMALLEST_WORTH_HALVING:
             count += count % 2
         return self.cut(count)
+
+
+def micro_batches_in_a_piece(network: ActorCritic) -> int:
+    """Several where the encoder keeps little for its backward pass, to spread the loss's cost."""
+    if any(isinstance(layer, nn.Conv2d) for layer in network.modules()):
+        return 1
+    probe, spaces = deepcopy(network).cpu(), network.spaces
+
+    def kept_for(count: int) -> int:
+        stacks = np.zeros((count, network.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
+        sizes: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with seeded(0), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            probe.encode(torch.from_numpy(stacks))
+        return sum(sizes.values())
+
+    each = max((kept_for(8) - kept_for(4)) // 4, 1)
+    return min(max(_LIGHT_BYTES // each, 1), _MOST_MICRO_BATCHES)

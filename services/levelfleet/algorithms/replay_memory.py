@@ -2,6 +2,9 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import zstandard
@@ -11,6 +14,7 @@ from levelfleet.spaces import Spaces
 
 _SMALLEST_PRIORITY = 1e-4
 _SMALLEST_WORTH_COMPRESSING = 128
+_PACKED_AT_ONCE = 256
 _threads = threading.local()
 
 
@@ -42,15 +46,16 @@ class ReplayMemory:
         returns: np.ndarray,
         discounts: np.ndarray,
         errors: np.ndarray,
+        spread: Callable[..., Iterable[list[bytes]]] = map,
     ) -> None:
         """`observations` is [n, 2]: the batch's numbers for where each begins and ends."""
         begin = self._blocks[-1][1].stop if self._blocks else 0
         numbers = range(begin, begin + len(batch.frames))
-        compress = zstandard.ZstdCompressor(level=1).compress if self._compresses else bytes
-        for number, frame in zip(numbers, batch.frames.gather(range(len(numbers))), strict=True):
-            # The compressor's own result keeps the memory of its worst case.
-            self._frames[number] = packed = bytes(memoryview(compress(frame.tobytes())))
-            self.frame_bytes += len(packed)
+        rows = range(len(numbers))
+        parts = [rows[start : start + _PACKED_AT_ONCE] for start in rows[::_PACKED_AT_ONCE]]
+        packed = list(chain.from_iterable(spread(partial(self._pack, batch), parts)))
+        self._frames.update(zip(numbers, packed, strict=True))
+        self.frame_bytes += sum(map(len, packed))
         slots = np.arange(self.added, self.added + len(choices)) % self._capacity
         self._stacks[slots], self.choices[slots] = (
             begin + batch.stacks[observations].astype(np.int64),
@@ -86,3 +91,8 @@ class ReplayMemory:
             frames = list(map(_threads.decompress, frames))
         flat = np.frombuffer(bytearray().join(frames), self._like.dtype)
         return flat.reshape(*numbers.shape, *self._like.shape)
+
+    def _pack(self, batch: Batch, rows: range) -> list[bytes]:
+        compress = zstandard.ZstdCompressor(level=1).compress if self._compresses else bytes
+        # The compressor's own result keeps the memory of its worst case.
+        return [bytes(memoryview(compress(each.tobytes()))) for each in batch.frames.gather(rows)]

@@ -51,6 +51,7 @@ def is_safe_to_capture(network: nn.Module) -> bool:
     """
     return all(
         not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks)
+        and "forward" not in vars(layer)
         and (
             type(layer).__module__.startswith(("torch.nn.modules.", "levelfleet."))
             or vars(type(layer)).get("is_capturable", False)
