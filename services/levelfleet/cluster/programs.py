@@ -28,6 +28,15 @@ ALLOCATOR_SETTINGS = {
     "MALLOC_MMAP_THRESHOLD_": str(32 * 1024 * 1024),
     "MALLOC_TRIM_THRESHOLD_": str(128 * 1024 * 1024),
 }
+# Ray only starts a worker now and then, so its timers need not run as for a stream of tasks.
+_CALM_RAY_SETTINGS = {
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_raylet_check_gc_period_milliseconds": "2000",
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_task_events_report_interval_ms": "5000",
+    "RAY_event_stats": "0",
+}
 # Unrolls and weights travel outside Ray, so its object store can be the smallest it allows.
 _OBJECT_STORE_BYTES = 80 * 1024 * 1024
 
@@ -103,6 +112,7 @@ def _environment(place: Site) -> dict[str, str]:
         "DASHBOARD_METRIC_PORT": "0",
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
+        **_CALM_RAY_SETTINGS,
         **ALLOCATOR_SETTINGS,
     }
 
@@ -165,7 +175,6 @@ def _ray(
         "object_store_memory": _OBJECT_STORE_BYTES,
         "include_log_monitor": False,  # it only copies workers' output to drivers
         # Port 0 lets clusters share a machine.
-        "dashboard_agent_listen_port": 0,
         "min_worker_port": 0,
         "max_worker_port": 0,
     }

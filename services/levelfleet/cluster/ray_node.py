@@ -16,25 +16,53 @@ from typing import Any
 from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port
 
 from levelfleet.cluster.relay import relay
 from levelfleet.worker import fork_request, fork_server
 
 _CHECK_SECONDS = 1.0
 _DASHBOARD = ray_constants.PROCESS_TYPE_DASHBOARD
+_AGENT_PORTS = (
+    "dashboard_agent_listen_port", "metrics_agent_port", "metrics_export_port",
+    "runtime_env_agent_port",
+)  # fmt: skip
 
 _log = logging.getLogger(__name__)
 
 
-class Head(Node):
+def _reserve_port(host: str) -> int:
+    """For as long as this process lives, only a server that asks for it by number can have it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((host, 0))
+    port = holder.getsockname()[1]
+    holder.detach()
+    return port
+
+
+class PromptNode(Node):
+    """Its raylet knows the agents' ports in advance.
+
+    Left to choose them, the agents hold the raylet up while they import, and end it after 15 s.
+    """
+
+    def start_raylet(self, *arguments: Any, **options: Any) -> None:
+        params = self._ray_params
+        params.update(**{name: _reserve_port(self.node_ip_address) for name in _AGENT_PORTS})
+        # This one it reads only from a file.
+        name, port = DASHBOARD_AGENT_LISTEN_PORT_NAME, params.dashboard_agent_listen_port
+        persist_port(self.get_session_dir_path(), self.node_id, name, port)
+        super().start_raylet(*arguments, **options)
+
+
+class Head(PromptNode):
     """The dashboard's dozen processes take seconds and 0.4 GB, and most runs never open it."""
 
     def start_api_server(self, **options: Any) -> None:
         """Ray calls this as the head starts. It only chooses the dashboard's own port."""
         params = self._ray_params
-        self._reserved = socket.socket()
-        self._reserved.bind((params.dashboard_host, 0))
-        host, params.dashboard_port = self._reserved.getsockname()
+        host, params.dashboard_port = params.dashboard_host, _reserve_port(params.dashboard_host)
         self._dashboard = self.node_ip_address if host == "0.0.0.0" else host, params.dashboard_port
         # Each node's agent would log an error every second until it knows this.
         self.get_gcs_client().internal_kv_put(
@@ -48,7 +76,6 @@ class Head(Node):
         """Where it listens. It ends with the thread that first calls this."""
         if not any(kind == _DASHBOARD for kind, _ in self.live_processes()):
             self.all_processes.pop(_DASHBOARD, None)
-            self._reserved.close()
             # Ray takes this key as the sign that the dashboard is ready.
             self.get_gcs_client().internal_kv_del(
                 ray_constants.DASHBOARD_ADDRESS.encode(),
@@ -76,7 +103,7 @@ def main(options: dict[str, Any]) -> None:
         options["worker_path"] = fork_request.__file__
     if head := options.get("gcs_address"):
         options["gcs_address"] = services.canonicalize_bootstrap_address(head)
-        node, dashboard = Node(RayParams(**options)), None
+        node, dashboard = PromptNode(RayParams(**options)), None
     else:
         dashboard = socket.create_server((options["dashboard_host"], options["dashboard_port"]))
         node = Head(RayParams(**options), head=True)

@@ -21,7 +21,8 @@ from levelfleet.errors import ClusterError, Interrupted
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _OWNER_VARIABLE = "LEVELFLEET_PROGRAM"
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.25
+_START_POLL_SECONDS = 0.05
 _MAX_BACKOFF_SECONDS = 5.0
 # A program that dies this often in a row, each time this soon, is broken rather than unlucky.
 _MAX_EARLY_DEATHS = 12
@@ -180,7 +181,7 @@ class Supervisor:
                     raise ClusterError(f"{program.name} cannot reach the rest of the cluster")
             process = self._running[program.name] = _Process(program, self._folder, self._logs)
             while not process.is_ready():
-                self._sleep(_POLL_SECONDS)
+                self._sleep(_START_POLL_SECONDS)
                 late = time.monotonic() - process.started_at > self._start_timeout
                 needed = self._running.get(program.needs or program.name)
                 if late or not process.is_alive() or not (needed and needed.is_alive()):
