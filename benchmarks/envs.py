@@ -1,6 +1,6 @@
-"""What the envs add to the bare simulator, and how they use a second core. Under a minute.
+"""What the envs add to the bare simulator, and how they use a second core.
 
-Run `python -m benchmarks.envs`. Four envs of 16 slots take random actions, as in an actor.
+Run `python -m benchmarks.envs`. Envs have 16 slots, as a shard has, and take random actions.
 """
 
 import json
@@ -30,25 +30,28 @@ print(json.dumps(dict(cpu_seconds=time.process_time() - began, megabytes=megabyt
 """
 
 
-def timed(step: Callable[[], object], rounds: int) -> np.ndarray:
+def timed(step: Callable[[], object], rounds: int, slots: int = SLOTS * ENVS) -> np.ndarray:
     """Seconds for each slot's step: on the clock, of the process's CPU, and of this thread's."""
     clocks = time.perf_counter, time.process_time, time.thread_time
     began = np.array([clock() for clock in clocks])
     for _ in range(rounds):
         step()
-    return (np.array([clock() for clock in clocks]) - began) / (rounds * SLOTS * ENVS)
+    return (np.array([clock() for clock in clocks]) - began) / (rounds * slots)
 
 
 def ours(stack: ExitStack, written: Any, cores: int, envs: int = ENVS) -> Callable[[], None]:
     """One step of every slot. After each rollout the envs are saved."""
     spec, rng, steps = resolve_env(written), np.random.default_rng(0), count(1)
-    slots, draw = SLOTS * ENVS // envs, lambda slot: draw_level(spec, spec.levels, rng)
+
+    def draw(slot: int) -> int:
+        return draw_level(spec, spec.levels, rng)
+
     made = [
-        stack.enter_context(closing(make_env(spec, slots, draw, i, cores))) for i in range(envs)
+        stack.enter_context(closing(make_env(spec, SLOTS, draw, i, cores))) for i in range(envs)
     ]
 
     def step() -> None:
-        actions = rng.integers(made[0].spaces.actions, size=(envs, slots))
+        actions = rng.integers(made[0].spaces.actions, size=(envs, SLOTS))
         for env, share in zip(made, actions, strict=True):
             env.send(share)
         for env in made:
@@ -80,16 +83,16 @@ def overhead(game: str, levels: str) -> dict[str, float]:
     with ExitStack() as stack:
         env = {"id": f"procgen/{game}", "levels": levels}
         steps = bare(stack, game, 0 if levels == "all" else 200), ours(stack, env, 1)
-        turns = [[timed(step, ROLLOUT // 8)[1] for step in steps] for _ in range(16)]
-    theirs, own = np.mean(turns[8:], axis=0) * 1e6
+        turns = [[timed(step, ROLLOUT // 8)[1] for step in steps] for _ in range(12)]
+    theirs, own = np.mean(turns[4:], axis=0) * 1e6
     return {"bare_microseconds": theirs, "microseconds": own, "ratio": own / theirs}
 
 
 def speed(env: str, cores: int, rounds: int) -> dict[str, float]:
-    """Of one env with all 64 slots, so that `cores` is all that it has."""
+    """Of one env, so that `cores` is all that it has."""
     with ExitStack() as stack:
-        timed(step := ours(stack, env, cores, envs=1), rounds // 2)
-        wall, _, thread = timed(step, rounds)
+        timed(step := ours(stack, env, cores, envs=1), rounds // 4)
+        wall, _, thread = timed(step, rounds, SLOTS)
     return {"steps_per_second": 1 / wall, "calling_thread_microseconds": thread * 1e6}
 
 
@@ -104,9 +107,9 @@ def main() -> None:
     for game, levels in (("starpilot", "0-199"), ("starpilot", "all"), ("bigfish", "0-199")):
         cells.get(f"overhead/{game}/{levels}", partial(overhead, game, levels))
     for env, rounds in (
-        ("procgen/starpilot", 2 * ROLLOUT),
-        ("atari/pong", 40),
-        ("gym/MiniGrid-DoorKey-8x8-v0", 100),
+        ("procgen/starpilot", 3 * ROLLOUT),
+        ("atari/pong", 50),
+        ("gym/MiniGrid-DoorKey-8x8-v0", 150),
     ):
         for cores in (1, 2):
             cells.get(f"speed/{env}/{cores}", partial(speed, env, cores, rounds))
