@@ -44,6 +44,13 @@ class Recording:
         self._by_slot = self._frames[1 : self._used].reshape(layout.slots, -1, *shape)
         self._frames[_BLANK], self._by_slot[:, : layout.frame_stack] = 0, stacks
 
+    def room(self) -> np.ndarray | None:
+        """Where the env should put its next frames. The last are its own, as they outlive this."""
+        time = len(self._choices)
+        if self._by_slot is None or time + 1 == self._layout.steps:
+            return None
+        return self._by_slot[:, self._layout.frame_stack + time]
+
     def add(self, choice: Arrays, step: Step, next_frames: np.ndarray, memory: np.ndarray) -> None:
         time = len(self._choices)
         self._choices.append(choice)
@@ -55,7 +62,8 @@ class Recording:
             self._infos.append(step.info)
         if self._by_slot is None:
             return
-        self._by_slot[:, self._layout.frame_stack + time] = next_frames
+        if time + 1 == self._layout.steps:
+            self._by_slot[:, -1] = next_frames
         if count := np.count_nonzero(step.truncated):
             rows = np.arange(self._used, self._used + count)
             self._frames[rows] = step.last_frames[step.truncated]

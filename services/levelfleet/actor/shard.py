@@ -82,7 +82,7 @@ class Shard:
         self._env.send(choice["actions"])
 
     def receive(self) -> None:
-        step, frames = self._env.receive(), self._env.frames
+        step, frames = self._env.receive(self._recording.room()), self._env.frames
         self._recording.add(self._choice, step, frames, self._memory)
         self._first, is_deep = step.ended, self._layout.frame_stack > 1
         self._stacks = push(self._stacks, frames, step.ended) if is_deep else frames[:, None]

@@ -177,7 +177,8 @@ class ActorCritic(nn.Module):
             return stacks.float() / scale
         stacks, scale = self.shrink(stacks), scale * self.spec.pool**2
         # A conversion that also moves values is many times slower than the two apart.
-        inputs = planes(stacks).to(torch.float32, copy=True)
+        pixels = planes(stacks) if self.frame_stack > 1 else stacks[:, 0].permute(0, 3, 1, 2)
+        inputs = pixels.to(torch.float32, copy=True)
         return inputs.mul_(1 / scale) if scale > 1 else inputs
 
     def policy_and_value_parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
