@@ -111,7 +111,7 @@ class Shard:
         task, env = self._task, self._envs[self._phase]
         self._rng = task.rng("shard", self.index, self.sequence, 0)
         slots, seed = self._layout.slots, int(self._rng.integers(2**62))
-        self._env = _practice_env(task, self._rng, self.sequence) or make_env(
+        self._env = _practice_env(task, self._rng, self.sequence, cores) or make_env(
             env, slots, self._next_level, seed, cores
         )
         self._cores, self._first = cores, np.ones(slots, bool)
@@ -141,10 +141,12 @@ class Shard:
         return pack_state(prefixed("env", env) | saved)
 
 
-def _practice_env(task: Task, rng: np.random.Generator, sequence: int) -> PracticeEnv | None:
+def _practice_env(
+    task: Task, rng: np.random.Generator, sequence: int, cores: int
+) -> PracticeEnv | None:
     spec = task.spec
     if task.solution is None:
         return None
     assert isinstance(spec.env, ProcgenSpec) and spec.algorithm.practice
     slots, noise = spec.resources.shard_size, spec.algorithm.practice.noise
-    return PracticeEnv(spec.env, slots, task.solution, noise, rng, sequence)
+    return PracticeEnv(spec.env, slots, task.solution, noise, rng, sequence, cores)

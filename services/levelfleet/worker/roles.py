@@ -33,7 +33,7 @@ class ActorWorker(Worker):
     def train(self, duty: Duty) -> None:
         orders, task = duty.orders, duty.task()
         if task.spec.env.family == "procgen":
-            load_assets()  # while the learner, too, gets ready
+            load_assets(task.spec.env.game)  # while the learner, too, gets ready
         hello = Hello(
             task=orders.attempt.task,
             attempt=orders.attempt.number,
