@@ -23,7 +23,7 @@ test-deploy: .venv/installed-dev
 test-gpu: .venv/installed-dev
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else \
 		f"test-gpu needs a GPU, but torch {torch.__version__} finds no CUDA device here")'
-	$(BIN)/pytest -m gpu tests/gpu
+	$(BIN)/pytest -m gpu
 	$(BIN)/levelfleet benchmark
 
 test-slow: .venv/installed-dev
