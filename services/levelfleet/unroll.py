@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 import zstandard
 
 from levelfleet.envs.base import Arrays
@@ -183,33 +182,3 @@ class UnrollLayout:
         for name, limit in limits.items():
             if ((arrays[name] < 0) | (arrays[name] >= limit)).any():
                 raise BadUnroll(f"{name} holds a value outside 0 to {limit - 1}")
-
-
-def digests_of(frames: np.ndarray) -> list[bytes]:
-    return [xxhash.xxh3_128_digest(frame) for frame in np.ascontiguousarray(frames)]
-
-
-class FrameTable:
-    """Numbers frames so that equal ones share a row. It keeps views of them, not copies."""
-
-    def __init__(self) -> None:
-        self._rows: dict[bytes, int] = {}
-        self._frames: list[np.ndarray] = []
-
-    def add(self, frames: np.ndarray, digests: Sequence[bytes] | None = None) -> np.ndarray:
-        rows, kept = [], self._frames
-        for frame, digest in zip(frames, digests or digests_of(frames), strict=True):
-            rows.append(row := self._rows.setdefault(digest, len(kept)))
-            if row == len(kept):
-                kept.append(frame)
-        return np.array(rows, np.int32)
-
-    def __len__(self) -> int:
-        return len(self._frames)
-
-    def gather(self, rows: np.ndarray | Sequence[int]) -> np.ndarray:
-        """The frames at `rows`, in an array of shape (*rows.shape, *frame_shape)."""
-        rows = np.asarray(rows)
-        like = self._frames[0]
-        frames = np.array([self._frames[row] for row in rows.ravel().tolist()], like.dtype)
-        return frames.reshape(*rows.shape, *like.shape)

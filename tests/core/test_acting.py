@@ -1,5 +1,6 @@
 """The one acting step, wherever it is taken."""
 
+import warnings
 from typing import ClassVar
 
 import numpy as np
@@ -133,6 +134,18 @@ def test_a_replayed_acting_step_equals_the_eager_one(name, monkeypatch):
             for key, array in ours.arrays.items():
                 np.testing.assert_allclose(theirs.arrays[key], array, atol=1e-4, err_msg=key)
     assert replayed.actor._inference._captured.is_replaying
+
+
+def test_a_policy_that_does_not_vouch_for_itself_is_not_captured(monkeypatch):
+    install(monkeypatch, NeverFirst)
+    monkeypatch.setenv("LEVELFLEET_CAPTURE", "recorder")
+    task = make_task("gym/MountainCar-v0", name="own")
+    with pytest.warns(match="the acting step is not captured.*is_capturable"):
+        eager = roll_out(task)[0]
+    monkeypatch.setattr(NeverFirst, "is_capturable", True, raising=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_same_arrays(roll_out(task)[0].arrays, eager.arrays)
 
 
 @pytest.mark.parametrize(("repeats", "encoded"), [(True, [2]), (False, [4] * 6)])

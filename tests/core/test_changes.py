@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from levelfleet.actor.inference import Inference
 
 from levelfleet.algorithms.batch import Batch
 from levelfleet.networks.actor_critic import ActorCritic
@@ -79,11 +78,11 @@ def test_real_frames_are_skipped(env):
 
 def test_bfloat16_stays_near_float32():
     stacks = flickering(np.random.default_rng(0), (1, 64, 64, 3), 1)
+    policy = make_task("procgen/maze", network="nature").new_policy()
     with torch.inference_mode():
-        exact, rough = (
-            torch.from_numpy(Inference(nature(stacks), torch.device("cpu"), name).encode(stacks))
-            for name in ("float32", "bfloat16")
-        )
+        exact = policy.encode(torch.from_numpy(stacks))
+        policy.use_bfloat16()
+        rough = policy.encode(torch.from_numpy(stacks))
     assert 0 < relative_error(rough, exact) < 0.03
 
 

@@ -14,7 +14,7 @@ from levelfleet.networks.changes import convolve_changes
 from levelfleet.networks.cores import Core
 from levelfleet.networks.distributions import Categorical, Gaussian, GaussianHead
 from levelfleet.networks.encoders import make_encoder, orthogonal, planes
-from levelfleet.networks.kernels import convolve_patches, fits_patches
+from levelfleet.networks.kernels import convolve_patches, fits_patches, to_floats
 from levelfleet.networks.macros import Macros
 from levelfleet.networks.moments import Moments
 from levelfleet.spaces import Spaces
@@ -178,8 +178,7 @@ class ActorCritic(nn.Module):
         stacks, scale = self.shrink(stacks), scale * self.spec.pool**2
         # A conversion that also moves values is many times slower than the two apart.
         pixels = planes(stacks) if self.frame_stack > 1 else stacks[:, 0].permute(0, 3, 1, 2)
-        inputs = pixels.to(torch.float32, copy=True)
-        return inputs.mul_(1 / scale) if scale > 1 else inputs
+        return to_floats(pixels, 1 / scale)
 
     def policy_and_value_parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         """The second are those that only a separate critic uses."""

@@ -104,6 +104,13 @@ class Captured:
     def is_replaying(self) -> bool:
         return bool(self._graphs)
 
+    def give_up(self, reason: str) -> None:
+        """Runs eagerly from now on, and says so."""
+        if self._tries:
+            self._warn(f"{self._name} is not captured, so it runs more slowly: {reason}")
+        self._tries = False
+        self._graphs.clear()
+
     def clear(self) -> None:
         """Frees the graphs. The next call captures anew."""
         self._graphs.clear()
@@ -150,9 +157,7 @@ class Captured:
             raise
         except RuntimeError as error:
             _restore(state, before)
-            self._tries = False
-            self._graphs.clear()
-            self._warn(f"{self._name} is not captured, so it runs more slowly: {str(error)[:300]}")
+            self.give_up(str(error)[:300])
             return None
         release_memory(self._device)  # what the eager step took, which replays never use
         self._graphs[signature] = graph

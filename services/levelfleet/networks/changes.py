@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from levelfleet.networks.kernels import PATCH, is_eager_on_cpu, patch_grid
+from levelfleet.networks.kernels import PATCH, patch_grid, pixels_of
 
 _FEWEST_ROWS = 16
 # Beyond this share of its windows, a layer is quicker computed whole.
@@ -25,12 +25,9 @@ def convolve_changes(layers: list[nn.Module], stacks: Tensor) -> tuple[Tensor, i
 
     It returns their output and their number, or None where not even the first would gain.
     """
-    if not is_eager_on_cpu(stacks) or len(stacks) < _FEWEST_ROWS:
+    if (pixels := pixels_of(stacks)) is None or len(pixels) < _FEWEST_ROWS:
         return None
-    try:
-        pixels = np.ascontiguousarray(stacks.numpy())
-    except RuntimeError:  # torch.func hides the bytes
-        return None
+    pixels = np.ascontiguousarray(pixels)
     if _changed_windows(pixels[:_ROWS_PROBED])[1:].mean() > _MOST_CHANGED_IN_PROBE:
         return None
     changed = _changed_windows(pixels)

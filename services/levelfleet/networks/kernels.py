@@ -1,7 +1,9 @@
 """Quicker ways to compute what a plain layer does. They hold no weights of their own."""
 
+from contextlib import suppress
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +20,22 @@ def is_eager_on_cpu(stacks: Tensor) -> bool:
     """Whether code may look at the bytes, which no graph, compiler or tracer could follow."""
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or needs_fixed_shapes()
     return stacks.is_cpu and not is_traced
+
+
+def pixels_of(stacks: Tensor) -> np.ndarray | None:
+    """Their bytes, where code may look at those."""
+    with suppress(RuntimeError):  # torch.func hides them
+        if stacks.dtype == torch.uint8 and is_eager_on_cpu(stacks):
+            return stacks.numpy()
+    return None
+
+
+def to_floats(stacks: Tensor, scale: float) -> Tensor:
+    """A scaled copy. NumPy makes it in one pass over memory, where torch takes two."""
+    if (pixels := pixels_of(stacks)) is not None:
+        return torch.from_numpy(np.multiply(pixels, np.float32(scale), dtype=np.float32))
+    floats = stacks.to(torch.float32, copy=True)
+    return floats if scale == 1 else floats.mul_(scale)
 
 
 def patch_grid(height: int, width: int) -> tuple[int, int]:

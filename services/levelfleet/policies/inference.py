@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from levelfleet.envs.base import Arrays
-from levelfleet.networks.capture import Captured, captures
+from levelfleet.networks.capture import Captured, captures, is_safe_to_capture
 from levelfleet.networks.devices import uses_bfloat16
 from levelfleet.networks.streams import Lane
 from levelfleet.policies.eager import EagerStep, Inputs
@@ -27,6 +27,8 @@ class Inference:
             policy.use_bfloat16()
         self._device, self._on_gpu = device, device.type == "cuda"
         self._captured = Captured(self._step, name="the acting step", device=device, warn=warn)
+        if not is_safe_to_capture(policy):
+            self._captured.give_up("its policy, or a layer of it, does not set is_capturable")
         self._inputs: dict[int, dict[str, Tensor]] = {}
         self._outputs: dict[int, dict[str, Tensor]] = {}
         # Envs stand still until a step is back, so it goes ahead of updates in this process.
