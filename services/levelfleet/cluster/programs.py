@@ -114,6 +114,8 @@ def _environment(place: Site) -> dict[str, str]:
         "OPENBLAS_NUM_THREADS": "1",
         **_CALM_RAY_SETTINGS,
         **ALLOCATOR_SETTINGS,
+        # Each arena keeps what was freed in it, and glibc would make eight for each core.
+        "MALLOC_ARENA_MAX": str(2 * usable_cpus() + 2),
     }
 
 

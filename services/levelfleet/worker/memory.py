@@ -2,14 +2,21 @@
 
 import ctypes
 import gc
+import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import psutil
 
 # Less growth is not worth a collection, which would slow a row of small tasks.
 _WORTHWHILE_BYTES = 16e6
+_M_TRIM_THRESHOLD = -1
+# glibc looks at the end of an arena whenever a block of over 64 KB is freed in it.
+_BLOCK_BYTES = 100_000
+
+_trimming = threading.Lock()
 
 
 class Sweeper:
@@ -27,8 +34,35 @@ class Sweeper:
         thread.join()
         if _size() - self._swept_size > _WORTHWHILE_BYTES:
             gc.collect()  # it counts objects and not bytes, so would come late by itself
-            ctypes.CDLL(None).malloc_trim(0)
+            _trim_arenas()
             self._swept_size = _size()
+
+
+def _trim_arenas() -> None:
+    """`malloc_trim` skips the free end of each thread's arena, which can be 64 MB.
+
+    New threads get the unused arenas, and then the others in turn. So twice as many threads as
+    arenas reach them all, and each frees a block while the threshold for trimming is zero.
+    """
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    arenas, threshold = map(os.environ.get, ("MALLOC_ARENA_MAX", "MALLOC_TRIM_THRESHOLD_"))
+    if not (arenas and threshold):
+        return
+    threads = 2 * int(arenas)
+    all_alive = threading.Barrier(threads)
+
+    def visit(_: int) -> None:
+        bytearray(_BLOCK_BYTES)
+        all_alive.wait()
+
+    with _trimming, ThreadPoolExecutor(threads) as pool:
+        libc.mallopt(_M_TRIM_THRESHOLD, 0)
+        try:
+            list(pool.map(visit, range(threads)))
+        finally:
+            all_alive.abort()  # in case a thread could not be started
+            libc.mallopt(_M_TRIM_THRESHOLD, int(threshold))
 
 
 def _size() -> int:
