@@ -13,10 +13,10 @@ import sys
 from functools import partial
 from typing import Any
 
+from ray import _raylet
 from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port
 
 from levelfleet.cluster.relay import relay
 from levelfleet.worker import fork_request, fork_server
@@ -50,9 +50,10 @@ class PromptNode(Node):
     def start_raylet(self, *arguments: Any, **options: Any) -> None:
         params = self._ray_params
         params.update(**{name: _reserve_port(self.node_ip_address) for name in _AGENT_PORTS})
+        raylet: Any = _raylet  # its stub file lacks these names
         # This one it reads only from a file.
-        name, port = DASHBOARD_AGENT_LISTEN_PORT_NAME, params.dashboard_agent_listen_port
-        persist_port(self.get_session_dir_path(), self.node_id, name, port)
+        name, port = raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME, params.dashboard_agent_listen_port
+        raylet.persist_port(self.get_session_dir_path(), self.node_id, name, port)
         super().start_raylet(*arguments, **options)
 
 
