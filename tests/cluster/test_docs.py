@@ -19,7 +19,7 @@ from tests.cluster.helpers import ROOT
 from tests.commands import succeeds
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-ONLY_PARSED = {"up", "join", "play", "compare", "doctor", "--install-completion"}
+ONLY_PARSED = {"up", "join", "play", "compare", "doctor", "benchmark", "--install-completion"}
 SMALLER = {
     "train": {
         "steps": 64,

@@ -107,8 +107,7 @@ class Actor:
         """While one group's envs step on their own cores, the other group's actions are chosen."""
         # Half of the shards must be able to fill the cores, as the others may be waiting.
         cores = 1 if self.cores == 1 else max(-(-2 * self.cores // max(len(shards), 2)), 2)
-        waits = cores > 1 or self._inference.is_captured or bool(self.remote)
-        clock = time.perf_counter if waits else time.thread_time
+        clock, cpu_began = time.perf_counter, time.thread_time()
         began, spent, laps = clock(), {"inference": 0.0, "env": 0.0}, []
         for shard in shards:
             shard.begin(self._course, cores, allocate)
@@ -133,7 +132,10 @@ class Actor:
         self._batching.observe(len(groups), float(np.median(np.diff(laps))) / len(shards))
         unrolls = [shard.finish(self.version) for shard in shards]
         spent["rollout"] = clock() - began
-        timings = {phase: seconds / len(shards) for phase, seconds in spent.items()}
+        # An actor that waits for nothing reports CPU time, whose clock is too slow for every step.
+        waits = cores > 1 or self._inference.is_captured or self._is_remote
+        share = 1 if waits else (time.thread_time() - cpu_began) / spent["rollout"]
+        timings = {phase: share * seconds / len(shards) for phase, seconds in spent.items()}
         return [replace(u, timings=timings, remote_inference=self._is_remote) for u in unrolls]
 
     def _chooser(self, group: Sequence[Shard]) -> Callable[[Sequence[Inputs]], list[Arrays]]:

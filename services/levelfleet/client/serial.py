@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from levelfleet.client.serial_feed import SerialFeed
 from levelfleet.client.uploads import load_for_cluster, with_uploads
+from levelfleet.cluster.gpu_check import gpu_warning
 from levelfleet.cluster.home import Home, PathLike
 from levelfleet.coordinator.attempt import Attempt
 from levelfleet.coordinator.dependencies import awaited_by
@@ -100,6 +101,8 @@ class SerialRunner:
 
         while not should_stop() and (task := self._next_task(job_id)):
             attempt = self.ledger.start(task)
+            if not attempt.plan and attempt.training.resources.device == "auto":
+                self.ledger.warn(attempt.job_id, self._idle_gpu)
             try:
                 records = _Records(self.ledger, attempt, job_id, on_progress)
                 ending = _perform(attempt, records, check_stop)
@@ -111,6 +114,11 @@ class SerialRunner:
                 raise
             self.ledger.end(attempt, ending)
         return self.status(job_id)
+
+    @cached_property
+    def _idle_gpu(self) -> list[str]:
+        reason = None if torch.cuda.is_available() else gpu_warning()
+        return [f"training on the CPU, as {reason}"] if reason else []
 
     def _next_task(self, job_id: str) -> Any:
         """Of this job or, if it has none ready, of its members or of a job that it waits for."""
