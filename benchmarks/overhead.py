@@ -5,20 +5,21 @@ To measure another checkout, put its `services` folder on PYTHONPATH and give a 
 
 import argparse
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import numpy as np
 import psutil
 
 from benchmarks.cells import HERE, Cells
-from benchmarks.common import cluster_processes, cpu_seconds, fresh_cluster, memory_gb, metrics
+from benchmarks.common import cluster_processes, cpu_seconds, fresh_cluster, memory_gb
 from benchmarks.thin_network import ENTRY_POINTS
 from levelfleet import Job
 
 GAMES = ("starpilot", "bigfish", "coinrun")
 SLOTS, UPDATE = 64, 64 * 256
-WINDOW_SECONDS, BARE_SECONDS = 16, 2
+TURNS, CLUSTER_SECONDS, BARE_SECONDS = 24, 1.0, 0.3
 EXAMPLE = HERE.parent / "examples/starpilot-ppo.yaml"
 # Each plays rollouts of its default size, and learns from them as little as it can.
 ONE_EPOCH = {"epochs": 1}
@@ -31,19 +32,33 @@ AGENTS = [
 ]  # fmt: skip
 
 
-def bare_step(game: str) -> float:
-    """CPU seconds for one step of one slot, with random actions."""
-    from procgen import ProcgenGym3Env
+class BareSimulator:
+    """Stock Procgen with random actions, on one core."""
 
-    options = {"distribution_mode": "easy", "num_levels": 200, "rand_seed": 0, "num_threads": 0}
-    rng, steps = np.random.default_rng(0), 0
-    with closing(ProcgenGym3Env(SLOTS, game, **options)) as env:
+    def __init__(self, game: str) -> None:
+        from procgen import ProcgenGym3Env
+
+        options = {"distribution_mode": "easy", "num_levels": 200, "rand_seed": 0}
+        self._env = ProcgenGym3Env(SLOTS, game, num_threads=0, **options)
+        self._rng, self.seconds, self.steps = np.random.default_rng(0), 0.0, 0
+
+    def run(self, seconds: float) -> None:
         began = time.thread_time()
-        while (spent := time.thread_time() - began) < BARE_SECONDS:
-            env.act(rng.integers(15, size=SLOTS, dtype=np.int32))
-            env.observe()
-            steps += SLOTS
-    return spent / steps
+        while (spent := time.thread_time() - began) < seconds:
+            self._env.act(self._rng.integers(15, size=SLOTS, dtype=np.int32))
+            self._env.observe()
+            self.steps += SLOTS
+        self.seconds += spent
+
+
+@contextmanager
+def suspended(processes: list[psutil.Process]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+                stack.callback(process.resume)
+        yield
 
 
 def after(job: Job, steps: int) -> int:
@@ -56,26 +71,27 @@ def after(job: Job, steps: int) -> int:
 
 
 def step_cost(game: str) -> dict[str, float]:
-    """In microseconds of CPU time. The bare simulator runs before and after, to even out drift."""
+    """In microseconds of CPU time. A shared machine's speed drifts, so the two take turns."""
     env = {"id": f"procgen/{game}", "mode": "easy", "levels": "0-199"}
     spec = {"env": env, "algorithm": ONE_EPOCH, "network": "thin", "steps": "100M"}
-    bare = bare_step(game)
+    bare = BareSimulator(game)
     with fresh_cluster(ENTRY_POINTS) as client:
         job = client.submit(spec)
-        after(job, 2 * UPDATE)
-        began, before = time.time(), cpu_seconds(cluster_processes(client))
-        time.sleep(WINDOW_SECONDS)
-        ended, spent = time.time(), cpu_seconds(cluster_processes(client)) - before
-        after(job, job.status().steps + UPDATE)
-        rows = metrics(job.cancel())
-    times, steps = ([row[name] for row in rows] for name in ("time", "steps"))
-    made = float(np.ptp(np.interp([began, ended], times, steps)))
-    bare = (bare + bare_step(game)) / 2
+        after(job, UPDATE)
+        processes, first = cluster_processes(client), after(job, job.status().steps + UPDATE)
+        before = cpu_seconds(processes)
+        for _ in range(TURNS):
+            time.sleep(CLUSTER_SECONDS)
+            with suspended(processes):
+                bare.run(BARE_SECONDS)
+        last = after(job, job.status().steps + UPDATE)  # it ends as it began, just after an update
+        cluster = (cpu_seconds(processes) - before) / (last - first)
+        job.cancel()
+    simulator = bare.seconds / bare.steps
     return {
-        "cluster": round(1e6 * spent / made, 1),
-        "simulator": round(1e6 * bare, 1),
-        "ratio": round(spent / made / bare, 2),
-        "steps_per_second": round(made / (ended - began)),
+        "cluster": round(1e6 * cluster, 1),
+        "simulator": round(1e6 * simulator, 1),
+        "ratio": round(cluster / simulator, 2),
     }
 
 

@@ -156,7 +156,7 @@ def test_a_whole_job_trains_on_the_gpu(tmp_path):
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     with Client.local(tmp_path) as cluster:
-        result = cluster.submit(TINY, {"resources.actor_device": "cuda"}).wait()
+        result = cluster.submit(TINY).wait()
     assert json.loads(Path(result.folder, "versions.json").read_text())["device"] == "cuda"
 
 

@@ -10,6 +10,7 @@ import torch
 
 from levelfleet import BadInput, SpecError, load_policy, load_replays, load_spec, run_serial
 from levelfleet.actor.batching import Batching
+from levelfleet.algorithms.agent import Agent
 from levelfleet.client.serial import SerialRunner
 from levelfleet.cluster.home import Home
 from levelfleet.evaluation.playing import play
@@ -51,8 +52,23 @@ class Table(Policy):
         return np.zeros((*shape, 0), np.float32)
 
 
-def install(monkeypatch, policy_class):
+class Tabulator(Agent):
+    """Tries the next action wherever the last one led nowhere."""
+
+    table = np.zeros(4, np.float32)
+
+    def update(self, batch, progress, rng):
+        places = batch.stacks_of(batch.observations)[:, :, 0].argmax(axis=2)
+        self.table = (self.table + (np.arange(4) == places.max()) * ~batch["rewards"].any()) % 3
+        return {}
+
+    def acting_weights(self):
+        return {"actions": np.float32(self.table)}
+
+
+def install(monkeypatch, policy_class, agent=PPOSpec.implementation):
     class OwnSpec(PPOSpec):
+        implementation: ClassVar = agent
         policy: ClassVar = f"{__name__}:{policy_class.__name__}"
 
     monkeypatch.setitem(AGENTS, "own", OwnSpec)
@@ -92,6 +108,25 @@ def test_a_policy_needs_no_network(monkeypatch):
     assert roll_out(task, network=policy)[0].arrays["episode_returns"].tolist() == [1] * 10
     with pytest.raises(BadInput, match="no logits"):
         policy.logits([0])
+
+
+def test_an_agent_trains_a_policy_that_has_no_network(monkeypatch, tmp_path):
+    install(monkeypatch, Table, f"{__name__}:Tabulator")
+    spec = {
+        "env": "gym/Lock-v0",
+        "algorithm": {"name": "own", "envs": 2, "rollout": 8},
+        "steps": 160,
+    }
+    policy = load_policy(run_serial(spec, tmp_path).policy)
+    assert policy.act(np.arange(3)).tolist() == Lock().code.tolist()
+
+
+def test_a_serial_job_says_that_it_leaves_a_gpu_idle(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("levelfleet.client.serial.gpu_warning", lambda: "the driver is too old")
+    spec = {"env": "gym/Lock-v0", "algorithm": {"envs": 2, "rollout": 8}, "steps": 16}
+    assert run_serial(spec, tmp_path).warnings == ["training on the CPU, as the driver is too old"]
+    assert not run_serial(spec | {"resources": {"device": "cpu"}}, tmp_path).warnings
 
 
 def test_a_policy_is_in_eval_mode():

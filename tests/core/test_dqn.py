@@ -155,7 +155,9 @@ def test_a_policy_gives_up_a_macro_when_something_else_was_played():
     training = Training("gym/Lock-v0", DQN | {"macros": [[0, 1, 2]]})
     training.network.policy.bias.data[3] = 9
     policy = training.policy()
+    policy.logits([0, 0, 0])  # which plays nothing
     assert policy.act([0, 0, 0]).tolist() == [0, 0, 0]
+    policy.logits([0, 0, 0])
     assert policy.act([0] * 3, previous_actions=[0, 2, 0], first=[0, 0, 1]).tolist() == [1, 0, 0]
 
 

@@ -9,6 +9,7 @@ from levelfleet import run_serial
 from levelfleet.coordinator.ledger import Ledger
 from levelfleet.spec.agents import agent_names, agent_section
 from levelfleet.spec.agents.rllib import RLLIB_AGENTS
+from tests.gpu.conftest import no_cuda
 
 FISH = {"id": "procgen/bigfish", "levels": "0-3", "max_episode_steps": 12}
 CAPTURED = {"ppo", "appo", "impala", "ppg", "daac", "dqn", "reptile"}
@@ -50,6 +51,16 @@ def test_a_captured_job_equals_an_eager_one(device, name, tmp_path, monkeypatch)
     assert name != "ppo_diayn" or "the update is not captured" in log
     for ours, theirs in zip(losses(captured), losses(eager), strict=True):
         assert ours == pytest.approx(theirs, rel=0.05, abs=1e-3)
+
+
+@pytest.mark.gpu
+@no_cuda
+def test_the_main_job_stays_captured_with_cudnns_own_settings(tmp_path, monkeypatch):
+    lines = []
+    monkeypatch.setattr(Ledger, "log", lambda _, job, severity, text, *more: lines.append(text))
+    status = run_serial({"env": "procgen/starpilot", "steps": "200k"}, tmp_path)
+    assert status.state == "succeeded" and "not captured" not in "\n".join(lines)
+    assert json.loads(Path(status.folder, "versions.json").read_text())["device"] == "cuda"
 
 
 def losses(folder):

@@ -106,7 +106,7 @@ class Actor:
     def _play(self, shards: Sequence[Shard], allocate: Allocate) -> list[Unroll]:
         """While one group's envs step on their own cores, the other group's actions are chosen."""
         # Half of the shards must be able to fill the cores, as the others may be waiting.
-        cores = 1 if self.cores == 1 else max(-(-2 * self.cores // max(len(shards), 2)), 2)
+        cores = 1 if self.cores == 1 else max(-(-2 * self.cores // max(len(self._shards), 2)), 2)
         clock, cpu_began = time.perf_counter, time.thread_time()
         began, spent, laps = clock(), {"inference": 0.0, "env": 0.0}, []
         for shard in shards:

@@ -47,8 +47,11 @@ class Shard:
 
     def begin(self, course: Course, cores: int, allocate: Allocate) -> None:
         spec, layout = self._task.spec, self._layout
-        if self._saved and cores != self._cores:
+        if self._saved:
             self._restore(unpack_state(self._saved, layout.max_state_bytes), cores)
+            self._saved = b""
+        elif self._cores not in (0, cores) and (state := self._state()):
+            self._restore(state, cores)
         is_open = self._cores > 0
         keeps_hand = spec.algorithm.focus and is_open and course.round == self._round
         if course.hands is not None and course is not self._course and not keeps_hand:
@@ -89,10 +92,14 @@ class Shard:
         self._look()
 
     def finish(self, version: int) -> Unroll:
-        arrays, self._saved = self._recording.arrays(), self._save()
+        # An asynchronous run cannot be repeated anyway, so it starts new episodes after a fault.
+        state = None if self._task.spec.algorithm.lag_limit else self._state()
+        arrays = self._recording.arrays()
         del self._recording
         self.sequence += 1
-        return Unroll(self.index, self.sequence - 1, version, arrays, self._saved)
+        return Unroll(
+            self.index, self.sequence - 1, version, arrays, pack_state(state) if state else b""
+        )
 
     def _next_level(self, slot: int) -> int:
         spec, env, turn = self._task.spec, self._envs[self._phase], self._turn
@@ -126,19 +133,18 @@ class Shard:
         self._env.restore(under("env", saved))
         self._first, self._stacks = saved["first"], saved["stacks"]
         self._turn, self._round = int(saved.get("turn", 0)), int(saved.get("round", 0))
-        self._memory = saved.get("memory", self._memory)
+        if (memory := saved.get("memory", self._memory)).shape == self._memory.shape:
+            self._memory = memory
         if "skills" in saved and self._policy.episode_noise:
             self._episode_noise = saved["skills"].reshape(len(self._first), -1).astype(np.float32)
 
-    def _save(self) -> bytes:
-        # An asynchronous run cannot be repeated anyway, so it starts new episodes after a fault.
-        agent = self._task.spec.algorithm
-        if agent.lag_limit or not agent.sends_frames or (env := self._env.save()) is None:
-            return b""
+    def _state(self) -> Arrays | None:
+        if not self._task.spec.algorithm.sends_frames or (env := self._env.save()) is None:
+            return None
         saved = {"first": self._first, "stacks": self._stacks, "round": np.array(self._round)}
         saved |= {"memory": self._memory, "skills": self._episode_noise}  # the format's name for it
         saved |= {"phase": np.array(self._phase), "turn": np.array(self._turn)}
-        return pack_state(prefixed("env", env) | saved)
+        return prefixed("env", env) | saved
 
 
 def _practice_env(

@@ -57,6 +57,8 @@ class ActorStream:
             try:
                 self._exchange(stub, credentials)
             except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.ABORTED:  # another attempt may do better
+                    raise RuntimeError(f"the learner failed: {error.details()}") from None
                 if error.code() in _REFUSALS:
                     raise TaskError(
                         f"the learner turned an actor away: {error.details()}"

@@ -181,6 +181,10 @@ class Agent(ABC, Generic[SpecT]):
         rate = self.spec.learning_rate.at(progress)
         return metrics | {"grad_norm": clip_and_step(optimizer, self.spec.max_grad_norm, rate)}
 
+    def acting_weights(self) -> Arrays:
+        """A copy of what its policy's `load_weights` takes."""
+        return self.network.weights()
+
     def start_from(self, weights: Arrays) -> None:
         """Another job's, before the first update."""
         self.network.load_weights(weights)
@@ -189,6 +193,8 @@ class Agent(ABC, Generic[SpecT]):
         """A copy of everything that training changes."""
         state = prefixed("network", self.network.weights())
         state |= {f"layers/{name}": to_array(v) for name, v in self.layers.state_dict().items()}
+        if type(self).acting_weights is not Agent.acting_weights:
+            state |= prefixed("policy", self.acting_weights())
         state |= prefixed("rewards", self._shape_rewards.state())
         for name, parameter in self.trained().items():
             for label, optimizer in self.optimizers.items():

@@ -1,10 +1,10 @@
 """Prioritised replay. A frame is stored once, compressed, however many stacks it is in."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import zstandard
@@ -15,7 +15,6 @@ from levelfleet.spaces import Spaces
 _SMALLEST_PRIORITY = 1e-4
 _SMALLEST_WORTH_COMPRESSING = 128
 _PACKED_AT_ONCE = 256
-_threads = threading.local()
 
 
 class ReplayMemory:
@@ -84,11 +83,9 @@ class ReplayMemory:
 
     def stacks_of(self, observations: np.ndarray) -> np.ndarray:
         numbers = self._stacks[observations // 2, observations % 2]
-        frames = [self._frames[number] for number in numbers.ravel().tolist()]
-        if self._compresses:
-            if not hasattr(_threads, "decompress"):
-                _threads.decompress = zstandard.ZstdDecompressor().decompress
-            frames = list(map(_threads.decompress, frames))
+        frames: Any = [self._frames[number] for number in numbers.ravel().tolist()]
+        if self._compresses:  # in one call, or threads would take turns at the GIL for each frame
+            frames = zstandard.ZstdDecompressor().multi_decompress_to_buffer(frames)
         flat = np.frombuffer(bytearray().join(frames), self._like.dtype)
         return flat.reshape(*numbers.shape, *self._like.shape)
 

@@ -14,8 +14,8 @@ def main() -> None:
         "cuda": torch.version.cuda,
         "is_cpu_build": not (torch.version.cuda or torch.version.hip),
         "builds": {
-            cuda: sorted(by_machine["x86_64"])
-            for cuda, by_machine in getattr(torch.cuda, "PYTORCH_RELEASES_CODE_CC", {}).items()
+            cuda: sorted(listed["x86_64"] if isinstance(listed, dict) else listed)
+            for cuda, listed in getattr(torch.cuda, "PYTORCH_RELEASES_CODE_CC", {}).items()
         },
         "cards": [],
     }

@@ -8,6 +8,7 @@ from levelfleet.coordinator.actor_seats import acts_on_gpu
 from levelfleet.coordinator.ledger import Ledger
 from levelfleet.errors import BadInput
 from levelfleet.spec import TrainingSpec
+from levelfleet.spec.pairings import obstacle_to_overlap
 from levelfleet.transport.v1 import jobs_pb2
 
 _TASKS, _UPDATES = 20, 50
@@ -57,7 +58,7 @@ def profile_job(ledger: Ledger, job_id: str) -> jobs_pb2.Profile:
         advice = _ADVICE["learner", "gpu" if on_gpu else "cpu"]
     # Without a GPU, both sides would want the same cores.
     hidden = min(learner["waiting for actors"], learner["updating"]) / total["seconds"]
-    may_overlap = mode == "in turns" and "overlap" not in spec.algorithm.refuses
+    may_overlap = mode == "in turns" and not obstacle_to_overlap(spec)
     if on_gpu and may_overlap and hidden > _WORTH_OVERLAPPING:
         advice = f"set algorithm.overlap: true, so that actors play during updates; or {advice}"
     return jobs_pb2.Profile(

@@ -183,7 +183,7 @@ class Learner:
         progress = self._steps / self._spec.budget
         self._is_updating = True
         row = self._trainer.learn(unrolls, self._state.updates, progress)
-        self._weights = self._agent.network.weights()
+        self._weights = self._agent.acting_weights()
         self._check_finite(row | self._weights)
         row |= self._curriculum.observe(self._agent.value_errors)
 
@@ -241,7 +241,7 @@ class Learner:
                 except BadInput as error:
                     raise TaskError(f"cannot open the policy to start from: {error}") from None
             self._state = replace(self._state, agent=self._agent.state(), promising=bool(policy))
-        self._settled, self._weights = self._state, self._agent.network.weights()
+        self._settled, self._weights = self._state, self._agent.acting_weights()
 
     def _charge(self, others: float) -> None:
         """Adds the CPU time of this task's threads since the last call, and that of its actors."""

@@ -110,7 +110,9 @@ class _Servicer(unrolls_pb2_grpc.UnrollsServicer):
                 arrays = decode_arrays(request.arrays, MAX_UNROLL_BYTES)
                 found = await asyncio.wrap_future(exchange.inference.submit(arrays))
             except Exception as error:
-                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"no step: {error!r:.500}")
+                is_bad = isinstance(error, BadUnroll)
+                code = grpc.StatusCode.INVALID_ARGUMENT if is_bad else grpc.StatusCode.ABORTED
+                await context.abort(code, f"its inference raised {error!r:.500}")
             answer = unrolls_pb2.Step()
             encode_arrays(found, answer.arrays, compress=False)
             await context.write(answer)

@@ -26,6 +26,10 @@ class Rules(TorchDispatchMode):
         super().__init__()
         self._device = device
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing here is compiled, and to import the compiler takes seconds
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         with _NoHostReads(), self:

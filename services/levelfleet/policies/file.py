@@ -27,8 +27,8 @@ def policy_kind(agent: AgentSpec) -> str:
 
 def new_policy(header: dict[str, Any]) -> Policy:
     """In eval mode, and yet to be given its weights."""
-    options = header.get("options", {})
-    kind = header.get("policy") or ("q" if "dueling" in options else "actor_critic")
+    is_q = header.get("heads", {}).get("is_greedy") and "dueling" in header.get("options", {})
+    kind = header.get("policy") or ("q" if is_q else "actor_critic")
     if kind != _OWN:
         return _BUILT_IN[kind](header).eval()
     if (agent := header["algorithm"]) not in agent_names(agent):

@@ -49,6 +49,7 @@ class Policy(nn.Module, ABC):
     skills = 1
     _memory: np.ndarray
     _noise: np.ndarray
+    _first: np.ndarray
     _actions: np.ndarray
 
     def __init__(self, metadata: dict[str, Any]) -> None:
@@ -127,8 +128,13 @@ class Policy(nn.Module, ABC):
 
     def logits(self, frames: Any, first: Any = None) -> np.ndarray:
         """As `act`, but with the policy head's outputs for each frame."""
+        plan = self._memory - self.drop_plan(self._memory)
         if (logits := self.decide(frames, True, first).logits) is None:
             raise BadInput("this policy has no logits; use act")
+        # No action was played, so a macro neither begins nor moves on.
+        self._memory = self.drop_plan(self._memory)
+        if plan.shape == self._memory.shape:
+            self._memory = self._memory + plan * ~self._first[:, None]
         return logits.numpy()
 
     def decide(self, frames: Any, greedy: bool = False, first: Any = None) -> Decision:
@@ -144,7 +150,7 @@ class Policy(nn.Module, ABC):
             noise[held] = self._noise[held]
         with torch.inference_mode():
             decision = self.step(*map(torch.tensor, (stacks, self._memory, first, noise)))
-        self._memory, self._noise = decision.memory.numpy(), noise
+        self._memory, self._noise, self._first = decision.memory.numpy(), noise, first
         return decision
 
     def reset(self) -> None:

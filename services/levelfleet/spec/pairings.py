@@ -47,14 +47,19 @@ def _check_agent(spec: "TrainingSpec") -> None:
             raise FieldProblem("algorithm.macros.given", f"{env.id} has no action {count} or above")
 
 
-def _check_acting(spec: "TrainingSpec") -> None:
+def obstacle_to_overlap(spec: "TrainingSpec") -> str | None:
     agent = spec.algorithm
     obstacles = {
         f"{agent.name} is asynchronous, so it always overlaps": agent.lag_limit,
         f"{agent.name} needs each rollout to follow the update before it": agent.focus,
         "an expert is tried with its newest weights": spec.kind == "experts",
     }
-    if agent.overlap and (reason := next(filter(obstacles.get, obstacles), None)):
+    return next(filter(obstacles.get, obstacles), agent.refuses.get("overlap"))
+
+
+def _check_acting(spec: "TrainingSpec") -> None:
+    agent = spec.algorithm
+    if agent.overlap and (reason := obstacle_to_overlap(spec)):
         raise FieldProblem("algorithm.overlap", f"{reason}; leave it out")
     if agent.perturbation and spec.resources.inference == "learner":
         raise FieldProblem("resources.inference", f"each shard of {agent.name} has its own weights")

@@ -60,7 +60,7 @@ def encode_arrays(arrays: Arrays, into: Any, compress: bool, lender: Lender | No
         packed = into[name]
         packed.dtype = array.dtype.name
         packed.shape.extend(array.shape)
-        if lender and (place := lender.place_of(array)):
+        if lender and name == "frames" and (place := lender.place_of(array)):
             packed.shared.CopyFrom(place)
         elif compress or array.nbytes > _MAX_RAW_BYTES:
             values = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -42,6 +42,7 @@ class _Buffer:
         os.ftruncate(descriptor, size)
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         self.bytes = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+        self.address = self.bytes.ctypes.data
         self.place = SharedMemory(pid=os.getpid(), descriptor=descriptor, name=name)
 
 
@@ -73,7 +74,7 @@ class Lender:
     def place_of(self, array: np.ndarray) -> SharedMemory | None:
         """If it is the beginning of what `allocate` gave."""
         address = array.ctypes.data
-        return next((b.place for b in self._lent.values() if b.bytes.ctypes.data == address), None)
+        return next((b.place for b in self._lent.values() if b.address == address), None)
 
     def take_back(self, names: Iterable[str]) -> None:
         self._free += filter(None, (self._lent.pop(name, None) for name in names))

@@ -5,6 +5,7 @@ The coordinator imports this module, so torch is imported only once a worker run
 
 import gc
 import logging
+import resource
 
 import ray
 
@@ -31,6 +32,8 @@ class _Shell:
         gc.enable()
 
         torch.set_num_threads(1)
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # shared frames are open files
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         logging.getLogger("levelfleet").setLevel(logging.INFO)
         host = ray.util.get_node_ip_address()
