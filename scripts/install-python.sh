@@ -30,4 +30,5 @@ if [ ! -x .venv/bin/pip ]; then
   "$python" -m venv .venv
 fi
 echo "Installing Python packages into .venv; the first time takes a few minutes"
-.venv/bin/pip install --quiet --constraint constraints.txt --editable "$1"
+# Compiling every module takes minutes, and most are never imported.
+.venv/bin/pip install --quiet --no-compile --constraint constraints.txt --editable "$1"

@@ -33,7 +33,7 @@ def actor_for(spec, position=None):
 
 
 def roll_out(actor, course, shard=0):
-    actor.adopt(0, actor._network.weights() | course.arrays())
+    actor.adopt(0, actor.task.new_network().weights() | course.arrays())
     return actor.roll_out([shard])[0]
 
 

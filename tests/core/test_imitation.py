@@ -117,10 +117,10 @@ def study(tmp_path_factory):
         "experts": {"kind": "experts", "env": MAZE, "algorithm": {"refine_steps": 0}},
         "replays": {"kind": "replays", "env": MAZE, "policy": "$experts"},
         "bc": tested(cloning, steps=20_000),
-        "plain": tested(PPO, steps=2000),
+        "plain": tested(PPO, steps=3000),
         "tuned": tested(PPO | {"learning_rate": 1e-6}, init_from="$bc", steps=32),
         "guided": tested(
-            PPO | {"bc": {"replays": "$replays", "batch": 32, "weight": 9}}, steps=2000
+            PPO | {"bc": {"replays": "$replays", "batch": 32, "weight": 9}}, steps=3000
         ),
         "stored": tested(PPO | {"name": "ppo_pse", "pse": {"replays": "$replays", "weight": 3}}),
         "ignored": tested(PPO | {"name": "ppo_pse", "pse": {"replays": "$replays", "weight": 0}}),

@@ -151,7 +151,7 @@ def test_dracs_loss_is_the_kl_and_half_the_squared_change_of_value(monkeypatch):
 
 @pytest.mark.parametrize("augment", [augmentations.crop, augmentations.zoom, augmentations.color])
 def test_an_augmentation_differs_between_stacks_and_not_within_one(augment):
-    stacks = np.tile(unrolls()[0].arrays["frames"][0], (6, 2, 1, 1, 1))
+    stacks = np.tile(unrolls()[0].arrays["frames"][1], (6, 2, 1, 1, 1))
     changed = augment(stacks, np.random.default_rng(0))
     assert (changed.shape, changed.dtype) == (stacks.shape, stacks.dtype)
     assert np.array_equal(changed[:, 0], changed[:, 1]) and len(np.unique(changed, axis=0)) == 6

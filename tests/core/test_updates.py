@@ -294,8 +294,12 @@ def test_shards_that_share_a_pass_play_as_they_do_alone():
     actor.adopt(0, make_network(task).weights())
     for shard in range(2):
         actor.open(shard, ShardPosition())
-    assert actor.batches_shards
-    for together in actor.roll_out([0, 1]):
+    policy, sizes = actor._inference.policy, set()
+    choose = policy.choose
+    policy.choose = lambda *given: sizes.add(len(given[0])) or choose(*given)
+    unrolls = actor.roll_out([0, 1])
+    assert sizes == {2 * task.layout.slots}
+    for together in unrolls:
         (alone,) = roll_out(task, shard=together.shard)
         for name, array in alone.arrays.items():
             np.testing.assert_allclose(together.arrays[name], array, atol=1e-5)

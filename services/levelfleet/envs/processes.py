@@ -47,8 +47,7 @@ def open_group(kind: type[InlineGroup], spec: EnvSpec, seeds: Sequence[int], cor
     if workers > 1 and name not in _only_inline:
         try:
             seconds, spaces = _probe(kind, spec.without_levels())
-            # Even one worker pays, as an actor's other shards step beside it.
-            if workers := min(workers, int(seconds * len(seeds) / LEAST_SHARE)):
+            if (workers := min(workers, int(seconds * len(seeds) / LEAST_SHARE))) > 1:
                 return ProcessGroup(kind, spec, seeds, spaces, workers)
         except Exception as error:  # if it matters, it will come again inline
             _only_inline.add(name)
