@@ -1,6 +1,10 @@
 """Steps trained per second: the whole cluster against its peers, in turns on the same cores."""
 
 import argparse
+import json
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -36,6 +40,13 @@ def run_levelfleet(client: Client, workload: Workload, precision: str) -> dict[s
     return {"steps_per_second": rate, "peak_gb": memory.peak, "microseconds_per_step": phases}
 
 
+def run_other(services: str, workload: Workload) -> dict[str, Any]:
+    """Another checkout's Levelfleet, in float32."""
+    command = [sys.executable, "-m", "benchmarks.speed", "--alone", workload.name]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": services})
+    return json.loads(printed)
+
+
 def undisturbed(run: Callable[[], dict[str, Any]], tries: int) -> dict[str, Any]:
     """Runs again if the hypervisor took much of the cores away. The least disturbed run counts."""
     results: list[dict[str, Any]] = []
@@ -47,13 +58,15 @@ def undisturbed(run: Callable[[], dict[str, Any]], tries: int) -> dict[str, Any]
     return min(results, key=lambda result: result["stolen"])
 
 
-def one_round(workload: Workload, tries: int) -> dict[str, Any]:
+def one_round(workload: Workload, tries: int, other: str | None) -> dict[str, Any]:
     """One cell, so that a ratio never compares two different runs."""
     first, second = workload.peers
     results = {first: undisturbed(partial(run_peer, first, workload), tries)}
     with fresh_cluster() as client:
         for name in PRECISIONS:
             results[name] = undisturbed(partial(run_levelfleet, client, workload, name), tries)
+    if other:
+        results["other checkout"] = undisturbed(partial(run_other, other, workload), tries)
     return results | {second: undisturbed(partial(run_peer, second, workload), tries)}
 
 
@@ -65,7 +78,7 @@ def show(workload: Workload, rounds: list[dict[str, Any]], limit: dict[str, floa
     targets = dict(zip(PRECISIONS, workload.targets, strict=False))
     print(f"\n{workload.name}: {limit['mflop_per_step']:.0f} MFLOP a step, ", end="")
     print(f"and {limit['env_microseconds']:.0f} microseconds in the env")
-    for name in (*workload.peers, *PRECISIONS):
+    for name in rounds[0]:
         peak = max(results[name]["peak_gb"] for results in rounds)
         line = f"  {name:18}{median(rates(name)):7,.0f} steps/s {peak:5.1f} GB"
         if name in targets:
@@ -82,14 +95,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tries", type=int, default=2, help="of a run that a busy host disturbs")
+    parser.add_argument("--other", metavar="SERVICES", help="another checkout, to time as well")
+    parser.add_argument(
+        "--alone", metavar="WORKLOAD", help="times only Levelfleet, and stores none"
+    )
     options = parser.parse_args()
+    if options.alone:
+        (workload,) = (each for each in WORKLOADS if each.name == options.alone)
+        with fresh_cluster() as client:
+            return print(json.dumps(run_levelfleet(client, workload, "float32")))
     cells, numbers = Cells("speed"), range(1, options.rounds + 1)
     for peer in PACKAGES:
         install(peer)
     for number in numbers:
         for workload in WORKLOADS:
             cells.get(
-                f"{workload.name}, round {number}", partial(one_round, workload, options.tries)
+                f"{workload.name}, round {number}",
+                partial(one_round, workload, options.tries, options.other),
             )
     runs = [run for name, cell in cells.done.items() if "round" in name for run in cell.values()]
     print(f"The host took at most {max(run['stolen'] for run in runs):.0%} of the cores in a run.")

@@ -63,7 +63,7 @@ def test_every_level_has_a_slice_before_any_has_a_second(client):
     for expert in result.experts:
         assert (expert.state, expert.solved, expert.greedy_return) == ("succeeded", False, 0)
         assert expert.reason == "time_limit: all 1.5 CPU seconds are spent, and no route was found"
-        assert 1.3 < expert.cpu_seconds < 2.5
+        assert 1.3 < expert.cpu_seconds < 3.1  # with distilling, which takes up to 1.2
         assert json.loads(Path(expert.solution).read_text())["completed"] is False
         assert load_policy(expert.policy).metadata["steps"] == expert.steps
 
