@@ -219,6 +219,7 @@ def shrunk(job):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_a_small_version_of_each_example_runs(client, path):
     narrowed = {"matrix": {"env.id": ["procgen/maze"]}} if "matrix:\n" in path.read_text() else {}
     spec = load_spec(path, narrowed).to_dict()

@@ -113,6 +113,7 @@ def test_the_cluster_forms_again_after_its_head_is_killed(client, undisturbed):
     assert "Ray's head was restarted" in log_of(job)
 
 
+@pytest.mark.slow
 def test_jobs_go_on_after_everything_is_killed(tmp_path, undisturbed):
     env = {"id": "procgen/maze", "levels": "0-3", "max_episode_steps": 3}
     up = start_up(tmp_path, "--cpus=2", "--gpus=0")

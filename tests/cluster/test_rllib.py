@@ -10,6 +10,7 @@ from tests.cluster.helpers import dashboard_actors, log_of, metrics, once, until
 FISH = {"id": "procgen/bigfish", "levels": "0-3", "max_episode_steps": 12}
 
 
+@pytest.mark.slow
 def test_rllibs_ppo_learns_and_goes_on_after_a_stop(client):
     algorithm = {"name": "rllib/ppo", "rollout": 64, "learning_rate": 3e-3, "minibatches": 2}
     spec = {

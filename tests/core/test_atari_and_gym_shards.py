@@ -59,6 +59,7 @@ def test_atari_levels_equal_the_stock_vector_env(protocol):
 
 
 @pytest.mark.parametrize("cap", [None, 160])
+@pytest.mark.slow
 def test_unseeded_atari_goes_on_as_the_stock_vector_env_does(cap):
     spec = resolve_env({"id": "atari/breakout", "max_episode_steps": cap})
     env, stock = make_env(spec, 3, lambda slot: UNSEEDED, seed=5), stock_atari(3)

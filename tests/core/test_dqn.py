@@ -174,6 +174,7 @@ def test_every_mined_macro_occurs_twice_and_is_short_enough(episodes, longest):
         assert found >= 2 and 2 <= len(run) <= longest
 
 
+@pytest.mark.slow
 def test_macros_are_mined_from_its_own_best_episodes_and_from_replays(tmp_path):
     env = {"id": "gym/Lock-v0", "options": {"length": 4}}
     own = DQN | EAGER | {"gamma": 0.9, "epsilon": 0.2, "macros": {"mined": 1, "every": 20}}

@@ -132,11 +132,13 @@ def study(tmp_path_factory):
     return {job.name: job for job in status.jobs}
 
 
+@pytest.mark.slow
 def test_cloning_solves_the_experts_levels_alone_as_a_start_and_as_a_loss(study):
     solved = {name: job.scores[0].completed for name, job in study.items() if job.kind == "train"}
     assert solved["bc"] == solved["tuned"] == solved["guided"] == 1 > solved["plain"]
 
 
+@pytest.mark.slow
 def test_pse_lowers_its_loss_only_when_it_has_weight(study):
     """Both jobs draw the same pairs, so without an effect their losses would be equal."""
     stored, ignored = (
@@ -147,6 +149,7 @@ def test_pse_lowers_its_loss_only_when_it_has_weight(study):
     assert all(metrics(study[name])[0]["pse_loss"] > 0 for name in ("fresh", "random"))
 
 
+@pytest.mark.slow
 def test_fresh_rollouts_come_from_the_trained_experts(study):
     """Fails if the acting expert keeps its initial weights."""
     spec = SimilaritySpec(experts=study["experts"].id, epsilon=0)

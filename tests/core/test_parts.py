@@ -61,6 +61,7 @@ def test_a_loss_falls_and_shapes_the_encoder_only_if_it_has_weight(name, part, m
     assert on < 0.98 * off and not torch.equal(shaped, plain)
 
 
+@pytest.mark.slow
 def test_rnd_opens_a_lock_that_plain_ppo_never_does():
     env = {"id": "gym/Lock-v0", "options": {"length": 14}}
     curious = Training(env, QUICK | {"name": "ppo_rnd", "rnd": {"batch": 128}}).run(80, until=0.5)
@@ -94,6 +95,7 @@ def test_rnds_bonus_and_advantages_equal_a_naive_version():
     torch.testing.assert_close(part.advantages, torch.stack(expected, 1), atol=2e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_diayns_skills_can_be_told_apart_by_where_they_go():
     def spread(weight):
         diayn = {"skills": 3, "weight": weight, "task_weight": 0, "gamma": 0.8}

@@ -61,6 +61,7 @@ def playing(display, *arguments):
         process.kill()
 
 
+@pytest.mark.slow
 def test_a_level_is_played_by_keys_restored_recorded_and_cloned(display, finished, tmp_path):
     route = max(load_replays(finished.replays.replays), key=lambda t: len(t.actions))
     keys = [KEYS[action] for action in route.actions.tolist() if action in KEYS]

@@ -72,6 +72,7 @@ def test_actions_are_sampled_with_the_policys_probabilities():
     assert len({episode.env_seed for episode, _ in episodes}) == 20
 
 
+@pytest.mark.slow
 def test_atari_episodes_are_whole_unclipped_games_with_a_seed_each():
     env, starts = make_task("atari/space_invaders").spec.env, [Start(5, n) for n in range(5)]
     episodes = played(starts, env=env)

@@ -146,6 +146,7 @@ def test_a_network_learns_a_route_with_a_margin(network, device):
     assert thin.completed and not thin.solved
 
 
+@pytest.mark.slow
 def test_robustifying_keeps_the_inputs_of_the_distilled_network_across_a_stop(tmp_path):
     options = {"robustify": True, "noise": 0.9, "target": 1, "envs": 2, "refine_steps": 0}
     spec = {

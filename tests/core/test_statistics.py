@@ -37,6 +37,7 @@ def test_aggregates_and_their_intervals_equal_rliables(ours, reference):
     assert [found.low, found.high] == pytest.approx(intervals[""][:, 0], abs=0.015)
 
 
+@pytest.mark.slow
 def test_the_probability_of_improvement_equals_rliables():
     np.random.seed(0)
     points, intervals = library.get_interval_estimates(

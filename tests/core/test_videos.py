@@ -64,6 +64,7 @@ def test_a_grid_keeps_each_level_in_its_place(finished, tmp_path):
     assert pictures_in(tmp_path / "turns.mp4").shape[1:] == (512, 512, 3)
 
 
+@pytest.mark.slow
 def test_a_level_with_no_expert_shows_how_far_search_has_got(tmp_path):
     env = {"id": "procgen/maze", "mode": "hard", "levels": [12]}
     job = run_serial({"kind": "experts", "env": env, "steps": 2000}, tmp_path)
