@@ -45,7 +45,9 @@ def warm_jobs() -> list[float]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--label", default="current", help="The name of the code that is measured.")
+    label = parser.parse_args().label
     cells, example = Cells("start_up"), min((HERE.parent / "examples").glob("*.yaml"))
     for name, measure in {
         "--help": lambda: [command("--help") for _ in range(5)],
@@ -53,7 +55,7 @@ def main() -> None:
         "first step, warm": warm_jobs,
         "first step, cold": lambda: [cold_run() for _ in range(3)],
     }.items():
-        seconds = cells.get(name, measure)
+        seconds = cells.get(f"{label}: {name}", measure)
         print(f"{name}: median {median(seconds):.2f} s, worst {max(seconds):.2f} s", flush=True)
 
 
