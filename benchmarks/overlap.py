@@ -13,8 +13,10 @@ from benchmarks.common import fresh_cluster, metrics
 from benchmarks.waiting_network import ENTRY_POINTS
 from levelfleet import Client
 
-ENVS, ROLLOUT, UPDATES, WARM_UP = 64, 128, 9, 4
-ACTING_SECONDS, LEARNING_SECONDS = 0.002, 0.8
+ROLLOUT, UPDATES, WARM_UP = 128, 13, 4
+STEPS = 64 * ROLLOUT
+ACTING_SECONDS, LEARNING_SECONDS = 0.5, 0.8
+"""Of waiting, in a round."""
 RUNS = {
     "stepping alone": (0, 0, False),
     "with acting": (ACTING_SECONDS, 0, False),
@@ -27,10 +29,10 @@ def round_of(client: Client, acting: float, learning: float, overlap: bool) -> d
     """Medians, in milliseconds."""
     spec = {
         "env": "procgen/coinrun",
-        "algorithm": {"envs": ENVS, "rollout": ROLLOUT, "epochs": 1, "overlap": overlap},
-        "network": {"name": "waiting", "acting": acting, "learning": learning / (ENVS * ROLLOUT)},
+        "algorithm": {"name": "waiting", "rollout": ROLLOUT, "epochs": 1, "overlap": overlap},
+        "network": {"name": "waiting", "acting": acting / STEPS, "learning": learning / STEPS},
         "resources": {"actors": 1},
-        "steps": UPDATES * ENVS * ROLLOUT,
+        "steps": UPDATES * STEPS,
     }
     rows = metrics(client.submit(spec).wait())[WARM_UP:]
     names = {"round": "seconds", "update": "update_seconds", "rollout": "rollout_seconds"}

@@ -1,4 +1,4 @@
-"""A network that stands in for a GPU: it waits for a given time, and computes next to nothing."""
+"""Stands in for a GPU: PPO with a network that waits for a given time, and does little else."""
 
 import time
 from typing import ClassVar
@@ -6,19 +6,38 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from levelfleet.policies.actor_critic import ActorCriticPolicy
+from levelfleet.spec.agents import PPOSpec
 from levelfleet.spec.networks import NetworkSpec
 
-ENTRY_POINTS = f"[levelfleet.networks]\nwaiting = {__name__}:WaitingSpec\n"
+ENTRY_POINTS = f"""
+[levelfleet.networks]
+waiting = {__name__}:WaitingSpec
+[levelfleet.agents]
+waiting = {__name__}:WaitingAgentSpec
+"""
+
+
+class WaitingAgentSpec(PPOSpec):
+    policy: ClassVar[str] = f"{__name__}:WaitingPolicy"
 
 
 class WaitingSpec(NetworkSpec):
+    """It waits so many seconds for each observation."""
+
     implementation: ClassVar[str] = f"{__name__}:Waiting"
 
     hidden: int = 8
     acting: float = 0.0
-    """Seconds for a pass in eval mode, of any size."""
     learning: float = 0.0
-    """Seconds for each sample of a pass that has a gradient."""
+
+
+class WaitingPolicy(ActorCriticPolicy):
+    """It leaves even the scaling of pixels to the GPU that it pretends to have."""
+
+    def encode(self, observation: Tensor) -> Tensor:
+        time.sleep(self.metadata["network"]["acting"] * len(observation))
+        return torch.zeros(len(observation), self.network.spec.hidden)
 
 
 class Waiting(nn.Module):
@@ -27,8 +46,5 @@ class Waiting(nn.Module):
         self._spec, self.layer = spec, nn.Linear(shape[0], spec.hidden)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        if not self.training:
-            time.sleep(self._spec.acting)
-        elif torch.is_grad_enabled():
-            time.sleep(self._spec.learning * len(pixels))
+        time.sleep(self._spec.learning * len(pixels))
         return self.layer(pixels[:, :, 0, 0])
