@@ -293,3 +293,11 @@ env.step(numpy.array([0, 2]))
         finally:
             parent.kill()
     assert soon(lambda: not any(map(is_running, pids)))
+
+
+def test_procgen_threads_leave_the_core_to_the_thread_that_acts():
+    before, policy = set(os.listdir("/proc/self/task")), os.sched_getscheduler(0)
+    with closing(Games(resolve_env("procgen/maze"), 0, SLOTS, threads=2)):
+        started = set(os.listdir("/proc/self/task")) - before
+        assert [os.sched_getscheduler(int(each)) for each in started].count(os.SCHED_BATCH) == 2
+    assert os.sched_getscheduler(0) == policy

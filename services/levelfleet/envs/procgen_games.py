@@ -1,7 +1,10 @@
 """A batch of Procgen games, through the C interface. gym3 would copy each frame once more."""
 
 import ctypes
+import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -53,7 +56,8 @@ class Games:
         options["distribution_mode"] = _MODES[options["distribution_mode"]]
         options |= {"num_actions": SPACES.actions, "num_threads": threads, "render_human": large}
         self._library = library = library_for(spec.game)
-        self._handle = handle = make_handle(library, slots, **options)
+        with _batch_threads() if threads else nullcontext():
+            self._handle = handle = make_handle(library, slots, **options)
         info = np.zeros(slots, np.int32), self.completed, np.zeros(slots, np.int32), self.pictures
         tables = [_rows(self.frames), _rows(*info), _rows(self.actions)]
         arrays = tables[0], self.rewards, self.ended, tables[1], tables[2]
@@ -83,6 +87,19 @@ class Games:
     def close(self) -> None:
         vars(self).pop("_handle", None)  # so that a later call raises, and does not crash
         self._free()
+
+
+@contextmanager
+def _batch_threads() -> Iterator[None]:
+    """Threads started here do not take the core of the one that wakes them, which has to act."""
+    before = os.sched_getscheduler(0), os.sched_getparam(0)
+    with suppress(OSError):  # some sandboxes have one policy only
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, *before)
 
 
 def _rows(*arrays: np.ndarray) -> np.ndarray:
