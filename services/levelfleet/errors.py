@@ -33,3 +33,9 @@ class TaskError(LevelfleetError):
 
 class Interrupted(Exception):
     """Unwinds a task that was told to stop."""
+
+
+def cause_of(error: BaseException) -> str:
+    """For users. An error that was not foreseen says little without its type."""
+    is_foreseen = isinstance(error, LevelfleetError | OSError)
+    return str(error) if is_foreseen else f"{type(error).__name__}: {error}"

@@ -9,6 +9,7 @@ from levelfleet.tensor_files import TensorFormat, under
 
 POLICY_FORMAT = TensorFormat("policy", 1)
 CHECKPOINT_FORMAT = TensorFormat("checkpoint", 1)
+SEARCH_FORMAT = TensorFormat("search checkpoint", 1)
 
 
 def policy_weights(agent: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -19,9 +19,8 @@ _StateT = TypeVar("_StateT", bound=_State)
 def newest_checkpoint(
     records: Records, load: Callable[[bytes], _StateT], env_build: str
 ) -> _StateT | None:
-    """The newest that is whole, or None if the task has none."""
-    stored = records.checkpoint_steps()
-    for steps in stored:
+    """The newest that is whole, or None if there is none. `begin` refuses to start over."""
+    for steps in records.checkpoint_steps():
         try:
             state = load(records.read_checkpoint(steps))
         except DamagedFile as error:
@@ -36,7 +35,4 @@ def newest_checkpoint(
             )
         records.log("info", f"restored the checkpoint of step {steps:,}")
         return state
-    if stored:
-        records.begin(-1, {})
-        raise TaskError("every checkpoint is damaged; resume starts the task again from step 0")
     return None

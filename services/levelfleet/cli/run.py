@@ -89,6 +89,7 @@ def _run_on_cluster(
 ) -> "JobStatus":
     from levelfleet import Client
     from levelfleet.client.offline import stored_status
+    from levelfleet.job_files import spec_of
 
     say(f"starting a cluster in {home.path}")
     with warnings.catch_warnings(record=True) as notes:
@@ -99,6 +100,7 @@ def _run_on_cluster(
         say(f"Ray dashboard: {client.dashboard} (token: levelfleet token --home {home.path})")
         if isinstance(work, str):
             if (job := client.job(work)).status().done or changes:
+                spec_of(job).amended(changes)  # a refusal must not leave it cancelled
                 job.cancel()  # only a job that has ended can change
                 job.resume(changes=changes)
         else:

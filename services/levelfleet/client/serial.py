@@ -18,7 +18,7 @@ from levelfleet.coordinator.inputs import store_upload
 from levelfleet.coordinator.ledger import Ledger
 from levelfleet.coordinator.store import ENDED
 from levelfleet.coordinator.views import Activity, describe_job
-from levelfleet.errors import Interrupted, SpecError, TaskError
+from levelfleet.errors import Interrupted, LevelfleetError, SpecError, TaskError, cause_of
 from levelfleet.experts.solver import Solver
 from levelfleet.learner.learner import Learner
 from levelfleet.learner.trainer import Trainer
@@ -81,10 +81,13 @@ class SerialRunner:
         return with_uploads(load_for_cluster(source, ()), partial(store_upload, self.ledger.home))
 
     def resume(self, job_id: str, changes: Mapping[str, Any]) -> None:
-        if self.ledger.job(job_id)["state"] in ENDED or changes:
-            spec = self.ledger.spec(job_id).amended(changes)
+        spec = self.ledger.spec(job_id).amended(changes)
+        if self.ledger.job(job_id)["state"] not in ENDED:
+            self.ledger.check_checkpoints(job_id, spec)
+            if not changes:
+                return
             self.ledger.cancel(job_id)  # only a job that has ended can change
-            self.ledger.resume(job_id, spec)
+        self.ledger.resume(job_id, spec)
 
     def status(self, job_id: str) -> JobStatus:
         return job_status(describe_job(self.ledger, job_id, {}, details=True))
@@ -101,17 +104,26 @@ class SerialRunner:
 
         while not should_stop() and (task := self._next_task(job_id)):
             attempt = self.ledger.start(task)
-            if not attempt.plan and attempt.training.resources.device == "auto":
-                self.ledger.warn(attempt.job_id, self._idle_gpu)
             try:
+                if not attempt.plan and attempt.training.resources.device == "auto":
+                    self.ledger.warn(attempt.job_id, self._idle_gpu)
                 records = _Records(self.ledger, attempt, job_id, on_progress)
                 ending = _perform(attempt, records, check_stop)
-            except (TaskError, OSError) as error:
-                ending = Ending("hopeless", str(error))
-            except BaseException as error:
-                self.ledger.end(attempt, Ending("hopeless", f"{type(error).__name__}: {error}"))
+            except Interrupted:
+                ending = Ending("stopped")
+            except KeyboardInterrupt:
+                self.ledger.end(attempt, Ending("stopped", "interrupted"))
                 self.ledger.cancel(job_id)
                 raise
+            except BaseException as error:
+                if should_stop():  # Slurm and systemd signal the envs' processes too
+                    ending = Ending("stopped", f"stopped by a signal: {cause_of(error)}")
+                elif isinstance(error, LevelfleetError | OSError):
+                    ending = Ending("hopeless", str(error))
+                else:
+                    self.ledger.end(attempt, Ending("hopeless", cause_of(error)))
+                    self.ledger.cancel(job_id)
+                    raise
             self.ledger.end(attempt, ending)
         return self.status(job_id)
 

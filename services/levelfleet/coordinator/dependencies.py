@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from levelfleet.coordinator.planning import Planner
 from levelfleet.coordinator.store import ENDED
-from levelfleet.errors import BadInput
+from levelfleet.errors import cause_of
 from levelfleet.spec import JobSpec
 from levelfleet.spec.references import UPLOAD_PREFIX
 
@@ -59,5 +59,5 @@ def review(ledger: "Ledger", job_id: str) -> None:
                 store.run("DELETE FROM tasks WHERE job_id = ?", job_id)
                 store.update("jobs", job_id, held=False)
                 Planner(ledger, job_id).plan(ledger.spec(job_id))
-        except (BadInput, OSError) as error:
-            store.run(sql, "failed", str(error), job_id, WAIT)
+        except Exception as error:  # its own failure, and not that of the job which has just ended
+            store.run(sql, "failed", cause_of(error), job_id, WAIT)

@@ -1,16 +1,18 @@
 """The episodes that tasks have played: kept in the store, and written out with their scores."""
 
+import math
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from levelfleet.coordinator.attempt import Attempt
+from levelfleet.coordinator.history import History
 from levelfleet.coordinator.inputs import policy_header
 from levelfleet.errors import BadInput
 from levelfleet.evaluation.results import Summary
 from levelfleet.evaluation.summaries import scores_of
 from levelfleet.files import atomic_writer, write_atomically
-from levelfleet.layout import EPISODES_STEM, SUMMARY_NAME, TENSORBOARD_FOLDER
+from levelfleet.layout import EPISODES_STEM, SCORES_NAMES, SUMMARY_NAME, TENSORBOARD_FOLDER
 from levelfleet.plans import PlayPlan
 from levelfleet.records import Ending
 from levelfleet.spec import TrainingSpec
@@ -44,6 +46,8 @@ def record_episodes(ledger: "Ledger", attempt: Attempt, ending: Ending) -> None:
         raise BadInput("these are not the episodes that the task was to play")
     steps = store.one("SELECT policy_steps FROM tasks WHERE id = ?", attempt.task_id)[0]
     for level, episode, env_seed, *results in ending.episodes:
+        if not all(map(math.isfinite, results)):
+            raise BadInput(f"the rewards of an episode with seed {env_seed} sum to {results[0]}")
         origin = plan.suite, steps, plan.expert, level, episode, env_seed, level in plan.held_out
         columns = {f'"{name}"': v for name, v in zip(_COLUMNS, (*origin, *results), strict=True)}
         store.insert("episodes", job_id=attempt.job_id, **columns)
@@ -51,31 +55,38 @@ def record_episodes(ledger: "Ledger", attempt: Attempt, ending: Ending) -> None:
     sql = """SELECT 1 FROM tasks WHERE job_id = ? AND stage = 'play' AND policy_steps = ?
              AND state IN ('queued', 'running', 'failed', 'cancelled')"""
     if not store.one(sql, attempt.job_id, steps):
-        _write_results(ledger, attempt, plan)
+        write_results(ledger, attempt.job_id)
 
 
-def _write_results(ledger: "Ledger", attempt: Attempt, plan: PlayPlan) -> None:
-    spec, job_id, folder = attempt.spec, attempt.job_id, ledger.jobs_folder / attempt.job_id
+def write_results(ledger: "Ledger", job_id: str) -> None:
+    """Makes the files say what the store does."""
+    spec, folder = ledger.spec(job_id), ledger.jobs_folder / job_id
     assert isinstance(spec, TrainingSpec | PlaySpec)
-    rows = ledger.store.run(_WHOLE, job_id).fetchall()
-    attempt.folder.check_room(_BYTES_PER_EPISODE * len(rows))
+    events = folder / TENSORBOARD_FOLDER / "evaluation"
+    if not (rows := ledger.store.run(_WHOLE, job_id).fetchall()):
+        for name in SCORES_NAMES:
+            (folder / name).unlink(missing_ok=True)
+        return Events(events).rewind(-1)
+    ledger.folder(job_id, None).check_room(_BYTES_PER_EPISODE * len(rows))
     _write_tables(folder, rows)
     sql = """SELECT plan, MAX(id) FROM tasks WHERE job_id = ? AND stage = 'play'
              GROUP BY json_extract(plan, '$.suite')"""
-    plans = (PlayPlan.loads(text) for text, _ in ledger.store.run(sql, job_id))
+    plans = [PlayPlan.loads(text) for text, _ in ledger.store.run(sql, job_id)]
     scores = scores_of(rows, {p.suite: resolve_env(p.env) for p in plans}, spec.env)
-    header: dict[str, Any] = {"algorithm": RANDOM}
-    if plan.policy:
-        header = policy_header(folder / plan.policy)
-    method = str(header.get("method", header["algorithm"]))
-    method += f"+adapt{plan.manner.adapt}" if plan.manner.adapt else ""
-    training = ledger.store.one("SELECT * FROM tasks WHERE job_id = ? AND plan ISNULL", job_id)
-    last = training and (training["steps"] if training["state"] == "succeeded" else spec.budget)
-    is_final = not training or scores[-1].steps >= last
-    summary = Summary(job_id, method, header.get("seed"), header.get("recipe"), scores, is_final)
+    if isinstance(spec, TrainingSpec):
+        training = ledger.store.one("SELECT * FROM tasks WHERE job_id = ? AND plan ISNULL", job_id)
+        is_final = training["state"] == "succeeded" and scores[-1].steps == training["steps"]
+        recipe = History(folder).recipe(spec)
+        summary = Summary(job_id, spec.method, spec.seed, recipe, scores, is_final)
+    else:
+        plan = plans[0]
+        header = policy_header(folder / plan.policy) if plan.policy else {"algorithm": RANDOM}
+        method = str(header.get("method", header["algorithm"]))
+        method += f"+adapt{plan.manner.adapt}" if plan.manner.adapt else ""
+        summary = Summary(job_id, method, header.get("seed"), header.get("recipe"), scores)
     write_atomically(folder / SUMMARY_NAME, summary.dumps())
     points = [(steps, time.time(), values) for steps, values in tagged_scores(scores).items()]
-    Events(folder / TENSORBOARD_FOLDER / "evaluation").write(points)
+    Events(events).write(points)
 
 
 def _write_tables(folder: Path, rows: list[Any]) -> None:

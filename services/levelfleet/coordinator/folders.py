@@ -12,12 +12,17 @@ from levelfleet.files import PARTIAL_SUFFIX, write_atomically
 from levelfleet.layout import (
     METRICS_NAME,
     POLICY_NAME,
+    REWOUND_FOLDER,
+    SCORES_NAMES,
     SOLUTION_NAME,
     TENSORBOARD_FOLDER,
+    VIDEOS_FOLDER,
     task_folder_name,
 )
+from levelfleet.policy_format import CHECKPOINT_FORMAT, SEARCH_FORMAT
 from levelfleet.records import TaskFiles
 from levelfleet.spec import TrainingSpec
+from levelfleet.tensor_files import DamagedFile
 from levelfleet.tracking.metrics import MetricsFile, Row
 from levelfleet.tracking.names import tagged
 from levelfleet.tracking.tensorboard import Events
@@ -79,6 +84,15 @@ class TaskFolder:
         """Newest first."""
         return _steps_in(self._path / "checkpoints")
 
+    def has_whole_checkpoint(self) -> bool:
+        for steps in self.checkpoint_steps():
+            data = self.checkpoint(steps).read_bytes()
+            kind = SEARCH_FORMAT if SEARCH_FORMAT.is_format_of(data) else CHECKPOINT_FORMAT
+            with suppress(DamagedFile):
+                kind.loads(data)
+                return True
+        return False
+
     def kept_policy(self, steps: int) -> Path:
         return self._path / "milestones" / self.checkpoint(steps).name
 
@@ -118,10 +132,25 @@ class TaskFolder:
         if "seconds" in (rows[0] if rows else ()):  # a search's rows hold too little for a run
             self._events.append((row["steps"], row["time"], tagged(row)) for row in rows)
 
+    def files_beyond(self, steps: int) -> list[Path]:
+        """The checkpoints, kept policies and videos of later steps."""
+        folders = ("checkpoints", "milestones", VIDEOS_FOLDER)
+        paths = (path for folder in folders for path in self._path.glob(f"{folder}/*step-*"))
+        return [path for path in paths if (_step_of(path) or 0) > steps]
+
+    def set_aside(self, steps: int, attempt: int) -> Path:
+        """Keeps what going back to `steps` would lose. Returns where, within the job's folder."""
+        aside = self._path / REWOUND_FOLDER / f"before-attempt-{attempt}"
+        for name in (POLICY_NAME, SOLUTION_NAME, METRICS_NAME, *SCORES_NAMES):
+            if (self._path / name).exists() and not (aside / name).exists():
+                share(self._path / name, aside / name, link=name != METRICS_NAME)
+        for path in self.files_beyond(steps):
+            share(path, aside / path.relative_to(self._path))
+            path.unlink()
+        return aside.relative_to(self._job_folder)
+
     def rewind(self, steps: int) -> None:
         """Forgets what came after `steps`, so that no step or episode is on record twice."""
-        for later in (stored for stored in self.checkpoint_steps() if stored > steps):
-            self.checkpoint(later).rename(self.checkpoint(later).with_suffix(".damaged"))
         for partial in (*self._path.glob(".*"), *self._path.glob("checkpoints/.*")):
             if partial.name.endswith(PARTIAL_SUFFIX):
                 partial.unlink(missing_ok=True)
@@ -144,5 +173,10 @@ def share(source: Path, target: Path, link: bool = True) -> None:
 
 
 def _steps_in(folder: Path) -> list[int]:
-    names = (path.stem[5:] for path in folder.glob("step-*.safetensors"))
-    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+    found = map(_step_of, folder.glob("step-*.safetensors"))
+    return sorted((steps for steps in found if steps is not None), reverse=True)
+
+
+def _step_of(path: Path) -> int | None:
+    digits = path.stem.rpartition("step-")[2]
+    return int(digits) if digits.isdecimal() else None

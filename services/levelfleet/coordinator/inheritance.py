@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from levelfleet.coordinator.rewinding import has_lost_its_state
 from levelfleet.errors import SpecError
 from levelfleet.spec import JobSpec, TrainingSpec
 
@@ -52,10 +53,14 @@ def inherit(ledger: "Ledger", job_id: str, spec: TrainingSpec) -> None:
         tasks = ledger.store.run("SELECT id, level FROM tasks WHERE job_id = ?", job_id).fetchall()
         finished = 0
         for task_id, level in (task for task in tasks if task["level"] in sources):
-            source = sources[level]
+            goes_on = has_more_to_do(source := sources[level], before, spec)
+            if goes_on and has_lost_its_state(ledger, source):
+                text = f"its checkpoints in job {spec.reuse} are lost, so it starts afresh"
+                ledger.log(job_id, "warning", text, level)
+                continue
             ledger.folder(job_id, level).copy_from(ledger.folder(spec.reuse, level))
             ledger.store.update("tasks", task_id, **{name: source[name] for name in _CARRIED})
-            if has_more_to_do(source, before, spec):
+            if goes_on:
                 ledger.queue_again(job_id, source, spec, task_id)
             else:
                 finished += 1

@@ -11,18 +11,21 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from levelfleet.changes import changes_between
 from levelfleet.coordinator import dependencies
 from levelfleet.coordinator.attempt import Attempt
-from levelfleet.coordinator.episodes import record_episodes
+from levelfleet.coordinator.episodes import record_episodes, write_results
 from levelfleet.coordinator.folders import TaskFolder
+from levelfleet.coordinator.history import History
 from levelfleet.coordinator.inheritance import has_more_to_do, next_stage
 from levelfleet.coordinator.inputs import spec_of_replay, upload_path
 from levelfleet.coordinator.mirrors import Mirrors
 from levelfleet.coordinator.outcomes import write_outcome
 from levelfleet.coordinator.planning import Planner
+from levelfleet.coordinator.rewinding import refuse_to_start_over, rewind
 from levelfleet.coordinator.states import state_of_members, state_of_tasks
 from levelfleet.coordinator.store import ENDED, Store
-from levelfleet.errors import BadInput
+from levelfleet.errors import BadInput, cause_of
 from levelfleet.files import write_json
 from levelfleet.layout import SPEC_NAME, STATUS_NAME
 from levelfleet.records import Ending, Progress, TaskFiles
@@ -142,39 +145,68 @@ class Ledger:
         origin = {"kind": spec.kind, "env": spec.env_id, "pipeline_id": pipeline_id}
         self.store.insert("jobs", id=job_id, submitted_at=time.time(), **origin, **_columns(spec))
         self._accept(job_id, spec, request_id, "submitted", warnings)
+        write_json(self.jobs_folder / job_id / SPEC_NAME, spec.to_dict())
         dependencies.plan_or_hold(self, job_id, spec, in_pipeline=pipeline_id is not None)
 
     def resume(
         self, job_id: str, spec: JobSpec, request_id: str = "", warnings: Sequence[str] = ()
     ) -> None:
         """Queues what is left of a job that has ended, under an amended spec."""
-        job, before = self.job(job_id), self.spec(job_id)
-        stopped = [m["id"] for m in self.members(job_id) if m["state"] in ("failed", "cancelled")]
-        if job["state"] not in ENDED and not stopped:
-            raise BadInput(f"job {job_id} is {job['state']}; only one that has ended can resume")
+        state, stopped = self.job(job_id)["state"], self._stopped_members(job_id)
+        if state not in ENDED and not stopped:
+            raise BadInput(f"job {job_id} is {state}; only one that has ended can resume")
+        if not (stopped or self._tasks_left(job_id, spec)):
+            advice = _how_to_go_further(self.spec(job_id))
+            raise BadInput(f"job {job_id} has nothing left to do{advice}")
+        self.check_checkpoints(job_id, spec)
         with self.store.transaction():
-            tasks = self.store.run("SELECT * FROM tasks WHERE job_id = ?", job_id).fetchall()
-            left = [task for task in tasks if has_more_to_do(task, before, spec)]
-            if not (left or stopped):
-                raise BadInput(f"job {job_id} has nothing left to do{_how_to_go_further(before)}")
-            self.store.run("UPDATE tasks SET state = 'succeeded' WHERE job_id = ?", job_id)
-            for task in left:
-                self.queue_again(job_id, task, spec, task["id"])
-            # Only a training job's warnings can be put right by a change.
-            kept = {} if isinstance(spec, TrainingSpec) else {"warnings": job["warnings"]}
-            self.store.update("jobs", job_id, cancelling=False, **_columns(spec) | kept)
-            self._accept(job_id, spec, request_id, "resumed", warnings)
-            for member in stopped:
-                self.resume(member, self.spec(member))
-            if job["held"]:
-                dependencies.review(self, job_id)
-            self._settle(job_id)
+            self._reopen(job_id, spec, request_id, warnings)
+
+    def check_checkpoints(self, job_id: str, spec: JobSpec) -> None:
+        """Refuses if going on under this spec would make any task start over."""
+        for task in self._tasks_left(job_id, spec):
+            refuse_to_start_over(self, task)
+        for member in self.members(job_id):
+            self.check_checkpoints(member["id"], self.spec(member["id"]))
+
+    def _stopped_members(self, job_id: str) -> list[str]:
+        return [m["id"] for m in self.members(job_id) if m["state"] in ("failed", "cancelled")]
+
+    def _tasks_left(self, job_id: str, spec: JobSpec) -> list[Any]:
+        before = self.spec(job_id)
+        tasks = self.store.run("SELECT * FROM tasks WHERE job_id = ?", job_id)
+        return [task for task in tasks if has_more_to_do(task, before, spec)]
+
+    def _reopen(
+        self, job_id: str, spec: JobSpec, request_id: str = "", warnings: Sequence[str] = ()
+    ) -> None:
+        job, left = self.job(job_id), self._tasks_left(job_id, spec)
+        steps = self.store.one("SELECT TOTAL(checkpoint_steps) FROM tasks WHERE job_id = ?", job_id)
+        changes = list(changes_between(self.spec(job_id).to_dict(), spec.to_dict(), int(steps[0])))
+        self.store.run("UPDATE tasks SET state = 'succeeded' WHERE job_id = ?", job_id)
+        for task in left:
+            self.queue_again(job_id, task, spec, task["id"])
+        # Only a training job's warnings can be put right by a change.
+        kept = {} if isinstance(spec, TrainingSpec) else {"warnings": job["warnings"]}
+        self.store.update("jobs", job_id, cancelling=False, **_columns(spec) | kept)
+        self._accept(job_id, spec, request_id, "resumed", warnings)
+        for change in changes:
+            self.log(job_id, "info", f"changed {change}")
+        if spec.kind == "train":
+            write_results(self, job_id)  # its scores are final no more, if it trains on
+        History(self.jobs_folder / job_id).add(changes)
+        write_json(self.jobs_folder / job_id / SPEC_NAME, spec.to_dict())
+        for member in self._stopped_members(job_id):
+            self._reopen(member, self.spec(member))
+        if job["held"]:
+            dependencies.review(self, job_id)
+        self._settle(job_id)
 
     def queue_again(self, job_id: str, task: Any, spec: JobSpec, task_id: int) -> None:
         """Queues the task with this id, to go on from where the row `task` had got to."""
         cleared: dict[str, Any] = {"failures": 0, "not_before": 0, "error": None, "reason": None}
-        if not task["solved"]:
-            cleared["greedy_return"] = None
+        if not (task["solved"] and task["has_solution"]):  # a new policy has to earn its verdict
+            cleared |= {"solved": False, "greedy_return": None}
         self.store.update("tasks", task_id, state="queued", stage=next_stage(task, spec), **cleared)
 
     def _accept(
@@ -186,7 +218,6 @@ class Ledger:
         budget = f" with a budget of {spec.budget:,} steps{each}" if spec.budget else ""
         self.log(job_id, "info", verb + budget)
         self.warn(job_id, [*spec.warnings(), *warnings, *check_sources(spec, self.source_spec)])
-        write_json(self.jobs_folder / job_id / SPEC_NAME, spec.to_dict())
 
     def cancel(self, job_id: str) -> None:
         """The job ends once its running attempts have."""
@@ -233,9 +264,8 @@ class Ledger:
         return attempt
 
     def begin(self, attempt: Attempt, steps: int, versions: Mapping[str, str]) -> None:
-        attempt.folder.rewind(steps)
-        attempt.steps = steps = max(steps, 0)
-        self.store.update("tasks", attempt.task_id, steps=steps, checkpoint_steps=steps)
+        rewind(self, attempt, steps)
+        attempt.steps = steps
         if versions:
             path = self.jobs_folder / attempt.job_id / "versions.json"
             write_json(path, dict(sorted(versions.items())))
@@ -260,10 +290,14 @@ class Ledger:
     def save(self, attempt: Attempt, steps: int, files: TaskFiles) -> None:
         if attempt.plan:
             return attempt.folder.save_output(attempt.output, files.output)
+        if attempt.level is None:
+            history = History(self.jobs_folder / attempt.job_id)
+            files = files._replace(policy=history.stamp(attempt.training, files.policy))
         attempt.folder.save(attempt.training, steps, files)
-        saved = {f"has_{name}": True for name in ("policy", "solution") if getattr(files, name)}
+        saved: dict[str, Any] = {"checkpoint_steps": steps} if files.checkpoint else {}
+        saved |= {f"has_{name}": True for name in ("policy", "solution") if getattr(files, name)}
         with self.store.transaction():
-            self.store.update("tasks", attempt.task_id, checkpoint_steps=steps, **saved)
+            self.store.update("tasks", attempt.task_id, **saved)
             if attempt.training.keeps_policy(steps):
                 Planner(self, attempt.job_id).plan_evaluation(attempt.training, steps)
 
@@ -276,6 +310,18 @@ class Ledger:
         return self.store.one("SELECT failures FROM tasks WHERE id = ?", attempt.task_id)[0]
 
     def end(self, attempt: Attempt, ending: Ending) -> None:
+        """An ending that cannot be recorded fails the task, which would otherwise run for ever."""
+        try:
+            self._end(attempt, ending)
+        except Exception as error:
+            _log.info("%s: cannot record an ending", attempt.job_id, exc_info=True)
+            return self._end(attempt, Ending("hopeless", f"cannot store its results: {cause_of(error)}"))
+        if ending.outcome == "finished" and attempt.level is not None:
+            is_final = ending.solved and not (ending.reason or attempt.solution)
+            with suppress(OSError):  # they only take up room
+                attempt.folder.prune(attempt.training, keep=0 if is_final else 1)
+
+    def _end(self, attempt: Attempt, ending: Ending) -> None:
         with self.store.transaction():
             self.store.run(
                 "UPDATE attempts SET ended_at = ?, outcome = ?, error = ? "
@@ -289,25 +335,12 @@ class Ledger:
                 columns["state"] = "cancelled"
             self.store.update("tasks", attempt.task_id, **columns)
             self.log(attempt.job_id, severity, message, attempt.level)
-            if ending.outcome == "finished":
-                self._follow_up(attempt, ending)
+            if ending.outcome == "finished" and attempt.stage == "play":
+                record_episodes(self, attempt, ending)
+            elif ending.outcome == "finished" and not attempt.plan and attempt.training.evaluation:
+                Planner(self, attempt.job_id).plan_evaluation(attempt.training, attempt.steps)
+                write_results(self, attempt.job_id)  # its last policy may have its scores already
             self._settle(attempt.job_id)
-        if ending.outcome == "finished" and attempt.level is not None:
-            is_final = ending.solved and not (ending.reason or attempt.solution)
-            attempt.folder.prune(attempt.training, keep=0 if is_final else 1)
-
-    def _follow_up(self, attempt: Attempt, ending: Ending) -> None:
-        """An error here fails the task, which can be resumed. Its worker would retry for ever."""
-        try:
-            with self.store.savepoint():
-                if attempt.stage == "play":
-                    record_episodes(self, attempt, ending)
-                elif not attempt.plan:
-                    Planner(self, attempt.job_id).plan_evaluation(attempt.training, attempt.steps)
-        except (BadInput, OSError) as error:
-            text = f"cannot store its results: {getattr(error, 'strerror', None) or error}"
-            self.store.update("tasks", attempt.task_id, state="failed", error=text)
-            self.log(attempt.job_id, "error", text)
 
     def _consequences(self, attempt: Attempt, ending: Ending) -> tuple[dict[str, Any], str, str]:
         """The task's new columns, and a line for the log."""

@@ -1,7 +1,7 @@
 """What a job's folder gets when the job ends, so that it can be read without the store."""
 
+import logging
 import time
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from levelfleet.coordinator.views import describe_job
@@ -13,9 +13,11 @@ from levelfleet.tracking.tensorboard import Events
 if TYPE_CHECKING:
     from levelfleet.coordinator.ledger import Ledger
 
+_log = logging.getLogger(__name__)
+
 
 def write_outcome(ledger: "Ledger", job_id: str) -> None:
-    with suppress(OSError):  # a full disk must not keep the job from ending
+    try:
         job, folder = describe_job(ledger, job_id, {}, details=True), ledger.jobs_folder / job_id
         write_atomically(folder / STATUS_NAME, dump_status(job), durable=False)
         points, steps, solved = [], 0, 0
@@ -27,3 +29,5 @@ def write_outcome(ledger: "Ledger", job_id: str) -> None:
             points += [(steps, time.time(), values)] if expert.steps else []
         if points:
             Events(folder / TENSORBOARD_FOLDER).write(points)
+    except Exception as error:  # a full disk or a damaged file must not keep the job from ending
+        _log.warning("%s: cannot write its outcome: %r", job_id, error)

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from levelfleet.coordinator.group import Group
@@ -10,6 +11,7 @@ from levelfleet.coordinator.ledger import Ledger
 from levelfleet.coordinator.machines import Worker
 from levelfleet.coordinator.placement import BUSY, Needs, Placement, kinds_held_by
 from levelfleet.coordinator.pool import Fleet, Pool
+from levelfleet.coordinator.rewinding import tasks_beyond
 from levelfleet.coordinator.shares import share_cores
 from levelfleet.coordinator.views import Activity
 from levelfleet.errors import SpecError
@@ -94,6 +96,11 @@ class Scheduler:
             pass
         self.pool.trim()
         share_cores(self.pool.workers.values())
+
+    def begin(self, group: Group, steps: int, versions: Mapping[str, str]) -> None:
+        for task_id in self.groups.keys() & tasks_beyond(self._ledger, group.attempt, steps):
+            self.end(self.groups[task_id], Ending("stopped"))
+        self._ledger.begin(group.attempt, steps, versions)
 
     def stop(self, group: Group) -> None:
         if group.stop_by is None:

@@ -42,7 +42,7 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
 
     @refusing
     async def Begin(self, request: pb.BeginRequest, context: Any) -> pb.Empty:
-        self._ledger.begin(self._group(request.attempt).attempt, request.steps, request.versions)
+        self._scheduler.begin(self._group(request.attempt), request.steps, request.versions)
         return pb.Empty()
 
     @refusing

@@ -12,9 +12,7 @@ from levelfleet.envs.base import Arrays
 from levelfleet.experts.archive import Archive, Cell, Waypoint
 from levelfleet.experts.routes import Route
 from levelfleet.experts.search import Dive, SearchState
-from levelfleet.tensor_files import TensorFormat
-
-SEARCH_FORMAT = TensorFormat("search checkpoint", 1)
+from levelfleet.policy_format import SEARCH_FORMAT
 
 
 @dataclass

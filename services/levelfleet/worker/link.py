@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from levelfleet.errors import TaskError
+from levelfleet.errors import TaskError, cause_of
 from levelfleet.records import Ending, Progress, TaskFiles
 from levelfleet.transport.rpc import TRANSIENT, Credentials, chunks
 from levelfleet.transport.v1 import workers_pb2 as pb
@@ -16,6 +16,7 @@ _T = TypeVar("_T")
 _CALL_SECONDS = 30.0
 _TRANSFER_SECONDS = 600.0
 _STORAGE_TRIES = 5
+_MAX_CHARACTERS = 100_000
 
 
 class Abandoned(Exception):
@@ -83,22 +84,24 @@ class Link:
 
     def log(self, severity: str, message: str, waiting: bool = False) -> None:
         request = pb.LogRequest(
-            attempt=self._attempt, severity=severity, message=message, waiting=waiting
+            attempt=self._attempt, severity=severity, message=_sendable(message), waiting=waiting
         )
         with suppress(Abandoned, TaskError):  # no task should end over a log line
             self._call(self._stub.Log, request)
 
     def end(self, worker: str, ending: Ending) -> None:
         """Goes on until it is on record, or the task would count as running for ever."""
-        fields = dict(vars(ending))
-        fields["episodes"] = [played._asdict() for played in ending.episodes]
-        request = pb.EndRequest(attempt=self._attempt, worker=worker, **fields)
         while True:
+            fields = vars(ending) | {"error": _sendable(ending.error)}
+            fields["episodes"] = [played._asdict() for played in ending.episodes]
             try:
+                request = pb.EndRequest(attempt=self._attempt, worker=worker, **fields)
                 return self._call(self._stub.End, request)
             except Abandoned:
                 return
-            except TaskError:
+            except (TaskError, TypeError, ValueError) as error:
+                if ending.outcome == "finished":  # the results themselves may be what is refused
+                    ending = Ending("hopeless", f"cannot store its results: {cause_of(error)}")
                 time.sleep(1)
 
     def _call(self, method: Any, request: Any) -> None:
@@ -121,3 +124,8 @@ class Link:
                     raise TaskError(error.details()) from None
             time.sleep(0.2)
         raise Abandoned
+
+
+def _sendable(text: str) -> str:
+    """An env's error may be of any length, and hold what UTF-8 cannot."""
+    return text[:_MAX_CHARACTERS].encode(errors="backslashreplace").decode()

@@ -158,7 +158,7 @@ class Worker(ABC):
             ending = Ending("stopped")
         except TaskError as error:
             ending = Ending("hopeless", str(error))
-        except Exception as error:
+        except BaseException as error:  # an env may call sys.exit
             if duty.abandoned:
                 return
             _log.exception("%s failed", _label(orders))
