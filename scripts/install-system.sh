@@ -22,5 +22,26 @@ as_root=()
 [ "$(id -u)" = 0 ] || as_root=(sudo)
 echo "Installing ${missing[*]}"
 "${as_root[@]}" apt-get update -qq
+
+# Debian would run these as open servers, at once and at each boot. Levelfleet starts its own.
+services=()
+for package in "${missing[@]}"; do
+  case $package in redis-server | prometheus) services+=("$package") ;; esac
+done
+has_systemd() { command -v systemctl >/dev/null; }
+
+# An install that is cut short leaves them masked.
+for service in "${services[@]}"; do
+  if has_systemd; then "${as_root[@]}" systemctl --quiet mask "$service"; fi
+done
 "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
   apt-get install -y -qq --no-install-recommends "${missing[@]}"
+for service in "${services[@]}"; do
+  if has_systemd; then
+    "${as_root[@]}" systemctl --quiet unmask "$service"
+    "${as_root[@]}" systemctl --quiet disable "$service"
+  else
+    "${as_root[@]}" update-rc.d "$service" disable
+  fi
+  "${as_root[@]}" service "$service" stop >/dev/null || echo "Could not stop $service" >&2
+done

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from levelfleet.errors import BadInput
+from levelfleet.layout import JOB_ID
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -56,13 +58,27 @@ def output_path(out: str | os.PathLike[str], extensions: Sequence[str]) -> Path:
     existing = next(parent for parent in (*path.parents, path) if os.path.exists(parent))  # noqa: PTH110
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise BadInput(f"cannot write {path}: {existing} is not a folder that can be written in")
+    refuse_to_replace_stored(path)
     return path
 
 
+def unused_path(path: Path) -> Path:
+    """For a name that Levelfleet chose: only a file that the user names may be replaced."""
+    if os.path.lexists(path):
+        raise BadInput(f"{path} exists; to replace it, name it as the output")
+    return path
+
+
+def refuse_to_replace_stored(path: Path) -> None:
+    home = re.match(f"(.*)/jobs/{JOB_ID}/", str(path))
+    if home and all(map(os.path.isfile, (path, f"{home[1]}/jobs.sqlite"))):
+        raise BadInput(f"{path} belongs to a job in a home; write somewhere else")
+
+
 @contextmanager
-def output_writer(path: Path) -> Iterator[BinaryIO]:
+def output_writer(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     try:
-        with atomic_writer(path) as file:
+        with atomic_writer(path, durable=durable) as file:
             yield file
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror or error}") from None

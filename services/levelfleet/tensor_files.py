@@ -57,6 +57,16 @@ class TensorFormat:
         return header, arrays
 
 
+def check_whole(data: bytes) -> None:
+    """A file of any format and version."""
+    try:
+        header = _header_of(data)
+        claimed = TensorFormat(header["format"], int(header["format_version"]))
+    except _UNREADABLE:
+        raise DamagedFile("not a whole Levelfleet file") from None
+    claimed.loads(data)
+
+
 def _header_of(data: bytes) -> Any:
     length = int.from_bytes(data[:8], "little")
     return json.loads(json.loads(data[8 : 8 + length])["__metadata__"][_HEADER_KEY])

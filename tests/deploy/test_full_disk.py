@@ -7,10 +7,14 @@ from contextlib import closing
 
 import pytest
 
+from levelfleet.client.offline import stored_jobs
+from levelfleet.cluster.home import Home
 from levelfleet.coordinator.ledger import STORE_NAME, Ledger
+from levelfleet.coordinator.reserve import RESERVE_BYTES
 from levelfleet.records import Ending
 from levelfleet.settings import Settings
 from levelfleet.spec import load_spec
+from tests.commands import refusal, succeeds
 from tests.deploy.disks import fill
 from tests.deploy.hosts import run
 
@@ -72,3 +76,51 @@ def test_a_store_opens_on_a_full_disk(home):
     ledger = Ledger(home, Settings())
     ledger.cancel(job)
     assert ledger.job(job)["state"] == "cancelled"
+
+
+def cancelled_job(home, weights=0):
+    """Its ledger is left open."""
+    ledger = Ledger(home, Settings())
+    ledger.cancel(job := ledger.submit(load_spec({"env": "procgen/maze"})))
+    (home / "jobs" / job / "weights").write_bytes(bytes(weights))
+    return ledger, job
+
+
+def read_by_id(home, job, out):
+    assert job in succeeds("jobs", "--offline", "--home", home)
+    assert "cancelled" in succeeds("status", job, "--offline", "--home", home)
+    assert "status.json" in succeeds("download", job, "--home", home, "--out", out / "copy")
+    succeeds("report", job, "--home", home, "--out", out / "report.csv")
+    assert job in (out / "report.csv").read_text()
+
+
+def test_reading_leaves_the_reserve_to_delete(home, tmp_path_factory):
+    ledger, job = cancelled_job(home)
+    ledger.store.close()
+    fill(home / "filler")
+    read_by_id(home, job, tmp_path_factory.mktemp("out"))
+    assert (home / "reserve").stat().st_size == RESERVE_BYTES
+    fill(home / "filler")
+    succeeds("delete", job, "--home", home)
+    assert stored_jobs(Home(home)) == []
+
+
+def test_delete_works_with_no_byte_free_and_no_reserve(home):
+    ledger, job = cancelled_job(home, weights=100_000)
+    with Home(home).owned():
+        ledger.store.close()
+    lose_the_reserve_too(ledger)
+    succeeds("delete", job, "--home", home)
+    assert stored_jobs(Home(home)) == [] and not (home / "jobs" / job).exists()
+
+
+@pytest.mark.parametrize("was_running", [False, True])
+def test_a_read_only_home_is_read_by_id(home, tmp_path_factory, was_running):
+    ledger, job = cancelled_job(original := tmp_path_factory.mktemp("original"))
+    if not was_running:
+        ledger.store.close()
+    shutil.copytree(original, home, dirs_exist_ok=True)
+    ledger.store.close()
+    run("mount", "-o", "remount,ro", home)
+    read_by_id(home, job, tmp_path_factory.mktemp("out"))
+    assert "Read-only file system" in refusal("delete", job, "--home", home)

@@ -233,7 +233,13 @@ def download(
     as_json: AsJson = False,
 ) -> None:
     """Copy a job's policies, metrics and spec. The job may still be running."""
-    paths = connect(home, address).job(job_id).download(out, level=level, checkpoints=checkpoints)
+    from levelfleet.client.offline import stored_job
+    from levelfleet.cluster.home import Home
+
+    is_served = address or Home(home).cluster()
+    known = job_id.encode(errors="replace").decode()
+    job = connect(home, address).job(job_id) if is_served else stored_job(Home(home), known)
+    paths = job.download(out, level=level, checkpoints=checkpoints)
     if as_json:
         print_json({"id": job_id, "files": [str(path) for path in paths]})
     else:

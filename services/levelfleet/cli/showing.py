@@ -14,7 +14,7 @@ from typer import Argument, Option
 from levelfleet.cli.options import Address, AsJson, HomeDir, complete_job_id
 from levelfleet.cli.output import print_json, print_warnings, say
 from levelfleet.errors import BadInput
-from levelfleet.files import output_path, output_writer, user_path
+from levelfleet.files import output_path, output_writer, unused_path, user_path
 from levelfleet.layout import JOB_ID
 from levelfleet.media import MAX_VIDEO_STEPS
 
@@ -51,7 +51,7 @@ def report(
         list[str],
         Argument(metavar="ID...", help="Ids of jobs, or folders.", autocompletion=complete_job_id),
     ],
-    out: Annotated[str, _out(".html, plots as .svg, .png or .pdf, or .csv")] = "report.html",
+    out: Annotated[str | None, _out(".html, .svg, .png, .pdf or .csv [default: report.html]")] = None,
     home: HomeDir = None,
     address: Address = None,
     as_json: AsJson = False,
@@ -60,12 +60,13 @@ def report(
     from levelfleet.client.offline import open_job
     from levelfleet.pages.report import write_report
 
+    out = _or_default(out, "report.html")
     _announce(write_report([open_job(job, home, address) for job in jobs], out), as_json)
 
 
 def video(
     source: Source,
-    out: Annotated[str, _out(".mp4 or .gif")] = "video.mp4",
+    out: Annotated[str | None, _out(".mp4 or .gif [default: video.mp4]")] = None,
     levels: Levels = None,
     grid: Annotated[bool, Option("--grid/--in-turn", help="How several levels are shown.")] = True,
     greedy: Greedy = None,
@@ -78,6 +79,7 @@ def video(
     as_json: AsJson = False,
 ) -> None:
     """Film a policy or a stored replay."""
+    out = _or_default(out, "video.mp4")
     subject = _subject(source, home, address).varied(changes or ())
 
     from levelfleet.media.video import write_video
@@ -93,8 +95,9 @@ def video(
 def export(
     source: Source,
     out: Annotated[
-        str, _out(".onnx; a folder, for an RLlib module; replays as .parquet")
-    ] = "policy.onnx",
+        str | None,
+        _out(".onnx; a folder, for an RLlib module; replays as .parquet [default: policy.onnx]"),
+    ] = None,
     level: Annotated[int | None, Option(min=0, help="Whose expert. [default: the first]")] = None,
     skill: Annotated[int, Option(min=0, help="Of a policy that has several.")] = 0,
     home: HomeDir = None,
@@ -104,7 +107,7 @@ def export(
     """Write a policy for ONNX or RLlib, or replays as RLlib's offline data."""
     from levelfleet.exporting.formats import export
 
-    subject = _subject(source, home, address)
+    out, subject = _or_default(out, "policy.onnx"), _subject(source, home, address)
     if level is None and subject.is_expert and len(subject.env.levels) > 1:
         say(f"exporting the expert of level {subject.env.levels[0]}; --level picks another")
     _announce(export(subject, out, level, skill), as_json)
@@ -163,6 +166,10 @@ def schema(out: Annotated[str | None, _out(".json [default: stdout]")] = None) -
         return print_json(spec_schema())
     with output_writer(output_path(out, (".json",))) as file:
         file.write(json.dumps(spec_schema(), indent=2).encode())
+
+
+def _or_default(out: str | None, name: str) -> str:
+    return str(unused_path(Path(name))) if out is None else out
 
 
 def _is_file(source: str) -> bool:

@@ -20,13 +20,12 @@ from levelfleet.cluster.addresses import with_port
 from levelfleet.cluster.home import Home, PathLike
 from levelfleet.cluster.launch import ClusterOptions
 from levelfleet.cluster.private import PrivateCluster
-from levelfleet.errors import BadInput, ClusterError, JobFailed
+from levelfleet.errors import ClusterError, JobFailed
 from levelfleet.evaluation.results import Comparison
-from levelfleet.files import atomic_writer, output_writer
-from levelfleet.layout import JOB_ID, POLICY_NAME, STATUS_NAME, task_folder_name
+from levelfleet.layout import JOB_ID
 from levelfleet.spec import JobSpec, SpecSource
 from levelfleet.spec.reading import plain
-from levelfleet.status import JobStatus, LogLine, Phase, Profile, dump_status, job_status
+from levelfleet.status import JobStatus, LogLine, Phase, Profile, job_status
 from levelfleet.transport.messages import from_message
 from levelfleet.transport.rpc import Credentials, chunks, token_from_environment
 from levelfleet.transport.v1 import jobs_pb2 as pb
@@ -183,9 +182,6 @@ class Job(JobHandle):
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
 
-    def status(self) -> JobStatus:
-        return job_status(self._connection.call("Status", self._request))
-
     def watch(self, timeout: float | None = None) -> Iterator[JobStatus]:
         """The job whenever it changes, until it ends. Only the last has the details."""
         return map(job_status, self._connection.stream("Watch", lambda: self._request, timeout))
@@ -244,50 +240,5 @@ class Job(JobHandle):
             lambda: b"".join(c.data for c in self._connection.open_stream("Download", request))
         )
 
-    def download(
-        self, out: PathLike | None = None, *, level: int | None = None, checkpoints: bool = False
-    ) -> list[Path]:
-        """Copies the job's files, or one level's, into the folder `out`. The job may be running.
-
-        If `out` ends in .safetensors, copies just the policy to that file.
-        """
-        target, prefix = Path(out or self.id).expanduser().resolve(), task_folder_name(level)
-        paths = [path for path in self.files() if path.startswith(prefix)]
-        if target.suffix == ".safetensors":
-            if prefix + POLICY_NAME not in paths:
-                hint = "; for an experts job, name a level" if level is None else " for that level"
-                raise BadInput(f"job {self.id} has no policy yet{hint}")
-            return [self._fetch(prefix + POLICY_NAME, target)]
-        if not paths:
-            raise BadInput(f"job {self.id} has no files for level {level}")
-        if any(Path(path).is_absolute() or ".." in Path(path).parts for path in paths):
-            raise ClusterError("the coordinator listed a path outside the job's folder")
-        copies, skipped = [], {"inputs"} if checkpoints else {"inputs", "checkpoints"}
-        for member in self.status().jobs if level is None else ():
-            if not re.fullmatch(JOB_ID, member.id):
-                raise ClusterError("the coordinator listed a job whose id is no folder's name")
-            copies += self.member(member.id).download(target / member.id, checkpoints=checkpoints)
-        for path in (path for path in paths if skipped.isdisjoint(Path(path).parts)):
-            try:
-                copies.append(self._fetch(path, target / path))
-            except BadInput:
-                if path in self.files():  # else it was a checkpoint, pruned since it was listed
-                    raise
-        if level is None and STATUS_NAME not in paths:  # so that a report can be made of the copy
-            with output_writer(target / STATUS_NAME) as file:
-                file.write(dump_status(self._connection.call("Status", self._request)))
-            copies.append(target / STATUS_NAME)
-        return copies
-
-    def _fetch(self, path: str, target: Path) -> Path:
-        def copy() -> None:
-            request = pb.DownloadRequest(job_id=self.id, path=path)
-            with atomic_writer(target, durable=False) as file:
-                for chunk in self._connection.open_stream("Download", request):
-                    file.write(chunk.data)
-
-        try:
-            self._connection.retry(copy)
-        except OSError as error:
-            raise BadInput(f"cannot write {target}: {error.strerror}") from None
-        return target
+    def _message(self) -> pb.Job:
+        return self._connection.call("Status", self._request)

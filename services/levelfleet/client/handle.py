@@ -1,5 +1,6 @@
 """What can be done with any job, whether a cluster serves it or it is only a folder."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, fields
 from io import BytesIO
@@ -10,13 +11,32 @@ from levelfleet.cluster.home import PathLike
 from levelfleet.evaluation.results import Score
 from levelfleet.job_files import JobFiles, metrics_of, read_if_there
 from levelfleet.layout import EPISODES_STEM, LEVELS_FOLDER, METRICS_NAME
-from levelfleet.status import JobStatus
+from levelfleet.status import JobStatus, job_status
+from levelfleet.transport.v1 import jobs_pb2
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 
 class JobHandle(JobFiles):
+    @abstractmethod
+    def _message(self) -> jobs_pb2.Job:
+        """Its status, as the coordinator sends it."""
+
+    def status(self) -> JobStatus:
+        return job_status(self._message())
+
+    def download(
+        self, out: PathLike | None = None, *, level: int | None = None, checkpoints: bool = False
+    ) -> list[Path]:
+        """Copies the job's files, or one level's, into the folder `out`. The job may be running.
+
+        If `out` ends in .safetensors, copies just the policy to that file.
+        """
+        from levelfleet.client.downloading import download
+
+        return download(self, out or self.id, level, checkpoints)
+
     def metrics(self) -> "DataFrame":
         """A row for each update. Experts have a `level` column, and a pipeline's jobs a `job`."""
         import pandas

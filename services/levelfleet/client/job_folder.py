@@ -24,7 +24,7 @@ from levelfleet.layout import (
     SUMMARY_NAME,
 )
 from levelfleet.solution import Solution
-from levelfleet.status import JobStatus, job_status, load_status
+from levelfleet.status import job_status, load_status
 from levelfleet.tracking.metrics import MetricsFile
 from levelfleet.transport.v1 import jobs_pb2
 
@@ -32,7 +32,7 @@ from levelfleet.transport.v1 import jobs_pb2
 class JobFolder(JobHandle):
     """One in a home, or a download. `describe` asks the home's store about a job."""
 
-    def __init__(self, path: PathLike, describe: Callable[[str], JobStatus] | None = None) -> None:
+    def __init__(self, path: PathLike, describe: Callable[[str], jobs_pb2.Job] | None = None) -> None:
         path = user_path(path)
         if not os.path.isfile(path / SPEC_NAME):  # noqa: PTH113 (it never raises)
             raise BadInput(f"{str(path)[-200:]} is neither a job's id nor a job's folder")
@@ -41,12 +41,14 @@ class JobFolder(JobHandle):
     def __repr__(self) -> str:
         return f"JobFolder({str(self.path)!r})"
 
-    def status(self) -> JobStatus:
+    def _message(self) -> jobs_pb2.Job:
         if self._describe:
             return self._describe(self.id)
         stored = read_if_there(self, STATUS_NAME)
         try:
-            return job_status(self._moved_here(load_status(stored)) if stored else self._guess())
+            job = self._moved_here(load_status(stored)) if stored else self._guess()
+            job_status(job)  # its comparison is text, which may be damaged too
+            return job
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise BadInput(f"cannot read the job in {self.path}: {error}") from None
 

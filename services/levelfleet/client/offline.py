@@ -2,6 +2,7 @@
 
 import os
 import re
+import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -11,14 +12,15 @@ from levelfleet.client.client import Client
 from levelfleet.client.handle import JobHandle
 from levelfleet.client.job_folder import JobFolder
 from levelfleet.cluster.home import Home, PathLike
-from levelfleet.coordinator.deleting import delete_job, remove
+from levelfleet.coordinator.deleting import delete_job, folders_to_delete, remove
 from levelfleet.coordinator.disk_use import DiskUse
 from levelfleet.coordinator.ledger import STORE_NAME, Ledger
 from levelfleet.coordinator.views import describe_job, describe_jobs
-from levelfleet.errors import BadInput
+from levelfleet.errors import BadInput, ClusterError
 from levelfleet.layout import JOB_ID
 from levelfleet.settings import Settings
 from levelfleet.status import JobStatus, job_status
+from levelfleet.transport.v1 import jobs_pb2
 
 
 def open_job(job: PathLike, home: PathLike | None = None, address: str | None = None) -> JobHandle:
@@ -30,17 +32,20 @@ def open_job(job: PathLike, home: PathLike | None = None, address: str | None = 
         if address or folder.cluster():
             (found := Client(address, home=folder.path).job(name)).status()
             return found
-        stored_status(folder, name)
+        return stored_job(folder, name)
     except BadInput:
         if not Path(name).is_dir():  # a download is called as its job is
             raise
         return JobFolder(name)
-    return JobFolder(folder.path / "jobs" / name, partial(stored_status, folder))
+
+
+def stored_job(home: Home, job_id: str) -> JobFolder:
+    _describe(home, job_id)  # refuses an unknown id
+    return JobFolder(home.path / "jobs" / job_id, partial(_describe, home))
 
 
 def stored_status(home: Home, job_id: str) -> JobStatus:
-    with _ledger(home) as ledger:
-        return job_status(describe_job(ledger, job_id, {}, details=True))
+    return job_status(_describe(home, job_id))
 
 
 def stored_jobs(home: Home) -> list[JobStatus]:
@@ -50,15 +55,29 @@ def stored_jobs(home: Home) -> list[JobStatus]:
 
 
 def delete_stored_job(home: Home, job_id: str) -> None:
-    with _ledger(home) as ledger, home.owned():
-        remove(delete_job(ledger, job_id))
+    """The files go first, since a full disk has no room to record anything until they have."""
+    with _ledger(home) as ledger:  # before the lock, which would make a home of any folder
+        ledger.job(job_id)
+    with home.owned():
+        with _ledger(home) as ledger:
+            remove(folders_to_delete(ledger, job_id))
+        with _ledger(home, read_only=False) as ledger:
+            remove(delete_job(ledger, job_id))
+
+
+def _describe(home: Home, job_id: str) -> jobs_pb2.Job:
+    with _ledger(home) as ledger:
+        return describe_job(ledger, job_id, {}, details=True)
 
 
 @contextmanager
-def _ledger(home: Home) -> Iterator[Ledger]:
+def _ledger(home: Home, read_only: bool = True) -> Iterator[Ledger]:
     if not (home.path / STORE_NAME).is_file():
         raise BadInput(
             f"there are no jobs in {home.path}; give --home, --address or a job's folder"
         )
-    with closing((ledger := Ledger(home.path, Settings())).store):
-        yield ledger
+    with closing((ledger := Ledger(home.path, Settings(), read_only)).store):
+        try:
+            yield ledger
+        except sqlite3.DatabaseError as error:
+            raise ClusterError(f"cannot use the job store in {home.path}: {error}") from None

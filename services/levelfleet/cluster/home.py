@@ -12,9 +12,11 @@ from itertools import count
 from pathlib import Path
 
 from levelfleet.errors import BadInput
-from levelfleet.files import write_atomically, write_json
+from levelfleet.files import atomic_writer, write_atomically, write_json
 
 PathLike = str | os.PathLike[str]
+
+_CHANGED_IN_PLACE = ("jobs.sqlite-*", "logs/*.log", "jobs/**/*.jsonl", "jobs/**/events.out.*")
 
 
 class HomeInUse(BadInput):
@@ -55,7 +57,7 @@ class Home:
             self.logs.mkdir(parents=True, exist_ok=True)
             lock = self._lock_file.open("a")
         except OSError as error:
-            raise BadInput(f"cannot use {self.path} as the home: {error.strerror}") from None
+            raise self._unusable(error) from None
         with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -64,7 +66,11 @@ class Home:
                     f"a cluster already runs in {self.path}; give it the job with "
                     "`levelfleet submit`, or choose another --home"
                 ) from None
-            self._info_file.unlink(missing_ok=True)
+            try:
+                self._info_file.unlink(missing_ok=True)
+                self._part_from_copies()
+            except OSError as error:
+                raise self._unusable(error) from None
             try:
                 yield
             finally:
@@ -79,28 +85,52 @@ class Home:
         return False
 
     def replace_scratch(self, scratch: Path) -> None:
-        """Removes the folder, with its secrets, that a supervisor left when it was killed."""
+        """Removes the folder, with its secrets, that a supervisor left when it was killed.
+
+        A copy of a home has the original's link, so the folder says which home it serves.
+        """
         link = self.path / "scratch"
-        if link.is_symlink() and (old := link.readlink()) != scratch and old.name.startswith("lf-"):
-            shutil.rmtree(old, ignore_errors=True)
+        with suppress(OSError):
+            if (link / "owner").read_text() == self._identity():
+                shutil.rmtree(link.readlink(), ignore_errors=True)
+        (scratch / "owner").write_text(self._identity())
         with suppress(OSError):
             link.unlink(missing_ok=True)
             link.symlink_to(scratch)
 
     def announce(self, info: ClusterInfo) -> None:
-        write_json(self._info_file, asdict(info))
+        write_json(self._info_file, asdict(info) | {"inode": self.path.stat().st_ino})
 
     def cluster(self) -> ClusterInfo | None:
         """The cluster that runs here, once it is ready."""
         with suppress(OSError):
-            info = ClusterInfo(**json.loads(self._info_file.read_text()))
-            return info if self.is_owned() else None
+            fields, inode = json.loads(self._info_file.read_text()), self.path.stat().st_ino
+            # A copy made of hard links shares the original's lock.
+            if fields.pop("inode", inode) == inode and self.is_owned():
+                return ClusterInfo(**fields)
         return None
 
     def token(self) -> str | None:
         with suppress(OSError):
             return self.token_file.read_text().strip()
         return None
+
+    def _unusable(self, error: OSError) -> BadInput:
+        return BadInput(f"cannot use {self.path} as the home: {error.strerror}")
+
+    def _identity(self) -> str:
+        """It outlasts a move, and no copy has it."""
+        facts = self.path.stat()
+        return f"{facts.st_dev}:{facts.st_ino}"
+
+    def _part_from_copies(self) -> None:
+        """Files that change in place must not be shared with a copy made of hard links."""
+        store = self.path / "jobs.sqlite"
+        if store.exists() and store.stat().st_nlink > 1:
+            shared = (path for pattern in _CHANGED_IN_PLACE for path in self.path.glob(pattern))
+            for path in (*shared, store):
+                with path.open("rb") as old, atomic_writer(path) as new:
+                    shutil.copyfileobj(old, new)
 
 
 def ensure_token(path: Path, given: str | None = None) -> str:

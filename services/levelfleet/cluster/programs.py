@@ -16,6 +16,7 @@ from pathlib import Path
 
 from levelfleet.cluster.addresses import accepts, free_ports, is_loopback, port_of
 from levelfleet.cluster.supervisor import Program
+from levelfleet.coordinator.mirrors import user_surroundings
 from levelfleet.coordinator.pool import role_resource
 from levelfleet.files import write_atomically
 from levelfleet.settings import Settings
@@ -204,12 +205,11 @@ def coordinator(
 ) -> Program:
     """`name` is how workers address it, and so what its certificate must say."""
     listen = f"{place.host}:{port}"
-    netrc = os.path.expanduser("~/.netrc")  # noqa: PTH111 (`wandb login` keeps its key there)
     arguments = [str(home), listen, f"{name}:{port}", ray_address, page, dashboard]
     return Program(
         "coordinator",
         [sys.executable, "-m", "levelfleet.coordinator.main", *arguments],
-        {"NETRC": netrc} | _environment(place) | {"LEVELFLEET_WEIGHTS_URL": weights_url},
+        _environment(place) | user_surroundings() | {"LEVELFLEET_WEIGHTS_URL": weights_url},
         is_ready=lambda: accepts(listen),
         needs="ray",
         stop_seconds=2 * Settings.from_environment().stop_timeout + 3,

@@ -14,19 +14,29 @@ from levelfleet.spec.references import UPLOAD
 
 def delete_job(ledger: Ledger, job_id: str) -> list[Path]:
     """Returns the paths to `remove`. Its row stays, as its spec says what its heirs trained on."""
-    store, job = ledger.store, ledger.job(job_id)
+    folders = folders_to_delete(ledger, job_id)
+    with ledger.store.transaction():
+        for each in _with_members(ledger, job_id):
+            _forget(ledger, each)
+    return _unused_uploads(ledger) + folders
+
+
+def folders_to_delete(ledger: Ledger, job_id: str) -> list[Path]:
+    """Refuses if the job has to stay. It only reads."""
+    job, ids = ledger.job(job_id), _with_members(ledger, job_id)
     if job["state"] not in ENDED:
         raise BadInput(f"job {job_id} is {job['state']}; cancel it first")
     if job["pipeline_id"]:
         raise BadInput(f"job {job_id} is part of a pipeline; delete {job['pipeline_id']}")
-    ids = [job_id, *(member["id"] for member in ledger.members(job_id))]
-    with store.transaction():
-        for each in ids:
-            sql = "SELECT id FROM jobs WHERE held AND state = 'queued' AND instr(spec, ?)"
-            if heir := store.one(sql, each):
-                raise BadInput(f"job {heir['id']} is waiting to use job {each}; cancel it first")
-            _forget(ledger, each)
-    return _unused_uploads(ledger) + [path for each in ids for path in _folders(ledger, each)]
+    for each in ids:
+        sql = "SELECT id FROM jobs WHERE held AND state = 'queued' AND instr(spec, ?)"
+        if heir := ledger.store.one(sql, each):
+            raise BadInput(f"job {heir['id']} is waiting to use job {each}; cancel it first")
+    return [path for each in ids for path in _folders(ledger, each)]
+
+
+def _with_members(ledger: Ledger, job_id: str) -> list[str]:
+    return [job_id, *(member["id"] for member in ledger.members(job_id))]
 
 
 def _unused_uploads(ledger: Ledger) -> list[Path]:

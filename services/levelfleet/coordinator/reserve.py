@@ -24,7 +24,7 @@ class Reserve:
         self._held = self._path.exists()
 
     def adjust(self) -> None:
-        if self._held and shutil.disk_usage(self._folder).free < _LOW_BYTES:
+        if self._held and is_full(self._folder):
             self._path.unlink(missing_ok=True)
             self._held = False
         elif not self._held and _has_plenty(self._folder):
@@ -53,6 +53,10 @@ class Room:
             self._db.execute(sql, [_ROOM_BYTES])
             self._db.execute("DELETE FROM facts WHERE name = 'room'")
             self._has_grown_log = True
+
+
+def is_full(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < _LOW_BYTES
 
 
 def _has_plenty(folder: Path) -> bool:

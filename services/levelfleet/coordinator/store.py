@@ -2,11 +2,11 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from levelfleet.coordinator.reserve import Reserve, Room
+from levelfleet.coordinator.reserve import Reserve, Room, is_full
 from levelfleet.errors import ClusterError
 
 ENDED = ("succeeded", "failed", "cancelled")
@@ -113,21 +113,31 @@ MIGRATIONS = (
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
-        self._reserve = Reserve(path.parent)
-        self._reserve.adjust()
+    def __init__(self, path: Path, read_only: bool = False) -> None:
+        """With `read_only`, it needs no free space, and changes nothing in the folder."""
+        self._reserve, self._read_only = Reserve(path.parent), read_only
         try:
-            self._db = sqlite3.connect(path, isolation_level=None)
-            self._db.row_factory = sqlite3.Row
-            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+            self._db = _open_to_read(path) if read_only else self._open_to_write(path)
             version = self._db.execute("PRAGMA user_version").fetchone()[0]
             if version > len(MIGRATIONS):
                 raise ClusterError(f"{path} was written by a newer release; upgrade Levelfleet")
+            if read_only and version < len(MIGRATIONS):
+                with closing(self._db) as stored:
+                    self._db = sqlite3.connect(":memory:", isolation_level=None)
+                    stored.backup(self._db)
             for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
                 self._db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+            self._db.row_factory = sqlite3.Row
             self._room = Room(self._db, path.parent)
         except sqlite3.DatabaseError as error:
-            raise ClusterError(f"cannot open the job store {path}: {error}") from None
+            cause = "the disk is full" if is_full(path.parent) and not read_only else error
+            raise ClusterError(f"cannot open the job store {path}: {cause}") from None
+
+    def _open_to_write(self, path: Path) -> sqlite3.Connection:
+        self._reserve.adjust()
+        db = sqlite3.connect(path, isolation_level=None)
+        db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+        return db
 
     def close(self) -> None:
         self._db.close()
@@ -167,8 +177,9 @@ class Store:
         return self._db.execute(sql, parameters)
 
     def _keep_room(self) -> None:
-        self._reserve.adjust()
-        self._room.adjust()
+        if not self._read_only:
+            self._reserve.adjust()
+            self._room.adjust()
 
     def one(self, sql: str, *parameters: Any) -> Any:
         return self.run(sql, *parameters).fetchone()
@@ -186,3 +197,10 @@ class Store:
         before = self.one("SELECT value FROM facts WHERE name = ?", name)
         self.run("INSERT OR REPLACE INTO facts VALUES (?, ?)", name, value)
         return before["value"] if before else None
+
+
+def _open_to_read(path: Path) -> sqlite3.Connection:
+    """Even to read, SQLite would make the log and its index, which a closed store does not have."""
+    has_log, has_index = (Path(f"{path}-{part}").exists() for part in ("wal", "shm"))
+    options = f"mode=ro&immutable={int(not has_log)}&readonly_shm={int(has_index)}"
+    return sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True)

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from levelfleet.errors import BadInput
-from levelfleet.files import output_path, output_writer
+from levelfleet.exporting.policy_file import write_policy
+from levelfleet.files import output_path, output_writer, unused_path
 from levelfleet.media.subjects import Subject
 
 _FORMATS = (".onnx", ".parquet", ".safetensors", "")
@@ -19,7 +20,8 @@ def export(
 
         if path.suffix.lower() not in (".parquet", ""):
             raise BadInput(f"{subject.name} holds replays, which export to .parquet")
-        with output_writer(path := path if path.suffix else path / "replays.parquet") as file:
+        path = path if path.suffix else unused_path(path / "replays.parquet")
+        with output_writer(path) as file:
             write_offline_data(subject.replays(), subject.env, level, file)
         return path
     if (extension := path.suffix.lower()) == ".parquet":
@@ -29,11 +31,11 @@ def export(
         from levelfleet.exporting.rl_module import write_rl_module
 
         write_rl_module(policy, skill, path)
-        return path
-    with output_writer(path) as file:
-        if extension == ".onnx":
-            from levelfleet.exporting.onnx_model import onnx_model
+    elif extension == ".onnx":
+        from levelfleet.exporting.onnx_model import onnx_model
 
-            policy = onnx_model(policy, skill)
-        file.write(policy)
+        with output_writer(path) as file:
+            file.write(onnx_model(policy, skill))
+    else:
+        write_policy(path, policy, subject.name)
     return path

@@ -4,6 +4,7 @@ It is a process of its own, so that neither a crash nor a hang in there can touc
 """
 
 import json
+import secrets
 import select
 import sys
 from contextlib import suppress
@@ -19,34 +20,66 @@ from levelfleet.tracking.names import tagged, tagged_scores
 
 _POLL_SECONDS = 5.0
 _FINAL_FACTS = ("state", "steps", "mean_return", "levels", "levels_solved")
+# W&B shows these as finished, failed and killed.
+_EXIT_CODES = {"succeeded": 0, "failed": 1, "cancelled": 255}
+# Where two patterns match a key, W&B picks one at random.
+_AXES = {
+    "charts/*": "global_step",
+    "losses/*": "global_step",
+    "timings/*": "global_step",
+    "eval/*": "eval/step",
+}
 
 
 def mirror(job_folder: Path, own_folder: Path) -> None:
-    spec, marks_file = json.loads((job_folder / SPEC_NAME).read_text()), own_folder / "sent.json"
-    run = _open_run(job_folder.name, spec, own_folder)
-    # After a fault, steps are trained again. W&B cannot take any back, so the first ones stand.
-    sent: dict[str, Any] = {"rows": 0, "scores": []}
-    sent |= json.loads(marks_file.read_text()) if marks_file.exists() else {}
+    marks_file = own_folder / "sent.json"
+    sent = _read_marks(marks_file, job_folder)
+    write_json(marks_file, sent)
+    run = _open_run(sent["run"], json.loads((job_folder / SPEC_NAME).read_text()), own_folder)
+    if not run.offline:  # what an earlier process logged may never have arrived
+        sent["rows"], arrived = run.summary.get("global_step", 0), run.summary.get("eval/count", 0)
+        del sent["points"][arrived:]
     is_last = False
     while not is_last:
         is_last = bool(select.select([sys.stdin], [], [], _POLL_SECONDS)[0])
-        for row in MetricsFile(job_folder).after(sent["rows"]):
-            run.log(tagged(row) | {"global_step": row["steps"]})
-            sent["rows"] = row["steps"]
-        with suppress(FileNotFoundError):
-            scores = Summary.loads((job_folder / SUMMARY_NAME).read_bytes()).scores
-            for steps, values in sorted(tagged_scores(scores).items()):
-                if steps not in sent["scores"]:
-                    run.log(values | {"eval/step": steps})
-                    sent["scores"].append(steps)
+        _log_news(run, job_folder, sent)
         write_json(marks_file, sent)
+    _finish(run, job_folder)
+
+
+def _read_marks(marks_file: Path, job_folder: Path) -> dict[str, Any]:
+    """A copy of a home gets runs of its own, so that it cannot write into the original's."""
+    fresh = {"folder": str(job_folder), "run": job_folder.name, "rows": 0, "points": []}
+    sent = fresh | (json.loads(marks_file.read_text()) if marks_file.exists() else {})
+    if sent["folder"] != fresh["folder"]:
+        return fresh | {"run": f"{job_folder.name}-{secrets.token_hex(3)}"}
+    return sent
+
+
+def _log_news(run: Any, job_folder: Path, sent: dict[str, Any]) -> None:
+    # After a fault, steps are trained again. W&B cannot take any back, so the first ones stand.
+    for row in MetricsFile(job_folder).after(sent["rows"]):
+        run.log(tagged(row) | {"global_step": row["steps"]})
+        sent["rows"] = row["steps"]
     with suppress(FileNotFoundError):
+        scores = Summary.loads((job_folder / SUMMARY_NAME).read_bytes()).scores
+        for steps, values in sorted(tagged_scores(scores).items()):
+            if (point := values | {"eval/step": steps}) not in sent["points"]:
+                sent["points"].append(point)
+                run.log(point | {"eval/count": len(sent["points"])})
+
+
+def _finish(run: Any, job_folder: Path) -> None:
+    try:
         job = job_status(load_status((job_folder / STATUS_NAME).read_bytes())).to_dict()
-        run.summary.update({name: job[name] for name in _FINAL_FACTS if name in job})
-    run.finish()
+    except FileNotFoundError:  # the cluster is stopping, and the job has not ended
+        run.mark_preempting()
+        return run.finish(exit_code=1)
+    run.summary.update({name: job[name] for name in _FINAL_FACTS if name in job})
+    run.finish(exit_code=_EXIT_CODES[job["state"]])
 
 
-def _open_run(job_id: str, spec: dict[str, Any], folder: Path) -> Any:
+def _open_run(run_id: str, spec: dict[str, Any], folder: Path) -> Any:
     try:
         import wandb
     except ImportError:
@@ -55,12 +88,12 @@ def _open_run(job_id: str, spec: dict[str, Any], folder: Path) -> Any:
     settings = wandb.Settings(
         x_disable_stats=True, x_disable_meta=True, disable_git=True, console="off", quiet=True
     )
-    options = {"id": job_id, "name": spec["name"], "group": spec["method"], "config": spec}
+    options = {"id": run_id, "name": spec["name"], "group": spec["method"], "config": spec}
     run = wandb.init(**spec["wandb"], **options, resume="allow", dir=folder, settings=settings)
-    run.define_metric("*", step_metric="global_step")
-    run.define_metric("eval/*", step_metric="eval/step")
+    for pattern, axis in _AXES.items():
+        run.define_metric(pattern, step_metric=axis)
     return run
 
 
-if __name__ == "__main__":
+def main() -> None:
     mirror(*map(Path, sys.argv[1:]))

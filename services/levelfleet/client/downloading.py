@@ -1,0 +1,130 @@
+"""Copies a job's files out. A download replaces only what a download of the same job put there."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING
+
+from levelfleet.errors import BadInput, ClusterError
+from levelfleet.exporting.policy_file import write_policy
+from levelfleet.files import output_path, output_writer, refuse_to_replace_stored, user_path
+from levelfleet.layout import JOB_ID, POLICY_NAME, SPEC_NAME, STATUS_NAME, task_folder_name
+from levelfleet.status import dump_status
+from levelfleet.tensor_files import DamagedFile, check_whole
+
+if TYPE_CHECKING:
+    from levelfleet.client.handle import JobHandle
+
+_RECEIPTS_NAME = ".levelfleet-download"
+_TENSORS = ".safetensors"
+
+
+def download(
+    job: "JobHandle", out: str | os.PathLike[str], level: int | None, checkpoints: bool
+) -> list[Path]:
+    if user_path(out).suffix == _TENSORS:
+        return [_download_policy(job, output_path(out, (_TENSORS,)), level)]
+    damaged: list[str] = []
+    try:
+        copies = list(_download_folder(job, user_path(out), level, checkpoints, damaged))
+    except OSError as error:
+        raise BadInput(f"cannot write in {user_path(out)}: {error.strerror}") from None
+    if damaged:
+        raise DamagedFile("\n".join([*damaged, f"all else was copied to {user_path(out)}"]))
+    return copies
+
+
+def _download_policy(job: "JobHandle", target: Path, level: int | None) -> Path:
+    if (name := task_folder_name(level) + POLICY_NAME) not in job.files():
+        hint = "; for an experts job, name a level" if level is None else " for that level"
+        raise BadInput(f"job {job.id} has no policy yet{hint}")
+    write_policy(target, job.read(name), f"job {job.id}")
+    return target
+
+
+def _download_folder(
+    job: "JobHandle", folder: Path, level: int | None, checkpoints: bool, damaged: list[str]
+) -> Iterator[Path]:
+    message, prefix = job._message(), task_folder_name(level)
+    skipped = {_RECEIPTS_NAME, "inputs"} | (set() if checkpoints else {"checkpoints"})
+    listed = [name for name in job.files() if name.startswith(prefix)]
+    if not listed:
+        raise BadInput(f"job {job.id} has no files for level {level}")
+    if any(PurePath(name).is_absolute() or ".." in PurePath(name).parts for name in listed):
+        raise ClusterError("the coordinator listed a path outside the job's folder")
+    members = [member.id for member in message.jobs] if level is None else []
+    if not all(re.fullmatch(JOB_ID, member) for member in members):
+        raise ClusterError("the coordinator listed a job whose id is no folder's name")
+    names = {name for name in listed if skipped.isdisjoint(PurePath(name).parts)}
+    names |= {STATUS_NAME} if level is None else set()  # so that a report can be made of the copy
+
+    copy = _Copy(folder, message.id)
+    copy.check_free(names)
+    for name in sorted(names):
+        try:
+            data = dump_status(message) if name == STATUS_NAME else job.read(name)
+            if name.endswith(_TENSORS):
+                check_whole(data)
+        except DamagedFile as error:
+            damaged.append(f"{name} of job {job.id} is {error}")
+        except BadInput:
+            if name in job.files():  # else it was a checkpoint, pruned since it was listed
+                raise
+        else:
+            yield copy.write(name, data)
+    copy.remove_outdated(prefix, names)
+    for member in members:
+        yield from _download_folder(job.member(member), folder / member, None, checkpoints, damaged)
+
+
+class _Copy:
+    """A folder, and a receipt for each file that was downloaded into it: job, name and SHA-256."""
+
+    def __init__(self, folder: Path, job_id: str) -> None:
+        self._folder, self._job_id = folder, job_id
+        self._receipts_file = folder / _RECEIPTS_NAME
+        self._receipts: set[tuple[str, str]] = set()
+        stored = self._receipts_file.read_bytes() if self._receipts_file.exists() else b""
+        for line in stored.splitlines():
+            try:
+                owner, name, digest = json.loads(line)
+            except (ValueError, TypeError):  # a full disk cut it short
+                continue
+            if owner != job_id:
+                raise BadInput(f"{folder} holds job {owner}; choose another folder for {job_id}")
+            self._receipts.add((name, digest))
+
+    def check_free(self, names: set[str]) -> None:
+        refuse_to_replace_stored(self._folder / SPEC_NAME)
+        # Whatever has a spec is some job's folder, even if none of its files is in the way.
+        for name in (SPEC_NAME, *sorted(names)):
+            if os.path.lexists(self._folder / name) and not self._is_ours(name):
+                raise BadInput(
+                    f"{self._folder / name} is not as a download of job {self._job_id} left it; "
+                    "move it, or choose another folder"
+                )
+
+    def write(self, name: str, data: bytes) -> Path:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if (receipt := (name, hashlib.sha256(data).hexdigest())) not in self._receipts:
+            with self._receipts_file.open("a") as file:
+                file.write(f"\n{json.dumps([self._job_id, *receipt])}")
+        with output_writer(self._folder / name, durable=False) as output:
+            output.write(data)
+        return self._folder / name
+
+    def remove_outdated(self, prefix: str, current: set[str]) -> None:
+        """Results that the job has withdrawn. Weights stay, as these may be the last copies."""
+        for name in {name for name, _ in self._receipts} - current:
+            if name.startswith(prefix) and not name.endswith(_TENSORS) and self._is_ours(name):
+                (self._folder / name).unlink()
+
+    def _is_ours(self, name: str) -> bool:
+        with suppress(OSError):
+            digest = hashlib.sha256((self._folder / name).read_bytes()).hexdigest()
+            return (name, digest) in self._receipts
+        return False
