@@ -1,5 +1,6 @@
 import json
 import time
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from levelfleet import SpecError, load_spec
 from levelfleet.spec.games import PROCGEN_GAMES, PROCGEN_MODES
-from levelfleet.spec.reading import read_bytes
+from levelfleet.spec.reading import read_bytes, read_overrides
 from levelfleet.spec.schedules import Schedule
 from tests.core.helpers import seeded
 
@@ -43,6 +44,8 @@ def load(tmp_path):
         ("env.mode=extreme", "choose from easy, hard, memory, exploration"),
         ("env.levels=200", "{start: 0, count: 200}"),
         ("env.levels=200", "[200]"),
+        ("env.levels=0", "write all"),
+        ("steps=500.000", "500 or 500_000"),
         ("env.levels=[-1]", "start at 0"),
         ("env.levels={start: -5, count: 9}", "start at 0"),
         ("env.levels={start: 2147483640, count: 8}", "the last is 2147483646"),
@@ -142,6 +145,28 @@ def test_an_id_brings_the_settings_it_implies(written, implied):
     assert load_spec({"env": written}).to_dict()["env"].items() >= implied.items()
 
 
+def test_levels_may_come_as_whole_floats(load):
+    assert list(load("env: {id: procgen/maze, levels: [7.0, 3.0]}").env.levels) == [3, 7]
+    assert list(load_spec(MAZE, {"env.levels": np.array([7.0, 3.0])}).env.levels) == [3, 7]
+
+
+@pytest.mark.parametrize("text", ["no", "Off", "007", "1.10", "a\xa0b", "ppo #2", "a: b", "a // b"])
+@pytest.mark.parametrize("field", ["name", "method", "wandb.project"])
+def test_text_that_is_set_stays_as_it_was_typed(field, text):
+    assert attrgetter(field)(load_spec(MAZE, [f"{field}={text}"])) == text
+
+
+@pytest.mark.parametrize("word", ["yes", "No", "ON", "off", "true", "False"])
+def test_every_flag_takes_every_spelling(load, word):
+    fields = ["wandb", "algorithm.rnd", "env.use_backgrounds"]
+    settings = [f"{field}={word}" for field in fields]
+    sent = json.loads(json.dumps(read_overrides(settings)))  # as `resume --set` sends them
+    written = f"env: {{id: procgen/maze, use_backgrounds: {word}}}\nwandb: {word}\n"
+    written += f"algorithm: {{rnd: {word}}}"
+    for spec in (load(written), load_spec(MAZE, settings), load_spec(MAZE, sent)):
+        assert {bool(value) for value in attrgetter(*fields)(spec)} == {yaml.safe_load(word)}
+
+
 def test_equal_level_lists_give_equal_json():
     spellings = [[7, 3, 4], "3-4,7", np.array([3, 4, 7]), {3, 4, 7}, [range(3, 5), np.int64(7)]]
     specs = [load_spec(MAZE, {"env.levels": levels}) for levels in spellings]
@@ -170,6 +195,19 @@ BAD_FILES = {
     "empty": ("", "mapping"),
     "no env": ("steps: 1", r"env\.id"),
     "tabs": ("env:\n\tid: procgen/maze", "line 2.*tabs"),
+    "no-break indent": ("env:\n\xa0\xa0id: procgen/maze", "line 2 .*no-break space"),
+    "no-break after a colon": ("env:\xa0procgen/maze", "line 1 .*no-break space"),
+    "no-break in a later line": ("seed: 1\nenv:\xa0procgen/maze", "line 2 .*no-break space"),
+    "no-break in a list": ("milestones:\n-\u202f5", "line 2 .*narrow no-break space"),
+    "no-break in json": ('{\n\xa0"env": "procgen/maze"}', "line 2 .*no-break space"),
+    "fenced yaml": ("```yaml\nenv: procgen/maze\n```", "line 1 is a Markdown fence"),
+    "fenced json": ('Try:\n```\n{"env": "procgen/maze"}\n```', "line 2 is a Markdown fence"),
+    "comment before json": ('// mine\n{"env": "procgen/maze"}', "line 1 holds a comment"),
+    "comment in json": ('{\n/* a */ "env": "procgen/maze"}', "line 2 holds a comment"),
+    "comment after a flag": (
+        '{"env": {"id": "gym/FrozenLake-v1", "options": {\n"is_slippery": false // dry\n}}}',
+        "line 2 holds a comment",
+    ),
     "latin-1": ("name: é".encode("latin-1"), "UTF-8"),
     "two documents": ("seed: 1\n---\nseed: 2", "several"),
     "python tag": ("env: !!python/name:os.getcwd", "tag"),

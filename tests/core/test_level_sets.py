@@ -1,4 +1,7 @@
+import re
+
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,6 +20,9 @@ from tests.core.helpers import seeded
         {"start": 3, "count": 3},
         [{"start": "3", "count": "2"}, 5],
         range(3, 6),
+        [5.0, 3.0, 4.0],
+        "3.0, 4.0-5.0",
+        {"start": 3.0, "count": "3.0"},
     ],
     ids=ascii,
 )
@@ -47,3 +53,19 @@ def test_any_text_is_refused_or_gives_levels_that_procgen_takes(text):
         return
     assert 0 <= levels[0] <= levels[len(levels) - 1] <= MAX_LEVEL
     assert LevelSet.parse(str(levels)) == levels
+
+
+@pytest.mark.parametrize("written", [0, "0", 0.0, "0.0", 200, "200.0", 2**31])
+def test_the_advice_for_a_bare_number_is_accepted(written):
+    with pytest.raises(ValueError, match="count") as refusal:
+        LevelSet.parse(written)
+    advice = re.findall(r"\{.*\}|\d+-\d+|\[\d+\]|\ball\b", str(refusal.value))
+    meant = [str(LevelSet.parse(yaml.safe_load(each))) for each in advice]
+    expected = {0: ["all", "0-0"], 200: ["0-199", "0-199", "200-200"], 2**31: ["all"]}
+    assert meant == expected[float(written)]
+
+
+@pytest.mark.parametrize("written", [[7.5], ["1.000"], "0-1.000", [float("nan")], [True]], ids=str)
+def test_what_is_not_plainly_whole_is_no_level(written):
+    with pytest.raises(ValueError, match="write a range"):
+        LevelSet.parse(written)

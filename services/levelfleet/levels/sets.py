@@ -13,7 +13,8 @@ from typing import Any
 MAX_LEVEL = 2**31 - 2
 MAX_PARTS = 100_000
 
-_NUMBER = r"\d[\d_]{0,29}"
+# A table of results gives 7 as 7.0. More zeros could be a thousand, as in 1.000.
+_NUMBER = r"\d[\d_]{0,29}(?:\.0)?"
 _RANGE = re.compile(rf"({_NUMBER})(?:\s*[-\u2013]\s*({_NUMBER}))?", re.ASCII)
 _SPELLINGS = "write a range such as 0-199, a list such as [7, 3], {start: 0, count: 200} or all"
 
@@ -31,11 +32,7 @@ class LevelSet:
         if isinstance(value, str) and value.strip().lower() == "all":
             return ALL_LEVELS
         if isinstance(value, Real | str) and re.fullmatch(_NUMBER, str(value).strip()):
-            number = _seed(value)
-            raise ValueError(
-                f"{number} could be a count or a seed; write {{start: 0, count: {number}}} "
-                f"(or 0-{max(number - 1, 0)}) for that many levels, or [{number}] for that one"
-            )
+            raise ValueError(_ways_to_mean(_seed(value)))
         parts = list(islice(_ranges(value), MAX_PARTS + 1))
         if len(parts) > MAX_PARTS:
             raise ValueError(
@@ -104,6 +101,16 @@ ALL_LEVELS = LevelSet((range(MAX_LEVEL + 1),))
 NO_LEVELS = LevelSet(())
 
 
+def _ways_to_mean(number: int) -> str:
+    if not 0 < number <= MAX_LEVEL:
+        one = "" if number else ", or [0] for that one level"
+        return f"{number} is not a count of levels; write all for no limit{one}"
+    return (
+        f"{number} could be a count or a seed; write {{start: 0, count: {number}}} "
+        f"(or 0-{number - 1}) for that many levels, or [{number}] for that one"
+    )
+
+
 def _ranges(value: Any) -> Iterator[range]:
     if isinstance(value, str):
         if re.search(r"(?<![\d_])[1-9]\d{0,2},0\d\d(?!\d)", value):
@@ -134,7 +141,7 @@ def _text_range(text: str) -> range:
 
 
 def _seed(value: Any) -> int:
-    text = str(value).strip().replace("_", "")
+    text = str(value).strip().replace("_", "").removesuffix(".0")
     if not re.fullmatch(r"-?\d{1,30}", text, re.ASCII):
         raise ValueError(f"{text[:40]} is not a whole number; {_SPELLINGS}")
     return int(text)

@@ -4,9 +4,9 @@ YAML scalars stay text here, and each field reads its own. That keeps YAML 1.1's
 `5e-4` is not a string, `010` is not octal, and a job named `no` is not false.
 """
 
-import codecs
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Number
 from pathlib import Path
@@ -16,6 +16,7 @@ import yaml
 
 from levelfleet.errors import SpecError
 from levelfleet.levels.sets import LevelSet
+from levelfleet.spec.values import flag
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 16
@@ -25,13 +26,14 @@ MAX_CHARACTERS = 4 * MAX_BYTES
 
 SHORT_FORMS = {"algorithm": "name", "network": "name", "sampler": "name", "env": "id"}
 _NULLS = ("", "~", "null", "Null", "NULL")
-# UTF-32 comes first, as its mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# What web pages and word processors put for a space. YAML takes each for a letter.
+_FALSE_SPACE = "[\u00a0\u2000-\u200b\u202f\u3000]"
+_COMMENT = "holds a comment, and JSON has none; remove it, or begin it with # as in YAML"
+_LIKELY_CAUSES = {
+    r"^ *(```|~~~)": "is a Markdown fence; keep only what is between the fences",
+    r"^ *\t": "has a tab; indent with spaces, not tabs",
+    r"(^|[\s,])(//|/\*)": _COMMENT,
+}
 _TOO_DEEP = f"the spec is nested more than {MAX_DEPTH} deep"
 _TOO_MANY = (
     f"the spec holds more than {MAX_VALUES:,} values, counting each use of an alias; "
@@ -61,9 +63,8 @@ def read_file(path: Path) -> Any:
 def read_bytes(data: bytes, limit: int = MAX_BYTES) -> Any:
     if len(data) > limit:
         raise SpecError(f"the spec is larger than the limit of {limit // 1024**2} MiB")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise SpecError(
             f"the spec is not valid {error.encoding} at byte {error.start}; save it as UTF-8"
@@ -71,19 +72,22 @@ def read_bytes(data: bytes, limit: int = MAX_BYTES) -> Any:
     return read_text(text)
 
 
-def read_text(text: str) -> Any:
+def read_text(text: str, field: str = "") -> Any:
+    """A whole spec, or the value of one dotted field."""
     try:
         parsed = json.loads(
             text, object_pairs_hook=_Pairs, parse_int=_Unquoted, parse_float=_Unquoted
         )
     except RecursionError:
         raise SpecError(_TOO_DEEP) from None
-    except ValueError:
+    except json.JSONDecodeError as error:
+        if text.startswith(("//", "/*"), error.pos):  # YAML would make it part of a value
+            raise SpecError(f"line {error.lineno} {_COMMENT}") from None
         parsed = _parse_yaml(text)
-    return plain(parsed)
+    return plain(parsed, field)
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, field: str = "") -> Any:
     """A copy made of dicts, lists and scalars, with lower-case keys, within the limits."""
     remaining, characters = MAX_VALUES, MAX_CHARACTERS
 
@@ -119,8 +123,7 @@ def plain(value: Any) -> Any:
             for written, item in value.items() if isinstance(value, Mapping) else value:
                 if not isinstance(written, str):
                     raise SpecError(f"{_field(path)}: keys must be names")
-                key = text(written, path).strip()
-                key = key if "options" in path else key.lower()  # those are a constructor's own
+                key = _folded(text(written, path).strip(), ".".join(path))
                 if key in own:
                     raise SpecError(f"{_field((*path, key))}: duplicate key; keep one of them")
                 item = copy(item, (*path, key), depth + 1)
@@ -133,20 +136,37 @@ def plain(value: Any) -> Any:
             return [copy(item, path, depth + 1) for item in value]
         raise SpecError(f"{_field(path)}: cannot hold a {type(value).__name__}")
 
-    return copy(value, (), 0)
+    return copy(value, (field,) if field else (), 0)
 
 
-def typed(value: Any) -> Any:
-    """For values that no field reads: unquoted numbers, true and false become what they spell."""
+def _folded(key: str, parent: str = "") -> str:
+    """A dotted key in lower case, but for what lies under `options`: a constructor's own names."""
+    if "options" in parent.split("."):
+        return key
+    ours, *theirs = re.split(r"(?i)(?<=\boptions)\.", key, maxsplit=1)
+    return ".".join([ours.lower(), *theirs])
+
+
+def typed(value: Any, takes_text: bool = False) -> Any:
+    """For values that no field reads: unquoted numbers and flags become what they spell.
+
+    Where text is expected, only plain numbers, true and false do. `off` may be a name there.
+    """
     if isinstance(value, dict):
-        return {key: typed(item) for key, item in value.items()}
+        return {key: typed(item, takes_text) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(typed, value))
+        return [typed(item, takes_text) for item in value]
     if not isinstance(value, _Unquoted):
         return value
     if re.fullmatch(r"[-+]?(\d{1,30}\.?\d*|\.\d+)([eE][-+]?\d+)?", value, re.ASCII):
         return int(value) if value.lstrip("+-").isdigit() else float(value)
-    return {"true": True, "false": False}.get(value.lower(), str(value))
+    if takes_text and value.lower() not in ("true", "false"):
+        return str(value)
+    if re.fullmatch(r"[-+]?\d{1,3}(_\d{3}){1,9}", value, re.ASCII):
+        return int(value)
+    if (is_on := flag(value)) is not None:
+        return is_on
+    return None if value == "None" else str(value)
 
 
 def _field(path: tuple[str, ...]) -> str:
@@ -180,13 +200,14 @@ def _pair(override: str) -> tuple[str, Any]:
     path, equals, text = (part.strip() for part in override.partition("="))
     if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", path):
         raise SpecError(f"cannot read the override {override[:60]!r}; write it as a.b=value")
-    path = path.lower()
-    if path == "name":
+    if (path := _folded(path)) == "name":
         return path, text
+    if not text.startswith(("[", "{", '"', "'")):  # a # or a colon is then part of the text
+        return path, plain(None if text in _NULLS else _Unquoted(text), path)
     try:
-        return path, read_text(text)
+        return path, read_text(text, path)
     except SpecError as error:
-        raise SpecError(f"{path}: {error}") from None
+        raise SpecError(str(error) if str(error).startswith(path) else f"{path}: {error}") from None
 
 
 def _parse_yaml(text: str) -> Any:
@@ -200,14 +221,26 @@ def _parse_yaml(text: str) -> Any:
         ]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        tabs = "; indent with spaces, not tabs" if re.search(r"^ *\t", text, re.M) else ""
-        raise SpecError(f"line {line} is not valid YAML or JSON: {error.problem}{tabs}") from None
+        problem = f"line {line} is not valid YAML or JSON: {error.problem}"
+        raise SpecError("\n".join([problem, *_likely_causes(text)])) from None
     except (yaml.YAMLError, UnicodeError):
         raise SpecError("the spec holds characters that are not text; save it as UTF-8") from None
     documents = [document for document in documents if document is not None]
     if len(documents) > 1:
         raise SpecError("the file holds several YAML documents; a spec is one")
     return documents[0] if documents else None
+
+
+def _likely_causes(text: str) -> Iterator[str]:
+    for pattern, cause in (_LIKELY_CAUSES | {_FALSE_SPACE: ""}).items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, found.end()) + 1
+            yield f"line {line} {cause or _false_space(found[0])}"
+
+
+def _false_space(character: str) -> str:
+    name = f"{unicodedata.name(character).lower()} (U+{ord(character):04X})"
+    return f"holds an invisible {name}; type a plain space in its place"
 
 
 def _bounded(events: Iterable[yaml.Event]) -> Iterator[yaml.Event]:
@@ -231,8 +264,10 @@ def _node(event: Any, events: Iterator[yaml.Event], anchors: dict[str, Any], dep
     value: Any
     if isinstance(event, yaml.ScalarEvent):
         value = event.value
-        if not event.style:
-            value = None if value in _NULLS else _Unquoted(value)
+        if not (event.style or event.tag == "tag:yaml.org,2002:str"):
+            if found := re.search(f"(?:^-?|:)({_FALSE_SPACE})|({_FALSE_SPACE})#", value):
+                raise SpecError(f"line {line} {_false_space(found[1] or found[2])}")
+            value = None if value.strip() in _NULLS else _Unquoted(value.strip())
     else:
         value = []
         while not isinstance(child := next(events), yaml.CollectionEndEvent):

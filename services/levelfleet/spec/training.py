@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from bisect import bisect_right
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
@@ -17,7 +17,6 @@ from levelfleet.spec.envs import EnvSpec, GymSpec, ProcgenSpec
 from levelfleet.spec.networks import NetworkSpec
 from levelfleet.spec.pairings import check_pairings
 from levelfleet.spec.playing import EvaluationSpec
-from levelfleet.spec.reading import typed
 from levelfleet.spec.references import JobId, replace_references
 from levelfleet.spec.values import (
     FieldProblem,
@@ -27,6 +26,7 @@ from levelfleet.spec.values import (
     Whole,
     one_of,
     or_auto,
+    switched,
     whole_number,
 )
 
@@ -69,10 +69,6 @@ class WandbSpec(Section):
     """By default, as $WANDB_MODE says."""
 
 
-def _switched(value: Any) -> Any:
-    return ({} if is_on else None) if isinstance(is_on := typed(value), bool) else value
-
-
 class TrainingSpec(JobSpec):
     method: Label
     """What a comparison calls it. Jobs of one method differ only in their game and seed."""
@@ -92,7 +88,7 @@ class TrainingSpec(JobSpec):
     milestones: Annotated[tuple[Steps, ...], Field(max_length=1000)] = ()
     precision: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"
     resources: Resources
-    wandb: Annotated[WandbSpec | None, BeforeValidator(_switched)] = None
+    wandb: Annotated[WandbSpec | None, BeforeValidator(switched)] = None
 
     @model_validator(mode="after")
     def _check_sections_agree(self) -> "TrainingSpec":

@@ -24,6 +24,7 @@ from levelfleet.levels.sets import LevelSet
 
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?([kmbg]?)", re.ASCII)
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # What other libraries call our fields and values.
 _FOREIGN_NAMES = {
     "agent": "algorithm",
@@ -38,6 +39,7 @@ _FOREIGN_NAMES = {
     "lambda": "gae_lambda",
     "lr": "learning_rate",
     "n_steps": "rollout",
+    "num_levels": "levels",
     "num_steps": "rollout",
     "start_level": "levels",
     "total_timesteps": "steps",
@@ -69,6 +71,16 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def flag(value: Any) -> bool | None:
+    """None for a value that is no flag."""
+    return _FLAGS.get(str(value).strip().lower())
+
+
+def switched(value: Any) -> Any:
+    """A flag stands for a section with its defaults, or for none."""
+    return value if (is_on := flag(value)) is None else {} if is_on else None
+
+
 def _decimal(value: Any) -> Decimal:
     text = str(value).strip().lower().replace("_", "")
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){2,}", text):  # one comma could be a decimal mark
@@ -81,6 +93,8 @@ def _decimal(value: Any) -> Decimal:
 
 
 def whole_number(value: Any) -> int:
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", text := str(value).strip()):
+        raise ValueError(f"{text} could be {text[:-4]} or {text[:-4]}_000; write one of those")
     number = _decimal(value)
     if number != number.to_integral_value():
         raise ValueError(f"{value} is not a whole number")

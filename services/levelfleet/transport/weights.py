@@ -17,6 +17,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from levelfleet.envs.base import Arrays
+from levelfleet.errors import TaskError
 from levelfleet.files import write_atomically
 from levelfleet.tensor_files import TensorFormat
 
@@ -25,6 +26,8 @@ ABSENT = -1
 
 _FORMAT = TensorFormat("weights", 1)
 _VERSION_BYTES = 8
+# Redis refuses a string of over 512 MiB, and can be set to refuse any of over 1 MiB.
+_PIECE_BYTES = 1024 * 1024
 _CHECK_SECONDS = 1.0
 # A learner that died leaves its key behind; a live one writes an expired key again.
 _EXPIRY_SECONDS = 3600
@@ -54,21 +57,33 @@ class WeightSlot(ABC):
 
 
 class _RedisSlot(WeightSlot):
+    """A list of the value's pieces. It is filled under another name, and then renamed."""
+
     name = "Redis"
 
     def __init__(self, url: str, key: str) -> None:
         self._redis, self._key = connect_redis(url), f"levelfleet:weights:{key}"
+        self._draft = f"{self._key}:draft"
 
     def delete(self) -> None:
-        self._redis.delete(self._key)
+        self._redis.delete(self._key, self._draft)
 
     def read(self, length: int | None = None) -> bytes:
-        value = self._redis.getrange(self._key, 0, length - 1 if length else -1)
-        assert isinstance(value, bytes)
-        return value
+        last = 0 if length and length <= _VERSION_BYTES else -1
+        pieces: Any = self._redis.lrange(self._key, 0, last)
+        return b"".join(pieces)[:length]
 
     def write(self, value: bytes) -> None:
-        self._redis.set(self._key, value, ex=_EXPIRY_SECONDS)
+        view, filling = memoryview(value), self._redis.pipeline(transaction=False)
+        filling.delete(self._draft)
+        filling.rpush(self._draft, view[:_VERSION_BYTES])
+        filling.expire(self._draft, _EXPIRY_SECONDS)
+        for begin in range(_VERSION_BYTES, len(value), _PIECE_BYTES):
+            filling.rpush(self._draft, view[begin : begin + _PIECE_BYTES])
+        # Its own errors would quote a whole piece.
+        if refusals := [r for r in filling.execute(raise_on_error=False) if isinstance(r, Exception)]:
+            raise refusals[0]
+        self._redis.rename(self._draft, self._key)
 
 
 class _FileSlot(WeightSlot):
@@ -113,6 +128,7 @@ class WeightPublisher:
         self._newest: tuple[int, Arrays] | None = None
         self._written = ABSENT
         self._broken = False
+        self._refusal = ""
         self._closed = threading.Event()
         threading.Thread(target=self._keep, name="weights", daemon=True).start()
 
@@ -120,6 +136,12 @@ class WeightPublisher:
         self._newest = (version, weights)
         if not self._broken:
             self._refresh()
+        self.check()
+
+    def check(self) -> None:
+        """Raises if the weights do not fit, which no waiting would mend."""
+        if self._refusal:
+            raise TaskError(self._refusal)
 
     def close(self) -> None:
         self._closed.set()
@@ -139,6 +161,13 @@ class WeightPublisher:
                 stored = self._slot.version()
                 if stored != version:
                     self._slot.put(version, weights)
+            except redis.OutOfMemoryError:
+                megabytes = sum(array.nbytes for array in weights.values()) / 1e6
+                self._refusal = (
+                    f"Redis has no room for two versions of {megabytes:,.0f} MB of weights; raise "
+                    "its maxmemory and resume, or use a smaller network"
+                )
+                return
             except UNREACHABLE as error:
                 if not self._broken:
                     self._log("warning", f"cannot publish weights to {self._slot.name}: {error}")
