@@ -20,6 +20,9 @@ class Played(NamedTuple):
     discounted_return: float
     length: int
     completed: bool
+    reported_level: int = -1
+    """The level that the env says it played, or -1 if it does not say."""
+    held_out: bool = False
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from levelfleet.tensor_files import TensorFormat, prefixed, under
 from levelfleet.versions import env_build
 
 REPLAY_FORMAT = TensorFormat("replay", 1)
+_LISTED = ("level", "episode", "env_seed", "raw_return", "discounted_return", "length", "completed")
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def dump_replay(
     arrays: dict[str, np.ndarray] = {}
     for index, (_, recorded) in enumerate(episodes):
         arrays |= prefixed(str(index), recorded)
-    return REPLAY_FORMAT.dumps(header | {"episodes": [e._asdict() for e, _ in episodes]}, arrays)
+    listed = [{name: getattr(played, name) for name in _LISTED} for played, _ in episodes]
+    return REPLAY_FORMAT.dumps(header | {"episodes": listed}, arrays)
 
 
 def unpack_trajectory(

@@ -98,12 +98,16 @@ def print_job(job: "JobStatus", as_json: bool) -> None:
 
 
 def _print_scores(scores: Sequence["Score"]) -> None:
+    from levelfleet.evaluation.results import notes_on
+
     fields = ("mean", "deviation", "p10", "median", "p90", "normalised", "gap")
     rows = [
         (f"{s.steps:,}", s.suite, s.split, s.episodes, *(score(getattr(s, f)) for f in fields))
         for s in scores[-_SHOWN_LEVELS:]
     ]
     print_table([("STEPS", "SUITE", "LEVELS", "EPISODES", *map(str.upper, fields)), *rows])
+    for note in notes_on(scores):
+        print(f"note: {note}")
 
 
 def print_comparison(comparison: "Comparison") -> None:

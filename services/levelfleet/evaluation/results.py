@@ -1,12 +1,15 @@
 """What evaluations and comparisons come to, as plain data. Clients import it, so it is light."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from levelfleet.errors import BadInput
 
 _VERSION = 1
+_REPEATED_LAYOUTS = {("procgen/maze", "easy"): 11, ("procgen/coinrun", "easy"): 27}
+"""The percentage of unseen levels whose layout is that of one of levels 0-199."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,21 @@ class Score:
     normalised: float | None
     gap: float | None
     """For held-out levels: the mean on training levels, less this mean."""
+    note: str | None = None
+    """What to say beside it. It follows from the other fields, so stored scores get it too."""
+
+    def __post_init__(self) -> None:
+        if self.split != "train" and (share := _REPEATED_LAYOUTS.get((self.env, self.mode))):
+            note = (
+                f"{self.env} repeats layouts in {self.mode} mode: about {share}% of held-out "
+                "levels have the layout of one of 200 training levels"
+            )
+            object.__setattr__(self, "note", note)
+
+
+def notes_on(scores: Iterable[Score]) -> list[str]:
+    """What to say beside any figure that is made from these scores, each thing once."""
+    return list(dict.fromkeys(score.note for score in scores if score.note))
 
 
 @dataclass(frozen=True)

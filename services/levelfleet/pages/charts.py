@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from levelfleet.evaluation.results import Comparison
+from levelfleet.evaluation.results import Comparison, notes_on
 from levelfleet.spec import TrainingSpec
 from levelfleet.status import JobStatus
 from levelfleet.tracking.metrics import Row
@@ -42,6 +42,7 @@ class Chart:
     x_label: str
     series: Sequence[Series]
     has_y_axis: bool = True
+    notes: Sequence[str] = ()
 
 
 class Run(NamedTuple):
@@ -52,7 +53,8 @@ class Run(NamedTuple):
 
 def job_charts(job: JobStatus, rows: Sequence[Row]) -> list[Chart]:
     """Its results. `rows` are its metrics."""
-    charts = [Chart("Return", "steps", _coloured(_returns(job, rows)))]
+    notes = notes_on(job.scores)
+    charts = [Chart("Return", "steps", _coloured(_returns(job, rows)), notes=notes)]
     if seconds := sorted(e.cpu_seconds for e in job.experts if e.solved):
         solved = _thinned("solved", [0, *seconds], range(len(seconds) + 1))
         charts.append(Chart("Levels solved", "CPU seconds given to a level", [solved]))
@@ -63,7 +65,7 @@ def job_charts(job: JobStatus, rows: Sequence[Row]) -> list[Chart]:
         splits["experts"] = returns
     ranked = [_thinned(k, range(1, len(v) + 1), sorted(v)) for k, v in splits.items()]
     if not seconds or any(series.ys[0] < series.ys[-1] for series in ranked):
-        charts.append(Chart("Return by level", "levels, worst first", _coloured(ranked)))
+        charts.append(Chart("Return by level", "levels, worst first", _coloured(ranked), notes=notes))
     charts += [_intervals(job.comparison)] if job.comparison else []
     return [chart for chart in charts if chart.series]
 
@@ -94,6 +96,7 @@ def method_charts(runs: Sequence[Run]) -> list[Chart]:
                 )
                 for (method, label), seeds in of_env.items()
             ],
+            notes=notes_on(score for run in runs if run.job.env == env for score in run.job.scores),
         )
         for env, of_env in curves.items()
     ]

@@ -1,6 +1,7 @@
 """Charts as a figure for a paper."""
 
 import math
+import textwrap
 import warnings
 from collections.abc import Sequence
 from typing import Any, BinaryIO
@@ -40,6 +41,8 @@ def _draw(chart: Chart, axes: Any) -> None:
         if series.band:
             axes.fill_between(series.xs, *series.band, color=series.colour, alpha=0.15, linewidth=0)
     axes.set(title=chart.title, xlabel=chart.x_label)
+    if notes := "\n".join(textwrap.fill(f"{note}.", 75) for note in chart.notes):
+        axes.annotate(notes, (0.5, -0.5), xycoords=axes.xaxis.label, ha="center", va="top", size=7)
     axes.xaxis.set_major_formatter(lambda value, _: short_number(round(value, 12)))
     axes.yaxis.set_visible(chart.has_y_axis)
     axes.grid(alpha=0.25)

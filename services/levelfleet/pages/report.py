@@ -29,7 +29,7 @@ _FORMATS = (".html", ".svg", ".png", ".pdf", ".csv")
 _MOST_PICTURES = 2000
 _MOST_PANELS = 36
 _JOB_COLUMNS = ("id", "name", "kind", "env", "state", "steps", "mean_return", "levels_solved")
-_SCORE_COLUMNS = ("suite", "split", "episodes", "mean", "deviation", "normalised", "gap")
+_SCORE_COLUMNS = ("suite", "split", "episodes", "mean", "deviation", "normalised", "gap", "note")
 
 
 @dataclass(frozen=True)
