@@ -18,6 +18,9 @@ def compare(
         ),
     ],
     suite: Annotated[str | None, Option(help="Which suite, where there are several.")] = None,
+    interval: Annotated[
+        str, Option(help="calibrated, or rliable: the narrower bootstrap that papers report.")
+    ] = "calibrated",
     home: HomeDir = None,
     address: Address = None,
     as_json: AsJson = False,
@@ -30,7 +33,7 @@ def compare(
     for argument in jobs:
         name, _, listed = argument.rpartition("=")
         named += [(name or None, open_job(job, home, address)) for job in listed.split(",")]
-    comparison = compare_jobs(named, suite)
+    comparison = compare_jobs(named, suite, interval)
     print_warnings(comparison.warnings)
     if as_json:
         print_json(asdict(comparison))

@@ -1,30 +1,30 @@
-"""Gathers the summaries of jobs, and compares them."""
+"""Gathers the runs of jobs, and compares them."""
 
 import json
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 
 from levelfleet.errors import BadInput
 from levelfleet.evaluation.comparison import compare
-from levelfleet.evaluation.results import Comparison, Summary
-from levelfleet.job_files import JobFiles
-from levelfleet.layout import SPEC_NAME, SUMMARY_NAME
+from levelfleet.evaluation.results import Comparison
+from levelfleet.evaluation.runs import UNREADABLE, read_run
+from levelfleet.job_files import JobFiles, read_if_there
+from levelfleet.layout import SPEC_NAME
 
-_UNREADABLE = (ValueError, KeyError, TypeError, AttributeError)
 
-
-def compare_jobs(jobs: Iterable[tuple[str | None, JobFiles]], suite: str | None) -> Comparison:
+def compare_jobs(
+    jobs: Iterable[tuple[str | None, JobFiles]], suite: str | None, interval: str
+) -> Comparison:
     """Each job comes with the name of its method, or None for the one that it was trained under."""
-    summaries = []
+    runs = []
     for method, job in jobs:
         members = [job.member(member.id) for member in job.status().jobs] or [job]
-        if not (found := [_final_summary(each) for each in members if _evaluates(each)]):
+        if not (scored := list(filter(_evaluates, members))):
             raise BadInput(f"{job.id} has no scores; name a job that evaluates, or its folder")
-        summaries += [replace(summary, method=method or summary.method) for summary in found]
-    if not summaries:
+        runs += [read_run(each.id, partial(read_if_there, each), suite, method) for each in scored]
+    if not runs:
         raise BadInput("there are no jobs to compare")
-    return compare(summaries, suite)
+    return compare(runs, interval)
 
 
 def _evaluates(job: JobFiles) -> bool:
@@ -32,14 +32,5 @@ def _evaluates(job: JobFiles) -> bool:
     try:
         spec = json.loads(job.read(SPEC_NAME))  # unresolved, as its plug-ins may not be here
         return spec["kind"] == "evaluate" or bool(spec.get("evaluation"))
-    except _UNREADABLE:
+    except UNREADABLE:
         raise BadInput(f"cannot read the {SPEC_NAME} of job {job.id}") from None
-
-
-def _final_summary(job: JobFiles) -> Summary:
-    with suppress(*_UNREADABLE):
-        if (summary := Summary.loads(job.read(SUMMARY_NAME))).final:
-            return summary
-    raise BadInput(
-        f"job {job.id} has no final scores; wait for it, resume it, or name only the others"
-    )

@@ -1,6 +1,8 @@
 """The scores that stand for 0 and 1 on each game's normalised scale."""
 
-from levelfleet.spec.envs import AtariSpec, EnvSpec, ProcgenSpec
+from collections.abc import Mapping
+
+from levelfleet.spec.envs import EnvSpec, ProcgenSpec
 
 # Cobbe et al., 2020, as in openai/train-procgen and rliable. One transcription of the paper has 3
 # as the easy minimum of jumper and leaper.
@@ -39,13 +41,17 @@ _ATARI = {
     "up_n_down": (533.4, 11693.2), "venture": (0.0, 1187.5), "video_pinball": (16256.9, 17667.9),
     "wizard_of_wor": (563.5, 4756.5), "yars_revenge": (3092.9, 54576.9), "zaxxon": (32.5, 9173.3),
 }  # fmt: skip
+_SCALES: dict[tuple[str, str], Mapping[str, tuple[float, float]]] = {
+    ("procgen", "easy"): _EASY, ("procgen", "hard"): _HARD, ("atari", ""): _ATARI,
+}  # fmt: skip
+
+
+def scale_of(env_id: str, mode: str) -> tuple[float, float] | None:
+    """None where none is published. `mode` is a score's."""
+    family, _, game = env_id.partition("/")
+    return _SCALES.get((family, mode), {}).get(game)
 
 
 def normalised(env: EnvSpec, score: float) -> float | None:
-    """None where no scale is published."""
-    scale: tuple[float, float] | None = None
-    if isinstance(env, ProcgenSpec) and env.mode in ("easy", "hard"):
-        scale = (_EASY if env.mode == "easy" else _HARD)[env.game]
-    elif isinstance(env, AtariSpec):
-        scale = _ATARI.get(env.game)
+    scale = scale_of(env.id, env.mode if isinstance(env, ProcgenSpec) else "")
     return None if scale is None else (score - scale[0]) / (scale[1] - scale[0])
