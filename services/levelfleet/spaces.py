@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 SMALLEST_IMAGE = 36
 """Pixels a side that convolutions need."""
+UNBOUNDED = 1e30
+"""Stands for infinity, which JSON lacks."""
+
+Bounds = tuple[tuple[float, ...], tuple[float, ...]]
 
 
 class Field(NamedTuple):
@@ -18,6 +22,10 @@ class Field(NamedTuple):
     classes: int = 0
     """Above 0, each value is one of so many, counted from `first_class`, and is held one-hot."""
     first_class: int = 0
+
+    @property
+    def name(self) -> str:
+        return ".".join(map(str, self.path))
 
     @property
     def size(self) -> int:
@@ -35,15 +43,21 @@ class Spaces:
     frame_dtype: str
     actions: int
     """How many there are, or for continuous ones how many numbers make one."""
-    bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    bounds: Bounds | None = None
     """The lowest and the highest continuous action."""
     fields: tuple[Field, ...] = ()
     first_action: int = 0
     """What the env calls our action 0."""
+    ranges: tuple[Bounds, ...] = field(default=(), compare=False)
+    """The bounds of each field, or of a plain frame; none for bytes from 0 to 255.
+
+    One number stands for equal ones. A network keeps those that it was made with, so it can play
+    an env that has others.
+    """
 
     @property
     def has_images(self) -> bool:
-        return _is_image(self.frame_shape) or any(field.is_image for field in self.fields)
+        return _is_image(self.frame_shape) or any(each.is_image for each in self.fields)
 
     @classmethod
     def from_json(cls, written: Mapping[str, Any]) -> "Spaces":

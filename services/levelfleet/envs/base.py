@@ -27,6 +27,8 @@ class Outcome(NamedTuple):
     life_lost: np.ndarray
     info: np.ndarray | None = None
     """[slots, the fields that are logged], with NaN where a step lacks one."""
+    levels: np.ndarray | None = None
+    """Those that the simulator says it plays, or a negative number where it does not say."""
 
 
 @dataclass(slots=True)
@@ -34,6 +36,8 @@ class Step:
     """One step of every slot. All of it describes the episodes that the actions were played in."""
 
     levels: np.ndarray
+    reported_levels: np.ndarray
+    """As `levels`, unless an env takes that for a mere seed and says which level it plays."""
     rewards: np.ndarray
     """As the game gives them: never clipped or scaled."""
     ended: np.ndarray
@@ -101,7 +105,7 @@ class BatchedEnv(ABC):
         if self._state != "stepping":
             raise RuntimeError(f"no step was started: the env is {self._state}")
         self._state = "broken"
-        frames, rewards, terminated, timed_out, completed, life_lost, info = self._receive()
+        frames, rewards, terminated, timed_out, completed, life_lost, info, said = self._receive()
         ended = finished = terminated | timed_out
         if self._step_cap:
             ended = finished | (self._lengths >= self._step_cap)
@@ -113,6 +117,7 @@ class BatchedEnv(ABC):
             self.frames, into[:] = into, frames
         step = Step(
             levels=self.levels,
+            reported_levels=self.levels if said is None else np.where(said < 0, self.levels, said),
             rewards=rewards.astype(np.float32, copy=False),
             ended=ended,
             truncated=ended ^ terminated,

@@ -2,7 +2,9 @@
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,9 @@ import numpy as np
 from levelfleet.envs.base import UNSEEDED, Outcome
 from levelfleet.envs.groups import GroupedEnv, InlineGroup
 from levelfleet.envs.processes import open_group
-from levelfleet.envs.structure import flatten
 from levelfleet.errors import TaskError
+from levelfleet.gym_adapter.frames import to_frames
+from levelfleet.gym_adapter.slot import Slot
 from levelfleet.spaces import Spaces
 from levelfleet.spec import gym_envs
 from levelfleet.spec.envs import GymSpec
@@ -22,7 +25,10 @@ class GymEnv(GroupedEnv):
 
     def _open(self, rng: np.random.Generator) -> Spaces:
         self._rng = rng
-        self._group = open_group(GymGroup, self._spec, [UNSEEDED] * self.slots, self._cores)
+        # For what a constructor draws. A second stream leaves the seeds of episodes as they are.
+        spare = rng.spawn(1)[0].integers(2**31 - 1, size=self.slots)
+        seeds = np.where(self.levels == UNSEEDED, spare, self.levels).tolist()
+        self._group = open_group(GymGroup, self._spec, seeds, self._cores)
         return self._group.spaces
 
     def _seed(self, level: int) -> int:
@@ -30,12 +36,13 @@ class GymEnv(GroupedEnv):
 
 
 class GymGroup(InlineGroup):
-    """Each reset is seeded, so an env needs no seed when it is made."""
-
     def __init__(self, spec: GymSpec, seeds: Sequence[int]) -> None:
         self._spec, self.spaces = spec, spec.spaces
         self._is_minigrid = gym_envs.is_minigrid(spec.game)
-        self.envs = [gym_envs.make(spec.game, spec.options) for _ in seeds]
+        options = {"max_episode_steps": spec.max_episode_steps} | spec.options
+        make = partial(gym_envs.make, spec.game, options)
+        self._slots = [Slot(spec.id, make, seed) for seed in seeds]
+        self.envs = [slot.env for slot in self._slots]
         self._closers = [weakref.finalize(self, env.close) for env in self.envs]
 
     @staticmethod
@@ -44,10 +51,11 @@ class GymGroup(InlineGroup):
 
     def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
         starts = zip(slots, seeds, strict=True)
-        return self._frames_of([self.envs[slot].reset(seed=seed)[0] for slot, seed in starts])
+        return self._frames_of([self._slots[slot].reset(seed) for slot, seed in starts])
 
     def close(self) -> None:
         self.envs.clear()
+        self._slots.clear()
         for close in self._closers:
             close()
 
@@ -57,24 +65,36 @@ class GymGroup(InlineGroup):
             played = actions.clip(*self.spaces.bounds).astype(space.dtype).reshape(-1, *space.shape)
         else:
             played = (actions + space.start).tolist()
-        steps = [env.step(action) for env, action in zip(self.envs, played, strict=True)]
+        steps = [slot.step(action) for slot, action in zip(self._slots, played, strict=True)]
         observations, *columns, infos = zip(*steps, strict=True)
         rewards, terminated, timed_out = map(np.array, columns, (float, bool, bool))
         if self._is_minigrid:
             completed = terminated & (rewards > 0)
         else:
             completed = np.array([bool(info.get("is_success")) for info in infos])
-        frames, never = self._frames_of(observations), np.zeros(len(steps), bool)
+        frames, never = self._last_frames(observations, terminated), np.zeros(len(steps), bool)
         logged = np.array([[self._number(i, name) for name in self._spec.info] for i in infos])
-        return Outcome(frames, rewards, terminated, timed_out, completed, never, logged)
+        levels = np.array([slot.level for slot in self._slots], np.int32)
+        return Outcome(frames, rewards, terminated, timed_out, completed, never, logged, levels)
+
+    def _last_frames(self, observations: Sequence[Any], terminated: np.ndarray) -> np.ndarray:
+        """Nothing acts on a terminal observation, so one that does not fit is left blank."""
+        with suppress(TaskError):
+            return self._frames_of(observations)
+        frames = np.zeros((len(observations), *self.spaces.frame_shape), self.spaces.frame_dtype)
+        for slot, observation in enumerate(observations):
+            with suppress(TaskError) if terminated[slot] else nullcontext():
+                frames[slot] = self._frames_of([observation])[0]
+        return frames
 
     def _frames_of(self, observations: Sequence[Any]) -> np.ndarray:
-        if self.spaces.fields:
-            return flatten(self.spaces.fields, list(observations))
-        return np.array(observations, self.spaces.frame_dtype)
-
-    def _number(self, info: dict[str, Any], name: str) -> float:
         try:
-            return float(info.get(name, math.nan))
+            return to_frames(self.spaces, list(observations))
+        except ValueError as error:
+            raise TaskError(f"{self._spec.id}: {error}") from None
+
+    def _number(self, info: Mapping[str, Any], name: str) -> float:
+        try:
+            return float(np.asarray(info.get(name, math.nan)).item())
         except (TypeError, ValueError):
             raise TaskError(f"env.info: {name} is {info[name]!r:.60}, not a number") from None

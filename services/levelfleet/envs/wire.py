@@ -19,11 +19,12 @@ def action_dtype(spaces: Spaces) -> np.dtype[Any]:
 def outcome_dtype(spaces: Spaces, spec: EnvSpec) -> np.dtype[Any]:
     """One slot's row of an `Outcome`, in the order of its fields."""
     flags = ("terminated", "timed_out", "completed", "life_lost")
+    told = [("info", np.float64, (len(spec.logged_info),)), ("levels", np.int32)]
     return np.dtype(
         [
             ("frames", spaces.frame_dtype, spaces.frame_shape),
             ("rewards", np.float64),
             *((flag, bool) for flag in flags),
-            *([("info", np.float64, (len(spec.info),))] if isinstance(spec, GymSpec) else []),
+            *(told if isinstance(spec, GymSpec) else []),
         ]
     )

@@ -1,20 +1,21 @@
 """From frames as an env hands them to a user, to the observations that a policy takes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from levelfleet.envs.structure import flatten
 from levelfleet.errors import BadInput
+from levelfleet.gym_adapter.frames import to_frames
 from levelfleet.spaces import Spaces
 from levelfleet.stacking import push
 
 
 class FrameStacks:
-    def __init__(self, spaces: Spaces, depth: int, env_stacks: bool) -> None:
-        """`env_stacks` says that the env gives whole stacks, as ale-py does."""
-        self._spaces, self._depth, self._env_stacks = spaces, depth, env_stacks
+    def __init__(self, spaces: Spaces, depth: int, family: str) -> None:
+        self._spaces, self._depth, self._is_gym = spaces, depth, family == "gym"
+        self._env_stacks = family == "atari"  # ale-py gives whole stacks
         self._stacks = np.zeros(0)
 
     def push(self, frames: Any, first: Any, remembers: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -40,23 +41,25 @@ class FrameStacks:
     def _checked(self, frames: Any, first: Any) -> tuple[np.ndarray, np.ndarray]:
         spaces = self._spaces
         try:
-            if spaces.fields:
-                frames = flatten(spaces.fields, frames)
+            if self._is_gym:
+                frames = to_frames(_as_given(spaces, frames), frames)
             elif isinstance(frames, Mapping) and "rgb" in frames:  # as Procgen's `observe` gives
                 frames = frames["rgb"]
             frames, first = np.asarray(frames), np.asarray(False if first is None else first, bool)
         except (ValueError, TypeError, LookupError) as error:
-            raise BadInput(f"frames and first must be arrays, in a batch: {error!r}") from None
+            raise BadInput(f"frames and first must be arrays, in a batch: {error}") from None
         shape = (self._depth, *spaces.frame_shape[:2]) if self._env_stacks else spaces.frame_shape
-        if spaces.frame_dtype == "float32" and frames.dtype.kind in "fi":
-            frames = frames.astype(np.float32)
         if frames.shape[1:] != shape or frames.dtype != spaces.frame_dtype or not len(frames):
             raise BadInput(
                 f"expected a batch of {spaces.frame_dtype} frames with shape "
                 f"(n, {', '.join(map(str, shape))}), not {frames.dtype} with shape {frames.shape}"
             )
-        if frames.dtype.kind == "f" and not np.isfinite(frames).all():
-            raise BadInput("the frames hold NaN or infinity")
         if first.shape not in ((), (len(frames),)):
             raise BadInput(f"first needs one flag for each of {len(frames)} frames")
         return np.ascontiguousarray(frames), np.broadcast_to(first, len(frames))
+
+
+def _as_given(spaces: Spaces, frames: Any) -> Spaces:
+    """Structured observations may come flat, as replays and `gymnasium_env` hold them."""
+    is_flat = isinstance(frames, np.ndarray) and frames.shape[1:] == spaces.frame_shape
+    return replace(spaces, fields=()) if is_flat and frames.dtype.kind == "f" else spaces

@@ -60,7 +60,8 @@ class Policy(nn.Module, ABC):
             Spaces.from_json(metadata["spaces"]),
             metadata["frame_stack"],
         )
-        self.env_stacks = metadata["env"]["id"].startswith("atari/")
+        self._family = metadata["env"]["id"].partition("/")[0]
+        self.env_stacks = self._family == "atari"
         self.is_recorded = False
         """Whether anyone reads a decision's `columns`. If not, it may leave them out."""
         self.skill = 0
@@ -155,6 +156,6 @@ class Policy(nn.Module, ABC):
 
     def reset(self) -> None:
         """Forgets every slot's past."""
-        self._stacks = FrameStacks(self.spaces, self.frame_stack, self.env_stacks)
+        self._stacks = FrameStacks(self.spaces, self.frame_stack, self._family)
         self._memory = self._noise = np.zeros((0, 0), np.float32)
         self._actions = np.zeros(0)

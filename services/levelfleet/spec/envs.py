@@ -200,6 +200,11 @@ class GymSpec(EnvSpec):
         return self.info
 
     @property
+    def time_limit(self) -> int | None:
+        """The env's own, which `max_episode_steps` replaces."""
+        return gym_envs.probe(self.game, self.options).time_limit
+
+    @property
     def unseen_fields(self) -> str:
         return ", ".join(gym_envs.probe(self.game, self.options).left_out)
 
