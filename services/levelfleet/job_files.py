@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from levelfleet.errors import BadInput
 from levelfleet.layout import METRICS_NAME, SPEC_NAME, task_folder_name
-from levelfleet.spec import JobSpec, load_spec
+from levelfleet.spec import JobSpec, stored_spec
 from levelfleet.status import JobStatus
 from levelfleet.tracking.metrics import Row, read_rows
 
@@ -44,7 +44,7 @@ def read_if_there(job: JobFiles, path: str) -> bytes:
 def spec_of(job: JobFiles) -> JobSpec:
     text = job.read(SPEC_NAME)
     try:
-        return load_spec(dict(json.loads(text)))
+        return stored_spec(dict(json.loads(text)))
     except (ValueError, TypeError) as error:
         raise BadInput(f"cannot read the {SPEC_NAME} of job {job.id}: {error}") from None
 

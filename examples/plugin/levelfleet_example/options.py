@@ -18,6 +18,7 @@ class AWRSpec(AgentSpec):
 
     implementation: ClassVar = "levelfleet_example.awr:AWR"
     presets: ClassVar = {"procgen": _PRESET, "atari": _PRESET, "gym": _PRESET}
+    never_uses: ClassVar = {"entropy": "its loss has no such bonus"}
 
     temperature: PositiveFloat = 1.0
     minibatches: PositiveInt = 4

@@ -67,6 +67,11 @@ class Agent(ABC, Generic[SpecT]):
     def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
         """Learns from the batch that the engine holds. `progress` is the budget's spent share."""
 
+    @property
+    def loss_scale(self) -> int:
+        """Its loss is so many times the mean over steps. The losses of parts are scaled alike."""
+        return 1
+
     def make_layers(self) -> dict[str, nn.Module]:
         """Those that only the learner needs. They are checkpointed, and trained unless frozen."""
         return {}
@@ -169,8 +174,8 @@ class Agent(ABC, Generic[SpecT]):
 
     def descend(self, terms: Sequence[Term], progress: float, rng: np.random.Generator) -> Metrics:
         """One optimiser step on these terms and on those of the parts."""
-        terms = [*terms, *(term for part in self.parts for term in part.terms(rng))]
-        return self.step(self.optimizers["optimizer"], terms, progress, rng)
+        theirs = (term.times(self.loss_scale) for part in self.parts for term in part.terms(rng))
+        return self.step(self.optimizers["optimizer"], [*terms, *theirs], progress, rng)
 
     def step(
         self, optimizer: Optimizer, terms: Sequence[Term], progress: float, rng: np.random.Generator

@@ -56,6 +56,15 @@ class Term(NamedTuple):
     """By default, the network's."""
     drops_out: bool = True
 
+    def times(self, weight: float) -> "Term":
+        """Its metrics stay as they are."""
+
+        def loss(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+            share, metrics = self.loss(members, features)
+            return weight * share, metrics
+
+        return self._replace(loss=loss)
+
 
 _Job = tuple[Term, Piece]
 

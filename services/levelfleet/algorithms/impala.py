@@ -17,6 +17,10 @@ from levelfleet.spec.agents import ImpalaSpec
 class Impala(Agent[ImpalaSpec]):
     is_capturable = True
 
+    @property
+    def loss_scale(self) -> int:
+        return self.spec.steps_per_update
+
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         if self.spec.optimizer == "rmsprop":
             return {"optimizer": RMSprop(self.trained().values(), alpha=0.99, eps=0.1)}

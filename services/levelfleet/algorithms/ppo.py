@@ -55,6 +55,8 @@ class PPO(Agent[SpecT]):
         }
 
     def value_loss(self, progress: Progress, old: Columns, values: Tensor) -> Tensor:
+        if not self.spec.clips_values:
+            return 0.5 * (values - old["targets"]).square()
         clip = at(self.spec.value_clip or self.spec.clip_range, progress)
         return losses.clipped_value_loss(values, old["values"], old["targets"], clip)
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
 import numpy as np
-from torch import Tensor
+from torch import Size, Tensor
 
 from levelfleet.algorithms.engine import Encode, Engine, Metrics, Observations, Term
 from levelfleet.algorithms.pieces import Numbers
+from levelfleet.errors import TaskError
 
 Columns = dict[str, Tensor]
 SampleLoss = Callable[[Columns, Tensor], tuple[Tensor, Metrics]]
@@ -46,6 +47,10 @@ class Samples:
         return self.columns[name]
 
     def adding(self, **columns: Tensor) -> "Samples":
+        for name, column in columns.items():
+            if column.shape[:1] != (rows := len(self.observations),):
+                shape = tuple(column.shape)
+                raise TaskError(f"the column {name!r} has shape {shape}, but needs {rows} rows")
         return Samples(self.engine, self.observations, self.columns | columns, self.source)
 
     def take(self, rows: np.ndarray) -> "Minibatch":
@@ -66,6 +71,7 @@ class Samples:
         def share(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
             columns = self._columns_at(members)
             losses, metrics = loss(columns, self.engine.network.recall(features, columns)[0])
+            _check_one_for_each_step(losses, metrics, features.shape[:-1])
             return losses.sum() / size, {name: each.sum() / size for name, each in metrics.items()}
 
         return Term(self.observations, share, self.source, self._encode(only))
@@ -101,3 +107,15 @@ class Minibatch(Samples):
     @cached_property
     def columns(self) -> Columns:  # type: ignore[override]
         return self.whole._columns_at(self.engine.tensor(self.rows))
+
+
+def _check_one_for_each_step(losses: Tensor, metrics: Metrics, steps: Size) -> None:
+    """A loss sees only a piece of its minibatch, so it cannot take the mean itself."""
+    named = {"the loss": losses} | {f"the metric {name!r}": each for name, each in metrics.items()}
+    for name, values in named.items():
+        if (shape := tuple(np.shape(values))) not in (steps, (*steps, 1)):
+            advice = "look for shapes that broadcast" if shape else "leave out its mean or sum"
+            raise TaskError(
+                f"{name} has shape {shape}, but needs one value for each step, in shape "
+                f"{tuple(steps)}; {advice}"
+            )

@@ -15,6 +15,7 @@ from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Metrics
 from levelfleet.algorithms.optimizers import adam
 from levelfleet.algorithms.samples import Columns, SampleLoss, Samples
+from levelfleet.networks.devices import without_tf32
 from levelfleet.spec.agents import TRPOSpec
 
 _PROBE_LENGTH = 1e-2
@@ -36,15 +37,15 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, step
 
 class TRPO(Agent[TRPOSpec]):
     def make_optimizers(self) -> dict[str, Optimizer]:
-        torch.backends.cudnn.allow_tf32 = False  # it would round the probe away
         self._policy, critic = self.network.policy_and_value_parameters()
         return {"optimizer": adam(critic)}
 
     def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
         spec, samples = self.spec, self.samples(batch, self.spec.gae_lambda)
         advantages = losses.standardise(samples["advantages"])
-        samples = samples.adding(advantages=advantages, outputs=samples.policy_outputs())
-        metrics = self._improve_policy(samples, progress, rng)
+        with without_tf32():  # it would round the probe away
+            samples = samples.adding(advantages=advantages, outputs=samples.policy_outputs())
+            metrics = self._improve_policy(samples, progress, rng)
         history = [
             self.descend([minibatch.term(self._value_loss, "value")], progress, rng)
             for minibatch in samples.minibatches(spec.minibatches, rng, spec.epochs)

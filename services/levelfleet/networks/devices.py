@@ -1,6 +1,7 @@
 """Where a network runs, and in what precision."""
 
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
@@ -44,6 +45,16 @@ def autocast(device: torch.device, bfloat16: bool) -> AbstractContextManager[obj
         return nullcontext()
     # A pass uses each weight once, and a cache of their casts would be shared between threads.
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """torch has one switch for the whole process, which goes on to serve other jobs."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
 
 
 def staging(shape: tuple[int, ...], dtype: np.dtype, device: torch.device) -> Tensor:

@@ -77,7 +77,6 @@ def _of_algorithm(spec: TrainingSpec) -> Any:
     shared = {
         "num_epochs": agent.epochs,
         "clip_param": agent.clip_range.start,
-        "lambda_": agent.gae_lambda,
         "use_kl_loss": False,
     }
     if isinstance(agent, APPOSpec):
@@ -92,6 +91,7 @@ def _of_algorithm(spec: TrainingSpec) -> Any:
         )
     return PPOConfig().training(
         **shared,
+        lambda_=agent.gae_lambda,
         minibatch_size=agent.steps_per_update // agent.minibatches,
         vf_loss_coeff=agent.value_coef / 2,  # its PPO does not halve the squared error
         vf_clip_param=math.inf,

@@ -7,7 +7,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from levelfleet.algorithms.rewards import RewardShaper
 from levelfleet.envs.as_gymnasium import GymnasiumEnv
-from levelfleet.spec import TrainingSpec, load_spec
+from levelfleet.spec import TrainingSpec, stored_spec
 
 EPISODES_KEY = "levelfleet_episodes"
 
@@ -16,7 +16,7 @@ class TrainingEnv(GymnasiumEnv):
     """Its observations are whole stacks. Each env keeps its own statistics of rewards."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        spec = load_spec(config["spec"])
+        spec = stored_spec(config["spec"])
         assert isinstance(spec, TrainingSpec)
         super().__init__(spec.env)
         self._shaper, self._bootstraps = (

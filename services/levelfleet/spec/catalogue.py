@@ -51,7 +51,8 @@ def _agent(name: str) -> Entry:
         base, part, options = WITH_PARTS[name]
         preset = preset | {part: _options(_part(part), options)}
         summary = f"{base} with {part}. {summary_of(_part(part))}"
-    return Entry(name, summary, _options(section, preset))
+    options = _options(section, preset)
+    return Entry(name, summary, {n: v for n, v in options.items() if n not in section.never_uses})
 
 
 def _network(name: str) -> Entry:

@@ -20,7 +20,7 @@ class LevelReplaySpec(SamplerSpec):
     temperature: Positive = 0.1
     staleness: Fraction = 0.1
     replay_after: Fraction = 1.0
-    max_share: Annotated[Real, Field(gt=0, le=1)] = 0.05
+    max_share: Annotated[Real, Field(gt=0, le=1)] = 1.0
 
 
 SAMPLERS = {"uniform": SamplerSpec, "round_robin": SamplerSpec, "plr": LevelReplaySpec}

@@ -14,6 +14,7 @@ from levelfleet.spec.reading import apply_overrides, plain, read_file
 from levelfleet.spec.references import replace_references
 from levelfleet.spec.sources import check_sources
 from levelfleet.spec.training import TrainingSpec
+from levelfleet.spec.unused import refuse_unused
 from levelfleet.spec.values import blame, check, choose
 
 SpecSource = Union[JobSpec, Mapping[str, Any], str, "os.PathLike[str]"]
@@ -31,6 +32,13 @@ def load_spec(source: SpecSource, overrides: Iterable[str] | Mapping[str, Any] =
     if not isinstance(data, dict):
         raise SpecError("a spec is a mapping of fields; the least is env: {id: procgen/coinrun}")
     apply_overrides(data, overrides)
+    spec = stored_spec(data)
+    refuse_unused(spec, source if isinstance(source, JobSpec) else None)
+    return spec
+
+
+def stored_spec(data: dict[str, Any]) -> JobSpec:
+    """Resolves that of a job which was accepted, without the checks that only a new one gets."""
     data = _without_nulls(data)
     if "matrix" in data or _kind_of(data) == "pipeline":
         return resolve_pipeline(data, _resolve)
@@ -54,7 +62,7 @@ def with_job_ids(spec: JobSpec, ids: Mapping[str, str]) -> JobSpec:
     """A pipeline's job, with ids in place of the names of the others."""
     data = spec.to_dict()
     replace_references(data, lambda job: [ids[job[1:]] if job.startswith("$") else job])
-    return load_spec(data)
+    return stored_spec(data)
 
 
 def _without_nulls(data: dict[str, Any]) -> dict[str, Any]:

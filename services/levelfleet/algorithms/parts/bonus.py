@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Engine, Metrics, Term
 from levelfleet.algorithms.part import Part
-from levelfleet.algorithms.returns import gae
+from levelfleet.algorithms.returns import discounted_sums, gae
 from levelfleet.networks.encoders import orthogonal
 from levelfleet.networks.moments import Moments
+from levelfleet.spec.parts import DistillationSpec, SkillsSpec
 
 _LAMBDA = 0.95
 
@@ -19,18 +20,33 @@ _LAMBDA = 0.95
 class Bonus(Part):
     """Its returns run on across episodes, so that ending one neither pays nor costs.
 
-    A batch's bonuses are centred, and scaled so that their returns have been of about unit size.
+    A batch's bonuses are centred, and divided by the running deviation of their discounted returns.
+    Its losses carry its weight, so that at 0 they leave the agent's gradient alone.
     """
 
+    returns: Tensor
+    """Each env's discounted sum of its bonuses so far."""
+
     def __init__(
-        self, engine: Engine, name: str, gamma: float, samples: int, heads: int = 1
+        self,
+        engine: Engine,
+        name: str,
+        spec: DistillationSpec | SkillsSpec,
+        envs: int,
+        heads: int = 1,
     ) -> None:
-        """It learns from so many `samples` at each step. Each skill has one of the `heads`."""
+        """Each skill has one of the `heads`."""
         super().__init__(engine)
-        self._name, self._gamma, self._samples = name, gamma, samples
+        self._name, self._gamma, self._samples = name, spec.gamma, spec.batch
+        self._weight = spec.weight
         self.value = nn.Linear(engine.network.spec.hidden, heads)
         orthogonal(self.value, gain=0.01)
-        self.sizes = Moments()
+        self.register_buffer("returns", torch.zeros(envs))
+        self.return_moments = Moments()
+
+    @property
+    def weight(self) -> float:
+        return self._weight.at(self.progress)
 
     @abstractmethod
     def measure(self, features: Tensor) -> Tensor:
@@ -47,13 +63,20 @@ class Bonus(Part):
         with torch.no_grad():
             bonuses = self.measure(features)
             self._mean = bonuses.mean()
-            self.sizes.observe((bonuses - self._mean).flatten())
-            rewards = (1 - self._gamma**2) ** 0.5 * self.sizes(bonuses - self._mean, limit=10)
+            rewards = self._scaled(bonuses - self._mean)
             ahead = torch.cat([self.heads, self.heads[:, -1:]], dim=1)
             values = self.value(features).gather(2, ahead[..., None])[..., 0]
         discounts = torch.full_like(rewards, self._gamma)
         self.advantages = gae(rewards, discounts, values[:, :-1], values[:, 1:], _LAMBDA)
         self._targets = (values[:, :-1] + self.advantages).flatten()
+
+    def _scaled(self, bonuses: Tensor) -> Tensor:
+        envs, terms = self.engine.tensor(self.batch.envs), bonuses.clone()
+        terms[:, 0] += self._gamma * self.returns[envs]
+        returns = discounted_sums(terms.flip(1), torch.full_like(terms, self._gamma)).flip(1)
+        self.returns[envs] = returns[:, -1]
+        self.return_moments.observe(returns.flatten())
+        return (bonuses / self.return_moments.deviation).clamp(-10, 10)
 
     def draw_steps(self, rng: np.random.Generator) -> np.ndarray:
         return rng.permutation(self._targets.numel())[: self._samples]

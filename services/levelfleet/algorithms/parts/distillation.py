@@ -16,9 +16,9 @@ _OUTPUTS, _MAX_INPUT, _FRAMES_FOR_WHITENING = 128, 5.0, 256
 class Distillation(Bonus):
     """Both networks see whitened frames, and not the policy's features, which would drift."""
 
-    def __init__(self, spec: DistillationSpec, engine: Engine) -> None:
-        super().__init__(engine, "rnd", spec.gamma, spec.batch)
-        network, self._spec = engine.network, spec
+    def __init__(self, spec: DistillationSpec, engine: Engine, envs: int) -> None:
+        super().__init__(engine, "rnd", spec, envs)
+        network = engine.network
         shape, fields = network.input_shape, network.spaces.fields
         is_convolutional = network.spaces.has_images and network.spec.pool == 1
         kind = {"name": "nature"} if is_convolutional else {"name": "mlp", "activation": "relu"}
@@ -45,7 +45,7 @@ class Distillation(Bonus):
         return errors.view(reached.shape)
 
     def reshape(self, advantages: Tensor) -> Tensor:
-        return advantages + self._spec.weight.at(self.progress) * self.advantages
+        return advantages + self.weight * self.advantages
 
     def terms(self, rng: np.random.Generator) -> list[Term]:
         steps = self.draw_steps(rng)
@@ -55,4 +55,5 @@ class Distillation(Bonus):
             return share, {"rnd_loss": share}
 
         reached = self.batch.observations[:, 1:].ravel()[steps]
-        return [self.value_term(steps), Term(reached, loss, encode=self.errors, drops_out=False)]
+        terms = self.value_term(steps), Term(reached, loss, encode=self.errors, drops_out=False)
+        return [term.times(self.weight) for term in terms]

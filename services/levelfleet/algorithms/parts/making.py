@@ -34,9 +34,9 @@ def make_parts(
         pairs = level_pairs(agent.pse, spec.env, replays, read, warn)
         parts["pse"] = Similarity(agent.pse, engine, pairs)
     if agent.rnd:
-        parts["rnd"] = Distillation(agent.rnd, engine)
+        parts["rnd"] = Distillation(agent.rnd, engine, agent.envs)
     if agent.diayn:
-        parts["diayn"] = Skills(agent.diayn, engine)
+        parts["diayn"] = Skills(agent.diayn, engine, agent.envs)
     if agent.curl:
         parts["curl"] = Contrast(agent.curl, engine)
     if agent.drac:

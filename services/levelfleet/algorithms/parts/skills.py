@@ -14,8 +14,8 @@ from levelfleet.spec.parts import SkillsSpec
 class Skills(Bonus):
     """The bonus is log q(skill | the state reached) + log K. No gradient of q shapes the policy."""
 
-    def __init__(self, spec: SkillsSpec, engine: Engine) -> None:
-        super().__init__(engine, "diayn", spec.gamma, spec.batch, heads=spec.skills)
+    def __init__(self, spec: SkillsSpec, engine: Engine, envs: int) -> None:
+        super().__init__(engine, "diayn", spec, envs, heads=spec.skills)
         self._spec, hidden = spec, engine.network.spec.hidden
         self.classifier = nn.Sequential(
             nn.Linear(hidden, 2 * hidden), nn.ReLU(), nn.Linear(2 * hidden, spec.skills)
@@ -28,7 +28,7 @@ class Skills(Bonus):
         return bonuses * self.engine.tensor(~self.batch["first"][:, 1:])
 
     def reshape(self, advantages: Tensor) -> Tensor:
-        ours = self._spec.weight.at(self.progress) * standardise(self.advantages)
+        ours = self.weight * standardise(self.advantages)
         return self._spec.task_weight * standardise(advantages) + ours
 
     def terms(self, rng: np.random.Generator) -> list[Term]:
@@ -43,4 +43,4 @@ class Skills(Bonus):
             accuracy = (logits.argmax(dim=1) == skills[members]).sum() / size
             return share + error, metrics | {"diayn_loss": error, "diayn_accuracy": accuracy}
 
-        return [value_term._replace(loss=loss)]
+        return [value_term._replace(loss=loss).times(self.weight)]

@@ -65,6 +65,13 @@ class ESSpec(AgentSpec):
     refuses: ClassVar[dict[str, str]] = dict.fromkeys(
         (*PARTS, "epsilon", "novelty"), "its learner sees only seeds and returns"
     )
+    never_uses: ClassVar[dict[str, str]] = dict.fromkeys(
+        (
+            "entropy", "value_coef", "max_grad_norm", "gamma", "reward_scale",
+            "bootstrap_time_limits",
+        ),
+        "it follows only the ranks of its members' undiscounted returns",
+    )  # fmt: skip
     sends_frames: ClassVar[bool] = False
 
     sigma: Positive = 0.02

@@ -64,6 +64,8 @@ class AgentSpec(Section):
     """Fields of the job, each with the value (or a tuple of those) that it must have, and why."""
     refuses: ClassVar[dict[str, str]] = {}
     """Options below that cannot work with this agent, and why."""
+    never_uses: ClassVar[dict[str, str]] = {}
+    """Options below that it does not read, and why. A new spec may not change them."""
     is_discrete_only: ClassVar[bool] = False
     sends_frames: ClassVar[bool] = True
     learns_from_its_envs: ClassVar[bool] = True
@@ -90,6 +92,16 @@ class AgentSpec(Section):
     drac: RegularitySpec | None = None
     clustering: ClusteringSpec | None = None
     bisimulation: BisimulationSpec | None = None
+
+    @property
+    def unused(self) -> dict[str, str]:
+        """Those that have no effect beside its other options too, with a dot for a part's."""
+        found = dict(self.never_uses)
+        if self.pse and not self.pse.experts:
+            found["pse.epsilon"] = "only experts are played with it"
+        if self.clustering and self.clustering.predict == "nothing":
+            found["clustering.neighbours"] = "predict is nothing"
+        return found
 
     @property
     def heads(self) -> Heads:

@@ -29,11 +29,19 @@ class BCSpec(AgentSpec):
         "sampler.name": (("uniform", "round_robin"), "plr scores levels by a value function")
     }
     refuses: ClassVar[dict[str, str]] = dict.fromkeys(BONUSES, "it does not learn from rewards")
+    never_uses: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("value_coef", "reward", "reward_scale", "novelty", "bootstrap_time_limits"),
+        "it does not learn from rewards",
+    )
     learns_from_its_envs: ClassVar[bool] = False
 
     replays: ReplaysSource
     batch: Samples = 256
     minibatches: Size = 32
+
+    @property
+    def unused(self) -> dict[str, str]:
+        return super().unused | ({} if self.bisimulation else {"gamma": "it discounts nothing"})
 
     @property
     def cloning(self) -> CloningSpec:
@@ -74,6 +82,11 @@ class SearchSpec(PPOSpec):
     robustify: bool = False
     noise: Fraction = 0.05
     target: Fraction = 0.97
+
+    @property
+    def unused(self) -> dict[str, str]:
+        options = () if self.robustify else (*PPOSpec.model_fields, "noise", "target")
+        return {option: "robustify is off" for option in options if option != "name"}
 
     @property
     def practice(self) -> Practice | None:

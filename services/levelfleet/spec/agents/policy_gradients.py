@@ -1,8 +1,8 @@
 """Options and presets of the agents that follow a policy gradient."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from levelfleet.spec.agents.base import PARTS, AgentSpec, AsyncSpec, Needs, Presets, Size
 from levelfleet.spec.schedules import Schedule
@@ -44,6 +44,10 @@ class MinibatchSpec(AgentSpec):
         return self
 
 
+def _off_as_zero(value: Any) -> Any:
+    return 0 if str(value).lower() in ("false", "off", "no", "none") else value
+
+
 class PPOSpec(MinibatchSpec):
     """Proximal policy optimisation (Schulman et al., 2017)."""
 
@@ -63,8 +67,12 @@ class PPOSpec(MinibatchSpec):
     }  # fmt: skip
 
     clip_range: Schedule
-    value_clip: Schedule | None = None
-    """Follows `clip_range` unless given."""
+    value_clip: Annotated[Schedule | None, BeforeValidator(_off_as_zero)] = None
+    """Follows `clip_range` unless given. At 0, values are not clipped."""
+
+    @property
+    def clips_values(self) -> bool:
+        return not self.value_clip or max(self.value_clip.start, self.value_clip.end) > 0
 
 
 _ASYNC_SHAPE = {"envs": 64, "batch_envs": 32, "rollout": 32}
@@ -143,6 +151,9 @@ _TRPO = {
 }  # fmt: skip
 
 
+_OWN_OPTIMISER = {"value_coef": "its critic has an optimiser to itself"}
+
+
 class TRPOSpec(MinibatchSpec):
     """Trust region policy optimisation (Schulman et al., 2015)."""
 
@@ -161,6 +172,7 @@ class TRPOSpec(MinibatchSpec):
     refuses: ClassVar[dict[str, str]] = dict.fromkeys(
         PARTS, "a part's own steps would move the policy out of its trust region"
     )
+    never_uses: ClassVar[dict[str, str]] = _OWN_OPTIMISER
 
     max_kl: Positive = 0.01
     damping: NonNegative = 0.1
@@ -194,6 +206,7 @@ class DAACSpec(PPOSpec):
     presets: ClassVar[Presets] = _ONE_EPOCH
     needs: ClassVar[Needs] = _OWN_CRITIC
     refuses: ClassVar[dict[str, str]] = {"drac": "parts do not reach its value network"}
+    never_uses: ClassVar[dict[str, str]] = _OWN_OPTIMISER
 
     value_epochs: Size = 9
     value_every: Size = 1

@@ -30,6 +30,12 @@ class RLlibSpec(AgentSpec):
     )
 
     @property
+    def unused(self) -> dict[str, str]:
+        if self.envs == self.envs_per_update:
+            return super().unused
+        return super().unused | {"envs": "it plays batch_envs envs"}
+
+    @property
     def stages(self) -> tuple[str, ...]:
         return (RLLIB_STAGE,)
 
@@ -50,12 +56,14 @@ class RLlibAPPOSpec(RLlibSpec, APPOSpec):
     """RLlib's APPO, with our envs and networks."""
 
     presets = APPOSpec.presets | {"atari": APPOSpec.presets["atari"] | {"value_clip": None}}
+    never_uses: ClassVar[dict[str, str]] = {"max_lag": _OURS, "gae_lambda": "its advantages are V-trace's"}
 
 
 class RLlibImpalaSpec(RLlibSpec, ImpalaSpec):
     """RLlib's IMPALA, with our envs and networks."""
 
     presets = ImpalaSpec.presets | {"atari": ImpalaSpec.presets["atari"] | {"optimizer": "adam"}}
+    never_uses: ClassVar[dict[str, str]] = {"max_lag": _OURS}
 
     @model_validator(mode="after")
     def _check_options(self) -> "RLlibImpalaSpec":

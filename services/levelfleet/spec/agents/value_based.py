@@ -81,6 +81,10 @@ class DQNSpec(AsyncSpec):
         **dict.fromkeys(BONUSES, "a bonus is added to advantages, which it does not use"),
         **dict.fromkeys(("bc", "drac"), "its outputs are values, and not probabilities"),
     }
+    never_uses: ClassVar[dict[str, str]] = {
+        "entropy": "it explores by epsilon",
+        "value_coef": "the error of Q is its whole loss",
+    }
     is_discrete_only: ClassVar[bool] = True
 
     minibatches: Size
@@ -95,6 +99,15 @@ class DQNSpec(AsyncSpec):
     priority_exponent: Fraction = 0.6
     importance_exponent: Schedule = Schedule(start=0.4, end=0.4)
     macros: MacrosSpec | None = None
+
+    @property
+    def unused(self) -> dict[str, str]:
+        found = super().unused
+        if self.macros and self.macros.replays:
+            found["macros.every"] = "replays are mined once"
+        if self.macros and not self.macros.mined:
+            found |= dict.fromkeys(("macros.every", "macros.longest"), "no macro is mined")
+        return found
 
     @property
     def steps_before_learning(self) -> int:

@@ -1,0 +1,49 @@
+"""Refuses a value for an option that would have no effect.
+
+A default passes, since a resolved spec lists every option and must resolve to itself.
+"""
+
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+from levelfleet.errors import SpecError
+from levelfleet.spec.agents import SearchSpec
+from levelfleet.spec.base import JobSpec
+from levelfleet.spec.pipeline import Pipeline, blame_job
+from levelfleet.spec.schedules import Schedule
+from levelfleet.spec.training import TrainingSpec
+
+
+def refuse_unused(spec: JobSpec, accepted: JobSpec | None = None) -> None:
+    """The values that it shares with an `accepted` spec pass too."""
+    if isinstance(spec, Pipeline):
+        for key, job in spec.jobs.items():
+            with blame_job(key):
+                refuse_unused(job, getattr(accepted, "jobs", {}).get(key))
+    elif isinstance(spec, TrainingSpec):
+        for field, reason in _idle_values(spec):
+            if accepted is None or spec.first_difference(accepted, [field]):
+                name = spec.algorithm.name
+                raise SpecError(f"{field}: has no effect on {name}, as {reason}; leave it out")
+
+
+def _idle_values(spec: TrainingSpec) -> Iterator[tuple[str, str]]:
+    agent, expert = spec.algorithm, spec.kind == "experts"
+    preset = agent.preset(spec.env, expert, agent.model_dump(mode="json"))
+    for path, reason in agent.unused.items():
+        part, _, option = path.rpartition(".")
+        section = getattr(agent, part) if part else agent
+        default = preset.get(path, type(section).model_fields[option].default)
+        if not _equal(attrgetter(path)(agent), default):
+            yield f"algorithm.{path}", reason
+    if not spec.stop_when_solved and not expert:
+        yield "stop_when_solved", "only an experts job solves levels"
+    if not spec.stop_when_solved and isinstance(agent, SearchSpec):
+        yield "stop_when_solved", "refine_steps says how long it goes on"
+
+
+def _equal(value: Any, default: Any) -> bool:
+    if isinstance(value, Schedule) and default is not None:
+        return value == Schedule.model_validate(default)
+    return value == default
