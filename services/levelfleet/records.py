@@ -44,6 +44,9 @@ class TaskFiles(NamedTuple):
     solution: bytes = b""
     output: bytes = b""
     """What a planned task makes. Its plan says where that goes."""
+    experience: bytes = b""
+    """One of the files of an agent's experience. They follow their checkpoint."""
+    experience_number: int = 0
 
 
 class Records(Protocol):

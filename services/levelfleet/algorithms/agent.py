@@ -1,7 +1,7 @@
 """What every agent has: an update, and state that goes into checkpoints."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -40,6 +40,10 @@ class ValueErrors(NamedTuple):
 class Agent(ABC, Generic[SpecT]):
     is_capturable: ClassVar[bool] = False
     """Whether its objectives may run as graphs. It is not inherited: each class vouches anew."""
+    experience_depends_on: ClassVar[tuple[str, ...]] = (
+        "gamma", "reward", "reward_scale", "novelty", "bootstrap_time_limits",
+    )  # fmt: skip
+    """Saved experience is dropped if a resume changes one of these options."""
 
     def __init__(
         self,
@@ -220,6 +224,17 @@ class Agent(ABC, Generic[SpecT]):
                 if saved := under(f"{label}/{names[parameter]}", state):
                     moments[index] = {key: _laid_out_like(parameter, a) for key, a in saved.items()}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+
+    def experience(self) -> Iterator[Arrays] | None:
+        """What it keeps of earlier batches, in pieces of a few megabytes at most.
+
+        It is called along with `state`, but read only when the task stops, so it should be lazy.
+        """
+        return None
+
+    def load_experience(self, pieces: Iterable[Arrays]) -> None:
+        """It must keep none of them if reading one fails."""
+        raise NotImplementedError
 
     def _capture(
         self, objective: Objective, optimizer: Optimizer, has_parts: bool

@@ -3,7 +3,7 @@
 The policy head gives each action's advantage, so the greedy action is its largest output.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 
 import numpy as np
@@ -29,15 +29,12 @@ from levelfleet.tensor_files import prefixed, under
 
 
 class DQN(Agent[DQNSpec]):
-    """The replay memory is not checkpointed. After a fault, it warms up again."""
-
     is_capturable = True
+    experience_depends_on = (*Agent.experience_depends_on, "n_step", "priority_exponent")
 
     def make_layers(self) -> dict[str, nn.Module]:
         spec, network = self.spec, self.network
-        self.memory = ReplayMemory(
-            spec.capacity, network.spaces, network.frame_stack, spec.priority_exponent
-        )
+        self.memory = self._new_memory()
         self._best = BestEpisodes()
         if spec.macros:
             self._define_macros(0, spec.macros.given)
@@ -64,6 +61,15 @@ class DQN(Agent[DQNSpec]):
     def load_state(self, state: Arrays) -> None:
         super().load_state(state)
         self._best.load_state(under("best", state))
+
+    def experience(self) -> Iterator[Arrays]:
+        """As it is when read. Transitions of an update that was cut short are as good as any."""
+        return self.memory.blocks()
+
+    def load_experience(self, pieces: Iterable[Arrays]) -> None:
+        memory = self._new_memory()
+        memory.load_blocks(pieces)
+        self.memory = memory
 
     def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
         spec, history = self.spec, []
@@ -123,6 +129,12 @@ class DQN(Agent[DQNSpec]):
             return share, {"q_loss": share, "q": taken.sum() / size, "errors": placed}
 
         return Term(transitions.observations[:, 0], loss, transitions.source)
+
+    def _new_memory(self) -> ReplayMemory:
+        spec, network = self.spec, self.network
+        return ReplayMemory(
+            spec.capacity, network.spaces, network.frame_stack, spec.priority_exponent
+        )
 
     def _remember(self, batch: Batch) -> None:
         """Every step as an n-step transition, and each macro as one of the length that it ran."""

@@ -4,7 +4,7 @@ Policy and value have separate networks. Every so many PPO updates, the policy's
 predict values too, while the policy is held where it is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -22,8 +22,11 @@ from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.algorithms.optimizers import adam
 from levelfleet.algorithms.ppo import PPO
 from levelfleet.algorithms.samples import Columns, Samples
+from levelfleet.envs.base import Arrays
+from levelfleet.networks.actor_critic import to_array
 from levelfleet.networks.encoders import orthogonal
 from levelfleet.spec.agents import PPGSpec
+from levelfleet.tensor_files import prefixed, under
 
 
 class StoredRollout(NamedTuple):
@@ -40,11 +43,14 @@ class StoredRollout(NamedTuple):
         packed = zstandard.compress(batch.frames.gather(used).data, 3)
         return cls(packed, stacks.reshape(rows.shape), {n: c[row] for n, c in columns.items()})
 
+    def arrays(self) -> Arrays:
+        columns = prefixed("columns", {n: to_array(c) for n, c in self.columns.items()})
+        return columns | {"packed": np.frombuffer(self.packed, np.uint8), "stacks": self.stacks}
+
 
 class PPG(PPO[PPGSpec]):
-    """The store is not checkpointed. After a fault, the next auxiliary phase has fewer rollouts."""
-
     is_capturable = True
+    experience_depends_on = (*PPO.experience_depends_on, "gae_lambda")
 
     def make_layers(self) -> dict[str, nn.Module]:
         self.store: list[StoredRollout] = []
@@ -54,6 +60,16 @@ class PPG(PPO[PPGSpec]):
         return {
             name: adam(self.trained().values(), 1e-8) for name in ("optimizer", "aux_optimizer")
         }
+
+    def experience(self) -> Iterator[Arrays]:
+        return map(StoredRollout.arrays, self.store.copy())
+
+    def load_experience(self, pieces: Iterable[Arrays]) -> None:
+        def rollout(piece: Arrays) -> StoredRollout:
+            columns = {n: self.engine.tensor(a) for n, a in under("columns", piece).items()}
+            return StoredRollout(piece["packed"].tobytes(), piece["stacks"], columns)
+
+        self.store = list(map(rollout, pieces))
 
     def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
         spec, columns = self.spec, self.columns(batch, self.spec.gae_lambda)
@@ -98,8 +114,10 @@ class PPG(PPO[PPGSpec]):
         for begin in range(0, len(store) if self.spec.aux_epochs else 0, size):
             some = store[begin : begin + size]
             outputs = self._unpack(some).policy_outputs().view(len(some), len(some[0].stacks), -1)
-            for rollout, its_outputs in zip(some, outputs, strict=True):
-                rollout.columns["outputs"] = its_outputs
+            store[begin : begin + size] = [
+                rollout._replace(columns=rollout.columns | {"outputs": its_outputs})
+                for rollout, its_outputs in zip(some, outputs, strict=True)
+            ]
         for _ in range(self.spec.aux_epochs):
             for chosen in np.array_split(rng.permutation(len(store)), -(-len(store) // size)):
                 samples = self._unpack([store[i] for i in chosen])

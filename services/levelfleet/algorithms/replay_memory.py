@@ -1,15 +1,16 @@
 """Prioritised replay. A frame is stored once, compressed, however many stacks it is in."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import zstandard
 
 from levelfleet.algorithms.batch import Batch
+from levelfleet.envs.base import Arrays
 from levelfleet.spaces import Spaces
 
 _SMALLEST_PRIORITY = 1e-4
@@ -48,20 +49,57 @@ class ReplayMemory:
         spread: Callable[..., Iterable[list[bytes]]] = map,
     ) -> None:
         """`observations` is [n, 2]: the batch's numbers for where each begins and ends."""
-        begin = self._blocks[-1][1].stop if self._blocks else 0
-        numbers = range(begin, begin + len(batch.frames))
-        rows = range(len(numbers))
+        rows = range(len(batch.frames))
         parts = [rows[start : start + _PACKED_AT_ONCE] for start in rows[::_PACKED_AT_ONCE]]
         packed = list(chain.from_iterable(spread(partial(self._pack, batch), parts)))
+        weights = self._weights_of(errors)
+        self._append(packed, batch.stacks[observations], choices, returns, discounts, weights)
+
+    def blocks(self) -> Iterator[Arrays]:
+        """What is left of each batch that was added, oldest first."""
+        begin = self.added - len(self)
+        for end, numbers in self._blocks:
+            slots, frames = np.arange(begin, end) % self._capacity, [self._frames[n] for n in numbers]
+            yield {
+                "place": np.array([begin, self._capacity]),
+                "frames": np.frombuffer(b"".join(frames), np.uint8),
+                "edges": np.cumsum([0, *map(len, frames)]),
+                "stacks": (self._stacks[slots] - numbers.start).astype(np.int32),
+                "choices": self.choices[slots],
+                "returns": self.returns[slots],
+                "discounts": self.discounts[slots],
+                "weights": self._weights[slots],
+            }
+            begin = end
+
+    def load_blocks(self, blocks: Iterable[Arrays]) -> None:
+        """Into an empty memory. If its capacity is the same, so is each transition's slot."""
+        for block in blocks:
+            begin, capacity = block["place"].tolist()
+            if capacity == self._capacity:
+                self.added = begin
+            data = block["frames"].tobytes()
+            packed = [data[start:end] for start, end in pairwise(block["edges"].tolist())]
+            columns = ("stacks", "choices", "returns", "discounts", "weights")
+            self._append(packed, *(block[name] for name in columns))
+
+    def _append(
+        self,
+        packed: list[bytes],
+        stacks: np.ndarray,
+        choices: np.ndarray,
+        returns: np.ndarray,
+        discounts: np.ndarray,
+        weights: np.ndarray,
+    ) -> None:
+        begin = self._blocks[-1][1].stop if self._blocks else 0
+        numbers = range(begin, begin + len(packed))
         self._frames.update(zip(numbers, packed, strict=True))
         self.frame_bytes += sum(map(len, packed))
         slots = np.arange(self.added, self.added + len(choices)) % self._capacity
-        self._stacks[slots], self.choices[slots] = (
-            begin + batch.stacks[observations].astype(np.int64),
-            choices,
-        )
+        self._stacks[slots], self.choices[slots] = begin + stacks.astype(np.int64), choices
         self.returns[slots], self.discounts[slots] = returns, discounts
-        self.prioritise(slots, errors)
+        self._weights[slots] = weights
         self.added += len(choices)
         self._blocks.append((self.added, numbers))
         while self._blocks[0][0] <= self.added - self._capacity:
@@ -76,7 +114,7 @@ class ReplayMemory:
         return slots, self._weights[slots] / totals[-1]
 
     def prioritise(self, slots: np.ndarray, errors: np.ndarray) -> None:
-        self._weights[slots] = (np.abs(errors) + _SMALLEST_PRIORITY) ** self._exponent
+        self._weights[slots] = self._weights_of(errors)
 
     def forget(self, choice: int) -> None:
         self._weights[self.choices == choice] = 0
@@ -88,6 +126,9 @@ class ReplayMemory:
             frames = zstandard.ZstdDecompressor().multi_decompress_to_buffer(frames)
         flat = np.frombuffer(bytearray().join(frames), self._like.dtype)
         return flat.reshape(*numbers.shape, *self._like.shape)
+
+    def _weights_of(self, errors: np.ndarray) -> np.ndarray:
+        return (np.abs(errors) + _SMALLEST_PRIORITY) ** self._exponent
 
     def _pack(self, batch: Batch, rows: range) -> list[bytes]:
         compress = zstandard.ZstdCompressor(level=1).compress if self._compresses else bytes

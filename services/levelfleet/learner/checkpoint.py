@@ -42,6 +42,8 @@ class Checkpoint:
     curriculum: Arrays = field(default_factory=dict)
     acting: Arrays = field(default_factory=dict)
     """With `overlap`: the weights and the course, one update old, that play the next rollout."""
+    experience_of: int | None = None
+    """The attempt that saved the agent's experience beside it, if one did."""
 
     def after(self, episodes: Sequence[Ended]) -> tuple["Checkpoint", dict[str, float]]:
         """This state with more episodes on record, and the metrics of those."""
@@ -60,6 +62,7 @@ class Checkpoint:
             "promising": self.promising,
             "env_build": self.env_build,
             "cpu_seconds": self.cpu_seconds,
+            "experience_of": self.experience_of,
             "sequences": [position.sequence for position in self.positions],
         }
         states = {str(i): np.frombuffer(p.state, np.uint8) for i, p in enumerate(self.positions)}
@@ -92,4 +95,5 @@ class Checkpoint:
             champion=champion,
             curriculum=under("curriculum", arrays),
             acting=under("acting", arrays),
+            experience_of=header.get("experience_of"),
         )

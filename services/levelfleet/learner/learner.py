@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from statistics import fmean
@@ -14,6 +14,7 @@ from levelfleet.envs.base import Arrays
 from levelfleet.errors import BadInput, Interrupted, TaskError
 from levelfleet.learner.checkpoint import Champion, Checkpoint
 from levelfleet.learner.curriculum import Curriculum
+from levelfleet.learner.experience import read_experience, save_experience
 from levelfleet.learner.ports import Collected, Feed
 from levelfleet.learner.trainer import Trainer
 from levelfleet.policies.file import policy_from_bytes
@@ -83,7 +84,10 @@ class Learner:
             except _Diverged as error:
                 ending = Ending("hopeless", str(error))
             self._state = replace(self._settled, cpu_seconds=self._state.cpu_seconds)
-            self._save(resumable=not ending.solved or bool(ending.reason or self._task.solution))
+            if self._keeps_experience(ending):
+                self._save_with_experience()
+            else:
+                self._save(not ending.solved or bool(ending.reason or self._task.solution))
             if best := self._state.champion:
                 ending = replace(ending, greedy_return=best.raw_return, robustness=best.robustness)
             return replace(ending, cpu_seconds=self._state.cpu_seconds)
@@ -197,6 +201,7 @@ class Learner:
             positions=tuple(moved.get(i, old) for i, old in enumerate(self._state.positions)),
             curriculum=self._curriculum.state(),
             acting=acting,
+            experience_of=None,
         )
         self._is_updating = False
         self._charge(sum(unroll.cpu_seconds for unroll in unrolls))
@@ -234,6 +239,8 @@ class Learner:
             self._state = state
             self._agent.load_state(state.agent)
             self._curriculum.load_state(state.curriculum)
+            if state.experience_of is not None:
+                self._restore_experience(state.experience_of)
         else:
             if policy := self._records.initial_policy():
                 try:
@@ -242,6 +249,36 @@ class Learner:
                     raise TaskError(f"cannot open the policy to start from: {error}") from None
             self._state = replace(self._state, agent=self._agent.state(), promising=bool(policy))
         self._settled, self._weights = self._state, self._agent.acting_weights()
+        self._experience: Iterator[Arrays] | None = None
+        """That of `_settled`, unless it is in the task's folder already."""
+
+    def _restore_experience(self, attempt: int) -> None:
+        pieces = read_experience(self._records, self._task.level, attempt, self._experience_options)
+        try:
+            self._agent.load_experience(pieces)
+        except (BadInput, TaskError, OSError) as error:
+            self._records.log("warning", f"the agent gathers its experience afresh: {error}")
+
+    @property
+    def _experience_options(self) -> dict[str, Any]:
+        names = set(self._agent.experience_depends_on)
+        return self._spec.algorithm.model_dump(mode="json", include=names)
+
+    def _keeps_experience(self, ending: Ending) -> bool:
+        """A finished train job may be extended. Finished experts are too many to keep theirs."""
+        may_go_on = ("stopped", "finished") if self._task.level is None else ("stopped",)
+        return self._experience is not None and ending.outcome in may_go_on
+
+    def _save_with_experience(self) -> None:
+        """The checkpoint goes first, as it is worth more and there may be no time for both."""
+        assert self._experience is not None
+        attempt, options = self._task.attempt, self._experience_options
+        self._state = replace(self._state, experience_of=attempt)
+        self._save(resumable=True)
+        try:
+            save_experience(self._records, self._steps, attempt, options, self._experience)
+        except (TaskError, OSError) as error:
+            self._records.log("warning", f"cannot save the agent's experience: {error}")
 
     def _charge(self, others: float) -> None:
         """Adds the CPU time of this task's threads since the last call, and that of its actors."""
@@ -253,6 +290,7 @@ class Learner:
         if self._state.updates > self._settled.updates:
             self._check_finite(agent := self._agent.state())
             self._state = replace(self._state, agent=agent)
+            self._experience = self._agent.experience()
         self._settled = self._state
         if rows := self._rows:
             rate = (

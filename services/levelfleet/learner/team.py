@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from datetime import timedelta
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from levelfleet.envs.base import Arrays
 from levelfleet.learner.trainer import Trainer
 from levelfleet.task import Task
 from levelfleet.tensor_files import TensorFormat, prefixed, under
@@ -107,6 +109,9 @@ class TeamTrainer(Trainer):
         state = {} if self._has_shared_state else self.agent.state()
         arrays = prefixed("unrolls", packed) | prefixed("agent", state)
         self._team.broadcast(_LESSON.dumps({"updates": updates, "progress": progress}, arrays))
+        if state and (pieces := self.agent.experience()) is not None:
+            for piece in chain(pieces, [{}]):
+                self._team.broadcast(_LESSON.dumps({}, piece))
         self._has_shared_state = True
         return super().learn(unrolls, updates, progress)
 
@@ -122,6 +127,12 @@ class TeamTrainer(Trainer):
                 header, arrays = _LESSON.loads(self._team.broadcast())
                 if state := under("agent", arrays):
                     self.agent.load_state(state)
+                    if self.agent.experience() is not None:
+                        self.agent.load_experience(self._leaders_experience())
                 packed = under("unrolls", arrays)
                 unrolls = list(pool.map(decode, (packed[str(i)] for i in range(len(packed)))))
                 super().learn(unrolls, header["updates"], header["progress"])
+
+    def _leaders_experience(self) -> Iterator[Arrays]:
+        while piece := _LESSON.loads(self._team.broadcast())[1]:
+            yield piece
