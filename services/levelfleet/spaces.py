@@ -31,9 +31,14 @@ class Field(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape) * (self.classes or 1)
 
-    @property
-    def is_image(self) -> bool:
-        return self.is_bytes and _is_image(self.shape)
+
+class Picture(NamedTuple):
+    """How an image's values lie in memory. Planes are channels that come before the pixels."""
+
+    planes: int
+    height: int
+    width: int
+    channels: int
 
 
 @dataclass(frozen=True)
@@ -48,26 +53,44 @@ class Spaces:
     fields: tuple[Field, ...] = ()
     first_action: int = 0
     """What the env calls our action 0."""
+    # A network keeps the rest as it was made, so it can play an env that declares other bounds.
+    is_fitted: bool = field(default=False, compare=False)
+    """Whether a network follows the bounds, and finds images in any layout."""
     ranges: tuple[Bounds, ...] = field(default=(), compare=False)
-    """The bounds of each field, or of a plain frame; none for bytes from 0 to 255.
+    """If so, the bounds of each part. One number stands for equal ones."""
+    dtypes: tuple[str, ...] = field(default=(), compare=False)
+    """Of each part, as the env declares them."""
 
-    One number stands for equal ones. A network keeps those that it was made with, so it can play
-    an env that has others.
-    """
+    @property
+    def parts(self) -> tuple[Field, ...]:
+        """Its fields, or a plain frame as one."""
+        return self.fields or (Field((), self.frame_shape, self.frame_dtype == "uint8"),)
+
+    @property
+    def pictures(self) -> list[Picture | None]:
+        """For each part, if it is an image that convolutions can take."""
+        return list(map(self._picture, self.parts))
 
     @property
     def has_images(self) -> bool:
-        return _is_image(self.frame_shape) or any(each.is_image for each in self.fields)
+        return any(self.pictures)
+
+    def _picture(self, part: Field) -> Picture | None:
+        shape = part.shape
+        if not self.is_fitted and (len(shape) != 3 or (self.fields and not part.is_bytes)):
+            return None
+        # The height and the width are the first two long axes, and only channels may follow.
+        for place in range(len(shape) - 1 if self.is_fitted else 1):
+            (height, width), rest = shape[place : place + 2], shape[place + 2 :]
+            if min(height, width) >= SMALLEST_IMAGE and len(rest) <= 1 and not part.classes:
+                return Picture(math.prod(shape[:place]), height, width, math.prod(rest))
+        return None
 
     @classmethod
     def from_json(cls, written: Mapping[str, Any]) -> "Spaces":
         values = {name: _frozen(value) for name, value in written.items()}
         values["fields"] = tuple(Field(*each) for each in values.get("fields", ()))
         return cls(**values)
-
-
-def _is_image(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 3 and min(shape[:2]) >= SMALLEST_IMAGE
 
 
 def _frozen(value: Any) -> Any:

@@ -37,8 +37,10 @@ def adapt(
     names = (
         PPOSpec.model_fields.keys() - {"name", "overlap", *PARTS} if "clip_range" in trained else ()
     )
+    own = {"frame_stack": network.frame_stack}
+    own |= {"fit_spaces": policy.spaces.is_fitted} if env.family == "gym" else {}
     spec = load_spec({
-        "env": env.model_dump(mode="json") | {"frame_stack": network.frame_stack},
+        "env": env.model_dump(mode="json") | own,
         "algorithm": {"name": "ppo"} | {name: trained[name] for name in names if name in trained},
         "network": network.spec.model_dump(mode="json"),
         "seed": manner.seed,

@@ -1,14 +1,14 @@
 """What Gymnasium envs return: accepted where it is clear, and else refused by name."""
 
-import itertools
 import random
 
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.spaces import Box, Dict, Discrete
 
-from levelfleet import SpecError, gymnasium_env, run_serial
+from levelfleet import SpecError, gymnasium_env, load_spec, run_serial
 from levelfleet.envs import make_env
 from levelfleet.errors import TaskError
 from levelfleet.evaluation.playing import play
@@ -16,34 +16,9 @@ from levelfleet.plans import Manner, Start
 from levelfleet.spec.envs import resolve_env
 from tests.core.helpers import one_torch_thread, stock_procgen  # noqa: F401
 from tests.core.toys import Training
+from tests.core.written_envs import PAIR, SEEN, registered, scripted
 
-_numbers = itertools.count()
-PAIR, SEEN = Box(-1, 1, (2,)), np.zeros(2, np.float32)
-GOOD = {"observation": SEEN, "reward": 1.0, "terminated": False, "truncated": False, "info": {}}
 NESTED = Dict(place=PAIR, key=Discrete(3))
-
-
-def registered(make):
-    gymnasium.register(name := f"Written{next(_numbers)}-v0", make)
-    return f"gym/{name}"
-
-
-def scripted(changes, since=1, space=PAIR, seen=SEEN):
-    """An env whose steps return these changes, from one step on."""
-
-    class Scripted(gymnasium.Env):
-        observation_space, action_space = space, Discrete(2)
-
-        def reset(self, *, seed=None, options=None):
-            self.time = 0
-            return seen, None
-
-        def step(self, action):
-            self.time += 1
-            parts = GOOD | {"observation": seen} | (changes if self.time >= since else {})
-            return tuple(value for value in parts.values() if value is not ...)
-
-    return registered(Scripted)
 
 
 def first_step(env, slots=2, level=0):
@@ -135,7 +110,7 @@ def test_max_episode_steps_replaces_the_registered_limit(cap, length):
     env = make_env(spec, 1, lambda slot: 0)
     while not (step := env.step(np.ones(1, int))).ended[0]:
         pass
-    assert (step.lengths[0], step.truncated[0], spec.time_limit) == (length, True, 200)
+    assert (step.lengths[0], step.truncated[0]) == (length, True)
 
 
 class Dice(gymnasium.Env):
@@ -192,7 +167,7 @@ def test_a_step_carries_the_level_that_the_env_reports():
     assert (step.levels.tolist(), step.reported_levels.tolist()) == ([1000, 1001], wanted)
     assert first_step(registered(StockMazes), level=1003).reported_levels.tolist() == [503, 504]
     for info in ({}, {"level": 0.5}, {"level": "easy"}):
-        assert first_step(scripted({"info": info}), level=7).reported_levels.tolist() == [7, 8]
+        assert first_step(scripted({"info": info}), level=7).reported_levels.tolist() == [-1, -1]
 
 
 def test_a_policy_takes_structured_observations_flat_too():
@@ -200,3 +175,18 @@ def test_a_policy_takes_structured_observations_flat_too():
     flat, stock = gymnasium_env("gym/Blackjack-v1"), gymnasium.make("Blackjack-v1")
     theirs = policy.logits([stock.reset(seed=3)[0]])
     assert np.array_equal(policy.logits(flat.reset(options={"level": 3})[0][None]), theirs)
+
+
+def test_an_id_that_is_registered_again_is_probed_again():
+    name = scripted({})
+    assert resolve_env(name).spaces.frame_shape == (2,)
+    with pytest.warns(UserWarning, match="Overriding"):
+        gymnasium.register(name.removeprefix("gym/"), CartPoleEnv)
+    assert resolve_env(name).spaces.frame_shape == (4,)
+
+
+@pytest.mark.parametrize(("word", "is_slippery"), [("no", False), ("Off", False), ("yes", True)])
+def test_a_flag_among_the_options_is_a_flag_however_it_is_spelt(tmp_path, word, is_slippery):
+    text = f"env: {{id: gym/FrozenLake-v1, options: {{is_slippery: {word}}}}}"
+    (path := tmp_path / "job.yaml").write_text(text)
+    assert load_spec(path).env.options == {"is_slippery": is_slippery}

@@ -23,9 +23,11 @@ class _Graph(nn.Module):
         self.policy, self._step, self._fields = step.policy, step, step.spaces.fields
 
     def examples(self) -> dict[str, Tensor]:
-        dtype = getattr(torch, self._step.spaces.frame_dtype)
-        inputs = {".".join(["obs", *map(str, f.path)]): (f.shape, _dtype(f)) for f in self._fields}
-        inputs = inputs or {"obs": (self._step.input_shape, dtype)}
+        spaces, inputs = self._step.spaces, {}
+        dtypes = spaces.dtypes if spaces.is_fitted else map(_widest_dtype, spaces.parts)
+        for part, dtype in zip(spaces.parts, dtypes, strict=True):
+            shape = part.shape if self._fields else self._step.input_shape
+            inputs[".".join(["obs", *map(str, part.path)])] = shape, getattr(torch, dtype)
         if size := self._step.state_size:
             inputs["state"] = (size,), torch.float32
         return {k: torch.zeros(_EXAMPLE_BATCH, *shape, dtype=t) for k, (shape, t) in inputs.items()}
@@ -66,11 +68,11 @@ def onnx_model(policy_file: bytes, skill: int = 0) -> bytes:
     return model.SerializeToString()
 
 
-def _dtype(field: Field) -> torch.dtype:
-    return torch.int64 if field.classes else torch.uint8 if field.is_bytes else torch.float32
+def _widest_dtype(field: Field) -> str:
+    return "int64" if field.classes else "uint8" if field.is_bytes else "float32"
 
 
 def _flat(field: Field, values: Tensor) -> Tensor:
     if field.classes:
-        values = values[..., None] - field.first_class == torch.arange(field.classes)
+        values = values[..., None].long() - field.first_class == torch.arange(field.classes)
     return values.float().reshape(-1, field.size)

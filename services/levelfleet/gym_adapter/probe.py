@@ -12,13 +12,14 @@ from levelfleet.gym_adapter.frames import to_frames
 from levelfleet.gym_adapter.slot import Slot
 from levelfleet.spaces import UNBOUNDED, Bounds, Field, Spaces
 
+_SEEDS_TRIED = 32
+
 
 class Probe(NamedTuple):
     spaces: Spaces
     left_out: tuple[str, ...]
-    dtypes: tuple[str, ...]
-    """What the env declares for each field, or for a plain observation."""
     time_limit: int | None
+    has_unseen_starts: bool = True
 
 
 def probe(name: str, make: Callable[[], Any], is_minigrid: bool) -> Probe:
@@ -34,16 +35,33 @@ def probe(name: str, make: Callable[[], Any], is_minigrid: bool) -> Probe:
             observations, method = [slot.reset(0)], "step"
             if not (step := slot.step(_plain_action(space))).terminated:
                 observations.append(step.observation)
+            if is_minigrid or isinstance(slot.env.observation_space, gym.Discrete):
+                method = "reset"
+                found = found._replace(has_unseen_starts=_starts_differ(slot, is_minigrid))
         except TaskError as error:
             raise ValueError(str(error)) from None
         except Exception as error:
             kind = type(error).__name__
-            raise ValueError(f"{name}: its first {method} raised {kind}: {_reason(error)}") from None
+            raise ValueError(
+                f"{name}: its first {method} raised {kind}: {_reason(error)}"
+            ) from None
     try:
         to_frames(found.spaces, observations)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
     return found
+
+
+def _starts_differ(slot: Slot, is_minigrid: bool) -> bool:
+    """For an env whose whole state can be seen. An empty room or a fixed map has one start."""
+    starts = set()
+    for seed in range(_SEEDS_TRIED):
+        observation = slot.reset(seed)
+        state = slot.env.unwrapped.hash() if is_minigrid else str(observation)
+        starts.add((state, slot.level, getattr(slot.env.unwrapped, "mission", "")))
+        if len(starts) > 1:
+            return True
+    return False
 
 
 def _reason(error: Exception) -> str:
@@ -74,16 +92,15 @@ def _describe(name: str, env: Any, is_minigrid: bool) -> Probe:
         raise ValueError(f"{name} has no observation of a fixed size: {observations}")
     # MiniGrid declares its codes, which end at 10, as bytes up to 255.
     ranges = tuple(_range(None if is_minigrid else space) for space in seen.values())
+    fitted = True, ranges, tuple(str(space.dtype) for space in seen.values())
     if isinstance(observations, gym.Box):
         dtype = "uint8" if observations.dtype == "uint8" else "float32"
-        ranges = () if dtype == "uint8" and ranges == (((0,), (255,)),) else ranges
-        spaces = Spaces(observations.shape, dtype, count, bounds, (), first, ranges)
+        spaces = Spaces(observations.shape, dtype, count, bounds, (), first, *fitted)
     else:
         shape = (sum(field.size for field in seen),)
-        spaces = Spaces(shape, "float32", count, bounds, tuple(seen), first, ranges)
+        spaces = Spaces(shape, "float32", count, bounds, tuple(seen), first, *fitted)
     left_out = (Field(path, ()).name for path, space, f in leaves if not (f or _is_fixed(space)))
-    dtypes = tuple(str(space.dtype) for space in seen.values())
-    return Probe(spaces, tuple(left_out), dtypes, env.spec and env.spec.max_episode_steps)
+    return Probe(spaces, tuple(left_out), env.spec and env.spec.max_episode_steps)
 
 
 def _leaves(space: Any, *path: str | int) -> Iterator[tuple[tuple[str | int, ...], Any]]:
@@ -113,7 +130,9 @@ def _is_fixed(space: Any) -> bool:
 def _range(space: Any) -> Bounds:
     if not isinstance(space, gym.Box):
         return (-UNBOUNDED,), (UNBOUNDED,)
-    low, high = (ends[:1] if len(set(ends)) == 1 else ends for ends in map(_ends, (space.low, space.high)))
+    low, high = (
+        ends[:1] if len(set(ends)) == 1 else ends for ends in map(_ends, (space.low, space.high))
+    )
     return low, high
 
 

@@ -102,6 +102,10 @@ class Slot:
 def _level_in(info: Mapping[str, Any], keys: tuple[str, ...]) -> int:
     for key in keys:
         level = info.get(key)
-        if isinstance(level, Integral) and not isinstance(level, bool) and 0 <= int(level) < 2**31:
+        if (
+            isinstance(level, Integral)
+            and not isinstance(level, bool)
+            and 0 <= int(level) < 2**31 - 1
+        ):
             return int(level)
     return NO_LEVEL

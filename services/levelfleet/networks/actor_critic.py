@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -17,7 +17,8 @@ from levelfleet.networks.encoders import make_encoder, orthogonal, planes
 from levelfleet.networks.kernels import convolve_patches, fits_patches, to_floats
 from levelfleet.networks.macros import Macros
 from levelfleet.networks.moments import Moments
-from levelfleet.spaces import Spaces
+from levelfleet.networks.scaling import input_scaling
+from levelfleet.spaces import Picture, Spaces
 from levelfleet.spec.networks import Heads, NatureSpec, NetworkSpec
 
 _initialisation = threading.RLock()
@@ -42,7 +43,8 @@ class ActorCritic(nn.Module):
 
     input_mean: Tensor
     input_scale: Tensor
-    field_scale: Tensor
+    frame_scale: Tensor | None
+    frame_shift: Tensor
 
     def __init__(
         self,
@@ -54,19 +56,24 @@ class ActorCritic(nn.Module):
     ) -> None:
         super().__init__()
         self.spec, self.spaces, self.frame_stack, self.head_spec = spec, spaces, frame_stack, heads
-        self._images = len(spaces.frame_shape) == 3
+        self.picture = None if spaces.fields else spaces.pictures[0]
+        """Also of one that is too small for convolutions."""
+        if not self.picture and len(spaces.frame_shape) == 3:
+            self.picture = Picture(1, *spaces.frame_shape)
+        self._is_channels_last = bool(self.picture and self.picture[1:] == spaces.frame_shape)
         shape = (frame_stack, *spaces.frame_shape)
-        if self._images:
-            height, width, channels = spaces.frame_shape
-            shape = (frame_stack * channels, height // spec.pool, width // spec.pool)
+        if self.picture:
+            depth, height, width, channels = self.picture
+            shape = (frame_stack * depth * channels, height // spec.pool, width // spec.pool)
         self.input_shape, trunks = shape, 1 + (spec.critic == "separate")
-        self.distribution = Gaussian() if spaces.bounds else Categorical(spaces.actions)
+        bounds = spaces.bounds if spaces.is_fitted else None
+        self.distribution = Gaussian(bounds) if spaces.bounds else Categorical(spaces.actions)
         with seeded(seed):
-            self.encoder = make_encoder(spec, shape, spaces.fields)
-            head = GaussianHead if spaces.bounds else nn.Linear
+            self.encoder = make_encoder(spec, shape, spaces)
+            head = partial(GaussianHead, bounds=bounds) if spaces.bounds else nn.Linear
             self.policy = orthogonal(head(spec.hidden, spaces.actions + heads.macros), gain=0.01)
             self.value = orthogonal(nn.Linear(spec.hidden, 1), gain=1.0)
-            self.value_encoder = make_encoder(spec, shape, spaces.fields) if trunks > 1 else None
+            self.value_encoder = make_encoder(spec, shape, spaces) if trunks > 1 else None
             cores = [Core(spec.core, spec.hidden) for _ in range(trunks)] if spec.core else []
             self.skills = (
                 nn.Embedding(heads.skills, 2 * trunks * spec.hidden) if heads.skills else None
@@ -74,17 +81,19 @@ class ActorCritic(nn.Module):
         self.cores, self.memory_size = nn.ModuleList(cores), spec.memory_size
         self.macros = Macros(spaces.actions, *heads[1:3]) if heads.macros else None
         self.moments = Moments(shape) if spec.normalize else None
+        scale, shift = input_scaling(spaces) or (None, None)
+        self.register_buffer("frame_scale", scale, persistent=False)
+        self.register_buffer("frame_shift", shift, persistent=False)
         self.takes_patches = (
             isinstance(spec, NatureSpec)
             and not (spec.center or spec.normalize)
+            and self._is_channels_last
+            and scale is None
             and fits_patches(spaces.frame_shape, spaces.frame_dtype)
         )
         if spec.center:
             self.register_buffer("input_mean", torch.zeros(1, *shape))
             self.register_buffer("input_scale", torch.ones(()))
-        if spaces.fields:
-            scales = [torch.full((f.size,), 1 / 255 if f.is_image else 1.0) for f in spaces.fields]
-            self.register_buffer("field_scale", torch.cat(scales), persistent=False)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def encode(self, stacks: Tensor, only: str | None = None) -> Tensor:
@@ -156,7 +165,8 @@ class ActorCritic(nn.Module):
 
     def shrink(self, frames: Tensor) -> Tensor:
         """Pools frames, unless that is done. Wherever stacks are taken, they may be shrunk ones."""
-        is_due = self._images and frames.shape[-3:] == self.spaces.frame_shape
+        can_be_early = self._is_channels_last and self.frame_scale is None
+        is_due = can_be_early and frames.shape[-3:] == self.spaces.frame_shape
         return _block_sums(frames, self.spec.pool) if is_due and self.spec.pool > 1 else frames
 
     def center_on(self, stacks: Tensor) -> None:
@@ -170,14 +180,18 @@ class ActorCritic(nn.Module):
 
     def scaled(self, stacks: Tensor) -> Tensor:
         """Floats in `input_shape`, with pixels from 0 to 1."""
-        if self.spaces.fields:
-            return stacks * self.field_scale
         scale = 255 if self.spaces.frame_dtype == "uint8" else 1
-        if not self._images:
+        if self.frame_scale is not None:
+            stacks, scale = stacks * self.frame_scale + self.frame_shift, 1
+        if not self.picture:
             return stacks.float() / scale
-        stacks, scale = self.shrink(stacks), scale * self.spec.pool**2
+        if not self._is_channels_last:
+            stacks = stacks.reshape(-1, self.frame_stack * self.picture.planes, *self.picture[1:])
+        if self.spec.pool > 1 and stacks.shape[2] == self.picture.height:
+            stacks = _block_sums(stacks, self.spec.pool)
+        scale *= self.spec.pool**2
         # A conversion that also moves values is many times slower than the two apart.
-        pixels = planes(stacks) if self.frame_stack > 1 else stacks[:, 0].permute(0, 3, 1, 2)
+        pixels = planes(stacks) if stacks.shape[1] > 1 else stacks[:, 0].permute(0, 3, 1, 2)
         return to_floats(pixels, 1 / scale)
 
     def policy_and_value_parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:

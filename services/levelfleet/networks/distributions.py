@@ -6,6 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from levelfleet.networks.scaling import action_scaling
+from levelfleet.spaces import Bounds
+
 
 class Categorical:
     """The outputs are logits."""
@@ -39,6 +42,9 @@ class Categorical:
 class Gaussian:
     """The outputs are the means, and then the logarithms of the deviations."""
 
+    def __init__(self, bounds: Bounds | None = None) -> None:
+        self._bounds = bounds
+
     def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return rng.standard_normal(shape)
 
@@ -61,16 +67,26 @@ class Gaussian:
         return (logs - old_logs + 0.5 * (spread / (2 * logs).exp() - 1)).sum(dim=-1)
 
     def as_vectors(self, actions: Tensor) -> Tensor:
-        return actions
+        if not self._bounds:
+            return actions
+        middle, reach = (each.to(actions.device) for each in action_scaling(self._bounds))
+        return (actions - middle) / reach
 
 
 class GaussianHead(nn.Linear):
-    """Its deviations are learnt, and the same in every state."""
+    """It learns as if the bounds were ±1. Its deviations are the same in every state."""
 
-    def __init__(self, features: int, actions: int) -> None:
+    middle: Tensor
+    reach: Tensor
+
+    def __init__(self, features: int, actions: int, bounds: Bounds | None = None) -> None:
         super().__init__(features, actions)
         self.log_deviations = nn.Parameter(torch.zeros(actions))
+        middle, reach = action_scaling(bounds or ((-1.0,), (1.0,)))
+        self.register_buffer("middle", middle, persistent=False)
+        self.register_buffer("reach", reach, persistent=False)
 
     def forward(self, features: Tensor) -> Tensor:
-        means = super().forward(features)
-        return torch.cat([means, self.log_deviations.expand_as(means)], dim=-1)
+        means = self.middle + self.reach * super().forward(features)
+        log_deviations = self.log_deviations + self.reach.log()
+        return torch.cat([means, log_deviations.expand_as(means)], dim=-1)

@@ -1,13 +1,12 @@
 """Networks from scaled pixels (or vectors) to one feature vector per observation."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from levelfleet import plugins
-from levelfleet.spaces import Field
+from levelfleet.spaces import Spaces
 from levelfleet.spec.networks import ImpalaNetworkSpec, MLPSpec, NetworkSpec
 
 
@@ -38,24 +37,25 @@ class Residual(nn.Module):
 class FieldEncoder(nn.Module):
     """For structured observations. Each image has an encoder, and the rest a dense layer."""
 
-    def __init__(self, spec: NetworkSpec, fields: Sequence[Field], frame_stack: int) -> None:
+    def __init__(self, spec: NetworkSpec, spaces: Spaces, frame_stack: int) -> None:
         super().__init__()
-        self._fields, self.branches = fields, nn.ModuleList()
-        for field in fields:
-            if field.is_image:
-                height, width, channels = field.shape
-                self.branches.append(make_encoder(spec, (frame_stack * channels, height, width)))
+        self._sizes, self._pictures = [field.size for field in spaces.fields], spaces.pictures
+        self.branches = nn.ModuleList()
+        for size, picture in zip(self._sizes, self._pictures, strict=True):
+            if picture:
+                depth, height, width, channels = picture
+                shape = frame_stack * depth * channels, height, width
+                self.branches.append(make_encoder(spec, shape))
             else:
-                dense = orthogonal(nn.Linear(frame_stack * field.size, spec.hidden))
+                dense = orthogonal(nn.Linear(frame_stack * size, spec.hidden))
                 self.branches.append(nn.Sequential(nn.Flatten(), dense))
         self.joint = nn.Sequential(orthogonal(nn.Linear(spec.hidden, spec.hidden)), nn.ReLU())
 
     def forward(self, stacks: Tensor) -> Tensor:
-        columns, outputs = stacks.split([field.size for field in self._fields], dim=2), []
-        for field, branch, values in zip(self._fields, self.branches, columns, strict=True):
-            outputs.append(
-                branch(planes(values.unflatten(2, field.shape)) if field.is_image else values)
-            )
+        columns, outputs = stacks.split(self._sizes, dim=2), []
+        for picture, branch, values in zip(self._pictures, self.branches, columns, strict=True):
+            inputs = planes(values.unflatten(2, picture).flatten(1, 2)) if picture else values
+            outputs.append(branch(inputs))
         return self.joint(sum(outputs))
 
 
@@ -65,11 +65,11 @@ def planes(stacks: Tensor) -> Tensor:
 
 
 def make_encoder(
-    spec: NetworkSpec, shape: tuple[int, ...], fields: Sequence[Field] = ()
+    spec: NetworkSpec, shape: tuple[int, ...], spaces: Spaces | None = None
 ) -> nn.Sequential:
     """`shape` is (channels, height, width) for images, and else begins with the stack's depth."""
-    if fields and spec.needs_images:
-        return nn.Sequential(FieldEncoder(spec, fields, shape[0]))
+    if spaces and spaces.fields and spec.needs_images:
+        return nn.Sequential(FieldEncoder(spec, spaces, shape[0]))
     encoder = plugins.implementation(spec.implementation)(spec, shape)
     return encoder if isinstance(encoder, nn.Sequential) else nn.Sequential(encoder)
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from levelfleet.spaces import UNBOUNDED, Spaces
 from levelfleet.spec.agents import PARTS, WITH_PARTS, AgentSpec, BCSpec, SearchSpec, resolve_agent
 from levelfleet.spec.curriculum import resolve_phases, resolve_sampler
 from levelfleet.spec.envs import EnvSpec, GymSpec, ProcgenSpec, resolve_env
@@ -68,11 +69,17 @@ def _default_network(env: EnvSpec, expert: bool) -> str:
 def _network_options(env: EnvSpec, agent: AgentSpec, expert: bool) -> dict[str, Any]:
     options: dict[str, Any] = {"center": expert}
     if isinstance(env, GymSpec) and not (expert or env.has_images):
-        options["normalize"] = env.is_continuous or bool(env.spaces.fields)
+        options["normalize"] = env.is_continuous or bool(env.spaces.fields) or _is_loose(env.spaces)
     if env.is_continuous:
         options["critic"] = "separate"
     needs = (need for need in agent.needs.items() if need[0].startswith("network."))
     return options | {field.removeprefix("network."): value for field, (value, _) in needs}
+
+
+def _is_loose(spaces: Spaces) -> bool:
+    """Wide bounds are often a guess, and say little of the values' size."""
+    ends = ((end for each in bounds for end in each) for bounds in spaces.ranges)
+    return any(255 < abs(end) < UNBOUNDED for each in ends for end in each)
 
 
 def _default_steps(env: EnvSpec, expert: bool) -> int:

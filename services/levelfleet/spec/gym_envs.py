@@ -79,11 +79,17 @@ def registration(gym_id: str) -> str:
 
 
 def probe(gym_id: str, options: Mapping[str, Any]) -> "Probe":
-    return _probe(gym_id, _Options(options))
+    import gymnasium
+
+    entry = gymnasium.registry.get(gym_id)
+    return _probe(
+        gym_id, _Options(options), (entry.entry_point, entry.max_episode_steps) if entry else None
+    )
 
 
 @lru_cache(maxsize=256)
-def _probe(gym_id: str, options: Mapping[str, Any]) -> "Probe":
+def _probe(gym_id: str, options: Mapping[str, Any], maker: object) -> "Probe":
+    """`maker` tells apart the envs that a notebook registers under one id."""
     from levelfleet.gym_adapter.probe import probe
 
     return probe(f"gym/{gym_id}", lambda: make(gym_id, options), is_minigrid(gym_id))

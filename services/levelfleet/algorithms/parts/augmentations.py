@@ -1,10 +1,25 @@
 """Random changes to stacks of [n, depth, height, width, channels]. All of a stack changes alike."""
 
+from collections.abc import Callable
+
 import numpy as np
+
+from levelfleet.spaces import Picture
 
 _PADDING = 3 / 16
 _ENLARGEMENT = 84 / 64
 _JITTER = 0.4
+
+
+def augmented(
+    stacks: np.ndarray,
+    picture: Picture | None,
+    change: Callable[[np.ndarray, np.random.Generator], np.ndarray],
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """For stacks of frames in any layout."""
+    assert picture
+    return change(stacks.reshape(len(stacks), -1, *picture[1:]), rng).reshape(stacks.shape)
 
 
 def crop(stacks: np.ndarray, rng: np.random.Generator) -> np.ndarray:

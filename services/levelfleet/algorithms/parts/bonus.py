@@ -1,6 +1,7 @@
 """What bonuses share: a running scale, and a value head that predicts their own returns."""
 
 from abc import abstractmethod
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,6 +44,13 @@ class Bonus(Part):
         orthogonal(self.value, gain=0.01)
         self.register_buffer("returns", torch.zeros(envs))
         self.return_moments = Moments()
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        """A checkpoint may hold the variance of single bonuses, in place of that of returns."""
+        if (variance := state.get(f"{prefix}sizes.variance")) is not None:
+            self.return_moments.variance.copy_(variance / max(1 - self._gamma**2, 1e-4))
+            self.return_moments.count.copy_(state[f"{prefix}sizes.count"])
+        super()._load_from_state_dict(state, prefix, *others)
 
     @property
     def weight(self) -> float:

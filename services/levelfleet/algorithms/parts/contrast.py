@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from levelfleet.algorithms.batch import HeldFrames
 from levelfleet.algorithms.engine import Engine, Metrics, Term
 from levelfleet.algorithms.part import Part
-from levelfleet.algorithms.parts.augmentations import zoom
+from levelfleet.algorithms.parts.augmentations import augmented, zoom
 from levelfleet.spec.parts import ContrastSpec
 
 
@@ -34,7 +34,9 @@ class Contrast(Part):
         # Equal frames could not be told apart, so each is drawn once.
         observations = rng.permutation(self.batch.distinct)[: self._spec.batch]
         stacks, numbers = self.batch.stacks_of(observations), np.arange(len(observations))
-        ours, theirs = (HeldFrames.of_stacks(zoom(stacks, rng)) for _ in range(2))
+        ours, theirs = (
+            HeldFrames.of_stacks(augmented(stacks, network.picture, zoom, rng)) for _ in range(2)
+        )
         keys = self.engine.evaluate(numbers, lambda _, f: f, theirs, self._encode_keys)
         labels = self.engine.tensor(numbers)
 

@@ -19,13 +19,13 @@ class Distillation(Bonus):
     def __init__(self, spec: DistillationSpec, engine: Engine, envs: int) -> None:
         super().__init__(engine, "rnd", spec, envs)
         network = engine.network
-        shape, fields = network.input_shape, network.spaces.fields
-        is_convolutional = network.spaces.has_images and network.spec.pool == 1
+        shape, spaces = network.input_shape, network.spaces
+        is_convolutional = spaces.has_images and network.spec.pool == 1
         kind = {"name": "nature"} if is_convolutional else {"name": "mlp", "activation": "relu"}
         encoder = resolve_network(kind | {"hidden": _OUTPUTS})
         self.predictor, self.target = (
             nn.Sequential(
-                make_encoder(encoder, shape, fields), orthogonal(nn.Linear(_OUTPUTS, _OUTPUTS))
+                make_encoder(encoder, shape, spaces), orthogonal(nn.Linear(_OUTPUTS, _OUTPUTS))
             )
             for _ in range(2)
         )

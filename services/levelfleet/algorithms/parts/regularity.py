@@ -23,7 +23,8 @@ class Regularity(Part):
         observations = rng.permutation(self.batch.observations.ravel())[: self._spec.batch]
         stacks, size = self.batch.stacks_of(observations), len(observations)
         for name in self._spec.augmentations:
-            stacks = getattr(augmentations, name)(stacks, rng)
+            change = getattr(augmentations, name)
+            stacks = augmentations.augmented(stacks, network.picture, change, rng)
 
         def both_heads(members: Tensor, features: Tensor) -> Tensor:
             outputs, values = network.heads(features)
