@@ -2,7 +2,7 @@
 
 import math
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,8 @@ import psutil
 
 _OWN_GROUPS = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")
+_RESOURCES = ("levelfleet_memory_mb", "levelfleet_process_mb")
+_NO_LIMIT = 1e17
 
 
 class MemoryLimits(NamedTuple):
@@ -20,6 +22,15 @@ class MemoryLimits(NamedTuple):
     """The machine's memory, or the cap of a container, a Slurm job or a systemd unit."""
     process: float = math.inf
     """What `ulimit -v` and `ulimit -d` leave each process."""
+
+    def as_resources(self) -> dict[str, int]:
+        """For a Ray node to declare, in megabytes."""
+        named = zip(_RESOURCES, self, strict=True)
+        return {name: int(limit / 1e6) for name, limit in named if limit < _NO_LIMIT}
+
+    @classmethod
+    def of_resources(cls, resources: Mapping[str, float]) -> "MemoryLimits":
+        return cls(*(1e6 * resources.get(name, math.inf) for name in _RESOURCES))
 
 
 def memory_limits() -> MemoryLimits:

@@ -19,6 +19,7 @@ from levelfleet.cluster.supervisor import Program
 from levelfleet.coordinator.mirrors import user_surroundings
 from levelfleet.coordinator.pool import role_resource
 from levelfleet.files import write_atomically
+from levelfleet.memory_limits import memory_limits
 from levelfleet.settings import Settings
 from levelfleet.transport.rpc import host_of
 
@@ -166,6 +167,7 @@ def _ray(
     place: Site, options: Mapping[str, object], vital: Sequence[str], head: str | None
 ) -> Program:
     (node_port,) = free_ports(place.host, 1)
+    limits = memory_limits().as_resources() if place.roles else {}
     options = {
         **options,
         "node_ip_address": place.host,
@@ -174,7 +176,7 @@ def _ray(
         "temp_dir": str(place.scratch / "ray"),
         "num_cpus": (place.cpus or usable_cpus()) if place.roles else 0,
         "num_gpus": place.gpus if place.roles else 0,
-        "resources": {role_resource(role): 1 for role in place.roles},
+        "resources": {role_resource(role): 1 for role in place.roles} | limits,
         "object_store_memory": _OBJECT_STORE_BYTES,
         "include_log_monitor": False,  # it only copies workers' output to drivers
         # Port 0 lets clusters share a machine.

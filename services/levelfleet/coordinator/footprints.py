@@ -1,4 +1,4 @@
-"""How much memory a worker with a GPU will need, from the spec alone."""
+"""How large a job's network and frames are, and what a worker with a GPU will need."""
 
 import math
 from typing import NamedTuple
@@ -30,12 +30,12 @@ class Footprint(NamedTuple):
 
 def learner_footprint(spec: TrainingSpec, has_bfloat16: bool) -> Footprint:
     agent, size = spec.algorithm, network_size(spec, has_bfloat16)
-    frames = agent.steps_per_update * _frame_bytes(spec.env) * agent.sends_frames
+    frames = agent.steps_per_update * frame_bytes(spec.env) * agent.sends_frames
     samples = getattr(agent, "batch", agent.steps_per_update // getattr(agent, "minibatches", 1))
     samples = min(samples, max(_LARGEST_PASS, spec.resources.micro_batch)) * agent.sends_frames
     passes = 1 + sum(bool(getattr(agent, part)) for part in PARTS)
     trained = size.weights * _BYTES_PER_TRAINED_WEIGHT
-    replay = getattr(agent, "capacity", 0) * _frame_bytes(spec.env) / _REPLAY_COMPRESSION
+    replay = getattr(agent, "capacity", 0) * frame_bytes(spec.env) / _REPLAY_COMPRESSION
     return Footprint(
         CONTEXT_BYTES + 2 * frames + trained + passes * samples * size.sample_bytes,
         CUDA_PROCESS_BYTES + frames + trained + replay,
@@ -45,7 +45,7 @@ def learner_footprint(spec: TrainingSpec, has_bfloat16: bool) -> Footprint:
 def actor_footprint(spec: TrainingSpec, has_bfloat16: bool) -> Footprint:
     """Of one that plays every shard."""
     agent, size = spec.algorithm, network_size(spec, has_bfloat16)
-    frames = agent.envs * agent.rollout * _frame_bytes(spec.env) * agent.sends_frames
+    frames = agent.envs * agent.rollout * frame_bytes(spec.env) * agent.sends_frames
     return Footprint(
         CONTEXT_BYTES + 8 * size.weights + agent.envs * size.sample_bytes,
         CUDA_PROCESS_BYTES + _ASSET_BYTES + 2 * frames,
@@ -84,11 +84,10 @@ def _frame_size(env: EnvSpec) -> tuple[int, int]:
     """Its values, and the pixels of its images."""
     if not isinstance(env, GymSpec):
         return (84 * 84, 84 * 84) if env.family == "atari" else (64 * 64 * 3, 64 * 64)
-    shape, fields = env.spaces.frame_shape, env.spaces.fields
-    images = [f.shape for f in fields if f.is_image] if fields else [shape] * env.has_images
-    return math.prod(shape), sum(height * width for height, width, _ in images)
+    pixels = sum(picture.height * picture.width for picture in env.spaces.pictures if picture)
+    return math.prod(env.spaces.frame_shape), pixels
 
 
-def _frame_bytes(env: EnvSpec) -> int:
+def frame_bytes(env: EnvSpec) -> int:
     is_bytes = not isinstance(env, GymSpec) or env.spaces.frame_dtype == "uint8"
     return _frame_size(env)[0] * (1 if is_bytes else 4)

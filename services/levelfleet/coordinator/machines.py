@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from levelfleet.coordinator.footprints import CUDA_PROCESS_BYTES, Footprint
 from levelfleet.gpus import Reading
+from levelfleet.memory_limits import MemoryLimits
 
 # Actors of synchronous jobs idle while their learner learns, so two can share a core.
 WORKERS_PER_CORE = {"actor": 2, "learner": 1}
@@ -22,7 +23,8 @@ class Node:
     cpus: int
     gpus: int
     memory: float
-    """Bytes."""
+    """Bytes that were free when it joined."""
+    limits: MemoryLimits = field(default_factory=MemoryLimits)
 
     def capacity(self, role: str, taken: float = 0.0) -> int:
         """How many CPU workers of a role its cores allow, and its memory less `taken`."""

@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import (
 from levelfleet.coordinator.machines import Node, Worker
 from levelfleet.coordinator.pool import ROLES, role_resource
 from levelfleet.gpus import confine_to
+from levelfleet.memory_limits import MemoryLimits
 from levelfleet.settings import Settings
 from levelfleet.worker.shells import LevelfleetActor, LevelfleetLearner
 
@@ -55,7 +56,8 @@ class RayFleet:
             if node["Alive"] and roles and resources.get("CPU"):
                 cpus, gpus = int(resources["CPU"]), int(resources.get("GPU", 0))
                 host, memory = node["NodeManagerAddress"], resources.get("memory", math.inf)
-                found.append(Node(node["NodeID"], host, roles, cpus, gpus, memory))
+                limits = MemoryLimits.of_resources(resources)
+                found.append(Node(node["NodeID"], host, roles, cpus, gpus, memory, limits))
         return found
 
     def spawn(self, worker: Worker, on_exit: Callable[[str], None]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from levelfleet.coordinator.group import Group
 from levelfleet.coordinator.ledger import Ledger
 from levelfleet.coordinator.machines import Worker
+from levelfleet.coordinator.memory_needs import check_fits
 from levelfleet.coordinator.placement import BUSY, Needs, Placement, kinds_held_by
 from levelfleet.coordinator.pool import Fleet, Pool
 from levelfleet.coordinator.rewinding import tasks_beyond
@@ -50,6 +51,7 @@ class Scheduler:
         return self._admit_training(spec) if isinstance(spec, TrainingSpec) else warnings
 
     def _admit_training(self, spec: TrainingSpec) -> list[str]:
+        check_fits(spec, self.pool.nodes)
         if spec.resources.device == "cuda" and not self.pool.gpus:
             raise SpecError(
                 "resources.device: cuda is asked for, but no learner node of this cluster has a "

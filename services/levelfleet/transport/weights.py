@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import redis
@@ -81,7 +82,9 @@ class _RedisSlot(WeightSlot):
         for begin in range(_VERSION_BYTES, len(value), _PIECE_BYTES):
             filling.rpush(self._draft, view[begin : begin + _PIECE_BYTES])
         # Its own errors would quote a whole piece.
-        if refusals := [r for r in filling.execute(raise_on_error=False) if isinstance(r, Exception)]:
+        if refusals := [
+            r for r in filling.execute(raise_on_error=False) if isinstance(r, Exception)
+        ]:
             raise refusals[0]
         self._redis.rename(self._draft, self._key)
 

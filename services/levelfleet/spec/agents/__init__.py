@@ -18,8 +18,7 @@ from levelfleet.spec.agents.policy_gradients import (
 from levelfleet.spec.agents.rllib import RLLIB_AGENTS
 from levelfleet.spec.agents.value_based import DQNSpec
 from levelfleet.spec.envs import EnvSpec, ProcgenSpec
-from levelfleet.spec.reading import typed
-from levelfleet.spec.values import blame, check, choose
+from levelfleet.spec.values import blame, check, choose, switched
 
 __all__ = [
     "AGENTS", "PARTS", "WITH_PARTS", "A2CSpec", "APPOSpec", "AgentSpec", "BCSpec", "DAACSpec",
@@ -82,8 +81,8 @@ def resolve_agent(written: Any, env: EnvSpec, expert: bool) -> AgentSpec:
             raise ValueError(f"{name} has no preset for {env.family} envs")
     fields = section.preset(env, expert, written) | written | {"name": name}
     for part in (*PARTS, "macros"):
-        if isinstance(is_on := typed(fields.get(part)), bool):
-            fields[part] = {} if is_on else None
+        if part in fields:
+            fields[part] = switched(fields[part])
     if name in WITH_PARTS:
         _, part, options = WITH_PARTS[name]
         if isinstance(changes := fields.get(part, {}), dict):

@@ -51,6 +51,15 @@ class Practice(NamedTuple):
     target: float
 
 
+class KeptSteps(NamedTuple):
+    """What an agent keeps of earlier batches."""
+
+    option: str
+    steps: int
+    reserved_bytes: int = 0
+    """Taken at the start, however few steps there will be."""
+
+
 class AgentSpec(Section):
     implementation: ClassVar[str]
     """`module:Class` of the agent. It is imported only by workers."""
@@ -102,6 +111,9 @@ class AgentSpec(Section):
         if self.clustering and self.clustering.predict == "nothing":
             found["clustering.neighbours"] = "predict is nothing"
         return found
+
+    def kept_steps(self, frame_stack: int) -> KeptSteps | None:
+        return None
 
     @property
     def heads(self) -> Heads:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from levelfleet.spec.agents.base import PARTS, AgentSpec, AsyncSpec, Needs, Presets, Size
+from levelfleet.spec.agents.base import PARTS, AgentSpec, AsyncSpec, KeptSteps, Needs, Presets, Size
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.values import (
     FieldProblem,
@@ -13,6 +13,7 @@ from levelfleet.spec.values import (
     Positive,
     Real,
     Whole,
+    flag,
     one_of,
 )
 
@@ -45,7 +46,7 @@ class MinibatchSpec(AgentSpec):
 
 
 def _off_as_zero(value: Any) -> Any:
-    return 0 if str(value).lower() in ("false", "off", "no", "none") else value
+    return 0 if flag(value) is False else value
 
 
 class PPOSpec(MinibatchSpec):
@@ -197,6 +198,9 @@ class PPGSpec(PPOSpec):
     aux_epochs: Annotated[Whole, Field(ge=0, le=1000)] = 6
     aux_rollouts: Size = 4
     clone_coef: NonNegative = 1.0
+
+    def kept_steps(self, frame_stack: int) -> KeptSteps:
+        return KeptSteps("policy_updates", self.policy_updates * self.steps_per_update)
 
 
 class DAACSpec(PPOSpec):

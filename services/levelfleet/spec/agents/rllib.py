@@ -43,7 +43,7 @@ class RLlibSpec(AgentSpec):
     def _check_clipping(self) -> "RLlibSpec":
         if isinstance(self, PPOSpec) and self.clip_range.start != self.clip_range.end:
             raise FieldProblem("clip_range", "RLlib takes a number, and no schedule")
-        if isinstance(self, PPOSpec) and self.value_clip:
+        if isinstance(self, PPOSpec) and self.value_clip and self.clips_values:
             raise FieldProblem("value_clip", _OURS)
         return self
 
@@ -56,7 +56,10 @@ class RLlibAPPOSpec(RLlibSpec, APPOSpec):
     """RLlib's APPO, with our envs and networks."""
 
     presets = APPOSpec.presets | {"atari": APPOSpec.presets["atari"] | {"value_clip": None}}
-    never_uses: ClassVar[dict[str, str]] = {"max_lag": _OURS, "gae_lambda": "its advantages are V-trace's"}
+    never_uses: ClassVar[dict[str, str]] = {
+        "max_lag": _OURS,
+        "gae_lambda": "its advantages are V-trace's",
+    }
 
 
 class RLlibImpalaSpec(RLlibSpec, ImpalaSpec):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, model_validator
 
-from levelfleet.spec.agents.base import BONUSES, AsyncSpec, Needs, Presets, Size
+from levelfleet.spec.agents.base import BONUSES, AsyncSpec, KeptSteps, Needs, Presets, Size
 from levelfleet.spec.networks import Heads
 from levelfleet.spec.parts import Samples
 from levelfleet.spec.references import ReplaysSource
@@ -108,6 +108,9 @@ class DQNSpec(AsyncSpec):
         if self.macros and not self.macros.mined:
             found |= dict.fromkeys(("macros.every", "macros.longest"), "no macro is mined")
         return found
+
+    def kept_steps(self, frame_stack: int) -> KeptSteps:
+        return KeptSteps("capacity", self.capacity, self.capacity * (16 * frame_stack + 24))
 
     @property
     def steps_before_learning(self) -> int:
