@@ -4,6 +4,9 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+MAX_ENDLESS_STEPS = 27_000
+"""Where episodes are cut in an env that has no time limit. It is Atari's limit."""
+
 
 class Start(NamedTuple):
     level: int
@@ -31,7 +34,8 @@ class Manner:
 
     seed: int = 0
     greedy: bool = False
-    epsilon: float = 0.0
+    epsilon: float | None = None
+    """By default the policy's own, unless it is greedy."""
     gamma: float = 1.0
     adapt: int = 0
     """Updates that it makes on a level before it plays there."""

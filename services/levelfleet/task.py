@@ -8,6 +8,7 @@ import numpy as np
 
 from levelfleet.envs import spaces_of
 from levelfleet.envs.base import Arrays
+from levelfleet.levels.sets import LevelSet
 from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.policies.file import new_policy, policy_kind
 from levelfleet.policies.policy import Policy
@@ -60,8 +61,12 @@ class Task:
         """Made as that of its file is, so the two act alike. It has yet to be given weights."""
         return new_policy(self._header(0))
 
-    def policy_file(self, weights: Arrays, steps: int) -> bytes:
-        return POLICY_FORMAT.dumps(self._header(steps), weights)
+    def policy_file(self, weights: Arrays, steps: int, reported: np.ndarray | None = None) -> bytes:
+        """`reported` are all the levels that its envs said they played."""
+        header = self._header(steps)
+        if reported is not None and len(reported):
+            header["reported_levels"] = str(LevelSet.parse(reported.tolist()))
+        return POLICY_FORMAT.dumps(header, weights)
 
     def _header(self, steps: int) -> dict[str, Any]:
         spec, agent = self.spec, self.spec.algorithm

@@ -16,6 +16,7 @@ PHASES = ("rollout", "env", "inference", "compress", "decompress")
 """The rollout includes its env and its inference."""
 
 _STATE_FORMAT = TensorFormat("shard state", 1)
+_MOST_REPORTED_LEVELS = 100_000
 _MAX_SLOT_STATE_BYTES = 2 * 1024 * 1024
 
 
@@ -61,6 +62,7 @@ class Unroll:
     memory, last_memory  [N, M]     a core's state before the first step, and after the last
     final_memory      [K, M]        and after the last step of each truncated episode
     info, has_info    [N, T, I]     the env's logged fields, and which steps had them
+    reported_levels   [L]           those that a Gymnasium env said it played
     """
 
     shard: int
@@ -100,6 +102,14 @@ def info_means(unrolls: Sequence[Unroll], names: Sequence[str]) -> dict[str, flo
             if (chosen := values[..., index][present[..., index] & steps]).size:
                 means[f"{prefix}/{name}"] = float(chosen.mean(dtype=np.float64))
     return means
+
+
+def with_reported_levels(known: np.ndarray | None, unrolls: Sequence[Unroll]) -> np.ndarray | None:
+    """None from when there are too many to list."""
+    news = [u.arrays["reported_levels"] for u in unrolls if "reported_levels" in u.arrays]
+    if known is not None and news:
+        known = np.union1d(known, np.concatenate(news))
+    return known if known is not None and len(known) <= _MOST_REPORTED_LEVELS else None
 
 
 class BadUnroll(ValueError):
@@ -169,6 +179,8 @@ class UnrollLayout:
         if self.info:
             expected["info"] = ("float32", (n, t, self.info))
             expected["has_info"] = ("bool", (n, t, self.info))
+        if (reported := arrays.get("reported_levels")) is not None:
+            expected["reported_levels"] = ("int32", (reported.size,))
         if arrays.keys() != expected.keys():
             raise BadUnroll(f"missing or unknown arrays: {sorted(arrays.keys() ^ expected)[:9]}")
         for name, (dtype, shape) in expected.items():

@@ -33,6 +33,7 @@ class Recording:
         self._choices: list[Arrays] = []
         self._columns: dict[str, list[np.ndarray]] = {name: [] for name in _KEPT}
         self._infos: list[np.ndarray] = []
+        self._reported: set[int] = set()
         self._final_rows = np.zeros((layout.slots, layout.steps), np.int32)
         self._by_slot: np.ndarray | None = None
         shape, dtype = layout.spaces.frame_shape, layout.spaces.frame_dtype
@@ -58,6 +59,8 @@ class Recording:
         self._first.append(step.ended)
         for name, column in self._columns.items():
             column.append(getattr(step, name))
+        if step.reported_levels is not None:
+            self._reported.update(step.reported_levels.tolist())
         if step.info is not None and step.info.size:
             self._infos.append(step.info)
         if self._by_slot is None:
@@ -84,6 +87,8 @@ class Recording:
         if self._infos:
             info = _by_slot(self._infos).astype(np.float32)
             arrays |= {"info": np.where(np.isfinite(info), info, 0), "has_info": np.isfinite(info)}
+        if reported := sorted(level for level in self._reported if level >= 0):
+            arrays["reported_levels"] = np.array(reported, np.int32)
         if layout.memory:
             memories = _by_slot(self._memories)[..., : layout.memory]
             arrays["memory"], arrays["last_memory"] = memories[:, 0].copy(), memories[:, -1].copy()

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +14,11 @@ from levelfleet.evaluation.results import Summary
 from levelfleet.evaluation.summaries import scores_of
 from levelfleet.files import atomic_writer, write_atomically
 from levelfleet.layout import EPISODES_STEM, SCORES_NAMES, SUMMARY_NAME, TENSORBOARD_FOLDER
-from levelfleet.plans import PlayPlan
+from levelfleet.plans import MAX_ENDLESS_STEPS, Played, PlayPlan
 from levelfleet.records import Ending
 from levelfleet.spec import TrainingSpec
-from levelfleet.spec.envs import resolve_env
-from levelfleet.spec.playing import PlaySpec
+from levelfleet.spec.envs import stored_env
+from levelfleet.spec.playing import EvaluateSpec, PlaySpec
 from levelfleet.spec.references import RANDOM
 from levelfleet.tracking.names import tagged_scores
 from levelfleet.tracking.tensorboard import Events
@@ -45,10 +46,10 @@ def record_episodes(ledger: "Ledger", attempt: Attempt, ending: Ending) -> None:
     if [played[:2] for played in ending.episodes] != plan.starts:
         raise BadInput("these are not the episodes that the task was to play")
     steps = store.one("SELECT policy_steps FROM tasks WHERE id = ?", attempt.task_id)[0]
-    for level, episode, env_seed, *results in ending.episodes:
-        if not all(map(math.isfinite, results)):
-            raise BadInput(f"the rewards of an episode with seed {env_seed} sum to {results[0]}")
-        origin = plan.suite, steps, plan.expert, level, episode, env_seed, level in plan.held_out
+    _check(ledger, attempt, plan, ending.episodes)
+    for level, episode, env_seed, *results, reported, held_out in ending.episodes:
+        level = level if reported < 0 else reported
+        origin = plan.suite, steps, plan.expert, level, episode, env_seed, held_out
         columns = {f'"{name}"': v for name, v in zip(_COLUMNS, (*origin, *results), strict=True)}
         store.insert("episodes", job_id=attempt.job_id, **columns)
     store.update("tasks", attempt.task_id, steps=sum(played.length for played in ending.episodes))
@@ -56,6 +57,28 @@ def record_episodes(ledger: "Ledger", attempt: Attempt, ending: Ending) -> None:
              AND state IN ('queued', 'running', 'failed', 'cancelled')"""
     if not store.one(sql, attempt.job_id, steps):
         write_results(ledger, attempt.job_id)
+
+
+def _check(ledger: "Ledger", attempt: Attempt, plan: PlayPlan, episodes: Sequence[Played]) -> None:
+    """Refuses returns that cannot be scored, and warns of what the plan did not foresee."""
+    if odd := next(
+        (e for e in episodes if not math.isfinite(e.discounted_return + e.raw_return)), None
+    ):
+        raise BadInput(
+            f"the rewards of an episode with seed {odd.env_seed} sum to {odd.raw_return}"
+        )
+    env = stored_env(plan.env)
+    if seen := [e.reported_level for e in episodes if e.level in plan.held_out and not e.held_out]:
+        if isinstance(attempt.spec, EvaluateSpec) and attempt.spec.held_out:
+            raise BadInput(f"held_out: {env.id} played level {seen[0]}, which is not held out")
+        text = f"{env.id} says that new seeds play training levels, so they are not held out"
+        ledger.warn(attempt.job_id, [text])
+    if env.is_endless and any(e.length >= MAX_ENDLESS_STEPS for e in episodes):
+        text = (
+            f"{env.id} has no time limit, so episodes were cut at {MAX_ENDLESS_STEPS:,} steps; "
+            "env.max_episode_steps sets another"
+        )
+        ledger.warn(attempt.job_id, [text])
 
 
 def write_results(ledger: "Ledger", job_id: str) -> None:
@@ -72,16 +95,17 @@ def write_results(ledger: "Ledger", job_id: str) -> None:
     sql = """SELECT plan, MAX(id) FROM tasks WHERE job_id = ? AND stage = 'play'
              GROUP BY json_extract(plan, '$.suite')"""
     plans = [PlayPlan.loads(text) for text, _ in ledger.store.run(sql, job_id)]
-    scores = scores_of(rows, {p.suite: resolve_env(p.env) for p in plans}, spec.env)
+    scores = scores_of(rows, {p.suite: stored_env(p.env) for p in plans}, spec.env)
     if isinstance(spec, TrainingSpec):
         training = ledger.store.one("SELECT * FROM tasks WHERE job_id = ? AND plan ISNULL", job_id)
         is_final = training["state"] == "succeeded" and scores[-1].steps == training["steps"]
         recipe = History(folder).recipe(spec)
         summary = Summary(job_id, spec.method, spec.seed, recipe, scores, is_final)
     else:
-        plan = plans[0]
-        header = policy_header(folder / plan.policy) if plan.policy else {"algorithm": RANDOM}
-        method = str(header.get("method", header["algorithm"]))
+        sql = "SELECT plan FROM tasks WHERE job_id = ? ORDER BY json_extract(plan, '$.policy') = ''"
+        plan = PlayPlan.loads(ledger.store.one(sql, job_id)[0])  # some levels may lack an expert
+        header = policy_header(folder / plan.policy) if plan.policy else {}
+        method = str(header.get("method") or header.get("algorithm", RANDOM))
         method += f"+adapt{plan.manner.adapt}" if plan.manner.adapt else ""
         summary = Summary(job_id, method, header.get("seed"), header.get("recipe"), scores)
     write_atomically(folder / SUMMARY_NAME, summary.dumps())

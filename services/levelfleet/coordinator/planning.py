@@ -10,19 +10,21 @@ from levelfleet.coordinator.inheritance import inherit
 from levelfleet.coordinator.inputs import link_inputs, policy_at, policy_header, upload_path
 from levelfleet.envs.base import UNSEEDED
 from levelfleet.errors import BadInput, SpecError
-from levelfleet.files import write_atomically
+from levelfleet.evaluation.runs import RUN_FILES
+from levelfleet.files import write_atomically, write_json
 from levelfleet.layout import (
     COMPARISON_NAME,
     POLICY_NAME,
     REPLAYS_FOLDER,
     SUMMARY_NAME,
+    VERSIONS_NAME,
     VIDEOS_FOLDER,
 )
 from levelfleet.levels.sets import ALL_LEVELS, NO_LEVELS, LevelSet
 from levelfleet.plans import Manner, PlayPlan, Start
 from levelfleet.policy_format import levels_trained_on
 from levelfleet.spec import JobSpec, TrainingSpec
-from levelfleet.spec.envs import EnvSpec, resolve_env, unlike_spaces
+from levelfleet.spec.envs import EnvSpec, stored_env, unlike_spaces
 from levelfleet.spec.playing import (
     MAIN_SUITE,
     MAX_EPISODES,
@@ -32,8 +34,8 @@ from levelfleet.spec.playing import (
     PlaySpec,
 )
 from levelfleet.spec.references import RANDOM, UPLOAD_PREFIX, local_files
-from levelfleet.spec.sources import check_held_out, trained_levels
-from levelfleet.versions import env_build
+from levelfleet.spec.sources import check_held_out, repeats_starts, seen_levels, trained_levels
+from levelfleet.versions import HOW_TO_GET_A_BUILD, env_build, library_versions
 
 if TYPE_CHECKING:
     from levelfleet.coordinator.ledger import Ledger
@@ -56,8 +58,9 @@ class Planner:
         elif isinstance(spec, PlaySpec):
             self._plan_play(spec)
         elif isinstance(spec, CompareSpec):
-            summaries = [self._link_summary(source) for source in dict.fromkeys(spec.evaluations)]
-            plan = {"summaries": summaries, "suite": spec.suite, "output": COMPARISON_NAME}
+            runs = {source: self._link_run(source) for source in spec.evaluations}
+            plan = {"runs": runs, "output": COMPARISON_NAME}
+            plan |= spec.model_dump(include={"suite", "interval"})
             self._add_task(stage="compare", plan=json.dumps(plan))
 
     def plan_evaluation(self, spec: TrainingSpec, steps: int) -> None:
@@ -77,6 +80,7 @@ class Planner:
                 pool = pool if spec.algorithm.learns_from_its_envs else seen or pool
             levels = _levels_to_play(suite.env, pool, seen, options, 0, suite.on_training_levels)
             manner = _manner(options, 0, is_expert=False)
+            seen = seen_levels(suite.env, trained, spec.envs)
             self._add_plays(suite.env, levels, options, manner, seen, policy, steps, suite=name)
             if options.video:
                 output = f"{VIDEOS_FOLDER}/{name}-step-{steps:012}.mp4"
@@ -92,7 +96,7 @@ class Planner:
         inherit(self._ledger, self._job_id, spec)
         for field, source, _ in spec.references():
             if field.endswith(".experts"):
-                self._link_experts(field, source, ALL_LEVELS, solved_only=True)
+                self._link_experts(field, source, spec.env, ALL_LEVELS, solved_only=True)
             elif source.startswith(UPLOAD_PREFIX):
                 files = {"part.safetensors": upload_path(self._ledger.home, source)}
                 link_inputs(self._folder, source, files)
@@ -104,14 +108,20 @@ class Planner:
                 link_inputs(self._folder, source, {part.name: part for part in parts})
 
     def _plan_play(self, spec: PlaySpec) -> None:
+        write_json(self._folder / VERSIONS_NAME, library_versions())
         source = next((reference.job for reference in spec.references()), None)
         if source and self._ledger.job(source)["kind"] == "experts":
             return self._plan_experts(spec, source)
         policy, header = self._link_policy(spec)
         trained = levels_trained_on(header) if header else {}
-        if isinstance(spec, EvaluateSpec) and (spec.held_out or spec.env.levels == ALL_LEVELS):
-            self._ledger.warn(self._job_id, check_held_out("env.levels", spec.env, trained))
-        seen = trained.get(spec.env.id, NO_LEVELS)
+        trained_in = [stored_env(header["env"])] if header else []
+        is_strict = isinstance(spec, EvaluateSpec) and spec.held_out
+        if is_strict and repeats_starts(spec.env, trained, trained_in):
+            raise SpecError(f"held_out: every seed of {spec.env.id} repeats a training start")
+        if is_strict or (isinstance(spec, EvaluateSpec) and spec.env.levels == ALL_LEVELS):
+            warnings = check_held_out("env.levels", spec.env, trained, trained_in)
+            self._ledger.warn(self._job_id, warnings)
+        seen = seen_levels(spec.env, trained, trained_in)
         levels = _levels_to_play(spec.env, spec.env.levels, seen, spec, spec.seed)
         manner, steps = _manner(spec, spec.seed, is_expert=False), int(header.get("steps", 0))
         self._add_plays(spec.env, levels, spec, manner, seen, policy, steps)
@@ -119,16 +129,15 @@ class Planner:
     def _plan_experts(self, spec: PlaySpec, source: str) -> None:
         cross = isinstance(spec, EvaluateSpec) and spec.cross
         wanted, solved_only = ALL_LEVELS if cross else spec.env.levels, spec.kind == "replays"
-        experts = self._link_experts("policy", source, wanted, solved_only)
+        experts = self._link_experts("policy", source, spec.env, wanted, solved_only)
         manner, theirs = _manner(spec, spec.seed, is_expert=True), self._ledger.spec(source)
         assert isinstance(theirs, TrainingSpec)
-        is_same_game = theirs.env.id == spec.env.id
-        seen = theirs.env.levels if is_same_game else NO_LEVELS
+        seen = theirs.env.levels if theirs.env.id == spec.env.id else NO_LEVELS
         shared = _levels_to_play(spec.env, spec.env.levels, seen, spec, spec.seed) if cross else []
         if len(experts) * len(shared) * spec.episodes > MAX_EPISODES:
             raise SpecError(f"cross: that is more than the limit of {MAX_EPISODES:,} episodes")
         for level, policy in experts.items():
-            own = LevelSet.parse([level]) if is_same_game else NO_LEVELS
+            own = seen_levels(spec.env, {theirs.env.id: LevelSet.parse([level])}, theirs.envs)
             self._add_plays(spec.env, shared or [level], spec, manner, own, policy, 0, expert=level)
 
     def _link_policy(self, spec: PlaySpec) -> tuple[str, dict[str, Any]]:
@@ -138,7 +147,7 @@ class Planner:
         try:
             self._fetch_policy(spec, target)
             header = policy_header(target)
-            theirs = resolve_env(header["env"])
+            theirs = stored_env(header["env"])
             if reason := unlike_spaces(theirs, spec.env):
                 raise BadInput(f"it is for {theirs.id}, which does not fit {spec.env.id}: {reason}")
         except BadInput as error:
@@ -147,10 +156,15 @@ class Planner:
             if (was := getattr(theirs, field, None)) != (now := getattr(spec.env, field, None)):
                 text = f"policy: it was trained with env.{field}: {was}, and plays with {now}"
                 self._ledger.warn(self._job_id, [text])
-        if (build := header.get("env_build")) != (ours := env_build(spec.env.family)):
-            text = f"policy: it was trained on {str(build)[:80]}, and here the game is {ours}"
-            self._ledger.warn(self._job_id, [text])
+        self._check_build("policy", header, spec.env)
         return name, header
+
+    def _check_build(self, field: str, header: dict[str, Any], env: EnvSpec) -> None:
+        if (build := header.get("env_build")) != (ours := env_build(env.family)):
+            text = f"{field}: it was trained on {str(build)[:80]}, and here the game is {ours}"
+            if build and env.family == "procgen":
+                raise SpecError(f"{text}, which draws other pixels; {HOW_TO_GET_A_BUILD}")
+            self._ledger.warn(self._job_id, [text])
 
     def _fetch_policy(self, spec: PlaySpec, target: Path) -> None:
         if spec.policy.startswith(UPLOAD_PREFIX):
@@ -169,7 +183,7 @@ class Planner:
         write_atomically(target, policy_at(folder, steps, theirs.algorithm.steps_per_update))
 
     def _link_experts(
-        self, field: str, source: str, wanted: LevelSet, solved_only: bool
+        self, field: str, source: str, env: EnvSpec, wanted: LevelSet, solved_only: bool
     ) -> dict[int, str]:
         sql = "SELECT level, solved, has_policy FROM tasks WHERE job_id = ? AND level NOTNULL"
         tasks = [task for task in self._ledger.store.run(sql, source) if task["level"] in wanted]
@@ -177,20 +191,24 @@ class Planner:
         lack = "unsolved" if solved_only else "without a policy"
         if not usable:
             raise SpecError(f"{field}: all of these levels of job {source} are {lack}")
-        if left_out := {task["level"] for task in tasks} - set(usable):
-            text = f"{field}: levels {LevelSet.parse(left_out)} are {lack}, and are left out"
-            self._ledger.warn(self._job_id, [text])
         files = {f"{n}.safetensors": self._ledger.folder(source, n).policy for n in usable}
-        return dict(zip(usable, link_inputs(self._folder, source, files).values(), strict=True))
-
-    def _link_summary(self, source: str) -> str:
-        path, state = (
-            self._ledger.jobs_folder / source / SUMMARY_NAME,
-            self._ledger.job(source)["state"],
+        self._check_build(field, policy_header(next(iter(files.values()))), env)
+        experts = dict(zip(usable, link_inputs(self._folder, source, files).values(), strict=True))
+        if others := {task["level"] for task in tasks} - set(usable):
+            # A mean over the other levels alone would flatter the experts.
+            fate = "are left out" if solved_only else "are played at random"
+            text = f"{field}: levels {LevelSet.parse(others)} are {lack}, and {fate}"
+            self._ledger.warn(self._job_id, [text])
+        return (
+            experts if solved_only else dict(sorted((dict.fromkeys(others, "") | experts).items()))
         )
-        if state != "succeeded" or not path.exists():
+
+    def _link_run(self, source: str) -> dict[str, str]:
+        folder, state = self._ledger.jobs_folder / source, self._ledger.job(source)["state"]
+        if state != "succeeded" or not (folder / SUMMARY_NAME).exists():
             raise SpecError(f"evaluations: job {source} has no final scores; it is {state}")
-        return link_inputs(self._folder, source, {SUMMARY_NAME: path})[SUMMARY_NAME]
+        files = {name: folder / name for name in RUN_FILES if (folder / name).exists()}
+        return link_inputs(self._folder, source, files)
 
     def _add_plays(
         self,

@@ -30,12 +30,14 @@ def make_env(
     return GymEnv(*arguments)
 
 
-@lru_cache(maxsize=64)
 def spaces_of(spec: EnvSpec) -> Spaces:
     if isinstance(spec, ProcgenSpec):
         return procgen.SPACES  # spares the learner Procgen's images
-    if isinstance(spec, GymSpec):
-        return spec.spaces
+    return spec.spaces if isinstance(spec, GymSpec) else _atari_spaces(spec)
+
+
+@lru_cache(maxsize=64)
+def _atari_spaces(spec: EnvSpec) -> Spaces:
     with closing(make_env(spec, 1, lambda slot: UNSEEDED)) as env:
         return env.spaces
 

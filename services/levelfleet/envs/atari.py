@@ -1,9 +1,10 @@
 """Atari through ale-py's vector env. Frames come one at a time; whoever acts stacks them."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-from ale_py import ALEInterface, LoggerMode, roms
+from ale_py import Action, ALEInterface, LoggerMode, roms
 from ale_py.vector_env import AtariVectorEnv
 
 from levelfleet.envs.base import UNSEEDED, BatchedEnv, Outcome
@@ -23,7 +24,7 @@ class AtariEnv(BatchedEnv):
     _spec: AtariSpec
 
     def _open(self, rng: np.random.Generator) -> Spaces:
-        self._lives = np.zeros(self.slots, np.int32)
+        self._lives, self._must_fire = np.zeros(self.slots, np.int32), np.zeros(self.slots, bool)
         spec = self._spec
         self._env: Any = AtariVectorEnv(
             spec.game,
@@ -42,7 +43,9 @@ class AtariEnv(BatchedEnv):
             **self._screen,
         )
         self._first_seeds: np.ndarray | None = rng.integers(2**31 - 1, size=self.slots)
-        return Spaces(FRAME_SHAPE, "uint8", len(self._env.ale.get_action_set()))
+        actions = self._env.ale.get_action_set()
+        self._fire = fire_action(spec, actions)
+        return Spaces(FRAME_SHAPE, "uint8", len(actions))
 
     def _begin(self, slots: list[int], finished: np.ndarray) -> np.ndarray:
         seeds, unseeded = self.levels, self.levels == UNSEEDED  # ale-py reads -1 the same way
@@ -50,13 +53,15 @@ class AtariEnv(BatchedEnv):
             seeds, self._first_seeds = np.where(unseeded, self._first_seeds, seeds), None
         # A finished game has restarted by itself. Seeding it again reloads the ROM, which is slow.
         due = np.zeros(self.slots, bool)
-        due[slots] = ~(finished & unseeded)[slots]
+        due[slots], self._must_fire[slots] = ~(finished & unseeded)[slots], False
         if due.any():
             self._screens, info = self._env.reset(seed=seeds[due], options={"reset_mask": due})
             self._lives = np.where(due, info["lives"], self._lives)
         return self._screens[slots, 0, :, :, None]
 
     def _send(self, actions: np.ndarray) -> None:
+        if self._fire is not None:
+            actions = np.where(self._must_fire, self._fire, actions)
         self._env.send(actions.astype(np.int32))
         # ale-py always steps on threads of its own. Waiting keeps several envs to one core.
         self._received = self._env.recv() if self._cores == 1 else None
@@ -67,8 +72,8 @@ class AtariEnv(BatchedEnv):
         if ended.any():
             frames = frames.copy()
             frames[ended] = info["final_obs"][ended]
-        life_lost = (info["lives"] < self._lives) & ~ended & self._spec.life_signal
-        self._lives = info["lives"]
+        self._must_fire, self._lives = (info["lives"] < self._lives) & ~ended, info["lives"]
+        life_lost = self._must_fire & self._spec.life_signal
         never = np.zeros(self.slots, bool)
         return Outcome(frames[:, 0, :, :, None], rewards, terminated, timed_out, never, life_lost)
 
@@ -82,6 +87,13 @@ class AtariCamera(AtariEnv):
 
     def picture(self) -> np.ndarray:
         return self._screens[0, 0].copy()
+
+
+def fire_action(spec: AtariSpec, actions: Sequence[Action]) -> int | None:
+    """What is played in place of the first action of each new life, if anything."""
+    return (
+        list(actions).index(Action.FIRE) if spec.fire_on_life and Action.FIRE in actions else None
+    )
 
 
 def action_names(spec: AtariSpec) -> list[str]:

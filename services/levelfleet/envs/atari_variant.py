@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from ale_py import Action, ALEInterface, roms
 
-from levelfleet.envs.atari import FRAME_SHAPE, MAX_FRAMES
+from levelfleet.envs.atari import FRAME_SHAPE, MAX_FRAMES, fire_action
 from levelfleet.envs.base import UNSEEDED, Outcome
 from levelfleet.envs.groups import GroupedEnv, InlineGroup
 from levelfleet.envs.processes import open_group
@@ -34,6 +34,7 @@ class _Console:
         self.seed(seed)
         full = spec.full_action_space
         self.actions = self.ale.getLegalActionSet() if full else self.ale.getMinimalActionSet()
+        self._fire = fire_action(spec, self.actions)
         height, width = self.ale.getScreenDims()
         self._rows = _area_weights(height, FRAME_SHAPE[0])
         self._columns = _area_weights(width, FRAME_SHAPE[1]).T
@@ -55,10 +56,13 @@ class _Console:
             self.ale.act(Action.NOOP)
             if self.ale.game_over():
                 self.ale.reset_game()
+        self._lives = self.ale.lives()
         return self._shrink(self.ale.getScreenGrayscale())
 
     def step(self, action: int) -> tuple[np.ndarray, float]:
-        reward, screens = 0.0, []
+        if self._fire is not None and self.ale.lives() < self._lives:
+            action = self._fire
+        reward, screens, self._lives = 0.0, [], self.ale.lives()
         for left in reversed(range(self._spec.frame_skip)):
             reward += self.ale.act(self.actions[action])
             if left < 2 or self.ale.game_over():

@@ -36,8 +36,8 @@ class Step:
     """One step of every slot. All of it describes the episodes that the actions were played in."""
 
     levels: np.ndarray
-    reported_levels: np.ndarray
-    """As `levels`, unless an env takes that for a mere seed and says which level it plays."""
+    reported_levels: np.ndarray | None
+    """Where an env takes a level for a mere seed: those that it says it plays, or else -1."""
     rewards: np.ndarray
     """As the game gives them: never clipped or scaled."""
     ended: np.ndarray
@@ -117,7 +117,7 @@ class BatchedEnv(ABC):
             self.frames, into[:] = into, frames
         step = Step(
             levels=self.levels,
-            reported_levels=self.levels if said is None else np.where(said < 0, self.levels, said),
+            reported_levels=said,
             rewards=rewards.astype(np.float32, copy=False),
             ended=ended,
             truncated=ended ^ terminated,

@@ -34,6 +34,8 @@ class Player:
     def __init__(self, policy: Policy | None, spaces: Spaces, manner: Manner) -> None:
         self._policy, self._spaces, self._manner = policy, spaces, manner
         self._step = EagerStep(policy) if policy else None  # a stuck agent sees few frames
+        own = policy.epsilon if policy and not manner.greedy else 0.0
+        self._epsilon = own if manner.epsilon is None else manner.epsilon
 
     def seat(self, start: Start, rng: random.Random) -> Seat:
         if not (policy := self._policy):
@@ -45,7 +47,7 @@ class Player:
     def moves(self, playing: Sequence[tuple[Seat, np.ndarray]]) -> Iterator[Move]:
         """For each seat, given its observation."""
         for (seat, _), choice in zip(playing, self._choose(playing), strict=True):
-            if self._manner.epsilon and seat.rng.random() < self._manner.epsilon:
+            if self._epsilon and seat.rng.random() < self._epsilon:
                 self.overrule(seat)
                 yield choice, self._at_random(seat.rng)
             else:

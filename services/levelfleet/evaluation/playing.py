@@ -16,7 +16,7 @@ from levelfleet.envs import make_env, spaces_of
 from levelfleet.envs.base import UNSEEDED, Arrays
 from levelfleet.envs.procgen import ProcgenEnv
 from levelfleet.evaluation.player import Move, Player, Seat
-from levelfleet.plans import Manner, Played, Start
+from levelfleet.plans import MAX_ENDLESS_STEPS, Manner, Played, Start
 from levelfleet.policies.policy import Policy
 from levelfleet.replays import EpisodeRecorder
 from levelfleet.spec.envs import AtariSpec, EnvSpec, ProcgenSpec
@@ -45,6 +45,8 @@ def play(
     record: bool = False,
 ) -> list[tuple[Played, Arrays]]:
     """In the order of `starts`, each with its replay if asked. Without a policy, at random."""
+    if env.is_endless:
+        env = env.model_copy(update={"max_episode_steps": MAX_ENDLESS_STEPS})
     waiting, player = deque(starts), Player(policy, spaces_of(env), manner)
 
     def next_episode() -> _Episode | None:
@@ -141,6 +143,7 @@ class _Lane:
                     episode.discounted,
                     int(step.lengths[slot]),
                     bool(step.completed[slot]),
+                    -1 if step.reported_levels is None else int(step.reported_levels[slot]),
                 )
                 is_cut = bool(step.truncated[slot])
                 ended.append((played, episode.recorder.finish(is_cut) if episode.recorder else {}))

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from levelfleet.errors import BadInput
 
+INTERVALS = ("calibrated", "rliable")
 _VERSION = 1
 _REPEATED_LAYOUTS = {("procgen/maze", "easy"): 11, ("procgen/coinrun", "easy"): 27}
 """The percentage of unseen levels whose layout is that of one of levels 0-199."""
@@ -73,7 +74,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class Estimate:
-    """With its 95% stratified bootstrap interval, unless there is only one seed."""
+    """With its 95% interval, unless there is only one seed or all scores are equal."""
 
     value: float
     low: float | None = None
@@ -90,9 +91,10 @@ class Estimate:
 class MethodResult:
     method: str
     seeds: int
-    iqm: Estimate
-    mean: Estimate
-    optimality_gap: Estimate
+    iqm: Estimate | None
+    mean: Estimate | None
+    optimality_gap: Estimate | None
+    """These three are None where the games have no common scale."""
     returns: dict[str, Estimate]
     """Raw, by game."""
     improves_on: dict[str, Estimate]
@@ -104,6 +106,8 @@ class Comparison:
     games: list[str]
     methods: list[MethodResult]
     warnings: list[str]
+    interval: str = "rliable"
+    notes: list[str] = field(default_factory=list)
 
     def dumps(self) -> bytes:
         return _dumps(self)
@@ -112,7 +116,8 @@ class Comparison:
     def loads(cls, data: bytes | str) -> "Comparison":
         fields = _loads(data, "comparison")
         for method in fields["methods"]:
-            method |= {name: Estimate(**method[name]) for name in ("iqm", "mean", "optimality_gap")}
+            for name in ("iqm", "mean", "optimality_gap"):
+                method[name] = method[name] and Estimate(**method[name])
             for name in ("returns", "improves_on"):
                 method[name] = {key: Estimate(**value) for key, value in method[name].items()}
         fields["methods"] = [MethodResult(**method) for method in fields["methods"]]

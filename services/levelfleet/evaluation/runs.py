@@ -13,13 +13,14 @@ from levelfleet.evaluation.baselines import scale_of
 from levelfleet.evaluation.results import Score, Summary
 from levelfleet.layout import EPISODES_STEM, SPEC_NAME, SUMMARY_NAME, VERSIONS_NAME
 from levelfleet.levels.sets import LevelSet
+from levelfleet.spec.envs import as_stored
 from levelfleet.spec.references import RANDOM
 
 _EPISODES_NAME = f"{EPISODES_STEM}.parquet"
 RUN_FILES = (SUMMARY_NAME, SPEC_NAME, _EPISODES_NAME, VERSIONS_NAME)
 UNREADABLE = (ValueError, KeyError, TypeError, AttributeError)
 # These leave the game as it is, or are compared in another form.
-_FREE_ENV_FIELDS = ("id", "levels", "frame_stack", "life_signal", "protocol", "info")
+_FREE_ENV_FIELDS = ("id", "levels", "frame_stack", "life_signal", "protocol", "info", "fit_spaces")
 
 Read = Callable[[str], bytes]
 """From a file's name to its contents, which are empty if it is not there."""
@@ -122,9 +123,10 @@ def _test(
     played: dict[str, Any], score: Score, episodes: list[dict[str, Any]], versions: dict[str, str]
 ) -> dict[str, Any]:
     """`played` is a suite, or an evaluate job's spec."""
-    env, levels = played["env"], {episode["level"] for episode in episodes}
+    env, levels = as_stored(played["env"]), {episode["level"] for episode in episodes}
     # Any sample of all levels estimates the same score.
-    is_sample = min(levels) < 0 or (env["levels"] == "all" and not played.get("on_training_levels"))
+    is_drawn = not (played.get("on_training_levels") and score.env.startswith("procgen/"))
+    is_sample = min(levels) < 0 or (env["levels"] == "all" and is_drawn)
     test = {f"env.{name}": value for name, value in env.items() if name not in _FREE_ENV_FIELDS}
     if played.get("policy") != RANDOM:  # which learnt from no level, and is a baseline on any
         test["split"] = score.split

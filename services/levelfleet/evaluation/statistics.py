@@ -43,7 +43,9 @@ class Error(NamedTuple):
 
 
 def seed_error(scores: np.ndarray) -> Error:
-    return Error(scores.var(axis=0, ddof=1) / len(scores), np.full(scores.shape[1], len(scores) - 1))
+    return Error(
+        scores.var(axis=0, ddof=1) / len(scores), np.full(scores.shape[1], len(scores) - 1)
+    )
 
 
 def half_width(errors: Sequence[Error]) -> np.ndarray:
@@ -55,8 +57,8 @@ def half_width(errors: Sequence[Error]) -> np.ndarray:
 def _critical_value(variances: np.ndarray, freedoms: np.ndarray) -> np.ndarray:
     """Student's t, with Satterthwaite's degrees of freedom for a sum over the first axis.
 
-    On a few skewed scores, t covers under 90%. The factor restores 95% for scores as skewed as an
-    exponential distribution's, and fades as the degrees of freedom grow.
+    On a few skewed scores, t covers under 90%. The factor gives 93% or more even for scores as
+    skewed as an exponential distribution's, and fades as the degrees of freedom grow.
     """
     from scipy.special import stdtrit  # slow to import, and the live page rarely needs it
 

@@ -2,21 +2,22 @@
 
 import json
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from operator import attrgetter
 
 from levelfleet.envs import spaces_of
 from levelfleet.errors import BadInput, TaskError
 from levelfleet.evaluation.comparison import compare
+from levelfleet.evaluation.held_out import with_held_out
 from levelfleet.evaluation.playing import play
-from levelfleet.evaluation.results import Summary
+from levelfleet.evaluation.runs import read_run
 from levelfleet.plans import Manner, PlayPlan
 from levelfleet.policies.file import policy_from_bytes
 from levelfleet.policies.policy import Policy
 from levelfleet.records import Ending, Records, TaskFiles
 from levelfleet.replays import dump_replay, replay_header
-from levelfleet.spec.envs import EnvSpec, resolve_env
+from levelfleet.spec.envs import EnvSpec, stored_env
 
 Adapt = Callable[[bytes, EnvSpec, int, Manner, Callable[[], None]], Policy]
 """From a policy file, an env and a level to a policy that has practised there."""
@@ -26,7 +27,7 @@ def run_play(
     adapt: Adapt, plan_text: str, records: Records, check_stop: Callable[[], None]
 ) -> Ending:
     plan = PlayPlan.loads(plan_text)
-    env, policy_file = resolve_env(plan.env), records.read_file(plan.policy) if plan.policy else b""
+    env, policy_file = stored_env(plan.env), records.read_file(plan.policy) if plan.policy else b""
     policy, spaces = policy_in(policy_file) if plan.policy else None, spaces_of(env)
     if policy and policy.spaces != spaces:
         raise TaskError(f"the policy is for {policy.spaces}, but {env.id} has {spaces}")
@@ -40,14 +41,19 @@ def run_play(
     if plan.output:
         header = replay_header(env, spaces)
         records.save(0, TaskFiles(output=dump_replay(header, episodes)))
-    return Ending("finished", episodes=[played for played, _ in episodes])
+    results = with_held_out([played for played, _ in episodes], plan, policy and policy.metadata)
+    return Ending("finished", episodes=results)
 
 
 def run_comparison(plan_text: str, records: Records, check_stop: Callable[[], None]) -> Ending:
     plan = json.loads(plan_text)
+
+    def read(paths: dict[str, str], name: str) -> bytes:
+        return records.read_file(paths[name]) if name in paths else b""
+
     try:
-        summaries = [Summary.loads(records.read_file(path)) for path in plan["summaries"]]
-        comparison = compare(summaries, plan["suite"], check_stop=check_stop)
+        runs = [read_run(job, partial(read, at), plan["suite"]) for job, at in plan["runs"].items()]
+        comparison = compare(runs, plan["interval"], check_stop)
     except BadInput as error:
         raise TaskError(str(error)) from None
     for warning in comparison.warnings:

@@ -2,9 +2,9 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from itertools import compress
+from itertools import compress, islice
 from statistics import fmean
 from typing import NamedTuple
 
@@ -76,14 +76,35 @@ def try_expert(policy: Policy, task: Task, check_stop: Callable[[], None]) -> Tr
     if not (proof.solved and (practice := spec.algorithm.practice)):
         return Trial(proof.raw_return, proof.solved)
 
-    rng = task.rng("trial")
-    steps = 3 * len(proof.actions) + 100  # beyond this, it counts as stuck
-    simulators = [Simulator(spec.env, level) for _ in range(_NOISY_EPISODES)]
+    trials = _noisy_trials(policy, task, len(proof.actions), task.rng("trial"), check_stop)
     shares: list[float] = []
     # A promising share is measured again, so that one lucky draw does not end the practice.
     while len(shares) < _MOST_ROUNDS and (not shares or fmean(shares) >= practice.target - 0.15):
-        shares.append(_completion_rate(policy, simulators, practice.noise, rng, steps, check_stop))
+        shares.append(next(trials))
     return Trial(proof.raw_return, True, fmean(shares))
+
+
+def fresh_robustness(policy: Policy, task: Task) -> float:
+    """The best of several trials errs high, so the policy that they chose is tried on new noise."""
+    assert task.level is not None
+    length = play_greedily(policy, task.spec.env, task.level, lambda: None).length
+    trials = _noisy_trials(policy, task, length, task.rng("trial", 1), lambda: None)
+    return fmean(islice(trials, _MOST_ROUNDS))
+
+
+def _noisy_trials(
+    policy: Policy,
+    task: Task,
+    route_length: int,
+    rng: np.random.Generator,
+    check_stop: Callable[[], None],
+) -> Iterator[float]:
+    env, practice = task.spec.env, task.spec.algorithm.practice
+    assert isinstance(env, ProcgenSpec) and practice and task.level is not None
+    steps = 3 * route_length + 100  # beyond this, it counts as stuck
+    simulators = [Simulator(env, task.level) for _ in range(_NOISY_EPISODES)]
+    while True:
+        yield _completion_rate(policy, simulators, practice.noise, rng, steps, check_stop)
 
 
 def _completion_rate(

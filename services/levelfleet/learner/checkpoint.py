@@ -44,6 +44,8 @@ class Checkpoint:
     """With `overlap`: the weights and the course, one update old, that play the next rollout."""
     experience_of: int | None = None
     """The attempt that saved the agent's experience beside it, if one did."""
+    reported_levels: np.ndarray | None = None
+    """Those that its envs said they played. None if they are not all known."""
 
     def after(self, episodes: Sequence[Ended]) -> tuple["Checkpoint", dict[str, float]]:
         """This state with more episodes on record, and the metrics of those."""
@@ -68,6 +70,8 @@ class Checkpoint:
         states = {str(i): np.frombuffer(p.state, np.uint8) for i, p in enumerate(self.positions)}
         arrays = prefixed("agent", self.agent) | prefixed("shards", states)
         arrays |= prefixed("curriculum", self.curriculum) | prefixed("acting", self.acting)
+        if self.reported_levels is not None:
+            arrays["reported_levels"] = self.reported_levels
         if champion := self.champion:
             header["champion"] = champion.raw_return, champion.robustness
             arrays |= prefixed("champion", champion.weights)
@@ -96,4 +100,5 @@ class Checkpoint:
             curriculum=under("curriculum", arrays),
             acting=under("acting", arrays),
             experience_of=header.get("experience_of"),
+            reported_levels=arrays.get("reported_levels"),
         )

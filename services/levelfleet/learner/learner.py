@@ -12,6 +12,7 @@ import numpy as np
 
 from levelfleet.envs.base import Arrays
 from levelfleet.errors import BadInput, Interrupted, TaskError
+from levelfleet.evaluation.trials import fresh_robustness
 from levelfleet.learner.checkpoint import Champion, Checkpoint
 from levelfleet.learner.curriculum import Curriculum
 from levelfleet.learner.experience import read_experience, save_experience
@@ -22,7 +23,7 @@ from levelfleet.policy_format import policy_weights
 from levelfleet.records import Ending, Progress, Records, TaskFiles
 from levelfleet.restoring import newest_checkpoint
 from levelfleet.task import Task
-from levelfleet.unroll import PHASES, ShardPosition, Trial, info_means
+from levelfleet.unroll import PHASES, ShardPosition, Trial, info_means, with_reported_levels
 from levelfleet.versions import env_build, library_versions
 
 _REPORT_SECONDS = 0.5
@@ -61,6 +62,7 @@ class Learner:
             positions=(ShardPosition(),) * spec.shards,
             agent={},
             cpu_seconds=task.solution.cpu_seconds if task.solution else 0.0,
+            reported_levels=None if spec.references() else np.zeros(0, np.int32),
         )
         self._is_first_round, self._is_updating = True, False
         self._clock = time.thread_time()
@@ -89,7 +91,10 @@ class Learner:
             else:
                 self._save(not ending.solved or bool(ending.reason or self._task.solution))
             if best := self._state.champion:
-                ending = replace(ending, greedy_return=best.raw_return, robustness=best.robustness)
+                ending = replace(ending, greedy_return=best.raw_return)
+            if best and ending.outcome == "finished":
+                (policy := self._task.new_policy()).load_weights(best.weights)
+                ending = replace(ending, robustness=fresh_robustness(policy, self._task))
             return replace(ending, cpu_seconds=self._state.cpu_seconds)
 
     def _train(self) -> Ending:
@@ -202,6 +207,7 @@ class Learner:
             curriculum=self._curriculum.state(),
             acting=acting,
             experience_of=None,
+            reported_levels=with_reported_levels(state.reported_levels, unrolls),
         )
         self._is_updating = False
         self._charge(sum(unroll.cpu_seconds for unroll in unrolls))
@@ -304,7 +310,7 @@ class Learner:
         policy, champion = b"", self._state.champion
         if champion or not self._task.solution:  # else the distilled policy stands
             weights = champion.weights if champion else policy_weights(self._state.agent)
-            policy = self._task.policy_file(weights, self._steps)
+            policy = self._task.policy_file(weights, self._steps, self._state.reported_levels)
         self._records.save(
             self._steps, TaskFiles(self._state.dumps() if resumable else b"", policy)
         )

@@ -8,7 +8,7 @@ from levelfleet.errors import BadInput
 from levelfleet.files import output_path, output_writer
 from levelfleet.plans import Played
 from levelfleet.replays import dump_replay, load_replays, replay_header
-from levelfleet.spec.envs import EnvSpec, resolve_env
+from levelfleet.spec.envs import EnvSpec, stored_env
 
 
 class ReplayFile:
@@ -20,7 +20,7 @@ class ReplayFile:
         if self.path.exists():
             stored = load_replays(self.path)
             theirs = (
-                resolve_env(stored.metadata["env"]).without_levels(),
+                stored_env(stored.metadata["env"]).without_levels(),
                 stored.metadata["env_build"],
             )
             if theirs != (env.without_levels(), self._header["env_build"]):

@@ -20,7 +20,7 @@ from levelfleet.policy_format import POLICY_FORMAT
 from levelfleet.replays import REPLAY_FORMAT, Replays
 from levelfleet.solution import Solution
 from levelfleet.spec import TrainingSpec
-from levelfleet.spec.envs import EnvSpec, resolve_env, vary_env
+from levelfleet.spec.envs import EnvSpec, stored_env, vary_env
 from levelfleet.spec.playing import PlaySpec
 from levelfleet.spec.reading import read_overrides
 from levelfleet.spec.references import RANDOM
@@ -95,9 +95,9 @@ def subject_in(path: Path) -> Subject:
     try:
         if REPLAY_FORMAT.is_format_of(data := path.read_bytes()):
             replays = Replays([data])
-            return Subject(str(path), resolve_env(replays.metadata["env"]), replays=lambda: replays)
+            return Subject(str(path), stored_env(replays.metadata["env"]), replays=lambda: replays)
         header = POLICY_FORMAT.loads(data)[0]
-        is_expert = len((env := resolve_env(header["env"])).levels) == 1
+        is_expert = len((env := stored_env(header["env"])).levels) == 1
         return Subject(str(path), env, lambda level: data, is_expert=is_expert)
     except (OSError, KeyError, TypeError, BadInput) as error:
         raise BadInput(f"cannot use {path}: {getattr(error, 'strerror', None) or error}") from None

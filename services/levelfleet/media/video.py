@@ -22,7 +22,7 @@ from levelfleet.media.encoding import FORMATS, encode
 from levelfleet.media.subjects import Subject
 from levelfleet.plans import Manner, PlayPlan, Start
 from levelfleet.records import Ending, Records, TaskFiles
-from levelfleet.spec.envs import EnvSpec, resolve_env
+from levelfleet.spec.envs import EnvSpec, stored_env
 
 MAX_LEVELS = 64
 _GRID_WIDTH = 2048
@@ -63,7 +63,7 @@ def run_film(plan_text: str, records: Records, check_stop: Callable[[], None]) -
     """The task that films an evaluation. No job fails for want of a video."""
     plan, file = PlayPlan.loads(plan_text), io.BytesIO()
     try:
-        env, policy = resolve_env(plan.env), records.read_file(plan.policy)
+        env, policy = stored_env(plan.env), records.read_file(plan.policy)
         take = _play(policy, env, plan.starts[0], plan.manner, MAX_VIDEO_STEPS, check_stop)
         film(env, [take], file, ".mp4", check_stop=check_stop)
         records.save(0, TaskFiles(output=file.getvalue()))

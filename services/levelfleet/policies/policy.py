@@ -47,6 +47,8 @@ class Policy(nn.Module, ABC):
     episode_noise = 0
     """So many of the noise's first columns stay as they were drawn at an episode's first step."""
     skills = 1
+    epsilon = 0.0
+    """The chance of a random action outside training, unless it is told to be greedy."""
     _memory: np.ndarray
     _noise: np.ndarray
     _first: np.ndarray
@@ -143,7 +145,8 @@ class Policy(nn.Module, ABC):
         if self.skill not in range(self.skills):
             raise BadInput(f"this policy has no skill {self.skill!r}")
         stacks, first = self._stacks.push(frames, first, remembers=self.memory_size > 0)
-        noise = self.draw_noise(self.rng, first.shape, Exploration(greedy, skill=self.skill))
+        exploration = Exploration(greedy, 0.0 if greedy else self.epsilon, self.skill)
+        noise = self.draw_noise(self.rng, first.shape, exploration)
         if len(self._memory) != len(first):
             self._memory = np.zeros((len(first), self.memory_size), np.float32)
         elif self.episode_noise and self.skills == 1:  # a new `skill` holds at once

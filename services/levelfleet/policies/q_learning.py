@@ -30,6 +30,8 @@ class QPolicy(ActorCriticPolicy):
     Its memory is what is left of a macro, each action plus one.
     """
 
+    epsilon = 0.01  # without any, it can repeat an action that does nothing until time runs out
+
     def __init__(self, metadata: dict[str, Any]) -> None:
         super().__init__(metadata)
         heads, self._dueling = self.network.head_spec, metadata["options"]["dueling"]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -32,6 +33,7 @@ _ATARI_PROTOCOLS = {
         "noop_max": 30,
         "full_action_space": False,
         "fire_on_reset": True,
+        "fire_on_life": True,
         "life_signal": True,
     },
     "machado": {
@@ -39,9 +41,12 @@ _ATARI_PROTOCOLS = {
         "noop_max": 0,
         "full_action_space": True,
         "fire_on_reset": False,
+        "fire_on_life": False,
         "life_signal": False,
     },
 }
+OFF_UNLESS_STORED = {"atari": "fire_on_life", "gym": "fit_spaces"}
+"""By family: the option that is off in a stored env which does not mention it."""
 _ATARI_BY_LETTERS = {game.replace("_", ""): game for game in ATARI_GAMES}
 
 
@@ -68,6 +73,21 @@ class EnvSpec(Section):
     @property
     def has_levels(self) -> bool:
         """Whether a seed makes a task of its own, which can be completed and held out."""
+        return False
+
+    @property
+    def has_unseen_starts(self) -> bool:
+        """Whether other seeds begin other episodes than those that training has met."""
+        return True
+
+    @property
+    def variant(self) -> object:
+        """What, beside its id and a seed, decides how an episode starts."""
+        return None
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether it is not known to end each episode."""
         return False
 
     @property
@@ -135,7 +155,16 @@ class AtariSpec(EnvSpec):
     noop_max: Annotated[Whole, Field(ge=0, le=1000)]
     full_action_space: bool
     fire_on_reset: bool
+    fire_on_life: bool
     life_signal: bool
+
+    @property
+    def has_unseen_starts(self) -> bool:
+        return False  # a seed only picks the number of no-ops, and which actions stick
+
+    @property
+    def variant(self) -> object:
+        return self.mode, self.difficulty
 
     @property
     def is_variant(self) -> bool:
@@ -144,7 +173,9 @@ class AtariSpec(EnvSpec):
     @classmethod
     def preset(cls, written: dict[str, Any]) -> dict[str, Any]:
         protocol = str(written.get("protocol")).strip().lower()
-        return {"frame_stack": 4} | _ATARI_PROTOCOLS.get(protocol, _ATARI_PROTOCOLS["noop30"])
+        preset = _ATARI_PROTOCOLS.get(protocol, _ATARI_PROTOCOLS["noop30"])
+        fires = written.get("fire_on_reset", preset["fire_on_reset"])
+        return preset | {"frame_stack": 4, "fire_on_life": fires}
 
     @model_validator(mode="after")
     def _check_variant(self) -> "AtariSpec":
@@ -178,10 +209,13 @@ class GymSpec(EnvSpec):
         BeforeValidator(as_list),
         Field(max_length=32),
     ] = ()
+    fit_spaces: bool = True
+    """Whether the network follows the spaces' bounds, and finds images in any layout."""
 
     @property
     def spaces(self) -> Spaces:
-        return gym_envs.probe(self.game, self.options).spaces
+        found = gym_envs.probe(self.game, self.options).spaces
+        return found if self.fit_spaces else replace(found, is_fitted=False, ranges=())
 
     @property
     def is_continuous(self) -> bool:
@@ -200,9 +234,16 @@ class GymSpec(EnvSpec):
         return self.info
 
     @property
-    def time_limit(self) -> int | None:
-        """The env's own, which `max_episode_steps` replaces."""
-        return gym_envs.probe(self.game, self.options).time_limit
+    def has_unseen_starts(self) -> bool:
+        return gym_envs.probe(self.game, self.options).has_unseen_starts
+
+    @property
+    def variant(self) -> object:
+        return self.options
+
+    @property
+    def is_endless(self) -> bool:
+        return not (self.max_episode_steps or gym_envs.probe(self.game, self.options).time_limit)
 
     @property
     def unseen_fields(self) -> str:
@@ -232,6 +273,23 @@ def resolve_env(written: Any, preset: Mapping[str, Any] = {}) -> EnvSpec:
     return check(section, {**section.preset(written), **preset, **written}, "env")
 
 
+def stored_env(fields: dict[str, Any]) -> EnvSpec:
+    """That of a replay, a policy or a plan."""
+    return resolve_env(as_stored(fields))
+
+
+def as_stored(value: Any) -> Any:
+    """A stored spec, or part of one, in which each env says what it ran with."""
+    if isinstance(value, list):
+        return list(map(as_stored, value))
+    if not isinstance(value, dict):
+        return value
+    if "frame_stack" in value:
+        option = OFF_UNLESS_STORED.get(str(value.get("id")).partition("/")[0])
+        return {option: False} | value if option else value
+    return {name: as_stored(inner) for name, inner in value.items()}
+
+
 def vary_env(env: EnvSpec, changes: Any, path: str) -> EnvSpec:
     """The env with some fields changed, as long as one network fits both."""
     changes = {"id": changes} if isinstance(changes, str) else changes
@@ -242,6 +300,8 @@ def vary_env(env: EnvSpec, changes: Any, path: str) -> EnvSpec:
         del kept["levels"]  # that mode has one level of its own
     if "protocol" in changes:
         kept = {k: v for k, v in kept.items() if k not in _ATARI_PROTOCOLS["noop30"]}
+    if "fire_on_reset" in changes:
+        kept.pop("fire_on_life", None)
     if isinstance(changes.get("options"), dict) and "id" not in changes:
         changes = changes | {"options": kept.get("options", {}) | changes["options"]}
     try:

@@ -8,6 +8,7 @@ from typing import Any, Union
 from levelfleet.errors import SpecError
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.defaults import with_defaults
+from levelfleet.spec.envs import as_stored
 from levelfleet.spec.pipeline import resolve_pipeline
 from levelfleet.spec.playing import CompareSpec, resolve_play
 from levelfleet.spec.reading import apply_overrides, plain, read_file
@@ -32,13 +33,17 @@ def load_spec(source: SpecSource, overrides: Iterable[str] | Mapping[str, Any] =
     if not isinstance(data, dict):
         raise SpecError("a spec is a mapping of fields; the least is env: {id: procgen/coinrun}")
     apply_overrides(data, overrides)
-    spec = stored_spec(data)
+    spec = _resolve_any(data)
     refuse_unused(spec, source if isinstance(source, JobSpec) else None)
     return spec
 
 
 def stored_spec(data: dict[str, Any]) -> JobSpec:
     """Resolves that of a job which was accepted, without the checks that only a new one gets."""
+    return _resolve_any(as_stored(data))
+
+
+def _resolve_any(data: dict[str, Any]) -> JobSpec:
     data = _without_nulls(data)
     if "matrix" in data or _kind_of(data) == "pipeline":
         return resolve_pipeline(data, _resolve)

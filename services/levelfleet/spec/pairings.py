@@ -31,7 +31,8 @@ def _check_agent(spec: "TrainingSpec") -> None:
             advice = f"be {advice}" if advice else "be left out"
             raise FieldProblem(field, f"with {agent.name} it must {advice}, as {reason}")
     for option, reason in agent.refuses.items():
-        if getattr(agent, option):
+        is_off = option == "value_clip" and not getattr(agent, "clips_values", True)
+        if getattr(agent, option) and not is_off:
             raise FieldProblem(f"algorithm.{option}", f"{agent.name} cannot take it, as {reason}")
     if spec.phases and isinstance(agent, RLlibSpec):
         raise FieldProblem("phases", f"{agent.name} keeps one env for the whole job")

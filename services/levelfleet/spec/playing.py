@@ -10,7 +10,16 @@ from levelfleet.levels.sets import ALL_LEVELS
 from levelfleet.spec.base import JobSpec, Seed
 from levelfleet.spec.envs import AtariSpec, EnvSpec, ProcgenSpec, resolve_env, vary_env
 from levelfleet.spec.references import RANDOM, JobId, PolicySource
-from levelfleet.spec.values import FieldProblem, Fraction, Section, Steps, Whole, as_list, check
+from levelfleet.spec.values import (
+    FieldProblem,
+    Fraction,
+    Section,
+    Steps,
+    Whole,
+    as_list,
+    check,
+    one_of,
+)
 
 MAX_EPISODES = 200_000
 MAX_SUITES = 20
@@ -28,7 +37,8 @@ class PlayOptions(Section):
     """How many levels stand for `all`, or for a larger training set."""
     greedy: bool | None = None
     """By default, only experts are."""
-    epsilon: Fraction = 0.0
+    epsilon: Fraction | None = None
+    """By default 0, but 0.01 for a Q-policy that is not told to be greedy."""
     gamma: Fraction
 
 
@@ -107,6 +117,7 @@ class CompareSpec(JobSpec):
         tuple[JobId, ...], BeforeValidator(as_list), Field(min_length=1, max_length=5000)
     ]
     suite: str | None = None
+    interval: Annotated[str, one_of("calibrated", "rliable")] = "calibrated"
 
     @property
     def stages(self) -> tuple[str, ...]:

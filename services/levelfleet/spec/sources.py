@@ -23,7 +23,7 @@ _KINDS = {
     "replays": ("replays",),
     "experts": ("experts",),
 }
-_FREE_FOR_EXPERTS = ("env.levels", "env.frame_stack", "env.max_episode_steps")
+_FREE_FOR_EXPERTS = ("env.levels", "env.frame_stack", "env.max_episode_steps", "env.fit_spaces")
 
 
 def check_sources(spec: JobSpec, spec_of: SpecOf) -> list[str]:
@@ -38,11 +38,13 @@ def check_sources(spec: JobSpec, spec_of: SpecOf) -> list[str]:
         trained = trained_levels(spec, spec_of)
         for name, suite in spec.evaluation.suites.items():
             if suite.held_out:
-                warnings += check_held_out(f"evaluation.suites.{name}", suite.env, trained)
+                warnings += check_held_out(
+                    f"evaluation.suites.{name}", suite.env, trained, spec.envs
+                )
     if isinstance(spec, EvaluateSpec) and spec.held_out and spec.references():
         source = spec_of(spec.references()[0].job)
         if isinstance(source, TrainingSpec):
-            check_held_out("held_out", spec.env, trained_levels(source, spec_of))
+            check_held_out("held_out", spec.env, trained_levels(source, spec_of), source.envs)
     return warnings
 
 
@@ -62,10 +64,27 @@ def trained_levels(spec: TrainingSpec, spec_of: SpecOf) -> dict[str, LevelSet]:
     return found
 
 
-def check_held_out(field: str, env: EnvSpec, trained: LevelsByGame) -> list[str]:
+def repeats_starts(env: EnvSpec, trained: LevelsByGame, trained_in: Sequence[EnvSpec]) -> bool:
+    """Whether every seed begins an episode that training has met."""
+    variants = [other.variant for other in trained_in if other.id == env.id] or [env.variant]
+    return env.id in trained and not env.has_unseen_starts and env.variant in variants
+
+
+def seen_levels(env: EnvSpec, trained: LevelsByGame, trained_in: Sequence[EnvSpec]) -> LevelSet:
+    """Those that are not held out."""
+    return (
+        ALL_LEVELS if repeats_starts(env, trained, trained_in) else trained.get(env.id, NO_LEVELS)
+    )
+
+
+def check_held_out(
+    field: str, env: EnvSpec, trained: LevelsByGame, trained_in: Sequence[EnvSpec]
+) -> list[str]:
     seen = trained.get(env.id, NO_LEVELS)
     if seen == ALL_LEVELS:
         return [f"{field}: the training levels are unlimited, so nothing is held out"]
+    if repeats_starts(env, trained, trained_in):
+        return [f"{field}: every seed of {env.id} repeats a training start, so nothing is held out"]
     if env.levels != ALL_LEVELS and (overlap := env.levels & seen):
         raise SpecError(
             f"{field}: levels {str(overlap)[:60]} are trained on, so they are not held out; "
@@ -93,7 +112,13 @@ def _check_source(spec: JobSpec, reference: Reference, source: JobSpec) -> None:
         paths = [path for path in source.fixed_fields if path not in ("reuse", "init_from")]
         _check_equal(spec, job, source, paths, "env.levels", "network.dropout")
     elif field == "init_from":
-        paths = ["kind", "env.frame_stack", "network", *["env.id"] * (spec.kind == "experts")]
+        paths = [
+            "kind",
+            "env.frame_stack",
+            "env.fit_spaces",
+            "network",
+            *["env.id"] * (spec.kind == "experts"),
+        ]
         _check_equal(spec, job, source, paths, "network.dropout")
         assert isinstance(spec, TrainingSpec) and isinstance(source, TrainingSpec)
         if spec.algorithm.heads[:3] != source.algorithm.heads[:3]:

@@ -13,7 +13,7 @@ from levelfleet.spec.agents import AgentSpec, SearchSpec
 from levelfleet.spec.base import JobSpec, Label, Seed
 from levelfleet.spec.curriculum import MAX_SCORED_LEVELS, LevelReplaySpec, Phase, SamplerSpec
 from levelfleet.spec.defaults import SEARCH_FRAME_STACK
-from levelfleet.spec.envs import EnvSpec, GymSpec, ProcgenSpec
+from levelfleet.spec.envs import OFF_UNLESS_STORED, EnvSpec, GymSpec, ProcgenSpec
 from levelfleet.spec.networks import NetworkSpec
 from levelfleet.spec.pairings import check_pairings
 from levelfleet.spec.playing import EvaluationSpec
@@ -181,6 +181,9 @@ class TrainingSpec(JobSpec):
         fields["env"].pop("mode", None)
         if not self.algorithm.overlap:  # stored recipes were made without it
             del fields["algorithm"]["overlap"]
+        for env in (fields["env"], *(phase["env"] for phase in fields["phases"])):
+            if env.get(option := OFF_UNLESS_STORED.get(self.env.family)) is False:  # likewise
+                del env[option]
         text = json.dumps(fields, sort_keys=True).replace(self.env.id, "")
         return hashlib.sha256(text.encode()).hexdigest()[:12]
 

@@ -10,6 +10,7 @@ from typing import Any
 from levelfleet.errors import SpecError
 from levelfleet.spec.agents import SearchSpec
 from levelfleet.spec.base import JobSpec
+from levelfleet.spec.envs import GymSpec
 from levelfleet.spec.pipeline import Pipeline, blame_job
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.training import TrainingSpec
@@ -37,6 +38,10 @@ def _idle_values(spec: TrainingSpec) -> Iterator[tuple[str, str]]:
         default = preset.get(path, type(section).model_fields[option].default)
         if not _equal(attrgetter(path)(agent), default):
             yield f"algorithm.{path}", reason
+    if spec.network.pool > 1 and isinstance(spec.env, GymSpec):
+        spaces = spec.env.spaces
+        if spaces.fields or not (spaces.has_images or len(spaces.frame_shape) == 3):
+            yield "network.pool", "the observation is not an image"
     if not spec.stop_when_solved and not expert:
         yield "stop_when_solved", "only an experts job solves levels"
     if not spec.stop_when_solved and isinstance(agent, SearchSpec):
