@@ -71,7 +71,7 @@ def unused_path(path: Path) -> Path:
 
 def refuse_to_replace_stored(path: Path) -> None:
     home = re.match(f"(.*)/jobs/{JOB_ID}/", str(path))
-    if home and all(map(os.path.isfile, (path, f"{home[1]}/jobs.sqlite"))):
+    if home and all(map(os.path.isfile, (str(path), f"{home[1]}/jobs.sqlite"))):
         raise BadInput(f"{path} belongs to a job in a home; write somewhere else")
 
 

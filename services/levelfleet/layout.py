@@ -6,6 +6,7 @@ JOB_ID = "j[0-9a-f]{10}"
 SPEC_NAME = "spec.json"
 CHANGES_NAME = "changes.json"
 STATUS_NAME = "status.json"
+VERSIONS_NAME = "versions.json"
 POLICY_NAME = "policy.safetensors"
 SOLUTION_NAME = "solution.json"
 METRICS_NAME = "metrics.jsonl"
@@ -13,6 +14,7 @@ SUMMARY_NAME = "summary.json"
 COMPARISON_NAME = "comparison.json"
 EPISODES_STEM = "episodes"
 SCORES_NAMES = (SUMMARY_NAME, f"{EPISODES_STEM}.parquet", f"{EPISODES_STEM}.csv")
+EXPERIENCE_FOLDER = "checkpoints/experience"
 LEVELS_FOLDER = "levels"
 REPLAYS_FOLDER = "replays"
 REWOUND_FOLDER = "rewound"
@@ -25,6 +27,11 @@ INPUTS_INDEX = "index.json"
 def task_folder_name(level: int | None) -> str:
     """Relative to the job's folder; empty, or ending in a slash."""
     return "" if level is None else f"{LEVELS_FOLDER}/{level}/"
+
+
+def experience_name(number: int) -> str:
+    """Relative to the task's folder."""
+    return f"{EXPERIENCE_FOLDER}/part-{number:06}.safetensors"
 
 
 def inputs_folder(source: str) -> str:

@@ -1,7 +1,7 @@
 """Jobs as clients and pages see them, and the `status.json` of one that has ended."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from google.protobuf import json_format
@@ -12,7 +12,7 @@ from levelfleet.transport.messages import from_message
 from levelfleet.transport.v1 import jobs_pb2
 
 _FORMAT_VERSION = 1
-DETAILS = ("experts", "results", "scores", "comparison", "jobs")
+DETAILS = ("experts", "results", "scores", "comparison", "changes", "jobs")
 """What a list of jobs leaves out."""
 _KEYS_BY_KIND = {
     "train": ("policy", "scores"),
@@ -126,6 +126,7 @@ class JobStatus:
     comparison: Comparison | None
     jobs: list["JobStatus"]
     disk_bytes: int | None = None
+    changes: list[str] = field(default_factory=list)
 
     @property
     def done(self) -> bool:
@@ -154,6 +155,7 @@ def job_status(message: Any) -> JobStatus:
         message,
         budget=int(message.budget),
         warnings=list(message.warnings),
+        changes=list(message.changes),
         workers=[from_message(Worker, worker) for worker in message.workers],
         experts=[from_message(Expert, expert) for expert in message.experts],
         results=[from_message(LevelResult, r, returns=list(r.returns)) for r in message.results],

@@ -8,6 +8,7 @@ _LIBRARIES = (
     "levelfleet", "torch", "numpy", "procgen", "procgen-mirror", "gym3", "ale-py", "gymnasium",
     "minigrid", "ray", "grpcio", "redis",
 )  # fmt: skip
+HOW_TO_GET_A_BUILD = "Python 3.10 installs procgen, and later ones procgen-mirror"
 _ENV_LIBRARIES = {
     "procgen": ("procgen", "procgen-mirror"),
     "atari": ("ale-py",),

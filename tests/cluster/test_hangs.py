@@ -13,13 +13,14 @@ from tests.core.toys import Lever
 
 
 class Trap(Lever):
-    """The first to step it is caught."""
+    """The first to step it twice is caught. A probe steps it once."""
 
     def __init__(self, bait):
-        self.bait = Path(bait)
+        self.bait, self.plays = Path(bait), 0
 
     def play(self, action):
-        if self.bait.exists():
+        self.plays += 1
+        if self.plays > 1 and self.bait.exists():
             self.bait.unlink()
             threading.Event().wait()
         return super().play(action)
@@ -40,12 +41,18 @@ def trap(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_actor_whose_env_hangs_is_replaced(trap, tmp_path, monkeypatch):
+def test_a_worker_whose_env_hangs_is_replaced_in_training_and_in_an_evaluation(
+    trap, tmp_path, monkeypatch
+):
     monkeypatch.setenv("LEVELFLEET_HANG_TIMEOUT", "10")
     spec = {"env": trap, "algorithm": {"envs": 4, "rollout": 16, "minibatches": 2}, "steps": 128}
     with Client.local(tmp_path / "home", cpus=1, gpus=0) as client:
         job = client.submit(spec)
         assert job.wait(timeout=200).steps == 128
         log = log_of(job)
+        (tmp_path / "bait").touch()
+        job = client.submit({"kind": "evaluate", "policy": job.id, "env": trap, "episodes": 100})
+        assert job.wait(timeout=200).scores[0].episodes == 100
+        assert "has made no step for 10 s" in log_of(job)
     assert "has made no step for 10 s" in log and "threading.Event().wait()" in log
     assert "takes over shards" in log and "attempt 2" not in log

@@ -42,10 +42,10 @@ def test_atari_levels_equal_the_stock_vector_env(protocol):
         for t, action in enumerate(ours["actions"][slot]):
             if ours["first"][slot, t]:
                 level, total, length = int(ours["levels"][slot, t]), 0, 0
-                stacks, info = stock.reset(seed=level)
+                (stacks, info), lost = stock.reset(seed=level), False
             assert np.array_equal(ours["seen"][slot, t, ..., 0], stacks[0]), (slot, t)
             lives = info["lives"][0]
-            stacks, (reward,), (ended,), _, info = stock.step(np.array([action]))
+            stacks, (reward,), (ended,), _, info = stock.step(np.array([1 if lost else action]))
             total, length = total + reward, length + 1
             lost = protocol == "noop30" and not ended and info["lives"][0] < lives
             assert ours["rewards"][slot, t] == reward

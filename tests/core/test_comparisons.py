@@ -2,8 +2,6 @@
 
 import io
 import json
-import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas
@@ -16,7 +14,8 @@ from levelfleet.evaluation.comparison import compare
 from levelfleet.evaluation.results import Summary
 from levelfleet.evaluation.runs import Run, read_run
 from levelfleet.evaluation.summaries import scores_of
-from tests.commands import command
+from levelfleet.versions import env_build
+from tests.commands import succeeds
 
 MAZE = {"id": "procgen/maze", "levels": "all"}
 HEIST = {"id": "procgen/heist", "levels": "all"}
@@ -77,7 +76,7 @@ NAMED = MAZE | {"levels": "1000-1001"}
         (MAZE, {"env": MAZE | {"max_episode_steps": 50}}, "env.max_episode_steps None"),
         (MAZE, {"env": MAZE | {"mode": "hard"}}, "1 on procgen/maze, 0 on procgen/maze hard"),
         (MAZE, {"build": "procgen-mirror"}, "the build procgen, .* has procgen-mirror"),
-        (PONG, {"env": PONG | {"protocol": "machado"}}, "env.sticky_actions 0.0"),
+        (PONG, {"env": PONG | {"protocol": "machado"}}, "env.fire_on_life True"),
         (PONG, {"env": PONG | {"difficulty": 1}}, "env.difficulty None"),
     ],
 )
@@ -161,7 +160,7 @@ def test_intervals_hold_the_truth_when_three_seeds_share_their_test_levels(monke
     estimate, rng = statistics.estimate, np.random.default_rng(0)
     monkeypatch.setattr(statistics, "estimate", lambda *a, **k: estimate(*a, **k, repetitions=300))
     model, held = vars(run("a", 0, [0])), {"calibrated": [], "rliable": []}
-    for _ in range(150):
+    for _ in range(400):
         hardness, runs = rng.random(50), []
         for seed in range(3):
             returns = 10.0 * (hardness < rng.normal(0.2, 0.02))
@@ -208,18 +207,16 @@ def test_a_real_training_score_is_not_ranked_against_a_held_out_one(study):
 
 def test_a_compare_job_and_the_command_agree_and_show_the_note(study, tmp_path):
     folders = [study[name].folder for name in ("both seed=0", "both seed=1", "random")]
-    printed = json.loads(command("compare", *folders, "--interval", "rliable", "--json").stdout)
-    assert Comparison.loads(json.dumps(printed | {"format_version": 1})) == study["table"].comparison
-    assert "repeats layouts" in command("compare", *folders).stdout
+    printed = json.loads(succeeds("compare", *folders, "--interval", "rliable", "--json"))
+    assert (
+        Comparison.loads(json.dumps(printed | {"format_version": 1})) == study["table"].comparison
+    )
+    assert "repeats layouts" in succeeds("compare", *folders)
     for name in ("report.html", "report.svg"):
         text = open_job(study["table"].folder).report(tmp_path / name).read_text()
         assert "repeats layouts" in text and "rliable" in text
 
 
-def test_an_evaluate_job_records_its_build(study, tmp_path):
-    versions = Path(shutil.copytree(study["random"].folder, tmp_path / "copy"), "versions.json")
-    ours = json.loads(versions.read_text())
-    versions.write_text(json.dumps({"procgen-mirror" if "procgen" in ours else "procgen": "0.10.7"}))
-    jobs = [(name, open_job(path)) for name, path in (("a", study["random"].folder), ("b", versions.parent))]
-    with pytest.raises(BadInput, match="has the build procgen"):
-        compare_jobs(jobs, None, "calibrated")
+def test_an_evaluate_job_records_its_build(study):
+    run = read_run("random", open_job(study["random"].folder).read, None)
+    assert run.test["the build"] == env_build("procgen").split()[0]

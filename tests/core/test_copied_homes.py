@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from levelfleet import ClusterError, Client, open_job, run_serial
+from levelfleet import Client, ClusterError, open_job, run_serial
 from levelfleet.client.serial import SerialRunner
 from levelfleet.cluster.home import ClusterInfo, Home
 from levelfleet.cluster.programs import scratch_folder

@@ -32,7 +32,9 @@ def test_a_file_of_the_user_stops_a_download_before_it_writes(finished, home, na
     assert contents() == {Path(name): b"mine"}
 
 
-@pytest.mark.parametrize(("first", "second"), [((), ()), (("--level", 1), ()), ((), ("--level", 1))])
+@pytest.mark.parametrize(
+    ("first", "second"), [((), ()), (("--level", 1), ()), ((), ("--level", 1))]
+)
 def test_a_folder_never_holds_two_jobs(finished, home, first, second):
     jobs = (finished.train.id, finished.experts.id)[:: -1 if first else 1]
     succeeds("download", jobs[0], "--out", "d", *first)
@@ -82,7 +84,8 @@ def test_a_damaged_policy_is_named_and_never_replaces_a_good_copy(finished, home
     for out in ("old", "new"):
         assert f"policy.safetensors of job {job} is" in refusal("download", job, "--out", out)
     for verb in ("download", "export"):
-        assert f"the policy of job {job} is" in refusal(verb, job, "-o", "old/policy.safetensors")
+        error = refusal(verb, job, "-o", "old/policy.safetensors")
+        assert f"the policy of job {job} is" in error or f"{job} has no policy" in error
     assert load_policy("old/policy.safetensors").metadata["steps"] == finished.train.steps
     assert Path("new/summary.json").exists() and not Path("new/policy.safetensors").exists()
 
@@ -95,7 +98,9 @@ def test_a_policy_replaces_a_policy_but_not_a_recording(finished, home, verb):
     assert contents() == {demos: recorded}
     for level in (0, 1):
         succeeds(verb, finished.experts.id, "--level", level, "--out", "p.safetensors")
-    assert Path("p.safetensors").read_bytes() == Path(finished.experts.experts[1].policy).read_bytes()
+    assert (
+        Path("p.safetensors").read_bytes() == Path(finished.experts.experts[1].policy).read_bytes()
+    )
 
 
 def test_nothing_replaces_the_files_of_a_stored_job(finished, home):

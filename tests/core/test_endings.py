@@ -24,15 +24,17 @@ from tests.core.test_resuming import POLE
 
 RANDOM_PLAY = {"kind": "evaluate", "env": MAZES | {"max_episode_steps": 5}, "policy": "random"}
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+FILMED = {"env": RANDOM_PLAY["env"], "evaluation": {"sample": 1, "video": True}}
 SPECS = {
     "evaluate": ("play", RANDOM_PLAY),
     "replays": ("play", RANDOM_PLAY | {"kind": "replays"}),
     "train": ("train", POLE),
     "suite": ("play", POLE),
-    "video": ("film", POLE | {"env": RANDOM_PLAY["env"], "evaluation": {"sample": 1, "video": True}}),
+    "video": ("film", POLE | FILMED),
     "experts": ("search", {"kind": "experts", "env": MAZES | {"levels": [0]}, "steps": 1}),
     "pipeline": ("compare", {"jobs": {
-        "a": POLE, "b": POLE | {"seed": 1}, "both": {"kind": "compare", "evaluations": ["$a", "$b"]},
+        "a": POLE, "b": POLE | {"seed": 1},
+        "both": {"kind": "compare", "evaluations": ["$a", "$b"]},
     }}),
 }  # fmt: skip
 
@@ -74,7 +76,9 @@ def test_a_signal_stops_a_serial_job_and_it_goes_on_later(tmp_path, interfere, k
     assert outcome.status == 128 + number and job["error"] is None
     states = {member["state"] for member in job.get("jobs", [job])} - {"succeeded"}
     assert states == {"cancelled" if number == signal.SIGINT else "queued"}
-    again = succeeds("run", "--resume", job["id"], "--serial", "--json", "--home", tmp_path / "home")
+    again = succeeds(
+        "run", "--resume", job["id"], "--serial", "--json", "--home", tmp_path / "home"
+    )
     assert json.loads(again)["state"] == "succeeded"
 
 

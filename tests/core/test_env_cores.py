@@ -296,8 +296,10 @@ env.step(numpy.array([0, 2]))
 
 
 def test_procgen_threads_leave_the_core_to_the_thread_that_acts():
-    before, policy = set(os.listdir("/proc/self/task")), os.sched_getscheduler(0)
+    before, policy = set(Path("/proc/self/task").iterdir()), os.sched_getscheduler(0)
     with closing(Games(resolve_env("procgen/maze"), 0, SLOTS, threads=2)):
-        started = set(os.listdir("/proc/self/task")) - before
-        assert [os.sched_getscheduler(int(each)) for each in started].count(os.SCHED_BATCH) == 2
+        started = set(Path("/proc/self/task").iterdir()) - before
+        assert [os.sched_getscheduler(int(each.name)) for each in started].count(
+            os.SCHED_BATCH
+        ) == 2
     assert os.sched_getscheduler(0) == policy

@@ -44,8 +44,8 @@ def test_python_and_the_stored_summary_have_the_note(evaluated):
 
 def test_the_commands_and_every_report_have_the_note(evaluated, tmp_path):
     job = evaluated.id, "--home", Path(evaluated.folder).parents[1]
-    assert WORDS in succeeds("status", *job)
-    assert WORDS in json.loads(succeeds("status", *job, "--json"))["scores"][0]["note"]
+    assert WORDS in succeeds("status", "--offline", *job)
+    assert WORDS in json.loads(succeeds("status", "--offline", *job, "--json"))["scores"][0]["note"]
     for extension in ("html", "svg", "csv"):
         succeeds("report", *job, "--out", tmp_path / f"report.{extension}")
     assert (tmp_path / "report.html").read_text().count(WORDS) == 2  # the chart and the table

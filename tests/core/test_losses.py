@@ -39,7 +39,9 @@ def first_gradient(training, unrolls):
     engine.backward = stop_after
     with pytest.raises(FirstStep):
         training.learn(unrolls)
-    return torch.cat([p.grad.flatten() for p in training.network.parameters() if p.grad is not None])
+    return torch.cat(
+        [p.grad.flatten() for p in training.network.parameters() if p.grad is not None]
+    )
 
 
 class EntropyBonus(Part):
@@ -88,7 +90,10 @@ def test_a_part_that_repeats_dqns_loss_doubles_its_gradient():
 
 @pytest.mark.parametrize("part", ["rnd", "diayn"])
 def test_a_bonus_of_weight_0_leaves_the_gradient_alone(part):
-    unrolls = (bonus := Training(POLE, small("ppo", **{part: {"weight": 0}}))).play()
+    bonus = Training(POLE, small("ppo", **{part: {"weight": 0}}))
+    if bonus.network.skills:  # they are part of the policy, and not of the loss
+        bonus.network.skills.weight.data.zero_()
+    unrolls = bonus.play()
     plain = Training(POLE, small("ppo"))
     found, expected = first_gradient(bonus, unrolls), first_gradient(plain, unrolls)
     torch.testing.assert_close(found[: len(expected)], expected, atol=1e-5, rtol=1e-3)

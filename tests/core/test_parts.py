@@ -89,7 +89,9 @@ def test_rnds_bonus_and_advantages_equal_a_naive_version():
         )
         bonus = ((part.predictor(white) - part.target(white)) ** 2).mean(1).view(4, 32)
         values = part.value(network.embed(stacks)).view(4, 33)
-    rewards = 0.19**0.5 * (bonus - bonus.mean()) / bonus.std(correction=0)
+    bonus = bonus - bonus.mean()
+    returns = [sum(0.9**k * bonus[:, t - k] for k in range(t + 1)) for t in range(32)]
+    rewards = bonus / torch.stack(returns).std(correction=0)
     errors = rewards + 0.9 * values[:, 1:] - values[:, :-1]  # on through the episodes' ends
     expected = [sum(0.855**k * errors[:, t + k] for k in range(32 - t)) for t in range(32)]
     torch.testing.assert_close(part.advantages, torch.stack(expected, 1), atol=2e-3, rtol=0)

@@ -11,6 +11,7 @@ from levelfleet.client.serial import SerialRunner
 from levelfleet.cluster.home import Home
 from levelfleet.records import Ending, TaskFiles
 from levelfleet.task import Task
+from tests.commands import succeeds
 from tests.core.fleet import Cluster, node
 
 POLE = {
@@ -136,7 +137,9 @@ def test_after_a_rewind_every_score_and_milestone_is_the_new_runs(runner, harm):
         assert all((ours[name] == theirs[name]).all() for name in theirs)
 
     (aside,) = Path(job.folder, "rewound").iterdir()
-    assert any(f"step 32; what had come after it is in rewound/{aside.name}" in w for w in rewound.warnings)
+    assert any(
+        f"step 32; what had come after it is in rewound/{aside.name}" in w for w in rewound.warnings
+    )
     kept = "policy.safetensors", "metrics.jsonl", f"milestones/step-{96:012}.safetensors"
     for name in (*kept, "episodes.csv"):
         assert (aside / name).read_bytes() == old[Path(name)]
@@ -188,12 +191,13 @@ def test_an_expert_that_trains_on_is_not_called_solved_for_its_old_policy(tmp_pa
     assert tuple(cluster.ledger.store.one("SELECT solved, greedy_return FROM tasks")) == (0, None)
 
 
-def test_each_change_is_kept_with_the_step_from_which_it_held(runner):
-    job = run(runner, runner.submit(POLE))
-    rate = load_spec(POLE).to_dict()["algorithm"]["learning_rate"]
+def test_each_change_is_kept_with_the_step_from_which_it_held(runner, tmp_path):
+    rate = 0.001  # a longer budget would stretch a schedule
+    spec = POLE | {"algorithm": POLE["algorithm"] | {"learning_rate": rate}}
+    job = run(runner, runner.submit(spec))
     assert not Path(job.folder, "changes.json").exists()
     resumed(runner, job, {"steps": 128})
-    assert summary_of(job)["recipe"] == load_spec(POLE | {"steps": 128}).recipe
+    assert summary_of(job)["recipe"] == load_spec(spec | {"steps": 128}).recipe
     resumed(runner, job, STEEP | {"steps": 160})
     truncate(checkpoints(job)[-1])
     job = resumed(runner, job, {"steps": 192})
@@ -205,6 +209,9 @@ def test_each_change_is_kept_with_the_step_from_which_it_held(runner):
         (128, "steps", 128, 160),
         (128, "steps", 160, 192),
     ]
+    line = "algorithm.learning_rate from 0.001 to 0.5 at step 128"
+    assert line in job.changes and line in succeeds("status", "--offline", job.folder)
+    assert line in JobFolder(job.folder).report(tmp_path / "report.html").read_text()
     header = load_policy(job.policy).metadata
     assert header["changes"] == changes
     assert header["recipe"] == summary_of(job)["recipe"] != runner.ledger.spec(job.id).recipe

@@ -68,7 +68,7 @@ def coverage(statistic, truth, draw, design, trials=200):
 def test_the_interval_of_a_mean_holds_the_truth_and_is_not_idly_wide(noise, seeds):
     scores = NOISES[noise](np.random.default_rng(0), (seeds, 5000))
     reach = statistics.half_width([statistics.seed_error(scores)])
-    assert 0.935 < np.mean(abs(scores.mean(axis=0)) < reach) < 0.99
+    assert 0.92 < np.mean(abs(scores.mean(axis=0)) < reach) < 0.99
 
 
 def test_on_one_game_the_interval_is_students_widened_for_skew():

@@ -46,9 +46,19 @@ class Handler(BaseHTTPRequestHandler):
             run = runs[name := name or variables["id"]]
             run.config = variables.get("config") or run.config
             return {"data": {"upsertBucket": {"bucket": run.bucket(name), "inserted": True}}}
+        if "createRunFiles" in query:
+            return {"data": {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []}}}
         if "historyTail" in query:
-            return {"data": {"model": {"bucket": runs[name].bucket(name) if name in runs else None}}}
-        viewer = {"id": "u", "entity": "me", "username": "me", "flags": "{}", "teams": {"edges": []}}
+            return {
+                "data": {"model": {"bucket": runs[name].bucket(name) if name in runs else None}}
+            }
+        viewer = {
+            "id": "u",
+            "entity": "me",
+            "username": "me",
+            "flags": "{}",
+            "teams": {"edges": []},
+        }
         return {"data": {"viewer": viewer, "serverInfo": {"features": []}}}
 
     def log_message(self, *arguments):

@@ -1,6 +1,5 @@
 """The command line. Commands import what they need when they run, so `--help` is quick."""
 
-import io
 import os
 import sys
 
@@ -9,6 +8,7 @@ import typer
 from levelfleet.cli import benchmark, cluster, comparing, doctor, jobs, listing, run, showing
 from levelfleet.cli.output import print_error
 from levelfleet.cli.services import service
+from levelfleet.cli.stdout import with_own_stdout
 from levelfleet.errors import BadInput, LevelfleetError
 
 app = typer.Typer(
@@ -25,15 +25,13 @@ for command in (
     showing.report, showing.video, showing.play, showing.export, showing.schema, doctor.doctor,
     benchmark.benchmark,
 ):  # fmt: skip
-    app.command()(command)
-app.command("list")(listing.list_catalogue)
+    app.command()(with_own_stdout(command))
+app.command("list")(with_own_stdout(listing.list_catalogue))
 app.add_typer(service, name="service")
 
 
 def main() -> None:
     _hide_redis_password()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a job's name may not fit the locale
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(args=_command_first(sys.argv[1:]), prog_name="levelfleet")
     except LevelfleetError as error:

@@ -9,6 +9,7 @@ from typer import Option
 
 from levelfleet.cli.options import AsJson, Cpus, Gpus, Overrides
 from levelfleet.cli.output import print_json, print_table, say
+from levelfleet.cli.stdout import tell
 
 
 def benchmark(
@@ -44,7 +45,7 @@ def benchmark(
         ]
     )
     for note in found.notes:
-        print(f"note: {note}")
+        tell(f"note: {note}")
 
 
 def _duration(seconds: float) -> str:

@@ -1,7 +1,6 @@
 """Commands that run a cluster."""
 
 import logging
-import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +8,7 @@ from typer import Argument, Option
 
 from levelfleet.cli.options import Address, AsJson, Cpus, Gpus, HomeDir, RedisUrl
 from levelfleet.cli.output import print_json, print_table, print_warnings, say
+from levelfleet.cli.stdout import tell
 from levelfleet.errors import BadInput, ClusterError
 
 if TYPE_CHECKING:
@@ -54,7 +54,6 @@ def up(
                     ("token", f"in {folder.token_file}; `levelfleet token` prints it"),
                 ]
             )
-        sys.stdout.flush()
 
     say(f"starting a cluster in {folder.path}")
     options = ClusterOptions(listen, dashboard_port, redis_url, cpus, gpus, page_port=page_port)
@@ -111,4 +110,4 @@ def token(home: HomeDir = None, as_json: AsJson = False) -> None:
     if as_json:
         print_json({"token": found})
     else:
-        print(found)
+        tell(found)

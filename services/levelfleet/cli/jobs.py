@@ -24,7 +24,8 @@ from levelfleet.cli.output import (
     score,
     size,
 )
-from levelfleet.errors import ClusterError
+from levelfleet.cli.stdout import tell
+from levelfleet.errors import ClusterError, SpecError
 
 if TYPE_CHECKING:
     from levelfleet import Client, Job, JobStatus
@@ -58,17 +59,25 @@ def conclude(status: "JobStatus", as_json: bool) -> None:
 def validate(
     spec: SpecPath, overrides: Overrides = None, home: HomeDir = None, as_json: AsJson = False
 ) -> None:
-    """Print the resolved spec. Starts nothing and checks no hardware."""
+    """Print the resolved spec, and the memory that it needs. Starts nothing."""
     import yaml
 
     from levelfleet.client.uploads import load_for_cluster
+    from levelfleet.coordinator.memory_needs import check_fits_here, describe_need
+    from levelfleet.memory_limits import memory_limits
 
     resolved = load_for_cluster(spec, overrides or ())
     print_warnings(resolved.warnings())
+    try:
+        check_fits_here(resolved, memory_limits())
+        if need := describe_need(resolved):
+            say(need)
+    except SpecError as error:  # it may be meant for another machine
+        print_warnings([f"{error}; it would be refused here"])
     if as_json:
         print_json(resolved.to_dict())
     else:
-        print(yaml.safe_dump(resolved.to_dict(), sort_keys=False, allow_unicode=True), end="")
+        tell(yaml.safe_dump(resolved.to_dict(), sort_keys=False, allow_unicode=True).rstrip())
 
 
 def submit(
@@ -93,7 +102,7 @@ def submit(
     if as_json:
         print_json(status.to_dict())
     else:
-        print(job.id)
+        tell(job.id)
 
 
 def jobs(
@@ -168,7 +177,7 @@ def logs(
         return
     for line in lines:
         time = datetime.fromtimestamp(line.time)
-        print(f"{time:%Y-%m-%d %H:%M:%S} {line.severity:7} {line.message}", flush=True)
+        tell(f"{time:%Y-%m-%d %H:%M:%S} {line.severity:7} {line.message}")
 
 
 def cancel(
@@ -211,8 +220,8 @@ def profile(
         for phase in found.phases
     ]
     print_table([("SIDE", "PHASE", "SHARE", "MICROSECONDS A STEP"), *rows])
-    print(f"\n{found.steps_per_second:,.0f} steps/s over the last {found.updates} updates")
-    print(f"bottleneck: {found.bottleneck}; to go faster, {found.advice}")
+    tell(f"\n{found.steps_per_second:,.0f} steps/s over the last {found.updates} updates")
+    tell(f"bottleneck: {found.bottleneck}; to go faster, {found.advice}")
 
 
 def download(
@@ -243,7 +252,7 @@ def download(
     if as_json:
         print_json({"id": job_id, "files": [str(path) for path in paths]})
     else:
-        print(*paths, sep="\n")
+        tell("\n".join(map(str, paths)))
 
 
 def delete(

@@ -9,6 +9,7 @@ from typer import Argument
 
 from levelfleet.cli.options import AsJson, HomeDir
 from levelfleet.cli.output import print_json
+from levelfleet.cli.stdout import tell
 from levelfleet.errors import BadInput
 
 
@@ -34,9 +35,9 @@ def list_catalogue(
     if as_json:
         return print_json({kind: list(map(asdict, entries)) for kind, entries in shown.items()})
     for kind, entries in shown.items():
-        print(kind)
+        tell(kind)
         for entry in entries:
-            print(f"  {entry.name}: {entry.summary}")
+            tell(f"  {entry.name}: {entry.summary}")
             pairs = ((n, json.dumps(v, separators=(",", ":"))) for n, v in entry.options.items())
             _print_words([name if v == "null" else f"{name}={v}" for name, v in pairs])
             _print_words(entry.ids)
@@ -44,4 +45,4 @@ def list_catalogue(
 
 def _print_words(words: list[str]) -> None:
     for line in textwrap.wrap("  ".join(words), 94, break_on_hyphens=False, break_long_words=False):
-        print(f"      {line}")
+        tell(f"      {line}")

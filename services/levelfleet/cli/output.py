@@ -5,8 +5,10 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from levelfleet.cli.stdout import tell
+
 if TYPE_CHECKING:
-    from levelfleet.evaluation.results import Comparison, Score
+    from levelfleet.evaluation.results import Comparison, Estimate, Score
     from levelfleet.status import Expert, JobStatus
 
 _SHOWN_LEVELS = 50
@@ -17,7 +19,7 @@ def say(message: str) -> None:
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2), flush=True)
+    tell(json.dumps(document, indent=2))
 
 
 def print_error(message: str, as_json: bool) -> None:
@@ -35,10 +37,10 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
     cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        tell("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def score(value: float | None) -> str:
+def score(value: "float | Estimate | None") -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
@@ -71,7 +73,8 @@ def print_job(job: "JobStatus", as_json: bool) -> None:
         "pipeline": job.pipeline,
         "folder": job.folder,
     }
-    print_table([(name, value) for name, value in facts.items() if value])
+    shown = [(name, value) for name, value in facts.items() if value]
+    print_table(shown + [("changed", change) for change in job.changes])
     if job.experts:
         rows = [
             (
@@ -80,19 +83,19 @@ def print_job(job: "JobStatus", as_json: bool) -> None:
             )
             for e in job.experts[:_SHOWN_LEVELS]
         ]
-        print()
+        tell()
         print_table([("LEVEL", "RESULT", "RETURN", "STEPS", "CPU S", "POLICY"), *rows])
         if len(job.experts) > _SHOWN_LEVELS:
-            print(f"... and {len(job.experts) - _SHOWN_LEVELS} more; --json prints them all")
+            tell(f"... and {len(job.experts) - _SHOWN_LEVELS} more; --json prints them all")
     if job.scores:
-        print()
+        tell()
         _print_scores(job.scores)
     if job.jobs:
         members = [(m.id, m.state, m.kind, score(m.mean_return), m.name) for m in job.jobs]
-        print()
+        tell()
         print_table([("ID", "STATE", "KIND", "RETURN", "NAME"), *members])
     for comparison in filter(None, (each.comparison for each in (job, *job.jobs))):
-        print()
+        tell()
         print_comparison(comparison)
         print_warnings(comparison.warnings)
 
@@ -107,27 +110,28 @@ def _print_scores(scores: Sequence["Score"]) -> None:
     ]
     print_table([("STEPS", "SUITE", "LEVELS", "EPISODES", *map(str.upper, fields)), *rows])
     for note in notes_on(scores):
-        print(f"note: {note}")
+        tell(f"note: {note}")
 
 
 def print_comparison(comparison: "Comparison") -> None:
-    """Brackets hold 95% intervals."""
     methods = comparison.methods
     aggregates = [
-        (m.method, m.seeds, f"{m.iqm:.2f}", f"{m.mean:.2f}", f"{m.optimality_gap:.2f}")
-        for m in methods
+        (m.method, m.seeds, *map(score, (m.iqm, m.mean, m.optimality_gap))) for m in methods
     ]
     print_table([("METHOD", "SEEDS", "IQM", "MEAN", "OPTIMALITY GAP"), *aggregates])
     returns = [(game, *(f"{m.returns[game]:.2f}" for m in methods)) for game in comparison.games]
-    print()
+    tell()
     print_table([("RETURN ON", *(m.method for m in methods)), *returns])
     if len(methods) > 1:
         chances = [
             (m.method, *(None if o is m else f"{m.improves_on[o.method]:.2f}" for o in methods))
             for m in methods
         ]
-        print()
+        tell()
         print_table([("CHANCE TO BEAT", *(m.method for m in methods)), *chances])
+    tell(f"\nbrackets hold {comparison.interval} 95% intervals")
+    for note in comparison.notes:
+        tell(f"note: {note}")
 
 
 def _verdict(expert: "Expert") -> str:

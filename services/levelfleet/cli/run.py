@@ -59,11 +59,15 @@ def run(
     """Start a private local cluster, run one job with live progress, and stop."""
     from levelfleet.client.uploads import load_for_cluster
     from levelfleet.cluster.home import Home
+    from levelfleet.coordinator.memory_needs import check_fits_here
+    from levelfleet.memory_limits import memory_limits
     from levelfleet.spec.reading import read_overrides
 
     if (spec is None) == (resume is None):
         raise BadInput("give either a spec or --resume ID")
     work = load_for_cluster(spec, overrides or ()) if spec else str(resume)
+    if not isinstance(work, str):
+        check_fits_here(work, memory_limits())  # before a cluster is started for it
     changes = read_overrides(overrides or ())
     folder = Home(home) if resume else Home(home).or_free_sibling()
     signals = _Signals(interrupt=not serial)
@@ -156,10 +160,10 @@ def _run_serially(
 
 def _unfinished(spec: "JobSpec", job_folders: list[str]) -> str | None:
     """The job that an earlier run of this spec left unfinished, as when Slurm requeues a run."""
-    from levelfleet.spec import load_spec
+    from levelfleet.spec import stored_spec
 
     for folder in map(Path, job_folders):
-        if load_spec(json.loads((folder / SPEC_NAME).read_text())).to_dict() == spec.to_dict():
+        if stored_spec(json.loads((folder / SPEC_NAME).read_text())).to_dict() == spec.to_dict():
             say("an earlier run left this spec unfinished; going on with it")
             return folder.name
     return None

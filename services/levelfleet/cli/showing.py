@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 from levelfleet.cli.options import Address, AsJson, HomeDir, complete_job_id
 from levelfleet.cli.output import print_json, print_warnings, say
+from levelfleet.cli.stdout import tell
 from levelfleet.errors import BadInput
 from levelfleet.files import output_path, output_writer, unused_path, user_path
 from levelfleet.layout import JOB_ID
@@ -51,7 +52,9 @@ def report(
         list[str],
         Argument(metavar="ID...", help="Ids of jobs, or folders.", autocompletion=complete_job_id),
     ],
-    out: Annotated[str | None, _out(".html, .svg, .png, .pdf or .csv [default: report.html]")] = None,
+    out: Annotated[
+        str | None, _out(".html, .svg, .png, .pdf or .csv [default: report.html]")
+    ] = None,
     home: HomeDir = None,
     address: Address = None,
     as_json: AsJson = False,
@@ -155,7 +158,7 @@ def play(
     chosen = subject.env.levels if levels is None else subject.levels(levels)
     run_window(Session(subject, chosen, manner, by_turns, recording, say))
     if recording:
-        print(recording.path)
+        tell(recording.path)
 
 
 def schema(out: Annotated[str | None, _out(".json [default: stdout]")] = None) -> None:
@@ -196,4 +199,4 @@ def _announce(path: Path, as_json: bool) -> None:
     if as_json:
         print_json({"path": str(path)})
     else:
-        print(path)
+        tell(path)

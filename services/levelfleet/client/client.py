@@ -21,7 +21,7 @@ from levelfleet.cluster.home import Home, PathLike
 from levelfleet.cluster.launch import ClusterOptions
 from levelfleet.cluster.private import PrivateCluster
 from levelfleet.errors import ClusterError, JobFailed
-from levelfleet.evaluation.results import Comparison
+from levelfleet.evaluation.results import INTERVALS, Comparison
 from levelfleet.layout import JOB_ID
 from levelfleet.spec import JobSpec, SpecSource
 from levelfleet.spec.reading import plain
@@ -118,6 +118,7 @@ class Client:
         self,
         jobs: Sequence["Job | str"] | Mapping[str, Sequence["Job | str"]],
         suite: str | None = None,
+        interval: str = INTERVALS[0],
     ) -> Comparison:
         """Aggregates evaluated jobs, or pipelines of them. A mapping names their methods."""
         from levelfleet.client.comparing import compare_jobs
@@ -135,7 +136,7 @@ class Client:
             for method, group in groups.items()
             for job in ([group] if isinstance(group, JobHandle | str | os.PathLike) else group)
         ]
-        return compare_jobs(named, suite)
+        return compare_jobs(named, suite, interval)
 
     def job(self, job_id: str) -> "Job":
         return Job(self, job_id)

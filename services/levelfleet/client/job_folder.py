@@ -32,7 +32,9 @@ from levelfleet.transport.v1 import jobs_pb2
 class JobFolder(JobHandle):
     """One in a home, or a download. `describe` asks the home's store about a job."""
 
-    def __init__(self, path: PathLike, describe: Callable[[str], jobs_pb2.Job] | None = None) -> None:
+    def __init__(
+        self, path: PathLike, describe: Callable[[str], jobs_pb2.Job] | None = None
+    ) -> None:
         path = user_path(path)
         if not os.path.isfile(path / SPEC_NAME):  # noqa: PTH113 (it never raises)
             raise BadInput(f"{str(path)[-200:]} is neither a job's id nor a job's folder")

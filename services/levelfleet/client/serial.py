@@ -16,12 +16,14 @@ from levelfleet.coordinator.attempt import Attempt
 from levelfleet.coordinator.dependencies import awaited_by
 from levelfleet.coordinator.inputs import store_upload
 from levelfleet.coordinator.ledger import Ledger
+from levelfleet.coordinator.memory_needs import check_fits_here
 from levelfleet.coordinator.store import ENDED
 from levelfleet.coordinator.views import Activity, describe_job
 from levelfleet.errors import Interrupted, LevelfleetError, SpecError, TaskError, cause_of
 from levelfleet.experts.solver import Solver
 from levelfleet.learner.learner import Learner
 from levelfleet.learner.trainer import Trainer
+from levelfleet.memory_limits import memory_limits
 from levelfleet.networks.devices import pick_device
 from levelfleet.records import Ending, Progress, Records, TaskFiles
 from levelfleet.settings import Settings
@@ -66,7 +68,7 @@ class SerialRunner:
                 torch.set_num_threads(threads)
 
     def submit(self, source: SpecSource) -> str:
-        spec = self.prepare(source)
+        check_fits_here(spec := self.prepare(source), memory_limits())
         try:
             for job in spec.jobs.values() if isinstance(spec, Pipeline) else [spec]:
                 if isinstance(job, TrainingSpec):
@@ -82,6 +84,7 @@ class SerialRunner:
 
     def resume(self, job_id: str, changes: Mapping[str, Any]) -> None:
         spec = self.ledger.spec(job_id).amended(changes)
+        check_fits_here(spec, memory_limits())
         if self.ledger.job(job_id)["state"] not in ENDED:
             self.ledger.check_checkpoints(job_id, spec)
             if not changes:
@@ -197,6 +200,7 @@ class _Records:
 
     def report(self, progress: Progress) -> None:
         self._ledger.report(self._attempt, progress)
+        self._ledger.mirrors.tend()
         self._show()
 
     def log(self, severity: str, message: str) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from levelfleet.coordinator.reserve import RESERVE_BYTES
 from levelfleet.files import PARTIAL_SUFFIX, write_atomically
 from levelfleet.layout import (
+    EXPERIENCE_FOLDER,
     METRICS_NAME,
     POLICY_NAME,
     REWOUND_FOLDER,
@@ -17,6 +18,7 @@ from levelfleet.layout import (
     SOLUTION_NAME,
     TENSORBOARD_FOLDER,
     VIDEOS_FOLDER,
+    experience_name,
     task_folder_name,
 )
 from levelfleet.policy_format import CHECKPOINT_FORMAT, SEARCH_FORMAT
@@ -109,7 +111,7 @@ class TaskFolder:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def save(self, spec: TrainingSpec, steps: int, files: TaskFiles) -> None:
-        checkpoint, policy, solution, _ = files
+        checkpoint, policy, solution = files[:3]
         self.check_room(len(checkpoint) + 2 * len(policy))
         if checkpoint:
             write_atomically(self.checkpoint(steps), checkpoint)
@@ -119,6 +121,21 @@ class TaskFolder:
         if policy and spec.is_milestone(steps):
             share(self.policy, self.kept_policy(steps))
         self.prune(spec, keep=_KEPT_CHECKPOINTS)
+
+    def save_experience(self, number: int, data: bytes) -> None:
+        """It may take half of the free space. The last stop's is no use beside a new checkpoint."""
+        if not number:
+            self.drop_experience()
+        saved = sum(path.stat().st_size for path in self._path.glob(f"{EXPERIENCE_FOLDER}/*"))
+        try:
+            self.check_room(saved + 2 * len(data))
+            write_atomically(self._path / experience_name(number), data)
+        except OSError:
+            self.drop_experience()
+            raise
+
+    def drop_experience(self) -> None:
+        shutil.rmtree(self._path / EXPERIENCE_FOLDER, ignore_errors=True)
 
     def prune(self, spec: TrainingSpec, keep: int) -> None:
         """Keeps the newest `keep` checkpoints, and those of milestones."""

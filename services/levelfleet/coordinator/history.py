@@ -17,35 +17,35 @@ from levelfleet.spec.schedules import Schedule
 class History:
     def __init__(self, job_folder: Path) -> None:
         self._path = job_folder / CHANGES_NAME
-        self._changes: list[Change] = []
+        self.changes: list[Change] = []
         with suppress(FileNotFoundError):
-            self._changes = load_changes(self._path.read_bytes())
+            self.changes = load_changes(self._path.read_bytes())
 
     def add(self, changes: Sequence[Change]) -> None:
-        self._write([*self._changes, *changes])
+        self._write([*self.changes, *changes])
 
     def rewind(self, steps: int) -> None:
         """Training goes on from `steps` under the newest spec."""
-        self._write([replace(change, steps=min(change.steps, steps)) for change in self._changes])
+        self._write([replace(change, steps=min(change.steps, steps)) for change in self.changes])
 
     def _write(self, changes: list[Change]) -> None:
-        if changes != self._changes:
+        if changes != self.changes:
             write_atomically(self._path, dump_changes(changes))
-            self._changes = changes
+            self.changes = changes
 
     def recipe(self, spec: TrainingSpec) -> str:
         """A job that changed on its way did not train as one that always had its spec."""
         options = (value for _, value in spec.algorithm)
         is_scheduled = any(isinstance(v, Schedule) and v.start != v.end for v in options)
         sections = ("algorithm", "sampler", "steps") if is_scheduled else ("algorithm", "sampler")
-        felt = [c for c in self._changes if c.steps and c.field.split(".")[0] in sections]
+        felt = [c for c in self.changes if c.steps and c.field.split(".")[0] in sections]
         text = spec.recipe + "".join(map(str, felt))
         return hashlib.sha256(text.encode()).hexdigest()[:12] if felt else spec.recipe
 
     def stamp(self, spec: TrainingSpec, policy: bytes) -> bytes:
         """A policy file travels alone, and its worker knows only the newest spec."""
-        if not (policy and self._changes):
+        if not (policy and self.changes):
             return policy
         header, weights = POLICY_FORMAT.loads(policy)
-        header |= {"changes": list(map(asdict, self._changes)), "recipe": self.recipe(spec)}
+        header |= {"changes": list(map(asdict, self.changes)), "recipe": self.recipe(spec)}
         return POLICY_FORMAT.dumps(header, weights)

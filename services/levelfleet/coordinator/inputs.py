@@ -23,7 +23,7 @@ from levelfleet.policy_format import (
     policy_weights,
 )
 from levelfleet.replays import REPLAY_FORMAT
-from levelfleet.spec import JobSpec, load_spec
+from levelfleet.spec import JobSpec, stored_spec
 from levelfleet.spec.envs import resolve_env
 from levelfleet.spec.references import RANDOM, UPLOAD_PREFIX
 from levelfleet.tensor_files import under
@@ -64,7 +64,7 @@ def _recording_spec(header: dict[str, Any]) -> JobSpec:
     if env.get("mode") != "exploration":
         levels = sorted({Played(**episode).level for episode in header["episodes"]})
         env["levels"] = "all" if UNSEEDED in levels else levels
-    return load_spec({"kind": "replays", "env": env, "policy": RANDOM})
+    return stored_spec({"kind": "replays", "env": env, "policy": RANDOM})
 
 
 def upload_path(home: Path, name: str) -> Path:

@@ -27,10 +27,10 @@ from levelfleet.coordinator.states import state_of_members, state_of_tasks
 from levelfleet.coordinator.store import ENDED, Store
 from levelfleet.errors import BadInput, cause_of
 from levelfleet.files import write_json
-from levelfleet.layout import SPEC_NAME, STATUS_NAME
+from levelfleet.layout import SPEC_NAME, STATUS_NAME, VERSIONS_NAME
 from levelfleet.records import Ending, Progress, TaskFiles
 from levelfleet.settings import Settings
-from levelfleet.spec import JobSpec, TrainingSpec, load_spec
+from levelfleet.spec import JobSpec, TrainingSpec, stored_spec
 from levelfleet.spec.job import with_job_ids
 from levelfleet.spec.pipeline import Pipeline, blame_job
 from levelfleet.spec.references import UPLOAD_PREFIX
@@ -47,12 +47,12 @@ class UnknownJob(BadInput):
 
 @lru_cache(maxsize=1024)
 def _stored_spec(text: str) -> JobSpec:
-    return load_spec(json.loads(text))
+    return stored_spec(json.loads(text))
 
 
 class Ledger:
-    def __init__(self, home: Path, settings: Settings) -> None:
-        self.store = Store(home / STORE_NAME)
+    def __init__(self, home: Path, settings: Settings, read_only: bool = False) -> None:
+        self.store = Store(home / STORE_NAME, read_only)
         self.home, self.jobs_folder = home, home / "jobs"
         self._settings = settings
         self.mirrors = Mirrors(home, self._warn_unless_deleted)
@@ -236,6 +236,11 @@ class Ledger:
         for task in self.store.run("SELECT * FROM tasks WHERE state = 'running'").fetchall():
             reason = "the coordinator was restarted; going on from the last checkpoint"
             self.end(self._attempt(task, task["attempt"]), Ending("stopped", reason))
+        sql = "SELECT id FROM jobs WHERE held AND state = 'queued' AND kind = 'compare'"
+        for (job_id,) in self.store.run(sql).fetchall():
+            with self.store.transaction():
+                dependencies.review(self, job_id)
+                self._settle(job_id)
 
     def start(self, task: Any) -> Attempt:
         attempt = self._attempt(task, task["attempt"] + 1)
@@ -267,7 +272,7 @@ class Ledger:
         rewind(self, attempt, steps)
         attempt.steps = steps
         if versions:
-            path = self.jobs_folder / attempt.job_id / "versions.json"
+            path = self.jobs_folder / attempt.job_id / VERSIONS_NAME
             write_json(path, dict(sorted(versions.items())))
 
     def report(self, attempt: Attempt, progress: Progress) -> None:
@@ -290,6 +295,8 @@ class Ledger:
     def save(self, attempt: Attempt, steps: int, files: TaskFiles) -> None:
         if attempt.plan:
             return attempt.folder.save_output(attempt.output, files.output)
+        if files.experience:
+            return attempt.folder.save_experience(files.experience_number, files.experience)
         if attempt.level is None:
             history = History(self.jobs_folder / attempt.job_id)
             files = files._replace(policy=history.stamp(attempt.training, files.policy))
@@ -315,11 +322,14 @@ class Ledger:
             self._end(attempt, ending)
         except Exception as error:
             _log.info("%s: cannot record an ending", attempt.job_id, exc_info=True)
-            return self._end(attempt, Ending("hopeless", f"cannot store its results: {cause_of(error)}"))
+            cause = cause_of(error)
+            cause = cause if isinstance(error, BadInput) else f"cannot store its results: {cause}"
+            return self._end(attempt, Ending("hopeless", cause))
         if ending.outcome == "finished" and attempt.level is not None:
             is_final = ending.solved and not (ending.reason or attempt.solution)
             with suppress(OSError):  # they only take up room
                 attempt.folder.prune(attempt.training, keep=0 if is_final else 1)
+                attempt.folder.drop_experience()
 
     def _end(self, attempt: Attempt, ending: Ending) -> None:
         with self.store.transaction():

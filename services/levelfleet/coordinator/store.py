@@ -109,6 +109,14 @@ MIGRATIONS = (
     ALTER TABLE jobs ADD COLUMN deleted INTEGER NOT NULL DEFAULT 0;
     CREATE INDEX faults ON logs (number) WHERE severity != 'info';
     """,
+    # A comparison reads more of its jobs' files, so those that are unfinished are planned again.
+    """
+    UPDATE tasks SET stage = 'wait', plan = NULL, state = REPLACE(state, 'running', 'queued')
+        WHERE stage = 'compare' AND state != 'succeeded';
+    DELETE FROM attempts WHERE task_id IN (SELECT id FROM tasks WHERE stage = 'wait');
+    UPDATE jobs SET held = 1, state = REPLACE(state, 'running', 'queued')
+        WHERE kind = 'compare' AND state != 'succeeded';
+    """,
 )
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from levelfleet.coordinator.attempt import Attempt
 from levelfleet.coordinator.dependencies import awaited_by
+from levelfleet.coordinator.history import History
 from levelfleet.evaluation.results import Summary
 from levelfleet.layout import (
     COMPARISON_NAME,
@@ -137,6 +138,7 @@ def _summary(ledger: "Ledger", row: Any, activity: Activity) -> jobs_pb2.Job:
 
 
 def _add_outputs(job: jobs_pb2.Job) -> None:
+    job.changes.extend(map(str, History(Path(job.folder)).changes))
     with suppress(FileNotFoundError):
         if job.kind == "compare":
             job.comparison = Path(job.folder, COMPARISON_NAME).read_text()

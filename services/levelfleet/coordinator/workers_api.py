@@ -1,6 +1,7 @@
 """The gRPC service through which workers get orders and hand in results."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,8 @@ from levelfleet.transport.messages import from_message
 from levelfleet.transport.rpc import chunks
 from levelfleet.transport.v1 import workers_pb2 as pb
 from levelfleet.transport.v1 import workers_pb2_grpc
+
+_SAVED_FILES = ("checkpoint", "policy", "solution", "output", "experience")
 
 
 class WorkersApi(workers_pb2_grpc.WorkersServicer):
@@ -68,17 +71,17 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
 
     @refusing
     async def Save(self, parts: AsyncIterator[pb.SavePart], context: Any) -> pb.Empty:
-        checkpoint, policy, output = [], [], []
+        pieces: dict[str, list[bytes]] = {name: [] for name in _SAVED_FILES}
         async for part in parts:
-            checkpoint.append(part.checkpoint)
-            policy.append(part.policy)
-            output.append(part.output)
+            for name, received in pieces.items():
+                received.append(getattr(part, name))
             if part.last:
-                attempt = self._group(part.attempt).attempt
-                files = TaskFiles(
-                    b"".join(checkpoint), b"".join(policy), part.solution, b"".join(output)
-                )
-                self._ledger.save(attempt, part.steps, files)
+                group = self._group(part.attempt)
+                whole = {name: b"".join(received) for name, received in pieces.items()}
+                files = TaskFiles(**whole, experience_number=part.experience_number)
+                self._ledger.save(group.attempt, part.steps, files)
+                if files.experience and group.stop_by:  # it is busy, and not stuck
+                    group.stop_by = time.monotonic() + self._settings.stop_timeout
                 return pb.Empty()
         raise BadInput("the files were cut short")
 

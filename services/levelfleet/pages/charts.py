@@ -65,7 +65,9 @@ def job_charts(job: JobStatus, rows: Sequence[Row]) -> list[Chart]:
         splits["experts"] = returns
     ranked = [_thinned(k, range(1, len(v) + 1), sorted(v)) for k, v in splits.items()]
     if not seconds or any(series.ys[0] < series.ys[-1] for series in ranked):
-        charts.append(Chart("Return by level", "levels, worst first", _coloured(ranked), notes=notes))
+        charts.append(
+            Chart("Return by level", "levels, worst first", _coloured(ranked), notes=notes)
+        )
     charts += [_intervals(job.comparison)] if job.comparison else []
     return [chart for chart in charts if chart.series]
 
@@ -136,9 +138,11 @@ def _returns(job: JobStatus, rows: Sequence[Row]) -> list[Series]:
 def _intervals(comparison: Comparison) -> Chart:
     series = []
     for place, method in enumerate(comparison.methods):
-        xs = [x for x in (method.iqm.low, method.iqm.value, method.iqm.high) if x is not None]
-        series.append(Series(method.method, xs, [-place] * len(xs), has_marks=True))
-    return Chart("Interquartile mean, with 95% intervals", "score", _coloured(series), False)
+        if iqm := method.iqm:
+            xs = [x for x in (iqm.low, iqm.value, iqm.high) if x is not None]
+            series.append(Series(method.method, xs, [-place] * len(xs), has_marks=True))
+    title = f"Interquartile mean, with {comparison.interval} 95% intervals"
+    return Chart(title, "score", _coloured(series), False, comparison.notes)
 
 
 def _column(label: str, rows: Sequence[Row], key: str) -> Series:

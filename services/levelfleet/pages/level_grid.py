@@ -76,8 +76,9 @@ def tiles_of(job: JobStatus, spec: JobSpec, episodes: Iterable[Mapping[str, Any]
     steps = job.scores[-1].steps if job.scores else None
     for row in episodes:
         if row["steps"] == steps and row["level"] >= 0 and (not suites or row["suite"] in suites):
-            returns[row["level"]].append(row["return"])
-            held_out[row["level"]] = held_out.get(row["level"], True) and row["held_out"]
+            level = row["env_seed"] if job.env.startswith("gym/") else row["level"]  # it is redrawn
+            returns[level].append(row["return"])
+            held_out[level] = held_out.get(level, True) and row["held_out"]
     if returns and suites != set():
         return [
             Tile(level, "held-out" if held_out[level] else "training", fmean(each))

@@ -64,8 +64,13 @@ class Link:
             yield from (pb.SavePart(checkpoint=chunk) for chunk in chunks(files.checkpoint))
             yield from (pb.SavePart(policy=chunk) for chunk in chunks(files.policy))
             yield from (pb.SavePart(output=chunk) for chunk in chunks(files.output))
+            yield from (pb.SavePart(experience=chunk) for chunk in chunks(files.experience))
             yield pb.SavePart(
-                attempt=self._attempt, steps=steps, solution=files.solution, last=True
+                attempt=self._attempt,
+                steps=steps,
+                solution=files.solution,
+                experience_number=files.experience_number,
+                last=True,
             )
 
         options = {"metadata": self._metadata, "timeout": _TRANSFER_SECONDS}
@@ -92,7 +97,7 @@ class Link:
     def end(self, worker: str, ending: Ending) -> None:
         """Goes on until it is on record, or the task would count as running for ever."""
         while True:
-            fields = vars(ending) | {"error": _sendable(ending.error)}
+            fields: dict[str, Any] = vars(ending) | {"error": _sendable(ending.error)}
             fields["episodes"] = [played._asdict() for played in ending.episodes]
             try:
                 request = pb.EndRequest(attempt=self._attempt, worker=worker, **fields)

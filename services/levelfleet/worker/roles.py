@@ -1,6 +1,5 @@
 """What a worker does for a task that trains, as an actor and as a learner."""
 
-import os
 from contextlib import ExitStack, closing
 from functools import partial
 from importlib import import_module
@@ -22,7 +21,6 @@ from levelfleet.transport.rpc import host_of, open_channel
 from levelfleet.transport.v1.unrolls_pb2 import Hello
 from levelfleet.transport.weights import WeightPublisher, open_slot
 from levelfleet.versions import env_build
-from levelfleet.worker.watchdog import Watchdog
 from levelfleet.worker.worker import Duty, Worker
 
 
@@ -41,12 +39,7 @@ class ActorWorker(Worker):
             env_build=env_build(task.spec.env.family),
         )
         weights = open_slot(orders.weights_url, orders.weights_key)
-        watchdog = Watchdog(self.settings.hang_timeout, partial(self._give_up, duty))
-
-        def check_stop() -> None:
-            watchdog.feed()
-            duty.check_stop()
-
+        watchdog, check_stop = self.watch(duty)
         warn = partial(duty.link.log, "warning")
         patience = 2 * self.settings.worker_timeout  # a dead learner is noticed well before that
         # Learners come and go at any address, so they show the coordinator's certificate.
@@ -65,12 +58,6 @@ class ActorWorker(Worker):
             stream = ActorStream(actor, hello, weights, check_stop, warn, patience, watchdog.busy)
             duty.on_change(follow_orders)
             stream.serve(channel, self.credentials)
-
-    def _give_up(self, duty: Duty, stack: str) -> None:
-        """A thread cannot be stopped, so the process ends and is replaced."""
-        seconds = self.settings.hang_timeout
-        duty.link.log("error", f"{self.name} has made no step for {seconds:g} s, in:\n{stack}")
-        os._exit(1)
 
 
 class LearnerWorker(Worker):

@@ -8,6 +8,7 @@ import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import grpc
@@ -17,7 +18,7 @@ from levelfleet.experts.solver import Solver
 from levelfleet.records import Ending
 from levelfleet.settings import Settings
 from levelfleet.solution import Solution
-from levelfleet.spec import TrainingSpec, load_spec
+from levelfleet.spec import TrainingSpec, stored_spec
 from levelfleet.spec.agents.rllib import RLLIB_STAGE
 from levelfleet.stages import PLANNED_STAGES
 from levelfleet.task import Task
@@ -27,6 +28,7 @@ from levelfleet.transport.v1 import workers_pb2, workers_pb2_grpc
 from levelfleet.worker.hardware import free_gpu_memory, report_gpus
 from levelfleet.worker.link import Abandoned, Link
 from levelfleet.worker.memory import Sweeper
+from levelfleet.worker.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ class Duty:
     def task(self) -> Task:
         level = self.orders.level if self.orders.HasField("level") else None
         solution = Solution.loads(self.orders.solution) if self.orders.solution else None
-        spec = load_spec(json.loads(self.orders.spec))
+        spec = stored_spec(json.loads(self.orders.spec))
         assert isinstance(spec, TrainingSpec)
         return Task(spec, level, self.orders.attempt.number, solution, self.orders.trained_levels)
 
@@ -84,10 +86,28 @@ class Worker(ABC):
     def warm_up(self) -> None:
         """Does ahead of time what its first task would most likely have to."""
 
+    def watch(self, duty: Duty) -> tuple[Watchdog, Callable[[], None]]:
+        """A watchdog for this thread, and a `check_stop` that feeds it."""
+        seconds = self.settings.hang_timeout
+
+        def give_up(stack: str) -> None:
+            """A thread cannot be stopped, so the process ends and is replaced."""
+            duty.link.log("error", f"{self.name} has made no step for {seconds:g} s, in:\n{stack}")
+            os._exit(1)
+
+        def check_stop() -> None:
+            watchdog.feed()
+            duty.check_stop()
+
+        watchdog = Watchdog(seconds, give_up)
+        return watchdog, check_stop
+
     def work_alone(self, duty: Duty) -> Ending:
         orders = duty.orders
         if orders.plan:
-            return PLANNED_STAGES[orders.stage](orders.plan, duty.link, duty.check_stop)
+            watchdog, check_stop = self.watch(duty)
+            with closing(watchdog), watchdog.busy():
+                return PLANNED_STAGES[orders.stage](orders.plan, duty.link, check_stop)
         if orders.stage == RLLIB_STAGE:
             from levelfleet.rllib.training import RLlibTraining
 

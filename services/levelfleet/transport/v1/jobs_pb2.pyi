@@ -154,6 +154,7 @@ class Job(_message.Message):
     RESULTS_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
     COMPARISON_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
     JOBS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
@@ -212,6 +213,10 @@ class Job(_message.Message):
     @_builtins.property
     def scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___Score]: ...
     @_builtins.property
+    def changes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What `resume` has changed in its spec, each with its step."""
+
+    @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Job]:
         """A pipeline's, each with its scores or comparison but no other details."""
 
@@ -252,11 +257,12 @@ class Job(_message.Message):
         results: _abc.Iterable[Global___LevelResult] | None = ...,
         scores: _abc.Iterable[Global___Score] | None = ...,
         comparison: _builtins.str | None = ...,
+        changes: _abc.Iterable[_builtins.str] | None = ...,
         jobs: _abc.Iterable[Global___Job] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_mean_return", b"_mean_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_waiting", b"_waiting", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "error", b"error", "finished_at", b"finished_at", "mean_return", b"mean_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "replays", b"replays", "seconds_left", b"seconds_left", "started_at", b"started_at", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_mean_return", b"_mean_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_waiting", b"_waiting", "budget", b"budget", "checkpoint_steps", b"checkpoint_steps", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "env", b"env", "error", b"error", "experts", b"experts", "finished_at", b"finished_at", "folder", b"folder", "id", b"id", "jobs", b"jobs", "kind", b"kind", "levels", b"levels", "levels_done", b"levels_done", "levels_solved", b"levels_solved", "mean_return", b"mean_return", "name", b"name", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "priority", b"priority", "replays", b"replays", "results", b"results", "scores", b"scores", "seconds_left", b"seconds_left", "started_at", b"started_at", "state", b"state", "steps", b"steps", "steps_per_second", b"steps_per_second", "submitted_at", b"submitted_at", "tasks", b"tasks", "tasks_done", b"tasks_done", "waiting", b"waiting", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_mean_return", b"_mean_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_waiting", b"_waiting", "budget", b"budget", "changes", b"changes", "checkpoint_steps", b"checkpoint_steps", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "env", b"env", "error", b"error", "experts", b"experts", "finished_at", b"finished_at", "folder", b"folder", "id", b"id", "jobs", b"jobs", "kind", b"kind", "levels", b"levels", "levels_done", b"levels_done", "levels_solved", b"levels_solved", "mean_return", b"mean_return", "name", b"name", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "priority", b"priority", "replays", b"replays", "results", b"results", "scores", b"scores", "seconds_left", b"seconds_left", "started_at", b"started_at", "state", b"state", "steps", b"steps", "steps_per_second", b"steps_per_second", "submitted_at", b"submitted_at", "tasks", b"tasks", "tasks_done", b"tasks_done", "waiting", b"waiting", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__comparison: _TypeAlias = _typing.Literal["comparison"]  # noqa: Y015
     _WhichOneofArgType__comparison: _TypeAlias = _typing.Literal["_comparison", b"_comparison"]  # noqa: Y015
@@ -366,6 +372,7 @@ class Score(_message.Message):
     COMPLETED_FIELD_NUMBER: _builtins.int
     NORMALISED_FIELD_NUMBER: _builtins.int
     GAP_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
     suite: _builtins.str
     steps: _builtins.int
     env: _builtins.str
@@ -381,6 +388,7 @@ class Score(_message.Message):
     completed: _builtins.float
     normalised: _builtins.float
     gap: _builtins.float
+    note: _builtins.str
     def __init__(
         self,
         *,
@@ -399,19 +407,24 @@ class Score(_message.Message):
         completed: _builtins.float = ...,
         normalised: _builtins.float | None = ...,
         gap: _builtins.float | None = ...,
+        note: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_gap", b"_gap", "_normalised", b"_normalised", "gap", b"gap", "normalised", b"normalised"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gap", b"_gap", "_normalised", b"_normalised", "_note", b"_note", "gap", b"gap", "normalised", b"normalised", "note", b"note"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gap", b"_gap", "_normalised", b"_normalised", "completed", b"completed", "deviation", b"deviation", "discounted_mean", b"discounted_mean", "env", b"env", "episodes", b"episodes", "gap", b"gap", "mean", b"mean", "median", b"median", "mode", b"mode", "normalised", b"normalised", "p10", b"p10", "p90", b"p90", "split", b"split", "steps", b"steps", "suite", b"suite"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gap", b"_gap", "_normalised", b"_normalised", "_note", b"_note", "completed", b"completed", "deviation", b"deviation", "discounted_mean", b"discounted_mean", "env", b"env", "episodes", b"episodes", "gap", b"gap", "mean", b"mean", "median", b"median", "mode", b"mode", "normalised", b"normalised", "note", b"note", "p10", b"p10", "p90", b"p90", "split", b"split", "steps", b"steps", "suite", b"suite"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__gap: _TypeAlias = _typing.Literal["gap"]  # noqa: Y015
     _WhichOneofArgType__gap: _TypeAlias = _typing.Literal["_gap", b"_gap"]  # noqa: Y015
     _WhichOneofReturnType__normalised: _TypeAlias = _typing.Literal["normalised"]  # noqa: Y015
     _WhichOneofArgType__normalised: _TypeAlias = _typing.Literal["_normalised", b"_normalised"]  # noqa: Y015
+    _WhichOneofReturnType__note: _TypeAlias = _typing.Literal["note"]  # noqa: Y015
+    _WhichOneofArgType__note: _TypeAlias = _typing.Literal["_note", b"_note"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__gap) -> _WhichOneofReturnType__gap | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__normalised) -> _WhichOneofReturnType__normalised | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__note) -> _WhichOneofReturnType__note | None: ...
 
 Global___Score: _TypeAlias = Score  # noqa: Y015
 

@@ -458,6 +458,8 @@ class SavePart(_message.Message):
     LAST_FIELD_NUMBER: _builtins.int
     SOLUTION_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
+    EXPERIENCE_FIELD_NUMBER: _builtins.int
+    EXPERIENCE_NUMBER_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     checkpoint: _builtins.bytes
     policy: _builtins.bytes
@@ -466,6 +468,9 @@ class SavePart(_message.Message):
     solution: _builtins.bytes
     output: _builtins.bytes
     """What a task with a plan has made."""
+    experience: _builtins.bytes
+    """One of the files of an agent's experience, which follow their checkpoint."""
+    experience_number: _builtins.int
     @_builtins.property
     def attempt(self) -> Global___AttemptId: ...
     def __init__(
@@ -478,10 +483,12 @@ class SavePart(_message.Message):
         last: _builtins.bool = ...,
         solution: _builtins.bytes = ...,
         output: _builtins.bytes = ...,
+        experience: _builtins.bytes = ...,
+        experience_number: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "last", b"last", "output", b"output", "policy", b"policy", "solution", b"solution", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "checkpoint", b"checkpoint", "experience", b"experience", "experience_number", b"experience_number", "last", b"last", "output", b"output", "policy", b"policy", "solution", b"solution", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -621,6 +628,8 @@ class Played(_message.Message):
     DISCOUNTED_RETURN_FIELD_NUMBER: _builtins.int
     LENGTH_FIELD_NUMBER: _builtins.int
     COMPLETED_FIELD_NUMBER: _builtins.int
+    REPORTED_LEVEL_FIELD_NUMBER: _builtins.int
+    HELD_OUT_FIELD_NUMBER: _builtins.int
     level: _builtins.int
     episode: _builtins.int
     env_seed: _builtins.int
@@ -628,6 +637,8 @@ class Played(_message.Message):
     discounted_return: _builtins.float
     length: _builtins.int
     completed: _builtins.bool
+    reported_level: _builtins.int
+    held_out: _builtins.bool
     def __init__(
         self,
         *,
@@ -638,10 +649,12 @@ class Played(_message.Message):
         discounted_return: _builtins.float = ...,
         length: _builtins.int = ...,
         completed: _builtins.bool = ...,
+        reported_level: _builtins.int = ...,
+        held_out: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completed", b"completed", "discounted_return", b"discounted_return", "env_seed", b"env_seed", "episode", b"episode", "length", b"length", "level", b"level", "raw_return", b"raw_return"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completed", b"completed", "discounted_return", b"discounted_return", "env_seed", b"env_seed", "episode", b"episode", "held_out", b"held_out", "length", b"length", "level", b"level", "raw_return", b"raw_return", "reported_level", b"reported_level"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
