@@ -82,9 +82,8 @@ def probe(gym_id: str, options: Mapping[str, Any]) -> "Probe":
     import gymnasium
 
     entry = gymnasium.registry.get(gym_id)
-    return _probe(
-        gym_id, _Options(options), (entry.entry_point, entry.max_episode_steps) if entry else None
-    )
+    maker: Any = (entry.entry_point, entry.max_episode_steps) if entry else None
+    return _probe(gym_id, _Options(options), maker)
 
 
 @lru_cache(maxsize=256)
