@@ -3,6 +3,7 @@
 Commands that would start servers, open a window or name other machines are only parsed.
 """
 
+import json
 import re
 import shlex
 import signal
@@ -14,6 +15,7 @@ import typer
 import yaml
 
 from levelfleet import Client, load_spec, spec_schema
+from levelfleet.changes import Change
 from levelfleet.cli import app
 from tests.cluster.helpers import ROOT
 from tests.commands import succeeds
@@ -69,7 +71,7 @@ def run_command(line, newest_job):
 def test_a_pages_examples_work(page, newest_job):
     names = {}
     for language, code in blocks(page):
-        assert language in ("python", "yaml", "sh")
+        assert language in ("python", "yaml", "json", "sh")
         if language == "python":
             exec(code, names)
         elif language == "yaml":
@@ -78,6 +80,8 @@ def test_a_pages_examples_work(page, newest_job):
             spec = spec if "jobs" in spec else {"env": "procgen/maze"} | spec
             jsonschema.validate(spec, spec_schema())
             load_spec(spec)
+        elif language == "json":
+            Change(**json.loads(code))
         else:
             for line in code.replace("\\\n", "").splitlines():
                 run_command(line, newest_job)
