@@ -122,11 +122,10 @@ def test_a_name_is_only_a_label(client):
 
 
 @pytest.mark.parametrize("path", ["../../token", "/etc/hostname", "checkpoints", "", "a\0b"])
-def test_downloads_stay_inside_the_job_folder(client, tmp_path, path):
+def test_downloads_stay_inside_the_job_folder(client, path):
     job = client.submit(TINY)
     with pytest.raises(BadInput, match="has no file"):
-        job._fetch(path, tmp_path / "copy")
-    assert not list(tmp_path.iterdir())
+        job.read(path)
 
 
 @pytest.mark.parametrize("text", ["spec.json", '{"env": "procgen/mazes"}', "[" * 5000, "{}"])
