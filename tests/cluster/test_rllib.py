@@ -33,6 +33,14 @@ def test_rllibs_ppo_learns_and_goes_on_after_a_stop(client):
     assert load_policy(status.policy).metadata["algorithm"] == "rllib/ppo"
 
 
+@pytest.mark.slow
+def test_iterations_that_end_no_episode_or_only_one(client):
+    algorithm = {"name": "rllib/ppo", "envs": 1, "rollout": 8, "minibatches": 2}
+    spec = {"env": {"id": "gym/MountainCar-v0", "max_episode_steps": 16}, "algorithm": algorithm}
+    rows = metrics(client.submit(spec | {"steps": 32, "resources": {"threads": 1}}).wait())
+    assert [row.get("episode_return") for row in rows] == [None, -16, None, -16]
+
+
 @pytest.mark.parametrize(
     ("name", "actors"),
     [("rllib/appo", None), ("rllib/impala", 1)],

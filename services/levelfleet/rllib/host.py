@@ -54,10 +54,11 @@ class LevelfleetRLlib:
             results.get("learners", {}).get("default_policy", {}),
         )
         metrics = {ours: float(learnt[name]) for name, ours in _METRICS.items() if name in learnt}
+        episodes = played.get(EPISODES_KEY, [])  # RLlib unwraps a list of one
         moments = list(self._optimiser.state_dict()["state"].items())
         return Iteration(
             int(played["num_env_steps_sampled_lifetime"]),
-            [tuple(episode) for episode in played.get(EPISODES_KEY, ())],
+            episodes if isinstance(episodes, list) else [episodes],
             {name: value for name, value in metrics.items() if math.isfinite(value)},
             self._network.weights(),
             {f"{n}/{key}": to_array(v) for n, state in moments for key, v in state.items()},
