@@ -13,7 +13,7 @@ from tests.core.toys import Lever
 
 
 class Trap(Lever):
-    """The first to step it twice is caught. A probe steps it once."""
+    """An episode takes two steps, and the first to finish one is caught. A probe takes one."""
 
     def __init__(self, bait):
         self.bait, self.plays = Path(bait), 0
@@ -23,7 +23,7 @@ class Trap(Lever):
         if self.plays > 1 and self.bait.exists():
             self.bait.unlink()
             threading.Event().wait()
-        return super().play(action)
+        return super().play(action)[0], self.plays % 2 == 0
 
 
 @pytest.fixture

@@ -61,7 +61,7 @@ def test_atari_levels_equal_the_stock_vector_env(protocol):
 @pytest.mark.parametrize("cap", [None, 160])
 @pytest.mark.slow
 def test_unseeded_atari_goes_on_as_the_stock_vector_env_does(cap):
-    spec = resolve_env({"id": "atari/breakout", "max_episode_steps": cap})
+    spec = resolve_env({"id": "atari/breakout", "max_episode_steps": cap, "fire_on_life": False})
     env, stock = make_env(spec, 3, lambda slot: UNSEEDED, seed=5), stock_atari(3)
     stacks, _ = stock.reset(seed=np.random.default_rng(5).integers(2**31 - 1, size=3))
     rng, lengths, endings, cuts = np.random.default_rng(0), np.zeros(3), 0, 0

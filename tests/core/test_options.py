@@ -110,4 +110,6 @@ def test_every_option_that_is_accepted_changes_the_weights(name):
                 weights(option)
         else:
             where = ("gym/CartPole-v1",) if option in ("epsilon", "inner_levels") else ()
+            if (name, option) == ("es", "rollout"):  # only the members' ranks count
+                where = ("gym/Pendulum-v1",)
             assert not np.array_equal(weights(option, *where), weights(None, *where)), option
