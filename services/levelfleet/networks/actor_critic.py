@@ -67,7 +67,6 @@ class ActorCritic(nn.Module):
             shape = (frame_stack * depth * channels, height // spec.pool, width // spec.pool)
         self.input_shape, trunks = shape, 1 + (spec.critic == "separate")
         bounds = spaces.bounds if spaces.is_fitted else None
-        self.distribution = Gaussian(bounds) if spaces.bounds else Categorical(spaces.actions)
         with seeded(seed):
             self.encoder = make_encoder(spec, shape, spaces)
             head = partial(GaussianHead, bounds=bounds) if spaces.bounds else nn.Linear
@@ -80,6 +79,11 @@ class ActorCritic(nn.Module):
             )
         self.cores, self.memory_size = nn.ModuleList(cores), spec.memory_size
         self.macros = Macros(spaces.actions, *heads[1:3]) if heads.macros else None
+        self.distribution = (
+            Gaussian(self.policy)
+            if isinstance(self.policy, GaussianHead)
+            else Categorical(spaces.actions)
+        )
         self.moments = Moments(shape) if spec.normalize else None
         scale, shift = input_scaling(spaces) or (None, None)
         self.register_buffer("frame_scale", scale, persistent=False)

@@ -42,8 +42,8 @@ class Categorical:
 class Gaussian:
     """The outputs are the means, and then the logarithms of the deviations."""
 
-    def __init__(self, bounds: Bounds | None = None) -> None:
-        self._bounds = bounds
+    def __init__(self, head: "GaussianHead | None" = None) -> None:
+        self._head = head
 
     def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return rng.standard_normal(shape)
@@ -67,10 +67,7 @@ class Gaussian:
         return (logs - old_logs + 0.5 * (spread / (2 * logs).exp() - 1)).sum(dim=-1)
 
     def as_vectors(self, actions: Tensor) -> Tensor:
-        if not self._bounds:
-            return actions
-        middle, reach = (each.to(actions.device) for each in action_scaling(self._bounds))
-        return (actions - middle) / reach
+        return (actions - self._head.middle) / self._head.reach if self._head else actions
 
 
 class GaussianHead(nn.Linear):

@@ -20,7 +20,7 @@ def input_scaling(spaces: Spaces) -> tuple[Tensor, Tensor] | None:
         is_pixels = part.is_bytes and (picture or not (spaces.fields or spaces.is_fitted))
         ends = spaces.ranges[number] if spaces.is_fitted else ((-UNBOUNDED,), (UNBOUNDED,))
         low, high = (np.broadcast_to(end, part.size) for end in ends)
-        is_bounded = (low < high) & (high - low <= _WIDEST)
+        is_bounded = _is_bounded(low, high)
         span = np.where(is_bounded, high - low, 255.0 if is_pixels else 1.0)
         is_centred = is_bounded & (low != 0)
         scales.append((1 + is_centred) / span)
@@ -35,9 +35,13 @@ def input_scaling(spaces: Spaces) -> tuple[Tensor, Tensor] | None:
 def action_scaling(bounds: Bounds) -> tuple[Tensor, Tensor]:
     """The middle of each action's range, and half its width. An open range counts as 2 wide."""
     low, high = np.array(bounds)
-    is_bounded = (low < high) & (high - low <= _WIDEST)
+    is_bounded = _is_bounded(low, high)
     middle = np.where(is_bounded, (low + high) / 2, np.clip(0, low + 1, high - 1))
     return _floats(middle), _floats(np.where(is_bounded, (high - low) / 2, 1))
+
+
+def _is_bounded(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return (low < high) & (high - low <= _WIDEST)
 
 
 def _floats(values: np.ndarray) -> Tensor:
