@@ -14,14 +14,15 @@ import numpy as np
 from benchmarks.cells import HERE, Cells
 from benchmarks.common import fresh_cluster, metrics
 from levelfleet import Client, JobStatus, load_spec
-from levelfleet.actor.actor import Actor
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.ppg import StoredRollout
-from levelfleet.algorithms.replay_memory import ReplayMemory
-from levelfleet.spec.agents import AGENTS, WITH_PARTS
-from levelfleet.spec.games import PROCGEN_GAMES
-from levelfleet.task import Task
-from levelfleet.unroll import ShardPosition
+from levelfleet.algorithms.dqn.buffer import ReplayBuffer
+from levelfleet.algorithms.ppg.agent import StoredRollout
+from levelfleet.core.unroll import ShardPosition
+from levelfleet.envs.procgen.games import PROCGEN_GAMES
+from levelfleet.spec.agents import WITH_PARTS
+from levelfleet.spec.registry import BUILT_IN
+from levelfleet.training.actor.actor import Actor
+from levelfleet.training.task import Task
 
 GAME = {"id": "procgen/starpilot", "levels": "0-3"}
 NETWORK = {"name": "mlp", "pool": 4, "hidden": 128, "activation": "relu", "center": True}
@@ -118,7 +119,7 @@ def dqn_gigabytes(game: str) -> float:
         [batch.observations[:, :-1].ravel(), batch.observations[:, 1:].ravel()], axis=1
     )
     tracemalloc.start()
-    memory = ReplayMemory(len(pairs), task.layout.spaces, 4, 0.6)
+    memory = ReplayBuffer(len(pairs), task.layout.spaces, 4, 0.6)
     memory.add(batch, pairs, *np.zeros((4, len(pairs))))
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
@@ -130,7 +131,11 @@ def main() -> None:
     cells = Cells("agents")
     with fresh_cluster() as client:
         runs = {name: partial(control, client, *given) for name, given in CONTROL.items()}
-        names = (name for name in ("random", *AGENTS, *WITH_PARTS) if name != "search")
+        names = (
+            name
+            for name in ("random", *BUILT_IN["agents"], *WITH_PARTS)
+            if name != "search" and "/" not in name
+        )
         runs |= {name: partial(on_the_game, client, name) for name in names}
         runs["lava"] = partial(lava, client)
         runs["ppg's store, GB"] = lambda: {game: ppg_gigabytes(game) for game in PROCGEN_GAMES}

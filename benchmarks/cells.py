@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from levelfleet.files import write_json
+from levelfleet.core.files import write_json
 
 HERE = Path(__file__).resolve().parent
 

@@ -35,7 +35,7 @@ ASYNCHRONOUS = TRAIN | {"algorithm": {"name": "appo", "envs": 16, "batch_envs": 
 VICTIMS = {
     "actor": "ray::LevelfleetActor",
     "learner": "ray::LevelfleetLearner",
-    "coordinator": "levelfleet.coordinator.main",
+    "coordinator": "levelfleet.cluster.coordinator",
     "redis": "redis-server",
     "Ray's head": "gcs/gcs_server",
     "Ray's raylet": "raylet/raylet",

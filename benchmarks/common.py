@@ -13,8 +13,9 @@ from unittest.mock import patch
 import psutil
 
 from benchmarks.cells import HERE
-from levelfleet import Client, JobStatus, plugins
-from levelfleet.cluster.home import Home
+from levelfleet import Client, JobStatus
+from levelfleet.spec import registry
+from levelfleet.store.home import Home
 
 
 @contextmanager
@@ -40,7 +41,7 @@ def plug_ins(entry_points: str) -> Iterator[None]:
             patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)),
             patch.object(sys, "path", [*sys.path, folder]),
         ):
-            plugins.entry_points.cache_clear()
+            registry.entry_points.cache_clear()
             yield
 
 

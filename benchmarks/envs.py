@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from benchmarks.cells import Cells
-from levelfleet.envs import draw_level, make_env
+from levelfleet.envs.making import draw_level, make_env
 from levelfleet.spec.envs import resolve_env
 
 SLOTS, ENVS, ROLLOUT = 16, 4, 256
 _FIRST_ENV = """
 import json, time
-from levelfleet.envs.procgen import load_assets
+from levelfleet.envs.procgen.env import load_assets
 def megabytes(): return int(open("/proc/self/statm").read().split()[1]) * 4096 / 1e6
 began, before = time.process_time(), megabytes()
 load_assets({game!r})

@@ -15,8 +15,8 @@ import torch
 from benchmarks.cells import Cells
 from benchmarks.common import fresh_cluster
 from levelfleet import load_policy, load_spec
-from levelfleet.envs import make_env
-from levelfleet.task import Task
+from levelfleet.envs.making import make_env
+from levelfleet.training.task import Task
 
 ENV = {"id": "procgen/coinrun", "levels": "0-499"}
 CORES = len(os.sched_getaffinity(0))

@@ -15,9 +15,9 @@ import torch
 from benchmarks.cells import Cells
 from benchmarks.common import fresh_cluster
 from levelfleet import Expert, Job, JobSpec, load_policy
-from levelfleet.envs.procgen import stock_env
-from levelfleet.spec import load_spec
-from levelfleet.spec.games import PROCGEN_GAMES
+from levelfleet.envs.procgen.env import stock_env
+from levelfleet.envs.procgen.games import PROCGEN_GAMES
+from levelfleet.spec.job import load_spec
 
 CAP_SECONDS = 120
 NOISY_EPISODES = 50

@@ -16,7 +16,7 @@ from benchmarks.cells import HERE, Cells
 from benchmarks.common import fresh_cluster, metrics
 from benchmarks.plain_ppo import ENTRY_POINTS
 from levelfleet import Client
-from levelfleet.networks.devices import cpu_has_bfloat16
+from levelfleet.policies.devices import cpu_has_bfloat16
 
 SPEC = {
     "env": "procgen/starpilot",

@@ -20,19 +20,20 @@ import redis
 
 from benchmarks.cells import Cells
 from levelfleet import load_spec
-from levelfleet.actor.actor import Actor
 from levelfleet.algorithms.batch import Batch
 from levelfleet.cluster import programs
 from levelfleet.cluster.addresses import LOOPBACK, free_ports
-from levelfleet.learner.exchange import Exchange
-from levelfleet.learner.server import UnrollServer
-from levelfleet.task import Task
+from levelfleet.core.unroll import ShardPosition
+from levelfleet.core.versions import build_of
+from levelfleet.envs.procgen.spec import ProcgenSpec
+from levelfleet.training.actor.actor import Actor
+from levelfleet.training.task import Task
 from levelfleet.transport.codec import encode_unroll
 from levelfleet.transport.rpc import Credentials
 from levelfleet.transport.v1 import unrolls_pb2, unrolls_pb2_grpc
 from levelfleet.transport.weights import open_slot
-from levelfleet.unroll import ShardPosition
-from levelfleet.versions import env_build
+from levelfleet.worker.learner.exchange import Exchange
+from levelfleet.worker.learner.server import UnrollServer
 
 SLOTS, ROLLOUT, SECONDS = 16, 32, 6
 CREDENTIALS = Credentials.from_environment("benchmark-token-of-no-value")
@@ -55,7 +56,9 @@ def replay(address: str, recorded: list[bytes], connections: int) -> None:
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
         stub = unrolls_pb2_grpc.UnrollsStub(grpc.aio.insecure_channel(address, options))
         call = stub.Exchange(metadata=CREDENTIALS.metadata)
-        hello = unrolls_pb2.Hello(task=1, actor=str(number), env_build=env_build("procgen"))
+        hello = unrolls_pb2.Hello(
+            task=1, actor=str(number), env_build=build_of(ProcgenSpec.libraries)
+        )
         await call.write(unrolls_pb2.ActorMessage(hello=hello))
         async for grant in call:
             message = unrolls_pb2.ActorMessage()

@@ -29,7 +29,7 @@ def measure(levels: int) -> dict[str, float]:
     spec = {"kind": "experts", "env": env, "algorithm": agent, "steps": 4, "priority": 1}
     with fresh_cluster() as client:
         (coordinator,) = (
-            p for p in cluster_processes(client) if "levelfleet.coordinator.main" in p.cmdline()
+            p for p in cluster_processes(client) if "levelfleet.cluster.coordinator" in p.cmdline()
         )
         empty = coordinator.memory_info().rss
         submit = milliseconds(lambda: client.submit(spec | {"network": "mlp"}))

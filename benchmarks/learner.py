@@ -18,10 +18,10 @@ from torch.distributions import Categorical
 
 from benchmarks.cells import Cells
 from benchmarks.synthetic import synthetic_unrolls
-from levelfleet.learner.trainer import Trainer
-from levelfleet.networks.devices import pick_device
-from levelfleet.spec import load_spec
-from levelfleet.task import Task
+from levelfleet.policies.devices import pick_device
+from levelfleet.spec.job import load_spec
+from levelfleet.training.learner.trainer import Trainer
+from levelfleet.training.task import Task
 
 MINIBATCH = 2048
 NO_RECORDS = SimpleNamespace(log=print, read_file=None)

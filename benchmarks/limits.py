@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workloads import Workload
 from levelfleet import load_spec
-from levelfleet.envs import draw_level, make_env
-from levelfleet.task import Task
+from levelfleet.envs.making import draw_level, make_env
+from levelfleet.training.task import Task
 
 CORES = len(os.sched_getaffinity(0))
 

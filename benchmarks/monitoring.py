@@ -22,7 +22,7 @@ from benchmarks.cells import HERE, Cells
 from benchmarks.common import cluster_processes, fresh_cluster
 from levelfleet import Client, Job
 from levelfleet.cluster.addresses import LOOPBACK, free_ports
-from levelfleet.cluster.home import Home
+from levelfleet.store.home import Home
 
 JOB = {"env": "procgen/starpilot", "network": "nature", "algorithm": {"rollout": 32}, "steps": "1B"}
 ROUNDS, SECONDS = 3, 30

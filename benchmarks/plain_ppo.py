@@ -14,8 +14,8 @@ from levelfleet.algorithms.agent import Agent
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Metrics
 from levelfleet.algorithms.losses import explained_variance
+from levelfleet.algorithms.ppo.spec import PPOSpec
 from levelfleet.algorithms.samples import Samples
-from levelfleet.spec.agents import PPOSpec
 from levelfleet.spec.networks import NetworkSpec
 
 ENTRY_POINTS = """
@@ -29,7 +29,7 @@ plain_nature = benchmarks.plain_ppo:PlainNatureSpec
 class PlainNatureSpec(NetworkSpec):
     """The Nature network's layers, which under this name get no kernels of their own."""
 
-    implementation: ClassVar = "levelfleet.networks.encoders:nature"
+    implementation: ClassVar = "levelfleet.policies.networks.encoders:nature"
 
     hidden: int = 512
 

@@ -19,7 +19,7 @@ from benchmarks.limits import limits
 from benchmarks.peer_runs import PACKAGES, install, run_peer
 from benchmarks.workloads import WORKLOADS, Workload
 from levelfleet import Client
-from levelfleet.networks.devices import cpu_has_bfloat16
+from levelfleet.policies.devices import cpu_has_bfloat16
 
 MOST_STOLEN = 0.05
 PRECISIONS = ("float32", "auto") if cpu_has_bfloat16() else ("float32",)

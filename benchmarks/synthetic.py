@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from levelfleet.task import Task
-from levelfleet.unroll import Unroll
+from levelfleet.core.unroll import Unroll
+from levelfleet.training.task import Task
 
 
 def synthetic_unrolls(task: Task, seed: int = 0) -> list[Unroll]:

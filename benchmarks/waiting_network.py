@@ -6,8 +6,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from levelfleet.algorithms.ppo.spec import PPOSpec
 from levelfleet.policies.actor_critic import ActorCriticPolicy
-from levelfleet.spec.agents import PPOSpec
 from levelfleet.spec.networks import NetworkSpec
 
 ENTRY_POINTS = f"""

@@ -10,7 +10,7 @@ trap 'rm -r "$logs"' EXIT
 
 nice -n 15 make lint >"$logs/1" 2>&1 &
 others=($!)
-nice -n 15 "${pytest[@]}" --timeout 900 tests/core tests/gpu >"$logs/2" 2>&1 &
+nice -n 15 "${pytest[@]}" --timeout 900 --ignore tests/cluster >"$logs/2" 2>&1 &
 others+=($!)
 "${@:-true}" >"$logs/3" 2>&1 &
 others+=($!)

@@ -3,23 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from levelfleet.errors import BadInput, ClusterError, JobFailed, LevelfleetError, SpecError
+from levelfleet.core.errors import BadInput, ClusterError, JobFailed, LevelfleetError, SpecError
 
 if TYPE_CHECKING:
     from levelfleet.client.client import Client, Job
     from levelfleet.client.job_folder import JobFolder
     from levelfleet.client.offline import open_job
     from levelfleet.client.serial import run_serial
+    from levelfleet.core.formats.results import Comparison, Estimate, MethodResult, Score
     from levelfleet.envs.as_gymnasium import gymnasium_env, register_gymnasium_envs
-    from levelfleet.evaluation.results import Comparison, Estimate, MethodResult, Score
-    from levelfleet.pages.report import write_report
-    from levelfleet.policies.file import load_policy
-    from levelfleet.policies.policy import Policy
-    from levelfleet.replays import Replays, Trajectory, load_replays
-    from levelfleet.spec import JobSpec, load_spec
-    from levelfleet.spec.catalogue import Entry, catalogue
-    from levelfleet.spec.schema import spec_schema
-    from levelfleet.status import (
+    from levelfleet.envs.replays import Replays, Trajectory, load_replays
+    from levelfleet.jobs.status import (
         Expert,
         JobStatus,
         LevelResult,
@@ -28,6 +22,13 @@ if TYPE_CHECKING:
         Profile,
         Worker,
     )
+    from levelfleet.policies.file import load_policy
+    from levelfleet.policies.policy import Policy
+    from levelfleet.spec.base import JobSpec
+    from levelfleet.spec.catalogue import Entry, catalogue
+    from levelfleet.spec.job import load_spec
+    from levelfleet.spec.schema import spec_schema
+    from levelfleet.web.report import write_report
 
 __all__ = [
     "BadInput",
@@ -69,7 +70,7 @@ __all__ = [
 # Imported on first use, so that the command line starts without torch or gRPC.
 _LAZY = {
     "client.client": ("Client", "Job"),
-    "status": (
+    "jobs.status": (
         "Expert",
         "JobStatus",
         "LevelResult",
@@ -81,14 +82,15 @@ _LAZY = {
     "client.job_folder": ("JobFolder",),
     "client.offline": ("open_job",),
     "envs.as_gymnasium": ("gymnasium_env", "register_gymnasium_envs"),
-    "pages.report": ("write_report",),
+    "web.report": ("write_report",),
     "spec.schema": ("spec_schema",),
     "client.serial": ("run_serial",),
-    "evaluation.results": ("Comparison", "Estimate", "MethodResult", "Score"),
-    "replays": ("Replays", "Trajectory", "load_replays"),
+    "core.formats.results": ("Comparison", "Estimate", "MethodResult", "Score"),
+    "envs.replays": ("Replays", "Trajectory", "load_replays"),
     "policies.policy": ("Policy",),
     "policies.file": ("load_policy",),
-    "spec": ("JobSpec", "load_spec"),
+    "spec.base": ("JobSpec",),
+    "spec.job": ("load_spec",),
     "spec.catalogue": ("Entry", "catalogue"),
 }
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 from safetensors.numpy import load_file
 
-from levelfleet.cluster.home import Home
+from levelfleet.store.home import Home
 
 ROOT = Path(__file__).resolve().parents[2]
 LEVELFLEET = [sys.executable, "-m", "levelfleet"]

@@ -7,9 +7,9 @@ import pytest
 
 from levelfleet import load_policy
 from levelfleet.spec.agents import agent_names, agent_section
-from levelfleet.spec.agents.rllib import RLLIB_AGENTS
 from tests.cluster.helpers import ROOT, command, log_of, metrics, weights
-from tests.core.toys import SMALLEST
+from tests.helpers import RLLIB_AGENTS
+from tests.toys import SMALLEST
 
 FISH = {"id": "procgen/bigfish", "levels": "0-3", "max_episode_steps": 12}
 NETWORK = {"name": "mlp", "hidden": 8, "pool": 8}

@@ -10,7 +10,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from levelfleet import BadInput, Client, ClusterError, JobFailed, run_serial
-from levelfleet.cluster.home import Home
+from levelfleet.store.home import Home
 from levelfleet.transport.v1 import jobs_pb2, workers_pb2, workers_pb2_grpc
 from tests.cluster.helpers import (
     ENDLESS,

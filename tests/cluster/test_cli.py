@@ -10,7 +10,7 @@ import yaml
 
 from levelfleet import load_policy, load_spec
 from levelfleet.client.serial import SerialRunner
-from levelfleet.cluster.home import Home
+from levelfleet.store.home import Home
 from tests.cluster.helpers import ENDLESS, ROOT, TINY, command, write_spec
 
 

@@ -15,8 +15,8 @@ import typer
 import yaml
 
 from levelfleet import Client, load_spec, spec_schema
-from levelfleet.changes import Change
 from levelfleet.cli import app
+from levelfleet.core.formats.changes import Change
 from tests.cluster.helpers import ROOT
 from tests.commands import succeeds
 

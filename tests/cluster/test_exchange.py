@@ -3,10 +3,10 @@
 import pytest
 
 from levelfleet import load_spec
-from levelfleet.errors import Interrupted
-from levelfleet.learner.exchange import Exchange
-from levelfleet.task import Task
-from levelfleet.unroll import ShardPosition, Unroll
+from levelfleet.core.errors import Interrupted
+from levelfleet.core.unroll import ShardPosition, Unroll
+from levelfleet.training.task import Task
+from levelfleet.worker.learner.exchange import Exchange
 from tests.cluster.helpers import TINY
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from levelfleet import BadInput, load_policy, run_serial
 from tests.cluster.helpers import TINY, log_of, metrics_in, once, weights
-from tests.core.helpers import stock_procgen
+from tests.helpers import stock_procgen
 
 
 def experts_of(game, levels, env=(), **fields):

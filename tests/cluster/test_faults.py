@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from levelfleet import Client, JobFailed
-from levelfleet.learner.checkpoint import Checkpoint
+from levelfleet.training.learner.checkpoint import Checkpoint
 from levelfleet.transport.v1 import jobs_pb2
 from tests.cluster.helpers import (
     ENDLESS,
@@ -31,7 +31,7 @@ from tests.cluster.helpers import (
     survivors,
     until,
 )
-from tests.core.helpers import assert_same_arrays
+from tests.helpers import assert_same_arrays
 
 
 def under_way(client, spec=STEADY):

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from levelfleet import Client
-from levelfleet.cluster.home import Home
+from levelfleet.store.home import Home
 from tests.cluster.helpers import (
     ENDLESS,
     TINY,

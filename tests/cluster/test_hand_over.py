@@ -9,20 +9,19 @@ import numpy as np
 import pytest
 import torch
 
-from levelfleet.actor.actor import Actor
-from levelfleet.actor.stream import ActorStream
-from levelfleet.errors import Interrupted
-from levelfleet.learner.exchange import Exchange
-from levelfleet.learner.inference import InferenceServer
-from levelfleet.learner.server import UnrollServer
+from levelfleet.core.errors import Interrupted
+from levelfleet.core.unroll import BadUnroll, ShardPosition, Unroll
+from levelfleet.training.actor.actor import Actor
 from levelfleet.transport.codec import ActorGone, decode_unroll, encode_unroll
 from levelfleet.transport.rpc import Credentials, open_channel
 from levelfleet.transport.shared_memory import Borrower, Lender
 from levelfleet.transport.v1.unrolls_pb2 import Hello
 from levelfleet.transport.weights import open_slot
-from levelfleet.unroll import BadUnroll, ShardPosition, Unroll
-from levelfleet.versions import env_build
-from tests.core.helpers import assert_same_arrays, make_network, make_task, roll_out
+from levelfleet.worker.actor.stream import ActorStream
+from levelfleet.worker.learner.exchange import Exchange
+from levelfleet.worker.learner.inference import InferenceServer
+from levelfleet.worker.learner.server import UnrollServer
+from tests.helpers import assert_same_arrays, make_network, make_task, roll_out
 
 CREDENTIALS = Credentials("a-token-of-no-value")
 FISH = {"id": "procgen/bigfish", "max_episode_steps": 7, "frame_stack": 2}
@@ -58,7 +57,7 @@ def connected(server, task, folder, offers=False):
         exchange.publish(0, make_network(task).weights())
         stack.enter_context(server.serving(1, exchange, lines.append))
         actor = Actor(task, check_stop, log=lambda severity, line: lines.append(line))
-        hello = Hello(task=1, actor="a", env_build=env_build(task.spec.env.family))
+        hello = Hello(task=1, actor="a", env_build=task.spec.env.build)
         stream = ActorStream(actor, hello, slot, check_stop, lines.append, 60, nullcontext)
         channel, thread = open_channel(server.address, CREDENTIALS), threading.Thread(target=serve)
         thread.start()
@@ -70,16 +69,16 @@ def connected(server, task, folder, offers=False):
 @pytest.mark.parametrize("form", ["shared", "raw", "zstd"])
 def test_each_hand_over_delivers_the_same_unrolls(server, tmp_path, monkeypatch, form):
     if form == "raw":  # as from another container
-        monkeypatch.setattr("levelfleet.learner.server.can_open", lambda place: False)
+        monkeypatch.setattr("levelfleet.worker.learner.server.can_open", lambda place: False)
     if form == "zstd":
-        monkeypatch.setattr("levelfleet.actor.stream.machine_id", lambda: "another")
+        monkeypatch.setattr("levelfleet.worker.actor.stream.machine_id", lambda: "another")
     sent = []
 
     def spy(message, *rest):
         sent.append(message.arrays["frames"])
         return decode_unroll(message, *rest)
 
-    monkeypatch.setattr("levelfleet.learner.server.decode_unroll", spy)
+    monkeypatch.setattr("levelfleet.worker.learner.server.decode_unroll", spy)
     task = make_task(FISH)
     expected = roll_out(task, 5)
     with connected(server, task, tmp_path) as ends:

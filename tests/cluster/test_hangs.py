@@ -9,7 +9,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from levelfleet import Client
 from tests.cluster.helpers import ROOT, log_of
-from tests.core.toys import Lever
+from tests.toys import Lever
 
 
 class Trap(Lever):

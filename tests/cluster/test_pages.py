@@ -8,7 +8,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
 from levelfleet import BadInput, open_job
-from levelfleet.cluster.home import Home
+from levelfleet.store.home import Home
 from tests.cluster.browser import chromium
 from tests.cluster.helpers import ENDLESS, STEADY, TINY, dashboard_actors, once, until
 

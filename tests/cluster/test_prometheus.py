@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from levelfleet.cluster.addresses import LOOPBACK, free_ports
-from levelfleet.cluster.home import Home
+from levelfleet.store.home import Home
 from tests.cluster.helpers import ROOT, STEADY, once, until
 from tests.commands import succeeds
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from levelfleet import SpecError, load_policy, load_spec, run_serial
-from levelfleet.cluster.home import Home
+from levelfleet.store.home import Home
 from tests.cluster.helpers import dashboard_actors, log_of, metrics, once, until, weights
 
 FISH = {"id": "procgen/bigfish", "levels": "0-3", "max_episode_steps": 12}

@@ -12,16 +12,17 @@ import pytest
 import zstandard
 
 from levelfleet import Client, load_spec, run_serial
-from levelfleet.actor.actor import Actor
 from levelfleet.cluster.addresses import LOOPBACK, accepts, free_ports
-from levelfleet.cluster.home import Home
 from levelfleet.cluster.programs import find_redis, redis_password
-from levelfleet.task import Task
+from levelfleet.core.unroll import ShardPosition
+from levelfleet.core.versions import build_of
+from levelfleet.envs.procgen.spec import ProcgenSpec
+from levelfleet.store.home import Home
+from levelfleet.training.actor.actor import Actor
+from levelfleet.training.task import Task
 from levelfleet.transport.codec import encode_unroll
 from levelfleet.transport.rpc import Credentials, open_channel
 from levelfleet.transport.v1 import unrolls_pb2, unrolls_pb2_grpc, workers_pb2, workers_pb2_grpc
-from levelfleet.unroll import ShardPosition
-from levelfleet.versions import env_build
 from tests.cluster.helpers import (
     ENDLESS,
     TINY,
@@ -84,7 +85,7 @@ def test_bad_unrolls_and_strangers_are_refused_without_harm(client, tmp_path):
     name, orders = orders_of(client, job, credentials)
     task, attempt, learner = orders.attempt.task, orders.attempt.number, orders.learner_address
     hello = unrolls_pb2.Hello(
-        task=task, attempt=attempt, actor=name, env_build=env_build("procgen")
+        task=task, attempt=attempt, actor=name, env_build=build_of(ProcgenSpec.libraries)
     )
     opening = unrolls_pb2.ActorMessage(hello=hello)
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from levelfleet import Client
-from levelfleet.cluster.home import Home
+from levelfleet.store.home import Home
 from tests.cluster.helpers import ROOT, STEADY, once, outcome_in, until, write_spec
 
 

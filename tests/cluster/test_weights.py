@@ -7,7 +7,7 @@ import pytest
 import redis
 
 from benchmarks.ingest import private_redis
-from levelfleet.errors import TaskError
+from levelfleet.core.errors import TaskError
 from levelfleet.transport.weights import WeightPublisher, open_slot
 
 WEIGHTS = {"layer": np.arange(2_000_000, dtype=np.float32)}

@@ -5,8 +5,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from levelfleet.levels.sets import ALL_LEVELS, MAX_LEVEL, LevelSet
-from tests.core.helpers import seeded
+from levelfleet.core.levels import ALL_LEVELS, MAX_LEVEL, LevelSet
+from tests.helpers import seeded
 
 
 @pytest.mark.parametrize(

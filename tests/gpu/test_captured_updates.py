@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from benchmarks.synthetic import synthetic_unrolls
-from levelfleet.algorithms.ppo import PPO
-from levelfleet.learner.trainer import Trainer
-from levelfleet.spec import load_spec
-from levelfleet.task import Task
+from levelfleet.algorithms.ppo.agent import PPO
+from levelfleet.spec.job import load_spec
+from levelfleet.training.learner.trainer import Trainer
+from levelfleet.training.task import Task
 
 FALLING = {
     "learning_rate": {"start": 1e-3, "end": 1e-4},
@@ -157,7 +157,7 @@ class Pair:
     def __init__(self, rank, shares, barrier):
         self.rank, self._shares, self._barrier = rank, shares, barrier
 
-    def add_up(self, tensor):
+    def all_reduce(self, tensor):
         self._shares[self.rank] = tensor.cpu().clone()
         self._barrier.wait()
         tensor.copy_(self._shares[0] + self._shares[1])

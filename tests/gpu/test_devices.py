@@ -12,11 +12,11 @@ from benchmarks.synthetic import synthetic_unrolls
 from levelfleet.algorithms.agent import agent_class
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Engine
-from levelfleet.networks import devices
+from levelfleet.policies import devices
 from levelfleet.policies.eager import Inputs
 from levelfleet.policies.inference import Inference
-from levelfleet.spec import load_spec
-from levelfleet.task import Task
+from levelfleet.spec.job import load_spec
+from levelfleet.training.task import Task
 from tests.gpu.conftest import no_cuda
 
 AGENTS = ["ppo", "appo", "impala"]
@@ -127,7 +127,9 @@ def test_an_update_never_waits_for_the_gpu(name):
 
 
 def test_frames_reach_the_device_in_parts_and_stay_in_one_buffer(device, monkeypatch):
-    monkeypatch.setattr("levelfleet.algorithms.device_frames._BYTES_AT_ONCE", 5 * 64 * 64 * 3)
+    monkeypatch.setattr(
+        "levelfleet.algorithms.engine.device_frames._BYTES_AT_ONCE", 5 * 64 * 64 * 3
+    )
     task = make_task()
     engine, addresses = make_agent(task, device, threads=2).engine, set()
     for seed in range(2):

@@ -9,21 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from levelfleet import plugins
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.captured_step import CapturedStep, Objective
 from levelfleet.algorithms.engine import Engine, Metrics, Term
-from levelfleet.algorithms.optimizers import adam, clip_and_step, is_capturable
-from levelfleet.algorithms.part import Part
+from levelfleet.algorithms.engine.captured_step import CapturedStep, Objective
+from levelfleet.algorithms.engine.optimizers import adam, clip_and_step, is_capturable
+from levelfleet.algorithms.parts.base import Part
 from levelfleet.algorithms.returns import gae
 from levelfleet.algorithms.rewards import RewardShaper, novelty
 from levelfleet.algorithms.samples import Columns, Samples
-from levelfleet.envs.base import Arrays
-from levelfleet.networks.actor_critic import to_array
-from levelfleet.networks.capture import is_safe_to_capture
-from levelfleet.replays import Replays
+from levelfleet.core.formats.tensors import Arrays, prefixed, under
+from levelfleet.envs.replays import Replays
+from levelfleet.policies.cuda.capture import is_safe_to_capture
+from levelfleet.policies.networks.actor_critic import to_array
+from levelfleet.spec import registry
 from levelfleet.spec.agents import AgentSpec
-from levelfleet.tensor_files import prefixed, under
 
 SpecT = TypeVar("SpecT", bound=AgentSpec)
 
@@ -102,7 +101,7 @@ class Agent(ABC, Generic[SpecT]):
             beyond = self._values_after(batch, batch.final_observations, cut, "final_memory")
             beyond = beyond * tensor(~batch["life_lost"][cut])
             rewards.view(-1)[tensor(np.flatnonzero(cut))] += self.spec.gamma * beyond
-        return rewards, self.spec.gamma * tensor(batch.goes_on).float()
+        return rewards, self.spec.gamma * tensor(batch.continues).float()
 
     def advantages(
         self, batch: Batch, rewards: Tensor, discounts: Tensor, gae_lambda: float
@@ -134,7 +133,7 @@ class Agent(ABC, Generic[SpecT]):
         return Samples.of_rollouts(self.engine, batch.observations[:, :-1], columns)
 
     def context(self, batch: Batch) -> Columns:
-        """What `ActorCritic.recall` needs for the batch's steps."""
+        """What `ActorCritic.unroll_core` needs for the batch's steps."""
         arrays = {"skills": batch["skills"]} if self.network.skills else {}
         if self.network.memory_size:
             arrays |= {"memory": batch["memory"], "first": batch["first"][:, :-1]}
@@ -277,7 +276,7 @@ def averaged(history: Sequence[Metrics]) -> Metrics:
 
 
 def agent_class(spec: AgentSpec) -> type[Agent]:
-    return plugins.implementation(spec.implementation)
+    return registry.implementation(spec.implementation)
 
 
 def _laid_out_like(parameter: Tensor, array: np.ndarray) -> Tensor:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from levelfleet.algorithms.frames import Frames
-from levelfleet.unroll import Unroll
+from levelfleet.core.unroll import Unroll
 
 
 class Batch:
@@ -39,7 +39,7 @@ class Batch:
         self.envs = np.concatenate([unroll.shard * slots + np.arange(slots) for unroll in unrolls])
 
     @cached_property
-    def goes_on(self) -> np.ndarray:
+    def continues(self) -> np.ndarray:
         """[envs, steps]: false where a step ends its episode, or a life."""
         return ~(self["first"][:, 1:] | self["life_lost"])
 

@@ -44,7 +44,7 @@ def vtrace(
 
 def n_step_returns(
     rewards: np.ndarray,
-    goes_on: np.ndarray,
+    continues: np.ndarray,
     envs: np.ndarray,
     times: np.ndarray,
     lengths: np.ndarray,
@@ -61,7 +61,7 @@ def n_step_returns(
         steps = envs, (times + ahead).clip(max=last)
         returns += is_running * gamma**ahead * rewards[steps]
         spans += is_running
-        is_running &= goes_on[steps]
+        is_running &= continues[steps]
     return returns, spans
 
 

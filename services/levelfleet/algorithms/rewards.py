@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from levelfleet.algorithms.returns import discounted_sums
-from levelfleet.envs.base import Arrays
+from levelfleet.core.formats.tensors import Arrays
 from levelfleet.spec.agents import AgentSpec
 
 

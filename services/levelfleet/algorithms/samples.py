@@ -8,8 +8,8 @@ import numpy as np
 from torch import Size, Tensor
 
 from levelfleet.algorithms.engine import Encode, Engine, Metrics, Observations, Term
-from levelfleet.algorithms.pieces import Numbers
-from levelfleet.errors import TaskError
+from levelfleet.algorithms.engine.micro_batches import Numbers
+from levelfleet.core.errors import TaskError
 
 Columns = dict[str, Tensor]
 SampleLoss = Callable[[Columns, Tensor], tuple[Tensor, Metrics]]
@@ -70,7 +70,7 @@ class Samples:
 
         def share(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
             columns = self._columns_at(members)
-            losses, metrics = loss(columns, self.engine.network.recall(features, columns)[0])
+            losses, metrics = loss(columns, self.engine.network.unroll_core(features, columns)[0])
             _check_one_for_each_step(losses, metrics, features.shape[:-1])
             return losses.sum() / size, {name: each.sum() / size for name, each in metrics.items()}
 
@@ -83,7 +83,7 @@ class Samples:
 
         def of_members(members: Tensor, features: Tensor) -> Tensor:
             columns = self._columns_at(members)
-            return head(columns, self.engine.network.recall(features, columns)[0])
+            return head(columns, self.engine.network.unroll_core(features, columns)[0])
 
         return self.engine.evaluate(self.observations, of_members, self.source, self._encode(only))
 

@@ -9,7 +9,7 @@ from levelfleet.cli import benchmark, cluster, comparing, doctor, jobs, listing,
 from levelfleet.cli.output import print_error
 from levelfleet.cli.services import service
 from levelfleet.cli.stdout import with_own_stdout
-from levelfleet.errors import BadInput, LevelfleetError
+from levelfleet.core.errors import BadInput, LevelfleetError
 
 app = typer.Typer(
     help="Train Procgen and Atari policies on an actor-learner cluster, down to one per level.",

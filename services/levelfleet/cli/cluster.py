@@ -9,10 +9,10 @@ from typer import Argument, Option
 from levelfleet.cli.options import Address, AsJson, Cpus, Gpus, HomeDir, RedisUrl
 from levelfleet.cli.output import print_json, print_table, print_warnings, say
 from levelfleet.cli.stdout import tell
-from levelfleet.errors import BadInput, ClusterError
+from levelfleet.core.errors import BadInput, ClusterError
 
 if TYPE_CHECKING:
-    from levelfleet.cluster.home import ClusterInfo
+    from levelfleet.store.home import ClusterInfo
 
 
 def up(
@@ -34,8 +34,8 @@ def up(
     as_json: AsJson = False,
 ) -> None:
     """Run a cluster in the foreground. Ctrl-C saves every job and stops it."""
-    from levelfleet.cluster.home import Home
     from levelfleet.cluster.launch import ClusterOptions, run_cluster
+    from levelfleet.store.home import Home
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     folder = Home(home)
@@ -83,7 +83,7 @@ def join(
 ) -> None:
     """Add this machine to a cluster, whose token goes in $LEVELFLEET_TOKEN. Ctrl-C leaves it."""
     from levelfleet.cluster.join import NodeOptions, join_cluster
-    from levelfleet.coordinator.pool import ROLES
+    from levelfleet.coordinator.scheduling.pool import ROLES
     from levelfleet.spec.values import blame, choose
 
     if not (target := coordinator or address):
@@ -101,7 +101,7 @@ def join(
 
 def token(home: HomeDir = None, as_json: AsJson = False) -> None:
     """Print the token for the cluster's API, its live page and its Ray dashboard."""
-    from levelfleet.cluster.home import Home
+    from levelfleet.store.home import Home
     from levelfleet.transport.rpc import token_from_environment
 
     folder = Home(home)

@@ -17,8 +17,8 @@ _REINSTALL = "reinstall: pip install -c constraints.txt ."
 # Each runs in a process of its own, since a broken native library can end the process.
 _PROBES = {
     "procgen": (
-        "from procgen import ProcgenGym3Env as Env; from levelfleet.versions import env_build;"
-        "Env(1, 'maze', num_threads=0).observe(); print(env_build('procgen'))",
+        "from procgen import ProcgenGym3Env as Env; from levelfleet.core.versions import build_of;"
+        "Env(1, 'maze', num_threads=0).observe(); print(build_of(['procgen','procgen-mirror']))",
         "apt-get install libgl1 libglib2.0-0; Procgen also needs x86-64 and NumPy below 2",
     ),
     "atari": (
@@ -83,8 +83,8 @@ def _gpu() -> Finding:
 
 def _machine(home: str | None) -> Iterator[Finding]:
     from levelfleet.cluster.addresses import LOOPBACK, free_ports
-    from levelfleet.cluster.home import Home
     from levelfleet.cluster.programs import find_redis
+    from levelfleet.store.home import Home
 
     if path := find_redis():
         yield Finding("redis", "ok", path)

@@ -25,7 +25,7 @@ from levelfleet.cli.output import (
     size,
 )
 from levelfleet.cli.stdout import tell
-from levelfleet.errors import ClusterError, SpecError
+from levelfleet.core.errors import ClusterError, SpecError
 
 if TYPE_CHECKING:
     from levelfleet import Client, Job, JobStatus
@@ -63,8 +63,8 @@ def validate(
     import yaml
 
     from levelfleet.client.uploads import load_for_cluster
-    from levelfleet.coordinator.memory_needs import check_fits_here, describe_need
-    from levelfleet.memory_limits import memory_limits
+    from levelfleet.coordinator.scheduling.memory_needs import check_fits_here, describe_need
+    from levelfleet.core.memory_limits import memory_limits
 
     resolved = load_for_cluster(spec, overrides or ())
     print_warnings(resolved.warnings())
@@ -113,8 +113,8 @@ def jobs(
 ) -> None:
     """List the jobs, and the space that each takes."""
     from levelfleet.client.offline import stored_jobs
-    from levelfleet.cluster.home import Home
-    from levelfleet.status import DETAILS
+    from levelfleet.jobs.status import DETAILS
+    from levelfleet.store.home import Home
 
     found = stored_jobs(Home(home)) if offline else connect(home, address).jobs()
     if as_json:
@@ -243,7 +243,7 @@ def download(
 ) -> None:
     """Copy a job's policies, metrics and spec. The job may still be running."""
     from levelfleet.client.offline import stored_job
-    from levelfleet.cluster.home import Home
+    from levelfleet.store.home import Home
 
     is_served = address or Home(home).cluster()
     known = job_id.encode(errors="replace").decode()
@@ -263,7 +263,7 @@ def delete(
 ) -> None:
     """Remove jobs that have ended, and all their files, for good. It needs no cluster."""
     from levelfleet.client.offline import delete_stored_job
-    from levelfleet.cluster.home import Home
+    from levelfleet.store.home import Home
 
     client = connect(home, address) if address or Home(home).cluster() else None
     for job_id in (ids := list(dict.fromkeys(job_ids))):

@@ -10,7 +10,7 @@ from typer import Argument
 from levelfleet.cli.options import AsJson, HomeDir
 from levelfleet.cli.output import print_json
 from levelfleet.cli.stdout import tell
-from levelfleet.errors import BadInput
+from levelfleet.core.errors import BadInput
 
 
 def list_catalogue(

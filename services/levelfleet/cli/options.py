@@ -6,7 +6,7 @@ from typer import Argument, Context, Option
 
 
 def complete_job_id(ctx: Context, incomplete: str) -> list[str]:
-    from levelfleet.cluster.home import Home
+    from levelfleet.store.home import Home
 
     folders = Home(ctx.params.get("home")).path.glob("jobs/j*")
     return sorted(folder.name for folder in folders if folder.name.startswith(incomplete))

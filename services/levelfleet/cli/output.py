@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from levelfleet.cli.stdout import tell
 
 if TYPE_CHECKING:
-    from levelfleet.evaluation.results import Comparison, Estimate, Score
-    from levelfleet.status import Expert, JobStatus
+    from levelfleet.core.formats.results import Comparison, Estimate, Score
+    from levelfleet.jobs.status import Expert, JobStatus
 
 _SHOWN_LEVELS = 50
 
@@ -101,7 +101,7 @@ def print_job(job: "JobStatus", as_json: bool) -> None:
 
 
 def _print_scores(scores: Sequence["Score"]) -> None:
-    from levelfleet.evaluation.results import notes_on
+    from levelfleet.core.formats.results import notes_on
 
     fields = ("mean", "deviation", "p10", "median", "p90", "normalised", "gap")
     rows = [

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from levelfleet.cli.output import print_warnings, say, score
-from levelfleet.status import JobStatus
+from levelfleet.jobs.status import JobStatus
 
 _LINE_SECONDS = 5.0
 

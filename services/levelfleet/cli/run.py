@@ -12,12 +12,13 @@ from typer import Argument, Exit, Option
 from levelfleet.cli.jobs import conclude, follow
 from levelfleet.cli.options import AsJson, Cpus, Gpus, HomeDir, Overrides, RedisUrl
 from levelfleet.cli.output import print_job, print_warnings, say
-from levelfleet.errors import BadInput
-from levelfleet.layout import SPEC_NAME
+from levelfleet.core.errors import BadInput
+from levelfleet.core.formats.layout import SPEC_NAME
+from levelfleet.spec.job import amend
 
 if TYPE_CHECKING:
     from levelfleet import JobSpec, JobStatus
-    from levelfleet.cluster.home import Home
+    from levelfleet.store.home import Home
 
 
 class _Signals:
@@ -58,10 +59,10 @@ def run(
 ) -> None:
     """Start a private local cluster, run one job with live progress, and stop."""
     from levelfleet.client.uploads import load_for_cluster
-    from levelfleet.cluster.home import Home
-    from levelfleet.coordinator.memory_needs import check_fits_here
-    from levelfleet.memory_limits import memory_limits
+    from levelfleet.coordinator.scheduling.memory_needs import check_fits_here
+    from levelfleet.core.memory_limits import memory_limits
     from levelfleet.spec.reading import read_overrides
+    from levelfleet.store.home import Home
 
     if (spec is None) == (resume is None):
         raise BadInput("give either a spec or --resume ID")
@@ -93,7 +94,7 @@ def _run_on_cluster(
 ) -> "JobStatus":
     from levelfleet import Client
     from levelfleet.client.offline import stored_status
-    from levelfleet.job_files import spec_of
+    from levelfleet.jobs.files import spec_of
 
     say(f"starting a cluster in {home.path}")
     with warnings.catch_warnings(record=True) as notes:
@@ -104,7 +105,7 @@ def _run_on_cluster(
         say(f"Ray dashboard: {client.dashboard} (token: levelfleet token --home {home.path})")
         if isinstance(work, str):
             if (job := client.job(work)).status().done or changes:
-                spec_of(job).amended(changes)  # a refusal must not leave it cancelled
+                amend(spec_of(job), changes)  # a refusal must not leave it cancelled
                 job.cancel()  # only a job that has ended can change
                 job.resume(changes=changes)
         else:
@@ -129,7 +130,7 @@ def _run_on_cluster(
 
 def _choose_gpu(wanted: int | None) -> None:
     from levelfleet.cluster.gpu_check import claim_gpus
-    from levelfleet.gpus import confine_to
+    from levelfleet.core.gpus import confine_to
 
     if wanted is not None:
         confine_to(0 if claim_gpus(wanted) else None)
@@ -140,27 +141,27 @@ def _run_serially(
 ) -> "JobStatus":
     from levelfleet.cli.progress import live_progress
     from levelfleet.client.serial import SerialRunner
-    from levelfleet.coordinator.store import ENDED
     from levelfleet.coordinator.views import describe_jobs
+    from levelfleet.store.database import ENDED
 
     with SerialRunner.open(home) as runner:
-        ledger = runner.ledger
+        lifecycle = runner.lifecycle
         if isinstance(work, str):
             runner.resume(job_id := work, changes)
         else:
-            folders = [job.folder for job in describe_jobs(ledger, {}) if job.state not in ENDED]
+            folders = [job.folder for job in describe_jobs(lifecycle, {}) if job.state not in ENDED]
             job_id = _unfinished(runner.prepare(work), folders) or runner.submit(work)
         say(f"job {job_id}")
         with live_progress() as show:
             show(runner.run(job_id, show, should_stop=lambda: signals.received is not None))
         if signals.cancels:
-            ledger.cancel(job_id)
+            lifecycle.cancel(job_id)
         return runner.status(job_id)
 
 
 def _unfinished(spec: "JobSpec", job_folders: list[str]) -> str | None:
     """The job that an earlier run of this spec left unfinished, as when Slurm requeues a run."""
-    from levelfleet.spec import stored_spec
+    from levelfleet.spec.job import stored_spec
 
     for folder in map(Path, job_folders):
         if stored_spec(json.loads((folder / SPEC_NAME).read_text())).to_dict() == spec.to_dict():

@@ -52,7 +52,7 @@ def coordinator(
 ) -> None:
     """Run the coordinator, which others reach at $LEVELFLEET_ADDRESS."""
     from levelfleet.cluster.containers import run_coordinator
-    from levelfleet.cluster.home import Home
+    from levelfleet.store.home import Home
 
     run_coordinator(Home(home), page, dashboard_url)
 

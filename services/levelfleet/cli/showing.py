@@ -14,13 +14,13 @@ from typer import Argument, Option
 from levelfleet.cli.options import Address, AsJson, HomeDir, complete_job_id
 from levelfleet.cli.output import print_json, print_warnings, say
 from levelfleet.cli.stdout import tell
-from levelfleet.errors import BadInput
-from levelfleet.files import output_path, output_writer, unused_path, user_path
-from levelfleet.layout import JOB_ID
-from levelfleet.media import MAX_VIDEO_STEPS
+from levelfleet.core.errors import BadInput
+from levelfleet.core.files import output_path, output_writer, unused_path, user_path
+from levelfleet.core.formats.layout import JOB_ID
+from levelfleet.exporting import MAX_VIDEO_STEPS
 
 if TYPE_CHECKING:
-    from levelfleet.media.subjects import Subject
+    from levelfleet.exporting.subjects import Subject
 
 Source = Annotated[
     str,
@@ -61,7 +61,7 @@ def report(
 ) -> None:
     """Write a self-contained page on some jobs, or their plots."""
     from levelfleet.client.offline import open_job
-    from levelfleet.pages.report import write_report
+    from levelfleet.web.report import write_report
 
     out = _or_default(out, "report.html")
     _announce(write_report([open_job(job, home, address) for job in jobs], out), as_json)
@@ -85,7 +85,7 @@ def video(
     out = _or_default(out, "video.mp4")
     subject = _subject(source, home, address).varied(changes or ())
 
-    from levelfleet.media.video import write_video
+    from levelfleet.exporting.video import write_video
 
     with _shown_warnings():
         path = write_video(
@@ -137,14 +137,14 @@ def play(
     address: Address = None,
 ) -> None:
     """Open a window to play a level, watch a policy, or take over from it."""
-    from levelfleet.media.window import open_display, run_window
+    from levelfleet.cli.play.window import open_display, run_window
 
     open_display()  # before the slow imports
 
-    from levelfleet.media.replay_file import ReplayFile
-    from levelfleet.media.session import Session
-    from levelfleet.media.subjects import Subject
-    from levelfleet.plans import Manner
+    from levelfleet.cli.play.replay_file import ReplayFile
+    from levelfleet.cli.play.session import Session
+    from levelfleet.core.plans import PlaySettings
+    from levelfleet.exporting.subjects import Subject
     from levelfleet.spec.envs import resolve_env
 
     if re.fullmatch(JOB_ID, source) or _is_file(source) or os.path.isdir(source):  # noqa: PTH112
@@ -154,7 +154,7 @@ def play(
     if subject.replays:
         raise BadInput(f"{subject.name} holds replays, which `levelfleet video` shows")
     recording = ReplayFile(record, subject.env) if record else None
-    manner = Manner(seed, subject.is_expert if greedy is None else greedy)
+    manner = PlaySettings(seed, subject.is_expert if greedy is None else greedy)
     chosen = subject.env.levels if levels is None else subject.levels(levels)
     run_window(Session(subject, chosen, manner, by_turns, recording, say))
     if recording:
@@ -181,7 +181,7 @@ def _is_file(source: str) -> bool:
 
 def _subject(source: str, home: str | None, address: str | None) -> "Subject":
     from levelfleet.client.offline import open_job
-    from levelfleet.media.subjects import subject_in, subject_of
+    from levelfleet.exporting.subjects import subject_in, subject_of
 
     if _is_file(source):
         return subject_in(user_path(source))

@@ -11,12 +11,14 @@ from levelfleet.client.simulator_limit import simulator_limit
 from levelfleet.client.uploads import load_for_cluster
 from levelfleet.cluster.gpu_check import usable_gpus
 from levelfleet.cluster.programs import usable_cpus
-from levelfleet.errors import BadInput, JobFailed, SpecError
-from levelfleet.layout import METRICS_NAME
-from levelfleet.spec import TrainingSpec, load_spec
-from levelfleet.spec.agents.policy_gradients import MinibatchSpec
+from levelfleet.core.errors import BadInput, JobFailed, SpecError
+from levelfleet.core.formats.layout import METRICS_NAME
+from levelfleet.jobs.status import Phase, Worker
+from levelfleet.spec.agents import MinibatchSpec
+from levelfleet.spec.job import load_spec
 from levelfleet.spec.reading import read_overrides
-from levelfleet.status import Phase, Worker
+from levelfleet.spec.stages import TRAIN
+from levelfleet.spec.training import TrainingSpec
 
 _MAIN_JOB = {"name": "benchmark", "env": "procgen/starpilot", "algorithm": "ppo"}
 _PROTOCOL_STEPS = 25_000_000
@@ -58,7 +60,7 @@ def run_benchmark(
 ) -> Benchmark:
     """The job is timed for `seconds` after its first update, and for one more update at least."""
     spec = load_for_cluster(_MAIN_JOB, overrides)
-    if not (isinstance(spec, TrainingSpec) and spec.kind == spec.stages[0] == "train"):
+    if not (isinstance(spec, TrainingSpec) and spec.first_stage == TRAIN and not spec.is_per_level):
         raise BadInput("a benchmark is of a train job with actors and a learner")
     cards, cores = usable_gpus(gpus), min(cpus or usable_cpus(), usable_cpus())
     say(f"timing the bare simulator on {cores} cores")

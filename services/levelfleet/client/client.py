@@ -17,15 +17,16 @@ from levelfleet.client.job_folder import JobFolder
 from levelfleet.client.notebook import notebook_progress
 from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.addresses import with_port
-from levelfleet.cluster.home import Home, PathLike
 from levelfleet.cluster.launch import ClusterOptions
 from levelfleet.cluster.private import PrivateCluster
-from levelfleet.errors import ClusterError, JobFailed
-from levelfleet.evaluation.results import INTERVALS, Comparison
-from levelfleet.layout import JOB_ID
-from levelfleet.spec import JobSpec, SpecSource
+from levelfleet.core.errors import ClusterError, JobFailed
+from levelfleet.core.formats.layout import JOB_ID
+from levelfleet.core.formats.results import INTERVALS, Comparison
+from levelfleet.jobs.status import JobStatus, LogLine, Phase, Profile, job_status
+from levelfleet.spec.base import JobSpec
+from levelfleet.spec.job import SpecSource
 from levelfleet.spec.reading import plain
-from levelfleet.status import JobStatus, LogLine, Phase, Profile, job_status
+from levelfleet.store.home import Home, PathLike
 from levelfleet.transport.messages import from_message
 from levelfleet.transport.rpc import Credentials, chunks, token_from_environment
 from levelfleet.transport.v1 import jobs_pb2 as pb

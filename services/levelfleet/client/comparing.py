@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterable
 from functools import partial
 
-from levelfleet.errors import BadInput
-from levelfleet.evaluation.comparison import compare
-from levelfleet.evaluation.results import Comparison
-from levelfleet.evaluation.runs import UNREADABLE, read_run
-from levelfleet.job_files import JobFiles, read_if_there
-from levelfleet.layout import SPEC_NAME
+from levelfleet.core.errors import BadInput
+from levelfleet.core.formats.layout import SPEC_NAME
+from levelfleet.core.formats.results import Comparison
+from levelfleet.jobs.compare.comparison import compare
+from levelfleet.jobs.compare.runs import UNREADABLE, read_run
+from levelfleet.jobs.files import JobFiles, read_if_there
 
 
 def compare_jobs(

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import grpc
 
-from levelfleet.errors import BadInput, ClusterError
-from levelfleet.settings import Settings
+from levelfleet.core.errors import BadInput, ClusterError
+from levelfleet.core.settings import Settings
 from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
 from levelfleet.transport.v1 import jobs_pb2_grpc
 

@@ -9,12 +9,18 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
-from levelfleet.errors import BadInput, ClusterError
+from levelfleet.core.errors import BadInput, ClusterError
+from levelfleet.core.files import output_path, output_writer, refuse_to_replace_stored, user_path
+from levelfleet.core.formats.layout import (
+    JOB_ID,
+    POLICY_NAME,
+    SPEC_NAME,
+    STATUS_NAME,
+    task_folder_name,
+)
+from levelfleet.core.formats.tensors import DamagedFile, check_whole
 from levelfleet.exporting.policy_file import write_policy
-from levelfleet.files import output_path, output_writer, refuse_to_replace_stored, user_path
-from levelfleet.layout import JOB_ID, POLICY_NAME, SPEC_NAME, STATUS_NAME, task_folder_name
-from levelfleet.status import dump_status
-from levelfleet.tensor_files import DamagedFile, check_whole
+from levelfleet.jobs.status import dump_status
 
 if TYPE_CHECKING:
     from levelfleet.client.handle import JobHandle

@@ -10,9 +10,9 @@ import sys
 from functools import lru_cache
 
 from levelfleet.client.job_folder import JobFolder
-from levelfleet.errors import LevelfleetError
-from levelfleet.media.pictures import first_frame
-from levelfleet.media.subjects import Subject, subject_of
+from levelfleet.core.errors import LevelfleetError
+from levelfleet.exporting.pictures import first_frame
+from levelfleet.exporting.subjects import Subject, subject_of
 
 _MOST_STEPS = 900
 
@@ -23,7 +23,7 @@ def _subject(folder: str) -> Subject:
 
 
 def _film(folder: str, level: int) -> bytes:
-    from levelfleet.media.video import film, take_of
+    from levelfleet.exporting.video import film, take_of
 
     subject, file = subject_of(JobFolder(folder)), io.BytesIO()
     film(subject.env, [take_of(subject, level, max_steps=_MOST_STEPS)], file, ".mp4")

@@ -7,11 +7,11 @@ from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from levelfleet.cluster.home import PathLike
-from levelfleet.evaluation.results import Score
-from levelfleet.job_files import JobFiles, metrics_of, read_if_there
-from levelfleet.layout import EPISODES_STEM, LEVELS_FOLDER, METRICS_NAME
-from levelfleet.status import JobStatus, job_status
+from levelfleet.core.formats.layout import EPISODES_STEM, LEVELS_FOLDER, METRICS_NAME
+from levelfleet.core.formats.results import Score
+from levelfleet.jobs.files import JobFiles, metrics_of, read_if_there
+from levelfleet.jobs.status import JobStatus, job_status
+from levelfleet.store.home import PathLike
 from levelfleet.transport.v1 import jobs_pb2
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class JobHandle(JobFiles):
 
     def report(self, out: PathLike) -> Path:
         """Writes an .html page, the plots as .svg, .png or .pdf, or a .csv summary."""
-        from levelfleet.pages.report import write_report
+        from levelfleet.web.report import write_report
 
         return write_report([self], out)
 
@@ -86,20 +86,20 @@ class JobHandle(JobFiles):
         self, out: PathLike, levels: Any = None, env: Mapping[str, Any] = {}, **options: Any
     ) -> Path:
         """Writes an .mp4 or a .gif. `env` holds changes to it; `options` are `write_video`'s."""
-        from levelfleet.media.subjects import subject_of
-        from levelfleet.media.video import write_video
+        from levelfleet.exporting.subjects import subject_of
+        from levelfleet.exporting.video import write_video
 
         return write_video(subject_of(self).varied(env), out, levels, **options)
 
     def export(self, out: PathLike, level: int | None = None, skill: int = 0) -> Path:
         """Writes .onnx, replays as .parquet, or an RLlib module in a folder."""
         from levelfleet.exporting.formats import export
-        from levelfleet.media.subjects import subject_of
+        from levelfleet.exporting.subjects import subject_of
 
         return export(subject_of(self), out, level, skill)
 
     def _repr_html_(self) -> str:
-        from levelfleet.pages.notebook import job_card
+        from levelfleet.web.notebook import job_card
 
         return job_card(self.status(), metrics_of(self))
 

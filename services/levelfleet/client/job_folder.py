@@ -8,13 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from levelfleet.client.handle import JobHandle
-from levelfleet.cluster.home import PathLike
-from levelfleet.coordinator.folders import file_in, files_in
-from levelfleet.errors import BadInput, TaskError
-from levelfleet.evaluation.results import Summary
-from levelfleet.files import user_path
-from levelfleet.job_files import read_if_there, spec_of
-from levelfleet.layout import (
+from levelfleet.core.errors import BadInput, TaskError
+from levelfleet.core.files import user_path
+from levelfleet.core.formats.layout import (
     COMPARISON_NAME,
     JOB_ID,
     LEVELS_FOLDER,
@@ -23,9 +19,13 @@ from levelfleet.layout import (
     STATUS_NAME,
     SUMMARY_NAME,
 )
-from levelfleet.solution import Solution
-from levelfleet.status import job_status, load_status
-from levelfleet.tracking.metrics import MetricsFile
+from levelfleet.core.formats.metrics import MetricsFile
+from levelfleet.core.formats.results import Summary
+from levelfleet.core.formats.solution import Solution
+from levelfleet.jobs.files import read_if_there, spec_of
+from levelfleet.jobs.status import job_status, load_status
+from levelfleet.store.folders import file_in, files_in
+from levelfleet.store.home import PathLike
 from levelfleet.transport.v1 import jobs_pb2
 
 

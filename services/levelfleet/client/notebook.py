@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from levelfleet.client.handle import JobHandle
-from levelfleet.job_files import metrics_of
-from levelfleet.status import JobStatus
+from levelfleet.jobs.files import metrics_of
+from levelfleet.jobs.status import JobStatus
 
 
 def notebook_progress(job: JobHandle) -> Callable[[JobStatus], None]:
@@ -18,7 +18,7 @@ def notebook_progress(job: JobHandle) -> Callable[[JobStatus], None]:
 
     from IPython.display import HTML, DisplayHandle
 
-    from levelfleet.pages.notebook import job_card
+    from levelfleet.web.notebook import job_card
 
     cell, due = DisplayHandle(), -math.inf
 

@@ -11,15 +11,15 @@ from pathlib import Path
 from levelfleet.client.client import Client
 from levelfleet.client.handle import JobHandle
 from levelfleet.client.job_folder import JobFolder
-from levelfleet.cluster.home import Home, PathLike
 from levelfleet.coordinator.deleting import delete_job, folders_to_delete, remove
 from levelfleet.coordinator.disk_use import DiskUse
-from levelfleet.coordinator.ledger import STORE_NAME, Ledger
+from levelfleet.coordinator.lifecycle import STORE_NAME, Lifecycle
 from levelfleet.coordinator.views import describe_job, describe_jobs
-from levelfleet.errors import BadInput, ClusterError
-from levelfleet.layout import JOB_ID
-from levelfleet.settings import Settings
-from levelfleet.status import JobStatus, job_status
+from levelfleet.core.errors import BadInput, ClusterError
+from levelfleet.core.formats.layout import JOB_ID
+from levelfleet.core.settings import Settings
+from levelfleet.jobs.status import JobStatus, job_status
+from levelfleet.store.home import Home, PathLike
 from levelfleet.transport.v1 import jobs_pb2
 
 
@@ -49,35 +49,35 @@ def stored_status(home: Home, job_id: str) -> JobStatus:
 
 
 def stored_jobs(home: Home) -> list[JobStatus]:
-    with _ledger(home) as ledger:
-        DiskUse().fill_in(jobs := describe_jobs(ledger, {}))
+    with _lifecycle(home) as lifecycle:
+        DiskUse().fill_in(jobs := describe_jobs(lifecycle, {}))
     return list(map(job_status, jobs))
 
 
 def delete_stored_job(home: Home, job_id: str) -> None:
     """The files go first, since a full disk has no room to record anything until they have."""
-    with _ledger(home) as ledger:  # before the lock, which would make a home of any folder
-        ledger.job(job_id)
+    with _lifecycle(home) as lifecycle:  # before the lock, which would make a home of any folder
+        lifecycle.job(job_id)
     with home.owned():
-        with _ledger(home) as ledger:
-            remove(folders_to_delete(ledger, job_id))
-        with _ledger(home, read_only=False) as ledger:
-            remove(delete_job(ledger, job_id))
+        with _lifecycle(home) as lifecycle:
+            remove(folders_to_delete(lifecycle, job_id))
+        with _lifecycle(home, read_only=False) as lifecycle:
+            remove(delete_job(lifecycle, job_id))
 
 
 def _describe(home: Home, job_id: str) -> jobs_pb2.Job:
-    with _ledger(home) as ledger:
-        return describe_job(ledger, job_id, {}, details=True)
+    with _lifecycle(home) as lifecycle:
+        return describe_job(lifecycle, job_id, {}, details=True)
 
 
 @contextmanager
-def _ledger(home: Home, read_only: bool = True) -> Iterator[Ledger]:
+def _lifecycle(home: Home, read_only: bool = True) -> Iterator[Lifecycle]:
     if not (home.path / STORE_NAME).is_file():
         raise BadInput(
             f"there are no jobs in {home.path}; give --home, --address or a job's folder"
         )
-    with closing((ledger := Ledger(home.path, Settings(), read_only)).store):
+    with closing((lifecycle := Lifecycle(home.path, Settings(), read_only)).store):
         try:
-            yield ledger
+            yield lifecycle
         except sqlite3.DatabaseError as error:
             raise ClusterError(f"cannot use the job store in {home.path}: {error}") from None

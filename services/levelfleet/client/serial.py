@@ -8,32 +8,34 @@ from typing import Any
 
 import torch
 
-from levelfleet.client.serial_feed import SerialFeed
 from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.gpu_check import gpu_warning
-from levelfleet.cluster.home import Home, PathLike
 from levelfleet.coordinator.attempt import Attempt
 from levelfleet.coordinator.dependencies import awaited_by
-from levelfleet.coordinator.inputs import store_upload
-from levelfleet.coordinator.ledger import Ledger
-from levelfleet.coordinator.memory_needs import check_fits_here
-from levelfleet.coordinator.store import ENDED
+from levelfleet.coordinator.lifecycle import Lifecycle
+from levelfleet.coordinator.scheduling.memory_needs import check_fits_here
 from levelfleet.coordinator.views import Activity, describe_job
-from levelfleet.errors import Interrupted, LevelfleetError, SpecError, TaskError, cause_of
-from levelfleet.experts.solver import Solver
-from levelfleet.learner.learner import Learner
-from levelfleet.learner.trainer import Trainer
-from levelfleet.memory_limits import memory_limits
-from levelfleet.networks.devices import pick_device
-from levelfleet.records import Ending, Progress, Records, TaskFiles
-from levelfleet.settings import Settings
-from levelfleet.solution import Solution
-from levelfleet.spec import JobSpec, SpecSource, TrainingSpec
-from levelfleet.spec.agents.rllib import RLLIB_STAGE
-from levelfleet.spec.pipeline import Pipeline
-from levelfleet.stages import PLANNED_STAGES
-from levelfleet.status import JobStatus, job_status
-from levelfleet.task import Task
+from levelfleet.core.errors import Interrupted, LevelfleetError, SpecError, TaskError, cause_of
+from levelfleet.core.formats.solution import Solution
+from levelfleet.core.memory_limits import memory_limits
+from levelfleet.core.records import Ending, Progress, Records, TaskFiles
+from levelfleet.core.settings import Settings
+from levelfleet.jobs.evaluate.adapting import PLANNED_STAGES
+from levelfleet.jobs.experts.search.solver import Solver
+from levelfleet.jobs.pipeline.spec import PipelineSpec
+from levelfleet.jobs.status import JobStatus, job_status
+from levelfleet.policies.devices import pick_device
+from levelfleet.spec.base import JobSpec
+from levelfleet.spec.job import SpecSource, amend
+from levelfleet.spec.training import TrainingSpec
+from levelfleet.store.database import ENDED
+from levelfleet.store.home import Home, PathLike
+from levelfleet.store.inputs import store_upload
+from levelfleet.training.learner.learner import Learner
+from levelfleet.training.learner.trainer import Trainer
+from levelfleet.training.serial_feed import SerialFeed
+from levelfleet.training.task import Task
+from levelfleet.worker.rllib.spec import RLLIB_STAGE
 
 
 def run_serial(
@@ -47,53 +49,55 @@ def run_serial(
 
 
 class SerialRunner:
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self.lifecycle = lifecycle
 
     @classmethod
     @contextmanager
     def open(cls, home: Home) -> Iterator["SerialRunner"]:
         threads = torch.get_num_threads()
         with home.owned():
-            ledger = Ledger(home.path, settings := Settings.from_environment())
+            lifecycle = Lifecycle(home.path, settings := Settings.from_environment())
             torch.set_num_threads(1)  # as in workers, so that the bits are the same
             try:
-                with closing(ledger.store):
-                    ledger.recover()
+                with closing(lifecycle.store):
+                    lifecycle.recover()
                     try:
-                        yield cls(ledger)
+                        yield cls(lifecycle)
                     finally:
-                        ledger.mirrors.close(settings.stop_timeout)
+                        lifecycle.mirrors.close(settings.stop_timeout)
             finally:
                 torch.set_num_threads(threads)
 
     def submit(self, source: SpecSource) -> str:
         check_fits_here(spec := self.prepare(source), memory_limits())
         try:
-            for job in spec.jobs.values() if isinstance(spec, Pipeline) else [spec]:
+            for job in spec.jobs.values() if isinstance(spec, PipelineSpec) else [spec]:
                 if isinstance(job, TrainingSpec):
                     _check_needs_no_ray(job)
                     pick_device(job.resources.device)
                     pick_device(job.resources.actor_device, "resources.actor_device")
         except TaskError as error:
             raise SpecError(str(error)) from None
-        return self.ledger.submit(spec)
+        return self.lifecycle.submit(spec)
 
     def prepare(self, source: SpecSource) -> JobSpec:
-        return with_uploads(load_for_cluster(source, ()), partial(store_upload, self.ledger.home))
+        return with_uploads(
+            load_for_cluster(source, ()), partial(store_upload, self.lifecycle.home)
+        )
 
     def resume(self, job_id: str, changes: Mapping[str, Any]) -> None:
-        spec = self.ledger.spec(job_id).amended(changes)
+        spec = amend(self.lifecycle.spec(job_id), changes)
         check_fits_here(spec, memory_limits())
-        if self.ledger.job(job_id)["state"] not in ENDED:
-            self.ledger.check_checkpoints(job_id, spec)
+        if self.lifecycle.job(job_id)["state"] not in ENDED:
+            self.lifecycle.check_checkpoints(job_id, spec)
             if not changes:
                 return
-            self.ledger.cancel(job_id)  # only a job that has ended can change
-        self.ledger.resume(job_id, spec)
+            self.lifecycle.cancel(job_id)  # only a job that has ended can change
+        self.lifecycle.resume(job_id, spec)
 
     def status(self, job_id: str) -> JobStatus:
-        return job_status(describe_job(self.ledger, job_id, {}, details=True))
+        return job_status(describe_job(self.lifecycle, job_id, {}, details=True))
 
     def run(
         self,
@@ -106,17 +110,17 @@ class SerialRunner:
                 raise Interrupted
 
         while not should_stop() and (task := self._next_task(job_id)):
-            attempt = self.ledger.start(task)
+            attempt = self.lifecycle.start(task)
             try:
                 if not attempt.plan and attempt.training.resources.device == "auto":
-                    self.ledger.warn(attempt.job_id, self._idle_gpu)
-                records = _Records(self.ledger, attempt, job_id, on_progress)
+                    self.lifecycle.warn(attempt.job_id, self._idle_gpu)
+                records = _Records(self.lifecycle, attempt, job_id, on_progress)
                 ending = _perform(attempt, records, check_stop)
             except Interrupted:
                 ending = Ending("stopped")
             except KeyboardInterrupt:
-                self.ledger.end(attempt, Ending("stopped", "interrupted"))
-                self.ledger.cancel(job_id)
+                self.lifecycle.end(attempt, Ending("stopped", "interrupted"))
+                self.lifecycle.cancel(job_id)
                 raise
             except BaseException as error:
                 if should_stop():  # Slurm and systemd signal the envs' processes too
@@ -124,10 +128,10 @@ class SerialRunner:
                 elif isinstance(error, LevelfleetError | OSError):
                     ending = Ending("hopeless", str(error))
                 else:
-                    self.ledger.end(attempt, Ending("hopeless", cause_of(error)))
-                    self.ledger.cancel(job_id)
+                    self.lifecycle.end(attempt, Ending("hopeless", cause_of(error)))
+                    self.lifecycle.cancel(job_id)
                     raise
-            self.ledger.end(attempt, ending)
+            self.lifecycle.end(attempt, ending)
         return self.status(job_id)
 
     @cached_property
@@ -137,11 +141,11 @@ class SerialRunner:
 
     def _next_task(self, job_id: str) -> Any:
         """Of this job or, if it has none ready, of its members or of a job that it waits for."""
-        if ready := self.ledger.next_tasks(job_id):
+        if ready := self.lifecycle.next_tasks(job_id):
             return ready[0]
-        others = [(member["id"], member["state"]) for member in self.ledger.members(job_id)]
-        if self.ledger.job(job_id)["state"] not in ENDED:
-            others += awaited_by(self.ledger, job_id)
+        others = [(member["id"], member["state"]) for member in self.lifecycle.members(job_id)]
+        if self.lifecycle.job(job_id)["state"] not in ENDED:
+            others += awaited_by(self.lifecycle, job_id)
         tasks = (self._next_task(other) for other, state in others if state not in ENDED)
         return next(filter(None, tasks), None)
 
@@ -173,10 +177,14 @@ def _perform(attempt: Attempt, records: Records, check_stop: Callable[[], None])
 
 class _Records:
     def __init__(
-        self, ledger: Ledger, attempt: Attempt, shown: str, on_progress: Callable[[JobStatus], None]
+        self,
+        lifecycle: Lifecycle,
+        attempt: Attempt,
+        shown: str,
+        on_progress: Callable[[JobStatus], None],
     ) -> None:
         self._shown = shown
-        self._ledger, self._attempt, self._on_progress = ledger, attempt, on_progress
+        self._lifecycle, self._attempt, self._on_progress = lifecycle, attempt, on_progress
 
     def checkpoint_steps(self) -> Sequence[int]:
         return self._attempt.folder.checkpoint_steps()
@@ -189,23 +197,25 @@ class _Records:
         return attempt.folder.initial_policy.read_bytes() if attempt.has_initial_policy else None
 
     def read_file(self, path: str) -> bytes:
-        return (self._ledger.jobs_folder / self._attempt.job_id / path).read_bytes()
+        return (self._lifecycle.jobs_folder / self._attempt.job_id / path).read_bytes()
 
     def begin(self, steps: int, versions: dict[str, str]) -> None:
-        self._ledger.begin(self._attempt, steps, versions)
+        self._lifecycle.begin(self._attempt, steps, versions)
         self._show()
 
     def save(self, steps: int, files: TaskFiles) -> None:
-        self._ledger.save(self._attempt, steps, files)
+        self._lifecycle.save(self._attempt, steps, files)
 
     def report(self, progress: Progress) -> None:
-        self._ledger.report(self._attempt, progress)
-        self._ledger.mirrors.tend()
+        self._lifecycle.report(self._attempt, progress)
+        self._lifecycle.mirrors.tend()
         self._show()
 
     def log(self, severity: str, message: str) -> None:
-        self._ledger.log(self._attempt.job_id, severity, message, self._attempt.level)
+        self._lifecycle.log(self._attempt.job_id, severity, message, self._attempt.level)
 
     def _show(self) -> None:
         now = {self._attempt.job_id: Activity([self._attempt])}
-        self._on_progress(job_status(describe_job(self._ledger, self._shown, now, details=False)))
+        self._on_progress(
+            job_status(describe_job(self._lifecycle, self._shown, now, details=False))
+        )

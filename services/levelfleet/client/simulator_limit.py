@@ -8,9 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from levelfleet.envs import draw_level, make_env
-from levelfleet.envs.procgen import stock_env
-from levelfleet.spec.envs import EnvSpec, ProcgenSpec
+from levelfleet.envs.making import draw_level, make_env
+from levelfleet.envs.procgen.env import stock_env
+from levelfleet.envs.procgen.spec import ProcgenSpec
+from levelfleet.spec.envs import EnvSpec
 
 _SLOTS, _LEVELS = 16, 4
 # For every process to make its envs.

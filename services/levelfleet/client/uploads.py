@@ -6,8 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from levelfleet.errors import BadInput
-from levelfleet.spec import JobSpec, SpecSource, load_spec
+from levelfleet.core.errors import BadInput
+from levelfleet.spec.base import JobSpec
+from levelfleet.spec.job import SpecSource, load_spec
 from levelfleet.spec.references import local_files
 from levelfleet.spec.values import blame
 
@@ -40,7 +41,9 @@ def with_uploads(spec: JobSpec, upload: Callable[[bytes], str]) -> JobSpec:
 
 def _with_files(spec: JobSpec, replace: Callable[[str], str]) -> JobSpec:
     data = spec.to_dict()
-    places = [place for job in (data, *data.get("jobs", {}).values()) for place in local_files(job)]
+    places = local_files(data, spec.sources)
+    for key, child in spec.children.items():
+        places += local_files(data["jobs"][key], child.sources)
     for field, section, key in places:
         with blame(field):
             section[key] = replace(section[key])

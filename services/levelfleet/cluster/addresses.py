@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from contextlib import ExitStack, suppress
 
-from levelfleet.errors import BadInput
+from levelfleet.core.errors import BadInput
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 7460

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from levelfleet.cluster import programs
 from levelfleet.cluster.addresses import LOOPBACK, accepts, own_address, port_of, with_port
-from levelfleet.cluster.home import ClusterInfo, Home, ensure_token
 from levelfleet.cluster.join import describe_cluster
 from levelfleet.cluster.launch import check_redis
 from levelfleet.cluster.programs import Site
 from levelfleet.cluster.supervisor import Program, Supervisor
-from levelfleet.errors import BadInput, ClusterError
-from levelfleet.files import write_atomically
-from levelfleet.settings import Settings
+from levelfleet.core.errors import BadInput, ClusterError
+from levelfleet.core.files import write_atomically
+from levelfleet.core.settings import Settings
+from levelfleet.store.home import ClusterInfo, Home, ensure_token
 from levelfleet.transport.rpc import Credentials, check_server_credentials, host_of
 
 

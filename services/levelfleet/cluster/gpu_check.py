@@ -7,9 +7,9 @@ import subprocess
 import sys
 from typing import Any
 
-from levelfleet import gpus
-from levelfleet.errors import BadInput
-from levelfleet.gpus import Card
+from levelfleet.core import gpus
+from levelfleet.core.errors import BadInput
+from levelfleet.core.gpus import Card
 
 # With -m, a file of the user's such as random.py could shadow a module.
 _PROBE = "import sys; sys.path.pop(0); from levelfleet.cluster.gpu_probe import main; main()"

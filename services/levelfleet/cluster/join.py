@@ -12,12 +12,12 @@ from levelfleet.cluster import programs
 from levelfleet.cluster.addresses import address_facing, own_address, with_port
 from levelfleet.cluster.gpu_check import claim_gpus
 from levelfleet.cluster.supervisor import Supervisor
-from levelfleet.coordinator.pool import ROLES
-from levelfleet.errors import BadInput, ClusterError
-from levelfleet.settings import Settings
+from levelfleet.coordinator.scheduling.pool import ROLES
+from levelfleet.core.errors import BadInput, ClusterError
+from levelfleet.core.settings import Settings
+from levelfleet.core.versions import library_versions
 from levelfleet.transport.rpc import Credentials, check_server_credentials, open_channel
 from levelfleet.transport.v1 import jobs_pb2, jobs_pb2_grpc
-from levelfleet.versions import library_versions
 
 _CALL_SECONDS = 5.0
 _RETRY_SECONDS = 1.0

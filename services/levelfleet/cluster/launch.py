@@ -15,12 +15,12 @@ from levelfleet.cluster.addresses import (
     split_address,
 )
 from levelfleet.cluster.gpu_check import claim_gpus
-from levelfleet.cluster.home import ClusterInfo, Home, ensure_token
 from levelfleet.cluster.programs import Site
 from levelfleet.cluster.supervisor import Supervisor
-from levelfleet.coordinator.pool import ROLES
-from levelfleet.errors import BadInput, ClusterError
-from levelfleet.settings import Settings
+from levelfleet.coordinator.scheduling.pool import ROLES
+from levelfleet.core.errors import BadInput, ClusterError
+from levelfleet.core.settings import Settings
+from levelfleet.store.home import ClusterInfo, Home, ensure_token
 from levelfleet.transport.rpc import Credentials, check_server_credentials, token_from_environment
 
 _NO_REDIS = "redis-server is not installed (apt-get install redis-server)"

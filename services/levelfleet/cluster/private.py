@@ -12,9 +12,9 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 
-from levelfleet.cluster.home import ClusterInfo, Home
 from levelfleet.cluster.launch import ClusterOptions, run_cluster
-from levelfleet.errors import BadInput, ClusterError, LevelfleetError
+from levelfleet.core.errors import BadInput, ClusterError, LevelfleetError
+from levelfleet.store.home import ClusterInfo, Home
 
 # With -m, a file of the user's such as random.py could shadow a module.
 _ENTRY = "import sys; sys.path.pop(0); from levelfleet.cluster.private import main; main()"

@@ -17,10 +17,10 @@ from pathlib import Path
 from levelfleet.cluster.addresses import accepts, free_ports, is_loopback, port_of
 from levelfleet.cluster.supervisor import Program
 from levelfleet.coordinator.mirrors import user_surroundings
-from levelfleet.coordinator.pool import role_resource
-from levelfleet.files import write_atomically
-from levelfleet.memory_limits import memory_limits
-from levelfleet.settings import Settings
+from levelfleet.coordinator.scheduling.pool import role_resource
+from levelfleet.core.files import write_atomically
+from levelfleet.core.memory_limits import memory_limits
+from levelfleet.core.settings import Settings
 from levelfleet.transport.rpc import host_of
 
 # What is left of a Unix socket's 107 bytes once Ray has added its own folders.
@@ -210,7 +210,7 @@ def coordinator(
     arguments = [str(home), listen, f"{name}:{port}", ray_address, page, dashboard]
     return Program(
         "coordinator",
-        [sys.executable, "-m", "levelfleet.coordinator.main", *arguments],
+        [sys.executable, "-m", "levelfleet.cluster.coordinator", *arguments],
         _environment(place) | user_surroundings() | {"LEVELFLEET_WEIGHTS_URL": weights_url},
         is_ready=lambda: accepts(listen),
         needs="ray",

@@ -16,7 +16,7 @@ from types import FrameType
 
 import psutil
 
-from levelfleet.errors import ClusterError, Interrupted
+from levelfleet.core.errors import ClusterError, Interrupted
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from levelfleet.coordinator.folders import TaskFolder
-from levelfleet.records import Ending
-from levelfleet.spec import JobSpec, TrainingSpec
+from levelfleet.core.records import Ending
+from levelfleet.spec.base import JobSpec
+from levelfleet.spec.training import TrainingSpec
+from levelfleet.store.folders import TaskFolder
 
 
 @dataclass
@@ -57,7 +58,7 @@ class Attempt:
 
     @property
     def robustifies(self) -> bool:
-        return self.stage == "train" != self.spec.stages[0]
+        return self.stage == "train" != self.training.first_stage
 
     def consequences(self, ending: Ending) -> tuple[dict[str, Any], str, str]:
         """Of an ending that is no failure: the task's new columns, and a line for the log."""

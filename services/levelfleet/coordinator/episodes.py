@@ -7,24 +7,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from levelfleet.coordinator.attempt import Attempt
-from levelfleet.coordinator.history import History
-from levelfleet.coordinator.inputs import policy_header
-from levelfleet.errors import BadInput
-from levelfleet.evaluation.results import Summary
-from levelfleet.evaluation.summaries import scores_of
-from levelfleet.files import atomic_writer, write_atomically
-from levelfleet.layout import EPISODES_STEM, SCORES_NAMES, SUMMARY_NAME, TENSORBOARD_FOLDER
-from levelfleet.plans import MAX_ENDLESS_STEPS, Played, PlayPlan
-from levelfleet.records import Ending
-from levelfleet.spec import TrainingSpec
+from levelfleet.core.errors import BadInput
+from levelfleet.core.files import atomic_writer, write_atomically
+from levelfleet.core.formats.layout import (
+    EPISODES_STEM,
+    SCORES_NAMES,
+    SUMMARY_NAME,
+    TENSORBOARD_FOLDER,
+)
+from levelfleet.core.formats.results import Summary
+from levelfleet.core.plans import MAX_ENDLESS_STEPS, EpisodeResult, PlayPlan
+from levelfleet.core.records import Ending
+from levelfleet.exporting.metric_names import tagged_scores
+from levelfleet.exporting.tensorboard import Events
+from levelfleet.jobs.evaluate.spec import EvaluateSpec, PlaySpec
+from levelfleet.jobs.evaluate.summaries import scores_of
 from levelfleet.spec.envs import stored_env
-from levelfleet.spec.playing import EvaluateSpec, PlaySpec
 from levelfleet.spec.references import RANDOM
-from levelfleet.tracking.names import tagged_scores
-from levelfleet.tracking.tensorboard import Events
+from levelfleet.spec.training import TrainingSpec
+from levelfleet.store.history import History
+from levelfleet.store.inputs import policy_header
 
 if TYPE_CHECKING:
-    from levelfleet.coordinator.ledger import Ledger
+    from levelfleet.coordinator.lifecycle import Lifecycle
 
 _COLUMNS = {
     "suite": "string", "steps": "int64", "expert": "int64", "level": "int64", "episode": "int64",
@@ -40,13 +45,13 @@ _WHOLE = """
 """
 
 
-def record_episodes(ledger: "Ledger", attempt: Attempt, ending: Ending) -> None:
+def record_episodes(lifecycle: "Lifecycle", attempt: Attempt, ending: Ending) -> None:
     """For a task that has just succeeded."""
-    plan, store = PlayPlan.loads(attempt.plan), ledger.store
+    plan, store = PlayPlan.loads(attempt.plan), lifecycle.store
     if [played[:2] for played in ending.episodes] != plan.starts:
         raise BadInput("these are not the episodes that the task was to play")
     steps = store.one("SELECT policy_steps FROM tasks WHERE id = ?", attempt.task_id)[0]
-    _check(ledger, attempt, plan, ending.episodes)
+    _check(lifecycle, attempt, plan, ending.episodes)
     for level, episode, env_seed, *results, reported, held_out in ending.episodes:
         level = level if reported < 0 else reported
         origin = plan.suite, steps, plan.expert, level, episode, env_seed, held_out
@@ -56,10 +61,12 @@ def record_episodes(ledger: "Ledger", attempt: Attempt, ending: Ending) -> None:
     sql = """SELECT 1 FROM tasks WHERE job_id = ? AND stage = 'play' AND policy_steps = ?
              AND state IN ('queued', 'running', 'failed', 'cancelled')"""
     if not store.one(sql, attempt.job_id, steps):
-        write_results(ledger, attempt.job_id)
+        write_results(lifecycle, attempt.job_id)
 
 
-def _check(ledger: "Ledger", attempt: Attempt, plan: PlayPlan, episodes: Sequence[Played]) -> None:
+def _check(
+    lifecycle: "Lifecycle", attempt: Attempt, plan: PlayPlan, episodes: Sequence[EpisodeResult]
+) -> None:
     """Refuses returns that cannot be scored, and warns of what the plan did not foresee."""
     if odd := next(
         (e for e in episodes if not math.isfinite(e.discounted_return + e.raw_return)), None
@@ -72,38 +79,40 @@ def _check(ledger: "Ledger", attempt: Attempt, plan: PlayPlan, episodes: Sequenc
         if isinstance(attempt.spec, EvaluateSpec) and attempt.spec.held_out:
             raise BadInput(f"held_out: {env.id} played level {seen[0]}, which is not held out")
         text = f"{env.id} says that new seeds play training levels, so they are not held out"
-        ledger.warn(attempt.job_id, [text])
+        lifecycle.warn(attempt.job_id, [text])
     if env.is_endless and any(e.length >= MAX_ENDLESS_STEPS for e in episodes):
         text = (
             f"{env.id} has no time limit, so episodes were cut at {MAX_ENDLESS_STEPS:,} steps; "
             "env.max_episode_steps sets another"
         )
-        ledger.warn(attempt.job_id, [text])
+        lifecycle.warn(attempt.job_id, [text])
 
 
-def write_results(ledger: "Ledger", job_id: str) -> None:
+def write_results(lifecycle: "Lifecycle", job_id: str) -> None:
     """Makes the files say what the store does."""
-    spec, folder = ledger.spec(job_id), ledger.jobs_folder / job_id
+    spec, folder = lifecycle.spec(job_id), lifecycle.jobs_folder / job_id
     assert isinstance(spec, TrainingSpec | PlaySpec)
     events = folder / TENSORBOARD_FOLDER / "evaluation"
-    if not (rows := ledger.store.run(_WHOLE, job_id).fetchall()):
+    if not (rows := lifecycle.store.run(_WHOLE, job_id).fetchall()):
         for name in SCORES_NAMES:
             (folder / name).unlink(missing_ok=True)
         return Events(events).rewind(-1)
-    ledger.folder(job_id, None).check_room(_BYTES_PER_EPISODE * len(rows))
+    lifecycle.folder(job_id, None).check_room(_BYTES_PER_EPISODE * len(rows))
     _write_tables(folder, rows)
     sql = """SELECT plan, MAX(id) FROM tasks WHERE job_id = ? AND stage = 'play'
              GROUP BY json_extract(plan, '$.suite')"""
-    plans = [PlayPlan.loads(text) for text, _ in ledger.store.run(sql, job_id)]
+    plans = [PlayPlan.loads(text) for text, _ in lifecycle.store.run(sql, job_id)]
     scores = scores_of(rows, {p.suite: stored_env(p.env) for p in plans}, spec.env)
     if isinstance(spec, TrainingSpec):
-        training = ledger.store.one("SELECT * FROM tasks WHERE job_id = ? AND plan ISNULL", job_id)
+        training = lifecycle.store.one(
+            "SELECT * FROM tasks WHERE job_id = ? AND plan ISNULL", job_id
+        )
         is_final = training["state"] == "succeeded" and scores[-1].steps == training["steps"]
         recipe = History(folder).recipe(spec)
         summary = Summary(job_id, spec.method, spec.seed, recipe, scores, is_final)
     else:
         sql = "SELECT plan FROM tasks WHERE job_id = ? ORDER BY json_extract(plan, '$.policy') = ''"
-        plan = PlayPlan.loads(ledger.store.one(sql, job_id)[0])  # some levels may lack an expert
+        plan = PlayPlan.loads(lifecycle.store.one(sql, job_id)[0])  # some levels may lack an expert
         header = policy_header(folder / plan.policy) if plan.policy else {}
         method = str(header.get("method") or header.get("algorithm", RANDOM))
         method += f"+adapt{plan.manner.adapt}" if plan.manner.adapt else ""

@@ -7,9 +7,9 @@ from statistics import fmean
 
 from ray.util.metrics import Gauge
 
-from levelfleet.coordinator.ledger import Ledger
-from levelfleet.coordinator.pool import ROLES
-from levelfleet.coordinator.scheduler import Scheduler
+from levelfleet.coordinator.lifecycle import Lifecycle
+from levelfleet.coordinator.scheduling.pool import ROLES
+from levelfleet.coordinator.scheduling.scheduler import Scheduler
 
 _BY_WORK = ("env", "algorithm")
 _GAUGES: dict[str, tuple[str, tuple[str, ...], Callable[[list[float]], float]]] = {
@@ -25,8 +25,8 @@ _Values = defaultdict[tuple[str, ...], list[float]]
 
 
 class Gauges:
-    def __init__(self, ledger: Ledger, scheduler: Scheduler) -> None:
-        self._store, self._scheduler = ledger.store, scheduler
+    def __init__(self, lifecycle: Lifecycle, scheduler: Scheduler) -> None:
+        self._store, self._scheduler = lifecycle.store, scheduler
         self._gauges = {
             name: Gauge(f"levelfleet_{name}", description, labels)
             for name, (description, labels, _) in _GAUGES.items()

@@ -3,11 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 from levelfleet.coordinator.rewinding import has_lost_its_state
-from levelfleet.errors import SpecError
-from levelfleet.spec import JobSpec, TrainingSpec
+from levelfleet.core.errors import SpecError
+from levelfleet.spec.base import JobSpec
+from levelfleet.spec.training import TrainingSpec
 
 if TYPE_CHECKING:
-    from levelfleet.coordinator.ledger import Ledger
+    from levelfleet.coordinator.lifecycle import Lifecycle
 
 _CARRIED = (
     "stage", "slices", "steps", "furthest_steps", "checkpoint_steps", "has_policy", "mean_return",
@@ -40,36 +41,38 @@ def next_stage(task: Any, spec: JobSpec) -> str | None:
     return task["stage"]
 
 
-def inherit(ledger: "Ledger", job_id: str, spec: TrainingSpec) -> None:
+def inherit(lifecycle: "Lifecycle", job_id: str, spec: TrainingSpec) -> None:
     if spec.init_from:
-        sources = _tasks_of(ledger, spec.init_from)
+        sources = _tasks_of(lifecycle, spec.init_from)
         for level in spec.env.levels if spec.kind == "experts" else [None]:
             if level not in sources or not sources[level]["has_policy"]:
                 which = "" if level is None else f" for level {level}"
                 raise SpecError(f"init_from: job {spec.init_from} has no policy{which} yet")
-            ledger.folder(job_id, level).start_from(ledger.folder(spec.init_from, level))
+            lifecycle.folder(job_id, level).start_from(lifecycle.folder(spec.init_from, level))
     if spec.reuse:
-        sources, before = _tasks_of(ledger, spec.reuse), ledger.spec(spec.reuse)
-        tasks = ledger.store.run("SELECT id, level FROM tasks WHERE job_id = ?", job_id).fetchall()
+        sources, before = _tasks_of(lifecycle, spec.reuse), lifecycle.spec(spec.reuse)
+        tasks = lifecycle.store.run(
+            "SELECT id, level FROM tasks WHERE job_id = ?", job_id
+        ).fetchall()
         finished = 0
         for task_id, level in (task for task in tasks if task["level"] in sources):
-            goes_on = has_more_to_do(source := sources[level], before, spec)
-            if goes_on and has_lost_its_state(ledger, source):
+            continues = has_more_to_do(source := sources[level], before, spec)
+            if continues and has_lost_its_state(lifecycle, source):
                 text = f"its checkpoints in job {spec.reuse} are lost, so it starts afresh"
-                ledger.log(job_id, "warning", text, level)
+                lifecycle.log(job_id, "warning", text, level)
                 continue
-            ledger.folder(job_id, level).copy_from(ledger.folder(spec.reuse, level))
-            ledger.store.update("tasks", task_id, **{name: source[name] for name in _CARRIED})
-            if goes_on:
-                ledger.queue_again(job_id, source, spec, task_id)
+            lifecycle.folder(job_id, level).copy_from(lifecycle.folder(spec.reuse, level))
+            lifecycle.store.update("tasks", task_id, **{name: source[name] for name in _CARRIED})
+            if continues:
+                lifecycle.queue_again(job_id, source, spec, task_id)
             else:
                 finished += 1
-                ledger.store.update("tasks", task_id, state="succeeded")
-        ledger.log(
+                lifecycle.store.update("tasks", task_id, state="succeeded")
+        lifecycle.log(
             job_id, "info", f"{finished:,} levels are reused from job {spec.reuse} as they are"
         )
 
 
-def _tasks_of(ledger: "Ledger", source: str) -> dict[int | None, Any]:
-    rows = ledger.store.run("SELECT * FROM tasks WHERE job_id = ? AND plan ISNULL", source)
+def _tasks_of(lifecycle: "Lifecycle", source: str) -> dict[int | None, Any]:
+    rows = lifecycle.store.run("SELECT * FROM tasks WHERE job_id = ? AND plan ISNULL", source)
     return {row["level"]: row for row in rows}

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 # With -m, a file of the user's such as random.py could shadow a module.
-_ENTRY = "import sys; sys.path.pop(0); from levelfleet.tracking.wandb_mirror import main; main()"
+_ENTRY = "import sys; sys.path.pop(0); from levelfleet.coordinator.wandb_mirror import main; main()"
 _LOG_NAME = "mirror.log"
 _SURROUNDINGS = "LEVELFLEET_USER_SURROUNDINGS"
 _FIRST_DELAY_SECONDS = 2

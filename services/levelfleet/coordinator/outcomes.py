@@ -5,20 +5,23 @@ import time
 from typing import TYPE_CHECKING
 
 from levelfleet.coordinator.views import describe_job
-from levelfleet.files import write_atomically
-from levelfleet.layout import STATUS_NAME, TENSORBOARD_FOLDER
-from levelfleet.status import dump_status
-from levelfleet.tracking.tensorboard import Events
+from levelfleet.core.files import write_atomically
+from levelfleet.core.formats.layout import STATUS_NAME, TENSORBOARD_FOLDER
+from levelfleet.exporting.tensorboard import Events
+from levelfleet.jobs.status import dump_status
 
 if TYPE_CHECKING:
-    from levelfleet.coordinator.ledger import Ledger
+    from levelfleet.coordinator.lifecycle import Lifecycle
 
 _log = logging.getLogger(__name__)
 
 
-def write_outcome(ledger: "Ledger", job_id: str) -> None:
+def write_outcome(lifecycle: "Lifecycle", job_id: str) -> None:
     try:
-        job, folder = describe_job(ledger, job_id, {}, details=True), ledger.jobs_folder / job_id
+        job, folder = (
+            describe_job(lifecycle, job_id, {}, details=True),
+            lifecycle.jobs_folder / job_id,
+        )
         write_atomically(folder / STATUS_NAME, dump_status(job), durable=False)
         points, steps, solved = [], 0, 0
         for expert in sorted(job.experts, key=lambda expert: expert.steps):

@@ -4,11 +4,11 @@ import json
 from collections import Counter
 from contextlib import suppress
 
-from levelfleet.coordinator.actor_seats import acts_on_gpu
-from levelfleet.coordinator.ledger import Ledger
-from levelfleet.errors import BadInput
-from levelfleet.spec import TrainingSpec
-from levelfleet.spec.pairings import obstacle_to_overlap
+from levelfleet.coordinator.lifecycle import Lifecycle
+from levelfleet.coordinator.scheduling.actor_seats import acts_on_gpu
+from levelfleet.core.errors import BadInput
+from levelfleet.jobs.train.pairings import obstacle_to_overlap
+from levelfleet.spec.training import TrainingSpec
 from levelfleet.transport.v1 import jobs_pb2
 
 _TASKS, _UPDATES = 20, 50
@@ -27,8 +27,8 @@ _ADVICE = {
 }
 
 
-def profile_job(ledger: Ledger, job_id: str) -> jobs_pb2.Profile:
-    spec, rows = ledger.spec(job_id), _timed_rows(ledger, job_id)
+def profile_job(lifecycle: Lifecycle, job_id: str) -> jobs_pb2.Profile:
+    spec, rows = lifecycle.spec(job_id), _timed_rows(lifecycle, job_id)
     assert isinstance(spec, TrainingSpec)
     total: Counter[str] = Counter()
     for row in rows:
@@ -51,7 +51,7 @@ def profile_job(ledger: Ledger, job_id: str) -> jobs_pb2.Profile:
     mode = "at once" if spec.algorithm.lag_limit or spec.algorithm.overlap else "in turns"
     is_starved = learner["waiting for actors"] > _TOLERABLE_WAIT[mode] * total["seconds"]
     slowest = max("inference", "environment", key=actors.__getitem__)
-    on_gpu = _trains_on_gpu(ledger, job_id)
+    on_gpu = _trains_on_gpu(lifecycle, job_id)
     if is_starved:
         advice = _ADVICE[slowest, "gpu" if acts_on_gpu(spec, on_gpu) else "cpu"]
     else:
@@ -79,19 +79,19 @@ def profile_job(ledger: Ledger, job_id: str) -> jobs_pb2.Profile:
     )
 
 
-def _trains_on_gpu(ledger: Ledger, job_id: str) -> bool:
+def _trains_on_gpu(lifecycle: Lifecycle, job_id: str) -> bool:
     with suppress(OSError, ValueError):
-        versions = json.loads((ledger.jobs_folder / job_id / "versions.json").read_text())
+        versions = json.loads((lifecycle.jobs_folder / job_id / "versions.json").read_text())
         return versions.get("device") == "cuda"
     return False
 
 
-def _timed_rows(ledger: Ledger, job_id: str) -> list[dict[str, float]]:
+def _timed_rows(lifecycle: Lifecycle, job_id: str) -> list[dict[str, float]]:
     sql = """SELECT level FROM tasks WHERE job_id = ? AND stage = 'train' AND steps > 0
              ORDER BY id DESC LIMIT ?"""
     rows = []
-    for (level,) in ledger.store.run(sql, job_id, _TASKS):
-        newest = ledger.folder(job_id, level).metrics.newest(_UPDATES)
+    for (level,) in lifecycle.store.run(sql, job_id, _TASKS):
+        newest = lifecycle.folder(job_id, level).metrics.newest(_UPDATES)
         timed = [row for row in newest if "update_seconds" in row]
         rows += timed[1:] or timed  # a task's first update includes its start
     if not rows:

@@ -5,25 +5,25 @@ from typing import TYPE_CHECKING, Any
 
 from levelfleet.coordinator.attempt import Attempt
 from levelfleet.coordinator.episodes import write_results
-from levelfleet.coordinator.history import History
-from levelfleet.errors import BadInput, TaskError
-from levelfleet.solution import Solution
+from levelfleet.core.errors import BadInput, TaskError
+from levelfleet.core.formats.solution import Solution
+from levelfleet.store.history import History
 
 if TYPE_CHECKING:
-    from levelfleet.coordinator.ledger import Ledger
+    from levelfleet.coordinator.lifecycle import Lifecycle
 
 
-def has_lost_its_state(ledger: "Ledger", task: Any) -> bool:
+def has_lost_its_state(lifecycle: "Lifecycle", task: Any) -> bool:
     """Whether a task that has saved its progress would have to start over."""
-    folder, start = ledger.folder(task["job_id"], task["level"]), 0
+    folder, start = lifecycle.folder(task["job_id"], task["level"]), 0
     if task["solved"] and task["has_solution"]:  # robustifying starts from the distilled policy
         with suppress(TaskError):
             start = Solution.loads(folder.solution()).steps
     return task["checkpoint_steps"] > start and not folder.has_whole_checkpoint()
 
 
-def refuse_to_start_over(ledger: "Ledger", task: Any) -> None:
-    if has_lost_its_state(ledger, task):
+def refuse_to_start_over(lifecycle: "Lifecycle", task: Any) -> None:
+    if has_lost_its_state(lifecycle, task):
         job_id, level = task["job_id"], task["level"]
         whose, way_on = f"job {job_id}", f"init_from: {job_id}, which starts from its policy"
         if level is not None:
@@ -34,34 +34,34 @@ def refuse_to_start_over(ledger: "Ledger", task: Any) -> None:
         )
 
 
-def tasks_beyond(ledger: "Ledger", attempt: Attempt, steps: int) -> list[int]:
+def tasks_beyond(lifecycle: "Lifecycle", attempt: Attempt, steps: int) -> list[int]:
     """Those that evaluate or film a policy which a train job kept after `steps`."""
     sql = """SELECT id FROM tasks WHERE job_id = ? AND stage IN ('play', 'film')
              AND json_extract(plan, '$.policy') > ?"""
-    kept = attempt.folder.kept_policy(steps).relative_to(ledger.jobs_folder / attempt.job_id)
-    return [task_id for (task_id,) in ledger.store.run(sql, attempt.job_id, str(kept))]
+    kept = attempt.folder.kept_policy(steps).relative_to(lifecycle.jobs_folder / attempt.job_id)
+    return [task_id for (task_id,) in lifecycle.store.run(sql, attempt.job_id, str(kept))]
 
 
-def rewind(ledger: "Ledger", attempt: Attempt, steps: int) -> None:
+def rewind(lifecycle: "Lifecycle", attempt: Attempt, steps: int) -> None:
     """None of `tasks_beyond` may be running. A repeat finishes what a crash cut short."""
-    store, folder, job_id = ledger.store, attempt.folder, attempt.job_id
+    store, folder, job_id = lifecycle.store, attempt.folder, attempt.job_id
     task = store.one("SELECT * FROM tasks WHERE id = ?", attempt.task_id)
     if steps < task["checkpoint_steps"]:
-        refuse_to_start_over(ledger, task)
+        refuse_to_start_over(lifecycle, task)
     if steps < task["checkpoint_steps"] or folder.files_beyond(steps):
         aside = folder.set_aside(steps, attempt.number)
         text = f"training went back to step {steps:,}; what had come after it is in {aside}"
-        ledger.warn(job_id, [text])
+        lifecycle.warn(job_id, [text])
     folder.rewind(steps)
     if attempt.level is None:
-        History(ledger.jobs_folder / job_id).rewind(steps)
+        History(lifecycle.jobs_folder / job_id).rewind(steps)
     with store.transaction():
         store.update("tasks", attempt.task_id, steps=steps, checkpoint_steps=steps)
         if steps < task["steps"]:
             returns = (row.get("mean_return") for row in folder.metrics.newest(1))
             store.update("tasks", attempt.task_id, mean_return=next(returns, None))
-        if outdated := tasks_beyond(ledger, attempt, steps):
+        if outdated := tasks_beyond(lifecycle, attempt, steps):
             for task_id in outdated:  # the rows stay, so that their ids are not handed out again
                 store.update("tasks", task_id, stage="void", state="succeeded", error=None)
             store.run("DELETE FROM episodes WHERE job_id = ? AND steps > ?", job_id, steps)
-            write_results(ledger, job_id)
+            write_results(lifecycle, job_id)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from levelfleet.coordinator.store import Store
+from levelfleet.store.database import Store
 
 _PRECEDENCE = ("running", "queued", "cancelled", "failed", "succeeded")
 

@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from levelfleet.coordinator.attempt import Attempt
 from levelfleet.coordinator.dependencies import awaited_by
-from levelfleet.coordinator.history import History
-from levelfleet.evaluation.results import Summary
-from levelfleet.layout import (
+from levelfleet.core.formats.layout import (
     COMPARISON_NAME,
     LEVELS_FOLDER,
     POLICY_NAME,
@@ -21,10 +19,12 @@ from levelfleet.layout import (
     SOLUTION_NAME,
     SUMMARY_NAME,
 )
+from levelfleet.core.formats.results import Summary
+from levelfleet.store.history import History
 from levelfleet.transport.v1 import jobs_pb2
 
 if TYPE_CHECKING:
-    from levelfleet.coordinator.ledger import Ledger
+    from levelfleet.coordinator.lifecycle import Lifecycle
 
 # A train job's evaluations are tasks too, but their steps are not its steps.
 _SUMMARY = """
@@ -56,37 +56,43 @@ class Activity:
 Activities = Mapping[str, Activity]
 
 
-def describe_job(ledger: "Ledger", job_id: str, now: Activities, details: bool) -> jobs_pb2.Job:
+def describe_job(
+    lifecycle: "Lifecycle", job_id: str, now: Activities, details: bool
+) -> jobs_pb2.Job:
     """`details` are the lists that can be long: experts, results, scores and a pipeline's jobs."""
-    ledger.job(job_id)
+    lifecycle.job(job_id)
     where = "WHERE jobs.id = ?1 OR pipeline_id = ?1"
-    job, *members = _summaries(ledger, ledger.store.run(_SUMMARY.format(where=where), job_id), now)
+    job, *members = _summaries(
+        lifecycle, lifecycle.store.run(_SUMMARY.format(where=where), job_id), now
+    )
     if details:
         for each in (job, *members):
             _add_outputs(each)
         job.jobs.extend(members)
         if job.kind == "experts":
-            _add_experts(ledger, job)
+            _add_experts(lifecycle, job)
         elif job.kind in ("evaluate", "replays"):
-            _add_results(ledger, job)
+            _add_results(lifecycle, job)
     return job
 
 
-def describe_jobs(ledger: "Ledger", now: Activities) -> list[jobs_pb2.Job]:
-    return _summaries(ledger, ledger.store.run(_SUMMARY.format(where="WHERE NOT deleted")), now)
+def describe_jobs(lifecycle: "Lifecycle", now: Activities) -> list[jobs_pb2.Job]:
+    return _summaries(
+        lifecycle, lifecycle.store.run(_SUMMARY.format(where="WHERE NOT deleted")), now
+    )
 
 
-def log_lines(ledger: "Ledger", job_id: str, after: int) -> list[jobs_pb2.LogLine]:
+def log_lines(lifecycle: "Lifecycle", job_id: str, after: int) -> list[jobs_pb2.LogLine]:
     """The next lines of a job's log, or of those of a pipeline's jobs; at most a thousand."""
     sql = """SELECT number, time, severity,
                     CASE WHEN job_id = ?1 THEN message ELSE name || ': ' || message END AS message
              FROM logs JOIN jobs ON id = job_id WHERE (id = ?1 OR pipeline_id = ?1) AND number > ?2
              ORDER BY number LIMIT 1000"""
-    return [jobs_pb2.LogLine(**row) for row in ledger.store.run(sql, job_id, after)]
+    return [jobs_pb2.LogLine(**row) for row in lifecycle.store.run(sql, job_id, after)]
 
 
-def _summaries(ledger: "Ledger", rows: Any, now: Activities) -> list[jobs_pb2.Job]:
-    jobs = {row["id"]: _summary(ledger, row, now.get(row["id"], Activity())) for row in rows}
+def _summaries(lifecycle: "Lifecycle", rows: Any, now: Activities) -> list[jobs_pb2.Job]:
+    jobs = {row["id"]: _summary(lifecycle, row, now.get(row["id"], Activity())) for row in rows}
     for job in jobs.values():
         if pipeline := jobs.get(job.pipeline):
             pipeline.tasks += 1
@@ -99,7 +105,7 @@ def _summaries(ledger: "Ledger", rows: Any, now: Activities) -> list[jobs_pb2.Jo
     return list(jobs.values())
 
 
-def _summary(ledger: "Ledger", row: Any, activity: Activity) -> jobs_pb2.Job:
+def _summary(lifecycle: "Lifecycle", row: Any, activity: Activity) -> jobs_pb2.Job:
     copied = (
         "id", "name", "kind", "env", "priority", "state", "error", "steps", "checkpoint_steps",
         "mean_return", "submitted_at", "started_at", "finished_at", "tasks",
@@ -108,14 +114,14 @@ def _summary(ledger: "Ledger", row: Any, activity: Activity) -> jobs_pb2.Job:
         **{name: row[name] for name in copied},
         budget=float(row["task_budget"] * max(row["tasks"], 1)),
         warnings=json.loads(row["warnings"]),
-        folder=f"{ledger.jobs_folder}/{row['id']}",
+        folder=f"{lifecycle.jobs_folder}/{row['id']}",
         workers=activity.workers,
         waiting=activity.waiting,
         steps_per_second=sum(attempt.steps_per_second for attempt in activity.attempts),
         tasks_done=row["done"],
         pipeline=row["pipeline_id"],
     )
-    if row["held"] and job.state == "queued" and (awaited := awaited_by(ledger, job.id)):
+    if row["held"] and job.state == "queued" and (awaited := awaited_by(lifecycle, job.id)):
         job.waiting = f"waiting for job {awaited[0][0]}"
     if lags := [a.newest["policy_lag"] for a in activity.attempts if "policy_lag" in a.newest]:
         job.policy_lag = fmean(lags)
@@ -131,7 +137,7 @@ def _summary(ledger: "Ledger", row: Any, activity: Activity) -> jobs_pb2.Job:
         job.policy = f"{job.folder}/{POLICY_NAME}"
     elif job.kind in ("evaluate", "replays") and job.state == "succeeded":
         sql = 'SELECT AVG("return") FROM episodes WHERE job_id = ?'
-        job.mean_return = ledger.store.one(sql, job.id)[0]
+        job.mean_return = lifecycle.store.one(sql, job.id)[0]
         if job.kind == "replays":
             job.replays = f"{job.folder}/{REPLAYS_FOLDER}"
     return job
@@ -146,23 +152,25 @@ def _add_outputs(job: jobs_pb2.Job) -> None:
             job.scores.add(**asdict(score))
 
 
-def _add_experts(ledger: "Ledger", job: jobs_pb2.Job) -> None:
+def _add_experts(lifecycle: "Lifecycle", job: jobs_pb2.Job) -> None:
     sql = """SELECT level, state, solved, greedy_return, steps, error, cpu_seconds, reason,
                     best_return, robustness, stage,
                     CASE WHEN has_policy THEN ?2 || level || ?3 END AS policy,
                     CASE WHEN has_solution THEN ?2 || level || ?4 END AS solution
              FROM tasks WHERE job_id = ?1 AND level NOTNULL ORDER BY level"""
     paths = f"{job.folder}/{LEVELS_FOLDER}/", f"/{POLICY_NAME}", f"/{SOLUTION_NAME}"
-    rows = ledger.store.run(sql, job.id, *paths)
+    rows = lifecycle.store.run(sql, job.id, *paths)
     names = [column[0] for column in rows.description]
     for values in rows:
         job.experts.add(**dict(zip(names, values, strict=True), solved=bool(values["solved"])))
 
 
-def _add_results(ledger: "Ledger", job: jobs_pb2.Job) -> None:
+def _add_results(lifecycle: "Lifecycle", job: jobs_pb2.Job) -> None:
     sql = """SELECT expert, level, held_out, "return" FROM episodes WHERE job_id = ?
              ORDER BY expert, level, episode"""
-    for (expert, level, held_out), rows in groupby(ledger.store.run(sql, job.id), lambda r: r[:3]):
+    for (expert, level, held_out), rows in groupby(
+        lifecycle.store.run(sql, job.id), lambda r: r[:3]
+    ):
         returns = [row["return"] for row in rows]
         job.results.add(level=level, returns=returns, expert=expert, held_out=bool(held_out))
 

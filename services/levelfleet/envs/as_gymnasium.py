@@ -6,17 +6,18 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from levelfleet.envs import draw_level, make_env, spaces_of
+from levelfleet.core.errors import BadInput
+from levelfleet.core.levels import LevelSet
+from levelfleet.core.spaces import Spaces
+from levelfleet.core.stacking import push
+from levelfleet.envs.atari.spec import AtariSpec
 from levelfleet.envs.base import BatchedEnv
 from levelfleet.envs.cameras import Camera, make_camera
-from levelfleet.errors import BadInput
-from levelfleet.levels.sets import LevelSet
-from levelfleet.spaces import Spaces
-from levelfleet.spec.envs import AtariSpec, EnvSpec, resolve_env
-from levelfleet.spec.games import PROCGEN_GAMES
+from levelfleet.envs.making import draw_level, make_env
+from levelfleet.envs.procgen.games import PROCGEN_GAMES
+from levelfleet.spec.envs import EnvSpec, resolve_env
 from levelfleet.spec.reading import plain
 from levelfleet.spec.values import blame
-from levelfleet.stacking import push
 
 
 def gymnasium_env(env: str, render_mode: str | None = None, **fields: Any) -> "GymnasiumEnv":
@@ -51,7 +52,7 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
     def __init__(self, spec: EnvSpec, render_mode: str | None = None) -> None:
         if render_mode not in (None, "rgb_array"):
             raise BadInput(f"render_mode must be rgb_array or None, not {render_mode!r}")
-        self._spec, self.render_mode, spaces = spec, render_mode, spaces_of(spec)
+        self._spec, self.render_mode, spaces = spec, render_mode, spec.spaces
         self._stack = np.zeros((1, spec.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
         self.observation_space = observation_space(spaces, self._observation().shape)
         self.action_space = action_space(spaces)

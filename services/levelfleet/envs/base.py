@@ -7,12 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from levelfleet.spaces import Spaces
+from levelfleet.core.formats.tensors import Arrays
+from levelfleet.core.spaces import Spaces
 from levelfleet.spec.envs import EnvSpec
-
-Arrays = dict[str, np.ndarray]
-UNSEEDED = -1
-"""The level of an episode that continues its slot's random stream instead of seeding it."""
 
 
 class Outcome(NamedTuple):

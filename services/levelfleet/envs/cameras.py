@@ -7,12 +7,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from levelfleet.core.errors import BadInput
+from levelfleet.core.spaces import Spaces
+from levelfleet.envs.atari.spec import AtariSpec
 from levelfleet.envs.base import Step
-from levelfleet.envs.gym import GymEnv, GymGroup
-from levelfleet.envs.procgen import GeneratedAssetsEnv
-from levelfleet.errors import BadInput
-from levelfleet.spaces import Spaces
-from levelfleet.spec.envs import AtariSpec, EnvSpec, GymSpec, ProcgenSpec
+from levelfleet.envs.gym.env import GymEnv, GymGroup
+from levelfleet.envs.gym.spec import GymSpec
+from levelfleet.envs.procgen.env import GeneratedAssetsEnv
+from levelfleet.envs.procgen.spec import ProcgenSpec
+from levelfleet.spec.envs import EnvSpec
 
 
 class Camera(Protocol):
@@ -29,8 +32,8 @@ class Camera(Protocol):
 def make_camera(spec: EnvSpec, env_seed: int) -> Camera:
     arguments: Any = spec, 1, lambda slot: env_seed, 0
     if isinstance(spec, AtariSpec):
-        from levelfleet.envs.atari import AtariCamera
-        from levelfleet.envs.atari_variant import AtariVariantCamera
+        from levelfleet.envs.atari.env import AtariCamera
+        from levelfleet.envs.atari.variant import AtariVariantCamera
 
         camera = (AtariVariantCamera if spec.is_variant else AtariCamera)(*arguments)
         camera.frames_per_second = 60 / spec.frame_skip

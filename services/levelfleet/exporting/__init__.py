@@ -1,1 +1,3 @@
-"""Policies and replays in the formats of other tools."""
+"""Policies, replays, videos and metrics in the formats of other tools."""
+
+MAX_VIDEO_STEPS = 2000

@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from levelfleet.errors import BadInput
+from levelfleet.core.errors import BadInput
+from levelfleet.core.files import output_path, output_writer, unused_path
 from levelfleet.exporting.policy_file import write_policy
-from levelfleet.files import output_path, output_writer, unused_path
-from levelfleet.media.subjects import Subject
+from levelfleet.exporting.subjects import Subject
 
 _FORMATS = (".onnx", ".parquet", ".safetensors", "")
 

@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from levelfleet.errors import BadInput
-from levelfleet.replays import Replays, Trajectory
-from levelfleet.spec.envs import AtariSpec, EnvSpec
+from levelfleet.core.errors import BadInput
+from levelfleet.envs.atari.spec import AtariSpec
+from levelfleet.envs.replays import Replays, Trajectory
+from levelfleet.spec.envs import EnvSpec
 
 _ROWS_PER_GROUP = 1024
 

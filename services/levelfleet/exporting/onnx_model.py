@@ -7,9 +7,9 @@ import warnings
 import torch
 from torch import Tensor, nn
 
+from levelfleet.core.spaces import Field
 from levelfleet.exporting.standalone import Standalone
 from levelfleet.policies.file import policy_from_bytes
-from levelfleet.spaces import Field
 
 _OPSET = 18
 _EXAMPLE_BATCH = 2

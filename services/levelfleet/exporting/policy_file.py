@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from levelfleet.errors import BadInput
-from levelfleet.files import output_writer
-from levelfleet.policy_format import POLICY_FORMAT
-from levelfleet.tensor_files import DamagedFile, check_whole
+from levelfleet.core.errors import BadInput
+from levelfleet.core.files import output_writer
+from levelfleet.core.formats.policy import POLICY_FORMAT
+from levelfleet.core.formats.tensors import DamagedFile, check_whole
 
 
 def write_policy(path: Path, policy: bytes, source: str) -> None:

@@ -13,8 +13,8 @@ from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor
 
+from levelfleet.core.errors import BadInput
 from levelfleet.envs.as_gymnasium import action_space, observation_space
-from levelfleet.errors import BadInput
 from levelfleet.exporting.standalone import Standalone
 from levelfleet.policies.actor_critic import ActorCriticPolicy
 from levelfleet.policies.file import policy_from_bytes

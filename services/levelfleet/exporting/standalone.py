@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from levelfleet.errors import BadInput
+from levelfleet.core.errors import BadInput
 from levelfleet.policies.policy import Decision, Exploration, Policy
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from levelfleet.envs.base import Arrays
-from levelfleet.networks.actor_critic import ActorCritic
-from levelfleet.networks.devices import autocast
+from levelfleet.core.formats.tensors import Arrays
+from levelfleet.policies.devices import autocast
+from levelfleet.policies.networks.actor_critic import ActorCritic
 from levelfleet.policies.policy import Decision, Exploration, Policy
 from levelfleet.spec.networks import Heads, resolve_network
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from levelfleet import plugins
-from levelfleet.errors import BadInput, TaskError
+from levelfleet.core.errors import BadInput, TaskError
+from levelfleet.core.formats.policy import POLICY_FORMAT
 from levelfleet.policies.actor_critic import ActorCriticPolicy
 from levelfleet.policies.policy import Policy
 from levelfleet.policies.q_learning import QPolicy
-from levelfleet.policy_format import POLICY_FORMAT
+from levelfleet.spec import registry
 from levelfleet.spec.agents import AgentSpec, agent_names, agent_section
 
 # A file names one of these or its agent, and never a module to import.
@@ -21,7 +21,7 @@ _OWN = "own"
 
 def policy_kind(agent: AgentSpec) -> str:
     """What a header says under `policy`."""
-    kind = plugins.implementation(agent.policy)
+    kind = registry.implementation(agent.policy)
     return next((name for name, built_in in _BUILT_IN.items() if kind is built_in), _OWN)
 
 
@@ -33,7 +33,7 @@ def new_policy(header: dict[str, Any]) -> Policy:
         return _BUILT_IN[kind](header).eval()
     if (agent := header["algorithm"]) not in agent_names(agent):
         raise BadInput(f"it acts through the plug-in agent {agent!r}, which is not installed")
-    return plugins.implementation(agent_section(agent).policy)(header).eval()
+    return registry.implementation(agent_section(agent).policy)(header).eval()
 
 
 def load_policy(path: str | os.PathLike[str], seed: int | None = None) -> Policy:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from levelfleet.errors import BadInput
-from levelfleet.gym_adapter.frames import to_frames
-from levelfleet.spaces import Spaces
-from levelfleet.stacking import push
+from levelfleet.core.errors import BadInput
+from levelfleet.core.spaces import Spaces
+from levelfleet.core.stacking import push
+from levelfleet.envs.gym.frames import to_frames
 
 
 class FrameStacks:

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from levelfleet.envs.base import Arrays
-from levelfleet.networks.capture import Captured, captures, is_safe_to_capture
-from levelfleet.networks.devices import uses_bfloat16
-from levelfleet.networks.streams import Lane
+from levelfleet.core.formats.tensors import Arrays
+from levelfleet.policies.cuda.capture import Captured, captures, is_safe_to_capture
+from levelfleet.policies.cuda.streams import Lane
+from levelfleet.policies.devices import uses_bfloat16
 from levelfleet.policies.eager import EagerStep, Inputs
 from levelfleet.policies.policy import Decision, Policy
 

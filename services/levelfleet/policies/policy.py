@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from levelfleet.envs.base import Arrays
-from levelfleet.errors import BadInput
+from levelfleet.core.errors import BadInput
+from levelfleet.core.formats.tensors import Arrays
+from levelfleet.core.spaces import Spaces
 from levelfleet.policies.frames import FrameStacks
-from levelfleet.spaces import Spaces
 
 
 class Exploration(NamedTuple):

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from levelfleet.networks.actor_critic import ActorCritic
 from levelfleet.policies.actor_critic import ActorCriticPolicy
+from levelfleet.policies.networks.actor_critic import ActorCritic
 from levelfleet.policies.policy import Decision, Exploration
 
 UNDER_WAY = -1

@@ -1,13 +1,18 @@
 """What specs of every kind have in common."""
 
 import unicodedata
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatch
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
+from levelfleet.core.errors import BadInput, SpecError
+from levelfleet.core.levels import LevelSet
+from levelfleet.spec import registry
 from levelfleet.spec.references import Reference, references_in
-from levelfleet.spec.values import Section, Whole
+from levelfleet.spec.stages import Stage
+from levelfleet.spec.values import Section, Whole, check
 
 MAX_NAME_LENGTH = 200
 
@@ -27,21 +32,46 @@ Label = Annotated[str, BeforeValidator(_label)]
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
 
 
+SpecOf = Callable[[str], "JobSpec"]
+"""From a job's id, or the name of an upload, to its spec."""
+
+
 class JobSpec(Section):
     """A resolved spec. Make one with `load_spec`; its class depends on its `kind`."""
+
+    implementation: ClassVar[str]
+    """`module:Class` of its `JobKind`, which plans its tasks and records what they make."""
+    sources: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """The fields that name other jobs, each with the kinds that it takes."""
+    gathers: ClassVar[bool] = False
+    """In a pipeline, one job takes all the jobs of a matrix, and is not repeated for each."""
+    progress_unit: ClassVar[str] = "tasks"
+    """What its progress is counted in: steps, levels, tasks or jobs."""
+    status_keys: ClassVar[tuple[str, ...]] = ()
+    """Those of a `JobStatus` that it fills in, beyond the ones that every job has."""
 
     name: Label
     kind: str
     priority: Annotated[Whole, Field(ge=-(10**9), le=10**9)] = 0
 
+    @classmethod
+    def resolve(cls, written: dict[str, Any]) -> "JobSpec":
+        """Checks the fields as a user wrote them, and fills in the defaults."""
+        return check(cls, {"name": written["kind"]} | written)
+
+    @property
+    def stages(self) -> dict[str, Stage]:
+        """Those that its tasks can be in."""
+        return {}
+
+    @property
+    def children(self) -> Mapping[str, "JobSpec"]:
+        """The jobs that it consists of, by key. Each comes after those that it needs."""
+        return {}
+
     @property
     def env_id(self) -> str:
         return ""
-
-    @property
-    def stages(self) -> tuple[str, ...]:
-        """Of its tasks. `train` takes a learner and actors; the others, one worker."""
-        return ()
 
     @property
     def budget(self) -> int:
@@ -49,24 +79,55 @@ class JobSpec(Section):
         return 0
 
     @property
+    def has_scores(self) -> bool:
+        """Whether it ends with scores that can be compared."""
+        return False
+
+    @property
     def fixed_fields(self) -> tuple[str, ...]:
         """What its stored results depend on, and so what `resume` cannot change."""
         return tuple(name for name in type(self).model_fields if name not in ("name", "priority"))
 
-    def references(self) -> list[Reference]:
-        return references_in(self.to_dict())
-
     def warnings(self) -> list[str]:
         return []
+
+    def refuse_unused(self, accepted: Any) -> None:
+        """Refuses a value that would have no effect, unless the `accepted` spec has it too."""
+
+    def references(self) -> list[Reference]:
+        return references_in(self.to_dict(), self.sources)
+
+    def check_sources(self, spec_of: SpecOf) -> list[str]:
+        """Refuses at once the jobs that it names and cannot use. Returns warnings."""
+        for reference in self.references():
+            kinds = next(k for field, k in self.sources.items() if fnmatch(reference.field, field))
+            try:
+                if (source := spec_of(reference.job)).kind not in kinds:
+                    wanted = " or ".join(kinds)
+                    raise BadInput(f"{reference} is of kind {source.kind}, and must be of {wanted}")
+                self.check_source(reference, source)
+            except BadInput as error:
+                raise SpecError(f"{reference.field}: {error}") from None
+        return []
+
+    def check_source(self, reference: Reference, source: Any) -> None:
+        """Raises `BadInput` if it cannot use a job of the right kind."""
+
+    def trained_levels(self, spec_of: SpecOf) -> dict[str, LevelSet]:
+        """By game, the levels that a policy has seen if it learns from this job's output."""
+        return {}
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
-    def amended(self, changes: Sequence[str] | Mapping[str, Any]) -> "JobSpec":
-        """This spec with changes that a job can go on under."""
-        from levelfleet.spec.job import amend
-
-        return amend(self, changes)
+    def require_equal(
+        self, reference: Reference, source: "JobSpec", paths: Sequence[str], *ignored: str
+    ) -> None:
+        if change := self.first_difference(source, paths, ignored):
+            path, ours, theirs = change
+            raise BadInput(
+                f"{reference} has {path}: {theirs}, and this one has {ours}; make them equal"
+            )
 
     def first_difference(
         self, other: "JobSpec", paths: Sequence[str], ignored: Sequence[str] = ()
@@ -79,6 +140,10 @@ class JobSpec(Section):
             if counts and ours.get(path) != theirs.get(path):
                 return path, ours.get(path), theirs.get(path)
         return None
+
+
+def job_kind(name: str) -> type[JobSpec]:
+    return registry.section("job_kinds", name, JobSpec)
 
 
 def _flat(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:

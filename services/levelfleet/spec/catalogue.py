@@ -6,13 +6,11 @@ from typing import Any, get_args
 
 from pydantic_core import to_jsonable_python
 
-from levelfleet import plugins
-from levelfleet.levels.sets import LevelSet
-from levelfleet.spec import gym_envs
+from levelfleet.core.levels import LevelSet
+from levelfleet.spec import registry
 from levelfleet.spec.agents import PARTS, WITH_PARTS, AgentSpec, agent_names, agent_section
-from levelfleet.spec.envs import FAMILIES, resolve_env
-from levelfleet.spec.games import ATARI_GAMES, PROCGEN_GAMES
-from levelfleet.spec.networks import NETWORKS, network_section
+from levelfleet.spec.envs import env_family, resolve_env
+from levelfleet.spec.networks import network_section
 from levelfleet.spec.values import Section
 
 
@@ -28,16 +26,16 @@ class Entry:
 
 def catalogue() -> dict[str, list[Entry]]:
     """By kind: agents, parts, networks and envs. What other packages add is included."""
-    games = {"procgen": PROCGEN_GAMES, "atari": ATARI_GAMES, "gym": gym_envs.known_ids()}
     envs = []
-    for family, section in FAMILIES.items():
-        ids = [f"{family}/{game}" for game in sorted(games[family])]
+    for family in registry.names("env_families"):
+        section = env_family(family)
+        ids = [f"{family}/{game}" for game in sorted(section.games())]
         options = _options(section, section.preset({"id": ids[0]}))
         envs.append(Entry(family, summary_of(section), options, ids))
     return {
         "agents": [_or_its_fault(_agent, name) for name in agent_names()],
         "parts": [Entry(name, summary_of(_part(name)), _options(_part(name))) for name in PARTS],
-        "networks": [_or_its_fault(_network, n) for n in plugins.names("networks", NETWORKS)],
+        "networks": [_or_its_fault(_network, n) for n in registry.names("networks")],
         "envs": envs,
     }
 

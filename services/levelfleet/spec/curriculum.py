@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, SerializeAsAny
 
-from levelfleet.errors import SpecError
+from levelfleet.core.errors import SpecError
 from levelfleet.spec.envs import EnvSpec, vary_env
 from levelfleet.spec.values import Fraction, Positive, Real, Section, Steps, blame, check, choose
 
@@ -16,17 +16,17 @@ class SamplerSpec(Section):
     name: str
 
 
-class LevelReplaySpec(SamplerSpec):
+class PLRSpec(SamplerSpec):
     temperature: Positive = 0.1
     staleness: Fraction = 0.1
     replay_after: Fraction = 1.0
     max_share: Annotated[Real, Field(gt=0, le=1)] = 1.0
 
 
-SAMPLERS = {"uniform": SamplerSpec, "round_robin": SamplerSpec, "plr": LevelReplaySpec}
+SAMPLERS = {"uniform": SamplerSpec, "round_robin": SamplerSpec, "plr": PLRSpec}
 
 
-class Phase(Section):
+class CurriculumPhase(Section):
     at: Steps
     env: SerializeAsAny[EnvSpec]
 
@@ -39,32 +39,33 @@ def resolve_sampler(written: Any) -> SamplerSpec:
     return check(SAMPLERS[name], written | {"name": name}, "sampler")
 
 
-def resolve_phases(written: Any, env: EnvSpec) -> list[Phase]:
+def resolve_phases(written: Any, env: EnvSpec) -> list[CurriculumPhase]:
     """Each phase's env is the one before it, with what the phase changes."""
     if not isinstance(written, list) or len(written) > MAX_PHASES:
         raise SpecError(f"phases: must be a list of at most {MAX_PHASES}, each like {_EXAMPLE}")
-    phases: list[Phase] = []
+    phases: list[CurriculumPhase] = []
     levels = None  # those that a phase of exploration has put aside
     for number, phase in enumerate(written):
         path = f"phases.{number}"
         if not isinstance(phase, dict):
             raise SpecError(f"{path}: must be like {_EXAMPLE}")
         changes = phase.get("env") or {}
-        if not _explores(env):
+        if not env.has_fixed_level:
             levels = str(env.levels)
         env = vary_env(before := env, changes, f"{path}.env")
         if env.logged_info != before.logged_info:
             raise SpecError(f"{path}.env.info: must be the same in all phases")
-        if levels and _explores(before) and not _explores(env) and "levels" not in changes:
+        if (
+            levels
+            and before.has_fixed_level
+            and not env.has_fixed_level
+            and "levels" not in changes
+        ):
             env = vary_env(env, {"levels": levels}, f"{path}.env")
-        phases.append(check(Phase, phase | {"env": env}, path))
+        phases.append(check(CurriculumPhase, phase | {"env": env}, path))
         if number and phases[-1].at <= phases[-2].at:
             raise SpecError(f"{path}.at: must be later than the phase before, {phases[-2].at:,}")
     return phases
-
-
-def _explores(env: EnvSpec) -> bool:
-    return getattr(env, "mode", None) == "exploration"
 
 
 _EXAMPLE = "{at: 1M, env: {levels: 0-499}}"

@@ -1,57 +1,48 @@
 """The `env` section."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from abc import abstractmethod
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field
 
-from levelfleet.errors import SpecError
-from levelfleet.levels.sets import ALL_LEVELS, LevelSet
-from levelfleet.spaces import Spaces
-from levelfleet.spec import gym_envs
-from levelfleet.spec.games import ATARI_GAMES, EXPLORATION_LEVELS, PROCGEN_GAMES, PROCGEN_MODES
+from levelfleet.core.errors import SpecError
+from levelfleet.core.levels import ALL_LEVELS
+from levelfleet.core.spaces import Spaces
+from levelfleet.core.versions import build_of
+from levelfleet.spec import registry
 from levelfleet.spec.values import (
-    FieldProblem,
-    Fraction,
     Levels,
     Section,
     Steps,
     Whole,
-    as_list,
     blame,
     check,
     choose,
-    one_of,
     suggest,
 )
 
-_ATARI_PROTOCOLS = {
-    "noop30": {
-        "sticky_actions": 0.0,
-        "noop_max": 30,
-        "full_action_space": False,
-        "fire_on_reset": True,
-        "fire_on_life": True,
-        "life_signal": True,
-    },
-    "machado": {
-        "sticky_actions": 0.25,
-        "noop_max": 0,
-        "full_action_space": True,
-        "fire_on_reset": False,
-        "fire_on_life": False,
-        "life_signal": False,
-    },
-}
-OFF_UNLESS_STORED = {"atari": "fire_on_life", "gym": "fit_spaces"}
-"""By family: the option that is off in a stored env which does not mention it."""
-_ATARI_BY_LETTERS = {game.replace("_", ""): game for game in ATARI_GAMES}
-
 
 class EnvSpec(Section):
+    """The options of an env family, and what the rest of the system asks about it."""
+
     family: ClassVar[str]
+    """Its name in the registry, with which each of its ids begins."""
+    preset_family: ClassVar[str] = "gym"
+    """Whose presets an agent takes, if it has none for this family."""
+    libraries: ClassVar[tuple[str, ...]] = ()
+    """The distributions whose versions make up the simulator's build."""
+    other_builds: ClassVar[str | None] = None
+    """Where its builds draw different pixels: how to get another. A policy then plays only one."""
+    off_unless_stored: ClassVar[tuple[str, ...]] = ()
+    """Options that are off in a stored env which does not mention them."""
+    slot_bytes: ClassVar[float] = 0
+    episodes_per_task: ClassVar[tuple[int, int]] = (32, 256)
+    """The fewest and the most that one task of an evaluation plays."""
+    default_gamma: ClassVar[float] = 0.99
+    image_network: ClassVar[str] = "nature"
+    """The default for a train job on images."""
 
     id: str
     levels: Levels = ALL_LEVELS
@@ -63,12 +54,40 @@ class EnvSpec(Section):
         return self.id.partition("/")[2]
 
     @property
+    @abstractmethod
+    def spaces(self) -> Spaces:
+        """Checking a spec asks for them, so they should be cheap."""
+
+    @property
     def is_continuous(self) -> bool:
-        return False
+        return self.spaces.bounds is not None
 
     @property
     def has_images(self) -> bool:
-        return True
+        return self.spaces.has_images
+
+    @property
+    def title(self) -> str:
+        """Tells it from the envs whose scores are not comparable with its own."""
+        return self.id
+
+    @property
+    def build(self) -> str:
+        return build_of(self.libraries)
+
+    @property
+    def default_steps(self) -> int:
+        return 500_000
+
+    @property
+    def timeouts_are_endings(self) -> bool:
+        """Whether its published results do not bootstrap at a time limit."""
+        return False
+
+    @property
+    def has_fixed_level(self) -> bool:
+        """Whether its other options choose its one level."""
+        return False
 
     @property
     def has_levels(self) -> bool:
@@ -94,6 +113,22 @@ class EnvSpec(Section):
     def logged_info(self) -> tuple[str, ...]:
         return ()
 
+    def warnings(self) -> list[str]:
+        """For a job that trains on it."""
+        return []
+
+    def score_warning(self) -> str | None:
+        """Why its normalised scores are not comparable with published ones."""
+        return None
+
+    def unlike(self, other: Any) -> str | None:
+        """Why one network cannot play both this and another env of its family."""
+        return None if self.spaces == other.spaces else "their observations or their actions differ"
+
+    def changed(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """Its fields with these changes, less those whose defaults the changes decide."""
+        return self.model_dump(mode="json") | changes
+
     def without_levels(self) -> "EnvSpec":
         return self.model_copy(update={"levels": ALL_LEVELS})
 
@@ -101,164 +136,26 @@ class EnvSpec(Section):
         return self.model_dump(mode="json", exclude={"levels"})
 
     @classmethod
+    @abstractmethod
+    def games(cls) -> Collection[str]: ...
+
+    @classmethod
+    def find_game(cls, name: str) -> str:
+        return choose(name, cls.games(), "game")
+
+    @classmethod
+    def read_foreign_id(cls, text: str) -> dict[str, Any] | None:
+        """The fields that an id of another library implies, if it is one of this family's."""
+        return None
+
+    @classmethod
     def preset(cls, written: dict[str, Any]) -> dict[str, Any]:
         """Defaults that depend on the other fields."""
         return {}
 
 
-class ProcgenSpec(EnvSpec):
-    """Sixteen games with generated levels."""
-
-    family: ClassVar[str] = "procgen"
-
-    mode: Annotated[str, one_of(*PROCGEN_MODES)] = "easy"
-    center_agent: bool = True
-    use_backgrounds: bool = True
-    use_monochrome_assets: bool = False
-    use_generated_assets: bool = False
-    restrict_themes: bool = False
-    paint_vel_info: bool = False
-
-    @property
-    def has_levels(self) -> bool:
-        return True
-
-    @classmethod
-    def preset(cls, written: dict[str, Any]) -> dict[str, Any]:
-        mode = str(written.get("mode", "easy")).strip().lower()
-        if mode == "exploration":
-            return {"levels": [EXPLORATION_LEVELS.get(written["id"].partition("/")[2], 0)]}
-        return {"levels": "0-199" if mode == "easy" else "0-499"}
-
-    @model_validator(mode="after")
-    def _check_mode(self) -> "ProcgenSpec":
-        if self.game not in PROCGEN_MODES[self.mode]:
-            modes = ", ".join(mode for mode, games in PROCGEN_MODES.items() if self.game in games)
-            raise FieldProblem("mode", f"{self.game} has no {self.mode} mode; choose from {modes}")
-        if self.mode == "exploration" and self.levels != LevelSet.parse(
-            [EXPLORATION_LEVELS[self.game]]
-        ):
-            raise FieldProblem("levels", "exploration mode is one fixed level; leave levels out")
-        return self
-
-
-class AtariSpec(EnvSpec):
-    """The Arcade Learning Environment."""
-
-    family: ClassVar[str] = "atari"
-
-    protocol: Annotated[str, one_of(*_ATARI_PROTOCOLS)] = "noop30"
-    mode: Whole | None = None
-    difficulty: Whole | None = None
-    frame_skip: Annotated[Whole, Field(ge=1, le=64)] = 4
-    sticky_actions: Fraction
-    noop_max: Annotated[Whole, Field(ge=0, le=1000)]
-    full_action_space: bool
-    fire_on_reset: bool
-    fire_on_life: bool
-    life_signal: bool
-
-    @property
-    def has_unseen_starts(self) -> bool:
-        return False  # a seed only picks the number of no-ops, and which actions stick
-
-    @property
-    def variant(self) -> object:
-        return self.mode, self.difficulty
-
-    @property
-    def is_variant(self) -> bool:
-        return self.mode is not None or self.difficulty is not None
-
-    @classmethod
-    def preset(cls, written: dict[str, Any]) -> dict[str, Any]:
-        protocol = str(written.get("protocol")).strip().lower()
-        preset = _ATARI_PROTOCOLS.get(protocol, _ATARI_PROTOCOLS["noop30"])
-        fires = written.get("fire_on_reset", preset["fire_on_reset"])
-        return preset | {"frame_stack": 4, "fire_on_life": fires}
-
-    @model_validator(mode="after")
-    def _check_variant(self) -> "AtariSpec":
-        if not self.is_variant:
-            return self
-        from ale_py import ALEInterface, LoggerMode, roms  # only the ROM knows its variants
-
-        ALEInterface.setLoggerMode(LoggerMode.Error)
-        console = ALEInterface()
-        console.loadROM(str(roms.get_rom_path(self.game)))
-        for field, value, known in (
-            ("mode", self.mode, console.getAvailableModes()),
-            ("difficulty", self.difficulty, console.getAvailableDifficulties()),
-        ):
-            if value is not None and value not in known:
-                choices = ", ".join(map(str, known))
-                raise FieldProblem(
-                    field, f"{self.game} has no {field} {value}; choose from {choices}"
-                )
-        return self
-
-
-class GymSpec(EnvSpec):
-    """Any registered Gymnasium env, MiniGrid included."""
-
-    family: ClassVar[str] = "gym"
-
-    options: gym_envs.Options = Field({}, validate_default=True)
-    info: Annotated[
-        tuple[Annotated[str, Field(min_length=1, max_length=60)], ...],
-        BeforeValidator(as_list),
-        Field(max_length=32),
-    ] = ()
-    fit_spaces: bool = True
-    """Whether the network follows the spaces' bounds, and finds images in any layout."""
-
-    @property
-    def spaces(self) -> Spaces:
-        found = gym_envs.probe(self.game, self.options).spaces
-        return found if self.fit_spaces else replace(found, is_fitted=False, ranges=())
-
-    @property
-    def is_continuous(self) -> bool:
-        return self.spaces.bounds is not None
-
-    @property
-    def has_images(self) -> bool:
-        return self.spaces.has_images
-
-    @property
-    def has_levels(self) -> bool:
-        return gym_envs.is_minigrid(self.game)
-
-    @property
-    def logged_info(self) -> tuple[str, ...]:
-        return self.info
-
-    @property
-    def has_unseen_starts(self) -> bool:
-        return gym_envs.probe(self.game, self.options).has_unseen_starts
-
-    @property
-    def variant(self) -> object:
-        return self.options
-
-    @property
-    def is_endless(self) -> bool:
-        return not (self.max_episode_steps or gym_envs.probe(self.game, self.options).time_limit)
-
-    @property
-    def unseen_fields(self) -> str:
-        return ", ".join(gym_envs.probe(self.game, self.options).left_out)
-
-    @model_validator(mode="after")
-    def _check_can_be_made(self) -> "GymSpec":
-        try:
-            gym_envs.probe(self.game, self.options)
-        except ValueError as error:
-            raise FieldProblem("options" if self.options else "id", str(error)) from None
-        return self
-
-
-FAMILIES = {spec.family: spec for spec in (ProcgenSpec, AtariSpec, GymSpec)}
+def env_family(name: str) -> type[EnvSpec]:
+    return registry.section("env_families", name, EnvSpec)  # type: ignore[type-abstract]
 
 
 def resolve_env(written: Any, preset: Mapping[str, Any] = {}) -> EnvSpec:
@@ -267,9 +164,9 @@ def resolve_env(written: Any, preset: Mapping[str, Any] = {}) -> EnvSpec:
     if not isinstance(written, dict) or not isinstance(written.get("id"), str):
         raise SpecError("env.id: this field is required; for example, env: {id: procgen/coinrun}")
     with blame("env.id"):
-        family, game, implied = _read_id(written["id"].strip()[:100])
-    section = FAMILIES[family]
-    written = implied | written | {"id": f"{family}/{game}"}
+        implied = _read_id(written["id"].strip()[:100])
+    section = env_family(implied["id"].partition("/")[0])
+    written = implied | written | {"id": implied["id"]}
     return check(section, {**section.preset(written), **preset, **written}, "env")
 
 
@@ -285,8 +182,11 @@ def as_stored(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if "frame_stack" in value:
-        option = OFF_UNLESS_STORED.get(str(value.get("id")).partition("/")[0])
-        return {option: False} | value if option else value
+        family = str(value.get("id")).partition("/")[0]
+        is_known = family in registry.names("env_families", family)
+        return (
+            dict.fromkeys(env_family(family).off_unless_stored if is_known else (), False) | value
+        )
     return {name: as_stored(inner) for name, inner in value.items()}
 
 
@@ -295,17 +195,8 @@ def vary_env(env: EnvSpec, changes: Any, path: str) -> EnvSpec:
     changes = {"id": changes} if isinstance(changes, str) else changes
     if not isinstance(changes, dict):
         raise SpecError(f"{path}: must be a mapping of env fields")
-    kept = env.model_dump(mode="json")
-    if "exploration" in (kept.get("mode"), str(changes.get("mode")).strip().lower()):
-        del kept["levels"]  # that mode has one level of its own
-    if "protocol" in changes:
-        kept = {k: v for k, v in kept.items() if k not in _ATARI_PROTOCOLS["noop30"]}
-    if "fire_on_reset" in changes:
-        kept.pop("fire_on_life", None)
-    if isinstance(changes.get("options"), dict) and "id" not in changes:
-        changes = changes | {"options": kept.get("options", {}) | changes["options"]}
     try:
-        varied = resolve_env(kept | changes)
+        varied = resolve_env(env.changed(changes))
     except SpecError as error:
         raise SpecError(re.sub(r"^env\b", path, str(error), flags=re.MULTILINE)) from None
     if varied.frame_stack != env.frame_stack:
@@ -317,42 +208,25 @@ def vary_env(env: EnvSpec, changes: Any, path: str) -> EnvSpec:
 
 def unlike_spaces(one: EnvSpec, other: EnvSpec) -> str | None:
     """Why the two differ in their frames or their actions, if they do."""
-    if one.family != other.family:
-        return "their observations differ"
-    if isinstance(one, GymSpec) and isinstance(other, GymSpec) and one.spaces != other.spaces:
-        return "their observations or their actions differ"
-    if isinstance(one, AtariSpec) and isinstance(other, AtariSpec):
-        if one.full_action_space != other.full_action_space:
-            return "one has full_action_space, and the other has not"
-        if one.id != other.id and not one.full_action_space:
-            return "their actions differ, unless both have full_action_space: true"
-    return None
+    return one.unlike(other) if one.family == other.family else "their observations differ"
 
 
-def _read_id(text: str) -> tuple[str, str, dict[str, Any]]:
-    """The family, the game, and the settings that this spelling of the id implies."""
-    lower = text.lower()
-    family, slash, game = lower.partition("/")
-    if match := re.fullmatch(r"(?:gym/)?(?:procgen:)?procgen-(\w+)-v0", lower):
-        # Procgen's Gym ids take its constructor's defaults, which are not the benchmark's.
-        return "procgen", choose(match[1], PROCGEN_GAMES, "game"), {"mode": "hard", "levels": "all"}
-    if match := re.fullmatch(r"(?:gym/)?ale/(\w+)-v5", lower):
-        return "atari", _atari_game(match[1]), {"protocol": "machado", "full_action_space": False}
-    if match := re.fullmatch(r"(?:gym/|atari/)?(\w+)noframeskip-v([04])", lower):
-        return "atari", _atari_game(match[1]), {"sticky_actions": 0.25} if match[2] == "0" else {}
-    if not slash:
-        if (stem := re.sub(r"(deterministic)?-v\d+$", "", lower)) in _ATARI_BY_LETTERS:
-            raise ValueError(f"unknown env {text!r}; did you mean 'atari/{_atari_game(stem)}'?")
-        ids = [f"procgen/{g}" for g in PROCGEN_GAMES] + [f"atari/{g}" for g in ATARI_GAMES]
-        meant = next((i for i in ids if i.endswith(f"/{lower}")), f"procgen/{lower}")
-        hint = f"did you mean 'gym/{text}'?" if "-v" in lower else suggest(meant, ids)
-        raise ValueError(f"{text!r} names no family (procgen/, atari/ or gym/); {hint}")
-    family = choose("atari" if family == "ale" else family, FAMILIES, "family")
-    if family == "procgen":
-        return family, choose(game, PROCGEN_GAMES, "game"), {}
-    return family, _atari_game(game) if family == "atari" else gym_envs.find_id(game), {}
-
-
-def _atari_game(name: str) -> str:
-    letters = re.sub(r"[-_ ]", "", name)
-    return _ATARI_BY_LETTERS.get(letters) or choose(name, ATARI_GAMES, "game")
+def _read_id(text: str) -> dict[str, Any]:
+    """Our own id for it, and the other fields that this spelling implies."""
+    family, slash, game = (lower := text.lower()).partition("/")
+    names = registry.names("env_families", family)
+    for section in map(env_family, registry.BUILT_IN["env_families"]):
+        if implied := section.read_foreign_id(lower):
+            return implied
+    if slash:
+        section = env_family(choose(family, names, "family"))
+        return {"id": f"{section.family}/{section.find_game(game)}"}
+    *others, last = (f"{name}/" for name in names)
+    if "-v" in lower:
+        hint = f"did you mean 'gym/{text}'?"
+    else:
+        ids = [f"{name}/{game}" for name in names for game in env_family(name).games()]
+        hint = suggest(
+            next((i for i in ids if i.endswith(f"/{lower}")), f"{names[0]}/{lower}"), ids
+        )
+    raise ValueError(f"{text!r} names no family ({', '.join(others)} or {last}); {hint}")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
-from levelfleet import plugins
+from levelfleet.spec import registry
 from levelfleet.spec.values import Real, Section, Whole, blame, check, choose, one_of
 
 Units = Annotated[Whole, Field(ge=1, le=4096)]
@@ -44,7 +44,7 @@ class NetworkSpec(Section):
 class NatureSpec(NetworkSpec):
     """Three convolutions and a dense layer (Mnih et al., 2015)."""
 
-    implementation: ClassVar[str] = "levelfleet.networks.encoders:nature"
+    implementation: ClassVar[str] = "levelfleet.policies.networks.encoders:nature"
     needs_images: ClassVar[bool] = True
 
     hidden: Units = 512
@@ -53,7 +53,7 @@ class NatureSpec(NetworkSpec):
 class ImpalaNetworkSpec(NetworkSpec):
     """Fifteen convolutions in residual blocks (Espeholt et al., 2018)."""
 
-    implementation: ClassVar[str] = "levelfleet.networks.encoders:impala"
+    implementation: ClassVar[str] = "levelfleet.policies.networks.encoders:impala"
     needs_images: ClassVar[bool] = True
 
     hidden: Units = 256
@@ -63,22 +63,15 @@ class ImpalaNetworkSpec(NetworkSpec):
 class MLPSpec(NetworkSpec):
     """Dense layers."""
 
-    implementation: ClassVar[str] = "levelfleet.networks.encoders:mlp"
+    implementation: ClassVar[str] = "levelfleet.policies.networks.encoders:mlp"
 
     hidden: Units = 64
     layers: Annotated[Whole, Field(ge=1, le=8)] = 2
     activation: Annotated[str, one_of("tanh", "relu")] = "tanh"
 
 
-NETWORKS: dict[str, type[NetworkSpec]] = {
-    "nature": NatureSpec,
-    "impala": ImpalaNetworkSpec,
-    "mlp": MLPSpec,
-}
-
-
 def network_section(name: str) -> type[NetworkSpec]:
-    return NETWORKS.get(name) or plugins.section("networks", name, NetworkSpec)
+    return registry.section("networks", name, NetworkSpec)
 
 
 def resolve_network(
@@ -92,6 +85,6 @@ def resolve_network(
         written = {} if written is None else {"name": written}
     with blame("network.name"):
         name = written.get("name", default)
-        name = choose(name, plugins.names("networks", NETWORKS, name), "network")
+        name = choose(name, registry.names("networks", name), "network")
         section = network_section(name)
     return check(section, {**preset, **presets.get(name, {}), **written, "name": name}, "network")

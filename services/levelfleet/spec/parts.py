@@ -29,7 +29,7 @@ class CloningSpec(Section):
     batch: Samples = 256
 
 
-class SimilaritySpec(Section):
+class PSESpec(Section):
     """States of two levels should lie together where experts go on to act alike."""
 
     replays: ReplaysSource | None = None
@@ -45,13 +45,13 @@ class SimilaritySpec(Section):
     epsilon: Fraction = 0.05
 
     @model_validator(mode="after")
-    def _check_source(self) -> "SimilaritySpec":
+    def _check_source(self) -> "PSESpec":
         if sum(map(bool, (self.replays, self.experts, self.random))) != 1:
             raise FieldProblem("", "takes one of replays: JOB, experts: JOB and random: true")
         return self
 
 
-class DistillationSpec(Section):
+class RNDSpec(Section):
     """A bonus for frames on which a trained network fails to match a random one."""
 
     weight: Schedule = Schedule(start=0.5, end=0.5)
@@ -59,7 +59,7 @@ class DistillationSpec(Section):
     batch: Samples = 512
 
 
-class SkillsSpec(Section):
+class DIAYNSpec(Section):
     """A bonus for frames that give away which skill the policy was asked for."""
 
     skills: Annotated[Whole, Field(ge=2, le=256)] = 8
@@ -69,7 +69,7 @@ class SkillsSpec(Section):
     batch: Samples = 512
 
 
-class ContrastSpec(Section):
+class CURLSpec(Section):
     """Two crops of one frame should be told from the crops of others."""
 
     weight: Schedule = Schedule(start=0.1, end=0.1)
@@ -77,7 +77,7 @@ class ContrastSpec(Section):
     momentum: Fraction = 0.95
 
 
-class RegularitySpec(Section):
+class DrACSpec(Section):
     """The policy and the value should not change when a frame is augmented."""
 
     weight: Schedule = Schedule(start=0.1, end=0.1)

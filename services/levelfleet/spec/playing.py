@@ -1,24 +1,20 @@
-"""Jobs and sections that play a fixed policy: evaluations, replays, and comparisons of results."""
+"""How a fixed policy is played, and a train job's `evaluation` section."""
 
 import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import Field, SerializeAsAny, model_validator
 
-from levelfleet.errors import SpecError
-from levelfleet.levels.sets import ALL_LEVELS
-from levelfleet.spec.base import JobSpec, Seed
-from levelfleet.spec.envs import AtariSpec, EnvSpec, ProcgenSpec, resolve_env, vary_env
-from levelfleet.spec.references import RANDOM, JobId, PolicySource
+from levelfleet.core.errors import SpecError
+from levelfleet.core.levels import ALL_LEVELS
+from levelfleet.spec.envs import EnvSpec, vary_env
 from levelfleet.spec.values import (
     FieldProblem,
     Fraction,
     Section,
     Steps,
     Whole,
-    as_list,
     check,
-    one_of,
 )
 
 MAX_EPISODES = 200_000
@@ -57,78 +53,14 @@ class EvaluationSpec(PlayOptions):
     suites: dict[str, Suite]
 
     def warnings(self) -> list[str]:
-        found = (protocol_warning(suite.env) for suite in self.suites.values())
+        found = (suite.env.score_warning() for suite in self.suites.values())
         return list(dict.fromkeys(filter(None, found)))
 
     @model_validator(mode="after")
     def _check_size(self) -> "EvaluationSpec":
         for suite in self.suites.values():
-            _check_episode_count(suite.env, self, is_sampled=suite.on_training_levels)
+            check_episode_count(suite.env, self, is_sampled=suite.on_training_levels)
         return self
-
-
-class PlaySpec(PlayOptions, JobSpec):
-    env: SerializeAsAny[EnvSpec]
-    policy: PolicySource
-    seed: Seed = 0
-
-    @property
-    def env_id(self) -> str:
-        return self.env.id
-
-    @property
-    def stages(self) -> tuple[str, ...]:
-        return ("play",)
-
-    @model_validator(mode="after")
-    def _check_size(self) -> "PlaySpec":
-        _check_episode_count(self.env, self)
-        return self
-
-
-class EvaluateSpec(PlaySpec):
-    held_out: bool = False
-    """Refuses levels that the policy was trained on."""
-    cross: bool = False
-    """Every expert plays every level."""
-    adapt: Annotated[Whole, Field(ge=0, le=1000)] = 0
-    """PPO updates that a copy of the policy makes on each level, before it is scored there."""
-
-    @model_validator(mode="after")
-    def _check_adaptation(self) -> "EvaluateSpec":
-        if self.adapt and self.policy == RANDOM:
-            raise FieldProblem("adapt", "random actions have no weights to adapt")
-        return self
-
-    def warnings(self) -> list[str]:
-        return list(filter(None, [protocol_warning(self.env)]))
-
-
-class ReplaysSpec(PlaySpec):
-    @model_validator(mode="after")
-    def _check_levels(self) -> "ReplaysSpec":
-        if self.env.has_levels and self.env.levels == ALL_LEVELS:
-            raise FieldProblem("env.levels", "name the levels to record, as in 0-199")
-        return self
-
-
-class CompareSpec(JobSpec):
-    evaluations: Annotated[
-        tuple[JobId, ...], BeforeValidator(as_list), Field(min_length=1, max_length=5000)
-    ]
-    suite: str | None = None
-    interval: Annotated[str, one_of("calibrated", "rliable")] = "calibrated"
-
-    @property
-    def stages(self) -> tuple[str, ...]:
-        return ("compare",)
-
-
-def resolve_play(written: dict[str, Any], kind: str) -> PlaySpec:
-    section = EvaluateSpec if kind == "evaluate" else ReplaysSpec
-    env = resolve_env(written.get("env"))
-    preset = _preset(env) | {"name": f"{env.game}-{kind}"}
-    return check(section, preset | written | {"env": env, "kind": kind})
 
 
 def resolve_evaluation(written: Any, env: EnvSpec, gamma: float) -> EvaluationSpec:
@@ -137,7 +69,7 @@ def resolve_evaluation(written: Any, env: EnvSpec, gamma: float) -> EvaluationSp
             "evaluation: must be a mapping, such as {every: 1M}; {} is once, at the end"
         )
     default = {"train": None, "test": {"levels": "all"}}
-    if not env.has_levels or getattr(env, "mode", None) == "exploration":
+    if not env.has_levels or env.has_fixed_level:
         del default["test"]
     suites = written.get("suites", default)
     if not isinstance(suites, dict) or not 0 < len(suites) <= MAX_SUITES:
@@ -145,7 +77,7 @@ def resolve_evaluation(written: Any, env: EnvSpec, gamma: float) -> EvaluationSp
             f"evaluation.suites: must name 1 to {MAX_SUITES}, as in {{test: {{levels: all}}}}"
         )
     suites = {name: _resolve_suite(name, suite, env) for name, suite in suites.items()}
-    preset = _preset(env) | {"gamma": gamma}
+    preset = play_defaults(env) | {"gamma": gamma}
     return check(EvaluationSpec, preset | written | {"suites": suites}, "evaluation")
 
 
@@ -168,12 +100,11 @@ def _resolve_suite(name: str, written: Any, env: EnvSpec) -> Suite:
     return check(Suite, defaults | flags | {"env": varied}, path)
 
 
-def _preset(env: EnvSpec) -> dict[str, Any]:
-    gamma = 0.999 if isinstance(env, ProcgenSpec) else 0.99
-    return {"episodes": 1 if env.has_levels else 10, "gamma": gamma}
+def play_defaults(env: EnvSpec) -> dict[str, Any]:
+    return {"episodes": 1 if env.has_levels else 10, "gamma": env.default_gamma}
 
 
-def _check_episode_count(env: EnvSpec, options: PlayOptions, is_sampled: bool = False) -> None:
+def check_episode_count(env: EnvSpec, options: PlayOptions, is_sampled: bool = False) -> None:
     levels = len(env.levels)
     if env.levels == ALL_LEVELS or is_sampled:
         levels = min(levels, options.sample) if env.has_levels or is_sampled else 1
@@ -183,17 +114,3 @@ def _check_episode_count(env: EnvSpec, options: PlayOptions, is_sampled: bool = 
             f"{levels:,} levels with {options.episodes:,} each is more than the limit of "
             f"{MAX_EPISODES:,} episodes",
         )
-
-
-def protocol_warning(env: EnvSpec) -> str | None:
-    if not isinstance(env, AtariSpec):
-        return None
-    baselines = {"sticky_actions": 0, "noop_max": 30, "frame_skip": 4, "max_episode_steps": None}
-    if changed := [name for name, value in baselines.items() if getattr(env, name) != value] or (
-        ["mode or difficulty"] if env.is_variant else []
-    ):
-        return (
-            f"{', '.join(changed)}: the human and random scores were measured under the noop30 "
-            "protocol, so normalised scores here are not comparable with published ones"
-        )
-    return None

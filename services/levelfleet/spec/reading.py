@@ -14,8 +14,8 @@ from typing import Any
 
 import yaml
 
-from levelfleet.errors import SpecError
-from levelfleet.levels.sets import LevelSet
+from levelfleet.core.errors import SpecError
+from levelfleet.core.levels import LevelSet
 from levelfleet.spec.values import flag
 
 MAX_BYTES = 1024 * 1024

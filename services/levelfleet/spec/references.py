@@ -1,12 +1,12 @@
 """How one job names another's output: by id, or in a pipeline as `$name`."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator
 
-from levelfleet.layout import JOB_ID
+from levelfleet.core.formats.layout import JOB_ID
 from levelfleet.spec.values import whole_number
 
 RANDOM = "random"
@@ -14,10 +14,6 @@ UPLOAD_PREFIX = "upload:"
 UPLOAD = UPLOAD_PREFIX + "[0-9a-f]{64}"
 """A pattern."""
 
-_FIELDS = (
-    "reuse", "init_from", "policy", "evaluations", "algorithm.replays", "algorithm.bc.replays",
-    "algorithm.pse.replays", "algorithm.pse.experts", "algorithm.macros.replays",
-)  # fmt: skip
 _UPLOAD = re.compile(UPLOAD)
 _JOB = re.compile("(" + JOB_ID + r"|\$[a-z0-9_.-]{1,80})(?:@(.{1,40}))?")
 
@@ -28,6 +24,9 @@ class Reference(NamedTuple):
     steps: int | None = None
     """For a policy from the middle of training."""
 
+    def __str__(self) -> str:
+        return "that file" if self.job.startswith(UPLOAD_PREFIX) else f"job {self.job}"
+
 
 def read_reference(field: str, value: Any) -> Reference | None:
     if field.endswith(".replays") and _UPLOAD.fullmatch(str(value)):
@@ -37,17 +36,19 @@ def read_reference(field: str, value: Any) -> Reference | None:
     return Reference(field, match[1], whole_number(match[2]) if match[2] else None)
 
 
-def references_in(spec: dict[str, Any]) -> list[Reference]:
+def references_in(spec: dict[str, Any], fields: Iterable[str]) -> list[Reference]:
     found: list[Reference] = []
-    for field, section, key in _places(spec):
+    for field, section, key in _places(spec, fields):
         values = section[key] if isinstance(section[key], list) else [section[key]]
         found += filter(None, (read_reference(field, value) for value in values))
     return found
 
 
-def replace_references(spec: dict[str, Any], jobs_for: Callable[[str], list[str]]) -> None:
-    """Rewrites each reference in place. Only a list can take several jobs for one."""
-    for field, section, key in _places(spec):
+def replace_references(
+    spec: dict[str, Any], fields: Iterable[str], jobs_for: Callable[[str], list[str]]
+) -> None:
+    """Rewrites each reference in place. Several jobs for one make a list."""
+    for field, section, key in _places(spec, fields):
         values = section[key] if isinstance(section[key], list) else [section[key]]
         replaced = []
         for value in values:
@@ -56,31 +57,32 @@ def replace_references(spec: dict[str, Any], jobs_for: Callable[[str], list[str]
                 replaced += [job + suffix for job in jobs_for(reference.job)]
             else:
                 replaced.append(value)
-        is_list = isinstance(section[key], list) or field == "evaluations"
+        is_list = isinstance(section[key], list) or len(replaced) > 1
         section[key] = replaced if is_list else replaced[0]
 
 
-def is_reference_field(field: str) -> bool:
-    return field in _FIELDS
-
-
-def local_files(spec: dict[str, Any]) -> list[tuple[str, dict[str, Any], str]]:
+def local_files(
+    spec: dict[str, Any], fields: Iterable[str]
+) -> list[tuple[str, dict[str, Any], str]]:
     """Each field that names a file, which a client has to upload; its section; and its key."""
     return [
         (field, section, key)
-        for field, section, key in _places(spec)
+        for field, section, key in _places(spec, fields)
         if str(section[key]).lower().endswith(".safetensors") and not _JOB.fullmatch(section[key])
     ]
 
 
-def _places(spec: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
-    for field in _FIELDS:
-        *parents, key = field.split(".")
-        section: Any = spec
-        for parent in parents:
-            section = section.get(parent) if isinstance(section, dict) else None
-        if isinstance(section, dict) and section.get(key) is not None:
-            yield field, section, key
+def _places(
+    section: Any, fields: Iterable[str], prefix: str = ""
+) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Those of the dotted `fields` that are set. A * stands for any section."""
+    for field in fields if isinstance(section, dict) else ():
+        first, _, rest = field.partition(".")
+        for key in list(section) if first == "*" else [first]:
+            if rest:
+                yield from _places(section.get(key), [rest], f"{prefix}{key}.")
+            elif section.get(key) is not None:
+                yield prefix + key, section, key
 
 
 def _job_id(value: Any) -> str:

@@ -7,15 +7,14 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+from levelfleet.spec import registry
 from levelfleet.spec.agents import agent_section
+from levelfleet.spec.base import job_kind
 from levelfleet.spec.catalogue import catalogue, summary_of
 from levelfleet.spec.curriculum import SAMPLERS
-from levelfleet.spec.envs import FAMILIES
-from levelfleet.spec.job import KINDS
+from levelfleet.spec.envs import env_family
 from levelfleet.spec.networks import network_section
-from levelfleet.spec.playing import CompareSpec, EvaluateSpec, ReplaysSpec
 from levelfleet.spec.schedules import Schedule
-from levelfleet.spec.training import TrainingSpec
 from levelfleet.spec.values import Section
 
 Schema = dict[str, Any]
@@ -34,13 +33,13 @@ _SUITE_FLAGS = {"held_out": {"type": "boolean"}, "on_training_levels": {"type": 
 def spec_schema() -> Schema:
     known = catalogue()
     ids = [each for family in known["envs"] for each in family.ids]
-    env = _fields(FAMILIES.values()) | {"id": {"type": "string", "examples": ids}}
-    kinds: dict[str, type[Section]] = {
-        "train": TrainingSpec, "experts": TrainingSpec, "evaluate": EvaluateSpec,
-        "replays": ReplaysSpec, "compare": CompareSpec,
-    }  # fmt: skip
+    env = _fields(map(env_family, registry.names("env_families"))) | {
+        "id": {"type": "string", "examples": ids}
+    }
+    names = registry.names("job_kinds")
+    kinds = {name: job_kind(name) for name in names if name != "pipeline"}
     matrix = {"type": "object", "additionalProperties": {"type": "array", "minItems": 1}}
-    job = _by_name("kind", kinds, kind={"enum": list(KINDS)}, matrix=matrix)
+    job = _by_name("kind", kinds, kind={"enum": names}, matrix=matrix)
     job["properties"]["jobs"] = {"type": "object", "additionalProperties": {"$ref": "#"}}
     working = [entry.name for entry in known["agents"] if entry.options]
     networks = [entry.name for entry in known["networks"] if entry.options]

@@ -19,8 +19,8 @@ from pydantic import (
     model_validator,
 )
 
-from levelfleet.errors import SpecError
-from levelfleet.levels.sets import LevelSet
+from levelfleet.core.errors import SpecError
+from levelfleet.core.levels import LevelSet
 
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?([kmbg]?)", re.ASCII)
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
@@ -191,3 +191,12 @@ def _word(problem: Mapping[str, Any], path: str) -> str:
         message = problem["msg"].replace("Input should", "must")
         message += f", not {str(problem['input'])[:60]}"
     return f"{'.'.join(str(part) for part in parts if part != '')}: {message}"
+
+
+@contextmanager
+def blame_job(key: str) -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        lines = str(error).splitlines()
+        raise SpecError("\n".join(f"jobs.{key}.{line}" for line in lines)) from None

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from levelfleet.envs.base import Arrays
+from levelfleet.core.formats.tensors import Arrays
+from levelfleet.core.unroll import TIMERS, BadUnroll, Unroll
 from levelfleet.transport.shared_memory import Borrower, Lender
 from levelfleet.transport.v1 import unrolls_pb2
-from levelfleet.unroll import PHASES, BadUnroll, Unroll
 
 _DTYPES = ("bool", "uint8", "int32", "int64", "float32", "float64")
 _MAX_ARRAYS = 64
@@ -49,7 +49,7 @@ def decode_unroll(
         raise BadUnroll("it has too large a shard state")
     arrays = decode_arrays(message.arrays, max_bytes, borrower)
     origin = message.shard, message.sequence, message.weight_version
-    timings = {name: checked_seconds(message.timings.get(name, 0.0)) for name in PHASES}
+    timings = {name: checked_seconds(message.timings.get(name, 0.0)) for name in TIMERS}
     timings["decompress"] = time.thread_time() - began
     seconds = checked_seconds(message.cpu_seconds)
     return Unroll(*origin, arrays, state, seconds, timings, message.remote_inference)

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from levelfleet.errors import BadInput, ClusterError
+from levelfleet.core.errors import BadInput, ClusterError
 
 CHUNK_BYTES = 1024 * 1024
 MAX_CONTROL_BYTES = 64 * 1024 * 1024

@@ -17,10 +17,9 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from levelfleet.envs.base import Arrays
-from levelfleet.errors import TaskError
-from levelfleet.files import write_atomically
-from levelfleet.tensor_files import TensorFormat
+from levelfleet.core.errors import TaskError
+from levelfleet.core.files import write_atomically
+from levelfleet.core.formats.tensors import Arrays, TensorFormat
 
 UNREACHABLE = (redis.RedisError, OSError)
 ABSENT = -1

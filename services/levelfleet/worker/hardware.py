@@ -5,8 +5,8 @@ import os
 
 import torch
 
-from levelfleet import gpus
-from levelfleet.networks.capture import release_memory
+from levelfleet.core import gpus
+from levelfleet.policies.cuda.capture import release_memory
 from levelfleet.transport.v1 import workers_pb2
 
 

@@ -4,59 +4,58 @@ from contextlib import ExitStack, closing
 from functools import partial
 from importlib import import_module
 
-from levelfleet.actor.actor import Actor
-from levelfleet.actor.stream import ActorStream
-from levelfleet.envs.procgen import load_assets
-from levelfleet.learner.exchange import Exchange
-from levelfleet.learner.inference import InferenceServer, offers_inference
-from levelfleet.learner.learner import Learner
-from levelfleet.learner.server import UnrollServer
-from levelfleet.learner.team import Learners, TeamTrainer
-from levelfleet.learner.trainer import Trainer
-from levelfleet.records import Ending
-from levelfleet.settings import Settings
-from levelfleet.task import Task
+from levelfleet.core.records import Ending
+from levelfleet.core.settings import Settings
+from levelfleet.envs.procgen.env import load_assets
+from levelfleet.training.actor.actor import Actor
+from levelfleet.training.learner.learner import Learner
+from levelfleet.training.learner.trainer import Trainer
+from levelfleet.training.task import Task
 from levelfleet.transport.rendezvous import Rendezvous
 from levelfleet.transport.rpc import host_of, open_channel
 from levelfleet.transport.v1.unrolls_pb2 import Hello
 from levelfleet.transport.weights import WeightPublisher, open_slot
-from levelfleet.versions import env_build
-from levelfleet.worker.worker import Duty, Worker
+from levelfleet.worker.actor.stream import ActorStream
+from levelfleet.worker.learner.exchange import Exchange
+from levelfleet.worker.learner.inference import InferenceServer, offers_inference
+from levelfleet.worker.learner.server import UnrollServer
+from levelfleet.worker.learner.team import Learners, TeamTrainer
+from levelfleet.worker.worker import Assignment, Worker
 
 
 class ActorWorker(Worker):
     def warm_up(self) -> None:
         load_assets()
 
-    def train(self, duty: Duty) -> None:
-        orders, task = duty.orders, duty.task()
+    def train(self, assignment: Assignment) -> None:
+        orders, task = assignment.orders, assignment.task()
         if task.spec.env.family == "procgen":
             load_assets(task.spec.env.game)  # while the learner, too, gets ready
         hello = Hello(
             task=orders.attempt.task,
             attempt=orders.attempt.number,
             actor=self.name,
-            env_build=env_build(task.spec.env.family),
+            env_build=task.spec.env.build,
         )
         weights = open_slot(orders.weights_url, orders.weights_key)
-        watchdog, check_stop = self.watch(duty)
-        warn = partial(duty.link.log, "warning")
+        watchdog, check_stop = self.watch(assignment)
+        warn = partial(assignment.records.log, "warning")
         patience = 2 * self.settings.worker_timeout  # a dead learner is noticed well before that
         # Learners come and go at any address, so they show the coordinator's certificate.
         name = host_of(self.coordinator)
         with (
             closing(watchdog),
             open_channel(orders.learner_address, self.credentials, server_name=name) as channel,
-            closing(Actor(task, check_stop, orders.device, duty.link.log)) as actor,
+            closing(Actor(task, check_stop, orders.device, assignment.records.log)) as actor,
         ):
 
             def follow_orders() -> None:
-                actor.cores = max(duty.orders.threads, 1)
-                if duty.abandoned:
+                actor.cores = max(assignment.orders.threads, 1)
+                if assignment.abandoned:
                     channel.close()
 
             stream = ActorStream(actor, hello, weights, check_stop, warn, patience, watchdog.busy)
-            duty.on_change(follow_orders)
+            assignment.on_change(follow_orders)
             stream.serve(channel, self.credentials)
 
 
@@ -69,36 +68,40 @@ class LearnerWorker(Worker):
     def warm_up(self) -> None:
         import_module("torch._dynamo")  # or the first optimiser would, which takes seconds
 
-    def train(self, duty: Duty) -> Ending:
-        orders, task = duty.orders, duty.task()
+    def train(self, assignment: Assignment) -> Ending:
+        orders, task = assignment.orders, assignment.task()
         stalled = False
 
         def while_waiting(seconds: float) -> None:
             nonlocal stalled
-            duty.check_stop()
+            assignment.check_stop()
             was_stalled, stalled = stalled, seconds >= self.settings.stall_notice
             if stalled and not was_stalled:
                 message = f"no actor has sent the learner anything for {seconds:.0f} s"
-                duty.link.log("warning", message, waiting=True)
+                assignment.records.log("warning", message, waiting=True)
 
-        trainer = self._trainer(duty, task)
+        trainer = self._trainer(assignment, task)
         if isinstance(trainer, TeamTrainer) and orders.rank:
             trainer.follow()
         slot = open_slot(orders.weights_url, orders.weights_key)
-        warn, device, inference = partial(duty.link.log, "warning"), trainer.engine.device, None
+        warn, device, inference = (
+            partial(assignment.records.log, "warning"),
+            trainer.engine.device,
+            None,
+        )
         with ExitStack() as stack:
-            publisher = stack.enter_context(closing(WeightPublisher(slot, duty.link.log)))
+            publisher = stack.enter_context(closing(WeightPublisher(slot, assignment.records.log)))
             if offers_inference(task, device):
                 inference = stack.enter_context(closing(InferenceServer(task, device, warn)))
             exchange = Exchange(task, publisher.publish, while_waiting, inference)
-            duty.on_change(lambda: exchange.set_roster(duty.orders.roster))
+            assignment.on_change(lambda: exchange.set_roster(assignment.orders.roster))
             stack.enter_context(self._server.serving(orders.attempt.task, exchange, warn))
-            return Learner(task, trainer, exchange, duty.link, duty.check_stop).run()
+            return Learner(task, trainer, exchange, assignment.records, assignment.check_stop).run()
 
-    def _trainer(self, duty: Duty, task: Task) -> Trainer:
-        orders, link, stop = duty.orders, duty.link, duty.check_stop
+    def _trainer(self, assignment: Assignment, task: Task) -> Trainer:
+        orders, records, stop = assignment.orders, assignment.records, assignment.check_stop
         if orders.learners <= 1:
-            return Trainer(task, link, stop, device=orders.device, threads=orders.threads)
+            return Trainer(task, records, stop, device=orders.device, threads=orders.threads)
         team = Learners(
             Rendezvous(orders.weights_url, orders.weights_key, stop),
             orders.rank,
@@ -108,5 +111,5 @@ class LearnerWorker(Worker):
             patience=2 * self.settings.worker_timeout,
         )
         return TeamTrainer(
-            task, link, stop, device=orders.device, threads=orders.threads, team=team
+            task, records, stop, device=orders.device, threads=orders.threads, team=team
         )

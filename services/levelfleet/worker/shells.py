@@ -9,7 +9,7 @@ import resource
 
 import ray
 
-from levelfleet.settings import Settings
+from levelfleet.core.settings import Settings
 from levelfleet.worker.title import show_in_title
 
 

@@ -13,33 +13,34 @@ from typing import Any
 
 import grpc
 
-from levelfleet.errors import Interrupted, TaskError
-from levelfleet.experts.solver import Solver
-from levelfleet.records import Ending
-from levelfleet.settings import Settings
-from levelfleet.solution import Solution
-from levelfleet.spec import TrainingSpec, stored_spec
-from levelfleet.spec.agents.rllib import RLLIB_STAGE
-from levelfleet.stages import PLANNED_STAGES
-from levelfleet.task import Task
+from levelfleet.core.errors import Interrupted, TaskError
+from levelfleet.core.formats.solution import Solution
+from levelfleet.core.records import Ending
+from levelfleet.core.settings import Settings
+from levelfleet.jobs.evaluate.adapting import PLANNED_STAGES
+from levelfleet.jobs.experts.search.solver import Solver
+from levelfleet.spec.job import stored_spec
+from levelfleet.spec.training import TrainingSpec
+from levelfleet.training.task import Task
 from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
 from levelfleet.transport.shared_memory import machine_id
 from levelfleet.transport.v1 import workers_pb2, workers_pb2_grpc
 from levelfleet.worker.hardware import free_gpu_memory, report_gpus
-from levelfleet.worker.link import Abandoned, Link
 from levelfleet.worker.memory import Sweeper
+from levelfleet.worker.remote_records import Abandoned, RemoteRecords
+from levelfleet.worker.rllib.spec import RLLIB_STAGE
 from levelfleet.worker.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
 
 
-class Duty:
+class Assignment:
     """One assignment. Its orders change, and it may be dropped, while its thread runs."""
 
     def __init__(self, orders: workers_pb2.Assignment, stub: Any, credentials: Credentials) -> None:
         self.orders = orders
         self.abandoned = False
-        self.link = Link(stub, credentials, orders, lambda: self.abandoned)
+        self.records = RemoteRecords(stub, credentials, orders, lambda: self.abandoned)
         self._on_change: Callable[[], None] = lambda: None
         self._lock = threading.Lock()
 
@@ -80,44 +81,50 @@ class Worker(ABC):
         self._warming_up = threading.Thread(target=self.warm_up, daemon=True)
 
     @abstractmethod
-    def train(self, duty: Duty) -> Ending | None: ...
+    def train(self, assignment: Assignment) -> Ending | None: ...
 
     @abstractmethod
     def warm_up(self) -> None:
         """Does ahead of time what its first task would most likely have to."""
 
-    def watch(self, duty: Duty) -> tuple[Watchdog, Callable[[], None]]:
+    def watch(self, assignment: Assignment) -> tuple[Watchdog, Callable[[], None]]:
         """A watchdog for this thread, and a `check_stop` that feeds it."""
         seconds = self.settings.hang_timeout
 
         def give_up(stack: str) -> None:
             """A thread cannot be stopped, so the process ends and is replaced."""
-            duty.link.log("error", f"{self.name} has made no step for {seconds:g} s, in:\n{stack}")
+            assignment.records.log(
+                "error", f"{self.name} has made no step for {seconds:g} s, in:\n{stack}"
+            )
             os._exit(1)
 
         def check_stop() -> None:
             watchdog.feed()
-            duty.check_stop()
+            assignment.check_stop()
 
         watchdog = Watchdog(seconds, give_up)
         return watchdog, check_stop
 
-    def work_alone(self, duty: Duty) -> Ending:
-        orders = duty.orders
+    def work_alone(self, assignment: Assignment) -> Ending:
+        orders = assignment.orders
         if orders.plan:
-            watchdog, check_stop = self.watch(duty)
+            watchdog, check_stop = self.watch(assignment)
             with closing(watchdog), watchdog.busy():
-                return PLANNED_STAGES[orders.stage](orders.plan, duty.link, check_stop)
+                return PLANNED_STAGES[orders.stage](orders.plan, assignment.records, check_stop)
         if orders.stage == RLLIB_STAGE:
-            from levelfleet.rllib.training import RLlibTraining
+            from levelfleet.worker.rllib.training import RLlibTraining
 
             return RLlibTraining(
-                duty.task(), duty.link, duty.check_stop, orders.device, orders.threads
+                assignment.task(),
+                assignment.records,
+                assignment.check_stop,
+                orders.device,
+                orders.threads,
             ).run()
         return Solver(
-            duty.task(),
-            duty.link,
-            duty.check_stop,
+            assignment.task(),
+            assignment.records,
+            assignment.check_stop,
             device=orders.device,
             slice_seconds=orders.slice_seconds,
             hand_over=orders.hand_over,
@@ -131,7 +138,7 @@ class Worker(ABC):
         )
         request.machine = machine_id()
         timeout = self.settings.heartbeat + self.settings.worker_timeout / 2
-        duties: dict[tuple[int, int], Duty] = {}
+        assignments: dict[tuple[int, int], Assignment] = {}
         heard_at, is_cold, shown = time.monotonic(), True, ""
         while time.monotonic() - heard_at < self.settings.reconnect_timeout:
             report_gpus(request)
@@ -148,30 +155,32 @@ class Worker(ABC):
                     self._warming_up.start()
             heard_at, request.revision = time.monotonic(), orders.revision
             wanted = {(a.attempt.task, a.attempt.number): a for a in orders.assignments}
-            for key in duties.keys() - wanted.keys():
-                duties.pop(key).update(None)
-            for key, assignment in wanted.items():
-                if key in duties:
-                    duties[key].update(assignment)
+            for key in assignments.keys() - wanted.keys():
+                assignments.pop(key).update(None)
+            for key, order in wanted.items():
+                if key in assignments:
+                    assignments[key].update(order)
                 else:
-                    duties[key] = Duty(assignment, stub, self.credentials)
-                    self._sweeper.start_task(self._serve, duties[key])
+                    assignments[key] = Assignment(order, stub, self.credentials)
+                    self._sweeper.start_task(self._serve, assignments[key])
             if shown != (shown := ", ".join(map(_label, wanted.values())) or "idle"):
                 self.show(f"{self.name}: {shown}")
                 if not wanted:
                     _log.info(shown)  # so that the log's last line is what it does now
 
-    def _serve(self, duty: Duty) -> None:
-        self._see_to(duty)
+    def _serve(self, assignment: Assignment) -> None:
+        self._see_to(assignment)
         free_gpu_memory()
 
-    def _see_to(self, duty: Duty) -> None:
-        orders = duty.orders
+    def _see_to(self, assignment: Assignment) -> None:
+        orders = assignment.orders
         _log.info("%s: attempt %d", _label(orders), orders.attempt.number)
         if self._warming_up.ident:
             self._warming_up.join()  # two threads must not import one package at once
         try:
-            ending = self.train(duty) if orders.stage == "train" else self.work_alone(duty)
+            ending = (
+                self.train(assignment) if orders.stage == "train" else self.work_alone(assignment)
+            )
         except Abandoned:
             return
         except Interrupted:  # before it had anything to save
@@ -179,13 +188,13 @@ class Worker(ABC):
         except TaskError as error:
             ending = Ending("hopeless", str(error))
         except BaseException as error:  # an env may call sys.exit
-            if duty.abandoned:
+            if assignment.abandoned:
                 return
             _log.exception("%s failed", _label(orders))
-            duty.link.log("error", f"{self.name}: {traceback.format_exc()}")
+            assignment.records.log("error", f"{self.name}: {traceback.format_exc()}")
             ending = Ending("failed", f"{self.name} raised {type(error).__name__}: {error}")
         if ending:
-            duty.link.end(self.name, ending)
+            assignment.records.end(self.name, ending)
             if "CUDA error" in ending.error:  # it has spoilt the GPU for this whole process
                 os._exit(1)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from levelfleet.spaces import Picture
+from levelfleet.core.spaces import Picture
 
 _PADDING = 3 / 16
 _ENLARGEMENT = 84 / 64

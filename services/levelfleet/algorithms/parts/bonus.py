@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Engine, Metrics, Term
-from levelfleet.algorithms.part import Part
+from levelfleet.algorithms.parts.base import Part
 from levelfleet.algorithms.returns import discounted_sums, gae
-from levelfleet.networks.encoders import orthogonal
-from levelfleet.networks.moments import Moments
-from levelfleet.spec.parts import DistillationSpec, SkillsSpec
+from levelfleet.policies.networks.encoders import orthogonal
+from levelfleet.policies.networks.moments import Moments
+from levelfleet.spec.parts import DIAYNSpec, RNDSpec
 
 _LAMBDA = 0.95
 
@@ -32,7 +32,7 @@ class Bonus(Part):
         self,
         engine: Engine,
         name: str,
-        spec: DistillationSpec | SkillsSpec,
+        spec: RNDSpec | DIAYNSpec,
         envs: int,
         heads: int = 1,
     ) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from levelfleet.algorithms.frames import Frames
-from levelfleet.layout import INPUTS_INDEX, inputs_folder
-from levelfleet.replays import Replays, Trajectory
+from levelfleet.core.formats.layout import INPUTS_INDEX, inputs_folder
+from levelfleet.envs.replays import Replays, Trajectory
 
 ReadFile = Callable[[str], bytes]
 """From a path in the job's folder."""

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Mapping
 
 from levelfleet.algorithms.engine import Engine
-from levelfleet.algorithms.part import Part
-from levelfleet.algorithms.parts.bisimulation import Bisimulation
-from levelfleet.algorithms.parts.cloning import Cloning
-from levelfleet.algorithms.parts.clustering import Clustering
-from levelfleet.algorithms.parts.contrast import Contrast
+from levelfleet.algorithms.parts.base import Part
+from levelfleet.algorithms.parts.bc.part import Cloning
+from levelfleet.algorithms.parts.bisimulation.part import Bisimulation
+from levelfleet.algorithms.parts.clustering.part import Clustering
+from levelfleet.algorithms.parts.curl.part import CURL
 from levelfleet.algorithms.parts.demonstrations import ReadFile
-from levelfleet.algorithms.parts.distillation import Distillation
-from levelfleet.algorithms.parts.level_pairs import level_pairs
-from levelfleet.algorithms.parts.regularity import Regularity
-from levelfleet.algorithms.parts.similarity import Similarity
-from levelfleet.algorithms.parts.skills import Skills
-from levelfleet.replays import Replays
-from levelfleet.spec import TrainingSpec
+from levelfleet.algorithms.parts.diayn.part import DIAYN
+from levelfleet.algorithms.parts.drac.part import DrAC
+from levelfleet.algorithms.parts.pse.level_pairs import level_pairs
+from levelfleet.algorithms.parts.pse.part import PSE
+from levelfleet.algorithms.parts.rnd.part import RND
+from levelfleet.envs.replays import Replays
+from levelfleet.spec.training import TrainingSpec
 
 
 def make_parts(
@@ -32,15 +32,15 @@ def make_parts(
         parts["bc"] = Cloning(cloning, engine, replays[cloning.replays], entropy)
     if agent.pse:
         pairs = level_pairs(agent.pse, spec.env, replays, read, warn)
-        parts["pse"] = Similarity(agent.pse, engine, pairs)
+        parts["pse"] = PSE(agent.pse, engine, pairs)
     if agent.rnd:
-        parts["rnd"] = Distillation(agent.rnd, engine, agent.envs)
+        parts["rnd"] = RND(agent.rnd, engine, agent.envs)
     if agent.diayn:
-        parts["diayn"] = Skills(agent.diayn, engine, agent.envs)
+        parts["diayn"] = DIAYN(agent.diayn, engine, agent.envs)
     if agent.curl:
-        parts["curl"] = Contrast(agent.curl, engine)
+        parts["curl"] = CURL(agent.curl, engine)
     if agent.drac:
-        parts["drac"] = Regularity(agent.drac, engine)
+        parts["drac"] = DrAC(agent.drac, engine)
     if agent.clustering:
         parts["clustering"] = Clustering(agent.clustering, engine)
     if agent.bisimulation:

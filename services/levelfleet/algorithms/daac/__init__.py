@@ -1,0 +1,1 @@
+"""Decoupled advantage actor-critic."""

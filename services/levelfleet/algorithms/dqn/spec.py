@@ -1,0 +1,140 @@
+"""Options and presets of DQN."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, model_validator
+
+from levelfleet.spec.agents import BONUSES, AsyncSpec, KeptSteps, Needs, Presets, Size
+from levelfleet.spec.networks import Heads
+from levelfleet.spec.parts import Samples
+from levelfleet.spec.references import ReplaysSource
+from levelfleet.spec.schedules import Schedule
+from levelfleet.spec.values import (
+    FieldProblem,
+    Fraction,
+    Section,
+    Whole,
+    one_of,
+)
+
+Steps = Annotated[Whole, Field(ge=0, le=10**9)]
+Macro = Annotated[tuple[Annotated[Whole, Field(ge=0)], ...], Field(min_length=2, max_length=64)]
+
+
+class MacrosSpec(Section):
+    """Runs of actions that count as one."""
+
+    given: Annotated[tuple[Macro, ...], Field(max_length=64)] = ()
+    mined: Annotated[Whole, Field(ge=0, le=64)] = 0
+    replays: ReplaysSource | None = None
+    longest: Annotated[Whole, Field(ge=2, le=64)] = 8
+    every: Size = 1000
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mine_by_default(cls, data: Any) -> Any:
+        if isinstance(data, list):
+            return {"given": data}
+        is_open = isinstance(data, dict) and (data.get("replays") or not data.get("given"))
+        return {"mined": 2} | data if is_open else data
+
+    @model_validator(mode="after")
+    def _check_count(self) -> "MacrosSpec":
+        if not (self.mined or (self.given and not self.replays)):
+            raise FieldProblem("mined", "must be 1 or more, unless all macros are given")
+        return self
+
+
+_APE_X = {
+    "envs": 64, "batch_envs": 32, "rollout": 32, "minibatches": 2, "batch": 512,
+    "learning_rate": 6.25e-5, "optimizer": "rmsprop", "entropy": 0, "gamma": 0.99,
+    "max_grad_norm": 40.0, "reward": "sign", "capacity": 1_000_000, "warm_up": 50_000,
+    "target_every": 2500,
+}  # fmt: skip
+_SMALL_DQN = _APE_X | {
+    "envs": 8, "batch_envs": 8, "minibatches": 8, "batch": 128, "optimizer": "adam",
+    "learning_rate": {"start": 2e-3, "end": 0}, "reward": "raw", "reward_scale": 0.1,
+    "capacity": 100_000, "warm_up": 1000, "target_every": 25,
+    "epsilon": {"start": 1, "end": 0.01, "over": 0.2},
+}  # fmt: skip
+
+
+class DQNSpec(AsyncSpec):
+    """DQN with prioritised n-step replay, as Ape-X (Horgan et al., 2018)."""
+
+    implementation: ClassVar[str] = "levelfleet.algorithms.dqn.agent:DQN"
+    policy: ClassVar[str] = "levelfleet.policies.q_learning:QPolicy"
+    presets: ClassVar[Presets] = {
+        "procgen": _APE_X | {
+            "optimizer": "adam", "learning_rate": 2.5e-4, "reward": "raw", "capacity": 500_000,
+            "warm_up": 20_000, "target_every": 500,
+        },
+        "atari": _APE_X,
+        "gym": _SMALL_DQN | {"n_step": 10, "gamma": 0.995},
+        "expert": _SMALL_DQN | {"n_step": 3, "gamma": 0.95, "learning_rate": 5e-4},
+    }  # fmt: skip
+    needs: ClassVar[Needs] = {
+        "network.core": (None, "it replays single steps, which carry no memory"),
+        "sampler.name": (("uniform", "round_robin"), "level replay scores levels by advantages"),
+    }
+    refuses: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(BONUSES, "a bonus is added to advantages, which it does not use"),
+        **dict.fromkeys(("bc", "drac"), "its outputs are values, and not probabilities"),
+    }
+    never_uses: ClassVar[dict[str, str]] = {
+        "entropy": "it explores by epsilon",
+        "value_coef": "the error of Q is its whole loss",
+    }
+    is_discrete_only: ClassVar[bool] = True
+
+    minibatches: Size
+    batch: Samples
+    optimizer: Annotated[str, one_of("adam", "rmsprop")]
+    capacity: Annotated[Steps, Field(ge=1)]
+    warm_up: Steps
+    target_every: Size
+    n_step: Annotated[Whole, Field(ge=1, le=64)] = 3
+    double: bool = True
+    dueling: bool = True
+    priority_exponent: Fraction = 0.6
+    importance_exponent: Schedule = Schedule(start=0.4, end=0.4)
+    macros: MacrosSpec | None = None
+
+    @property
+    def unused(self) -> dict[str, str]:
+        found = super().unused
+        if self.macros and self.macros.replays:
+            found["macros.every"] = "replays are mined once"
+        if self.macros and not self.macros.mined:
+            found |= dict.fromkeys(("macros.every", "macros.longest"), "no macro is mined")
+        return found
+
+    def kept_steps(self, frame_stack: int) -> KeptSteps:
+        return KeptSteps("capacity", self.capacity, self.capacity * (16 * frame_stack + 24))
+
+    @property
+    def steps_before_learning(self) -> int:
+        return max(self.warm_up, self.steps_per_update)
+
+    @property
+    def heads(self) -> Heads:
+        if not (macros := self.macros):
+            return Heads(is_greedy=True)
+        longest = max([macros.longest, *map(len, macros.given)])
+        return Heads(0, len(macros.given) + macros.mined, longest, is_greedy=True)
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return {"choices": "int32", "choice_values": "float32"}
+
+    def epsilons(self, progress: float) -> list[float]:
+        """By default each env explores at a rate of its own, from 0.4 down to 0.4 ** 8."""
+        if self.epsilon:
+            return super().epsilons(progress)
+        return [0.4 ** (1 + 7 * env / max(self.envs - 1, 1)) for env in range(self.envs)]
+
+    @model_validator(mode="after")
+    def _check_capacity(self) -> "DQNSpec":
+        if self.capacity < max(self.warm_up, 2 * self.steps_per_update):
+            raise FieldProblem("capacity", "must hold warm_up, and the steps of two updates")
+        return self

@@ -1,0 +1,311 @@
+"""The fast path from a batch to a gradient.
+
+The encoder runs once per distinct observation, in micro-batches that fit the CPU's cache. These
+run side by side on single-threaded torch, and their gradients are added in a fixed order. So the
+result is the exact minibatch gradient, and its bits do not depend on the number of threads.
+
+On the captured path, which a GPU takes, no shape depends on the data: pieces are cut by position,
+and repeats are encoded again. Frames stay on the device as uint8, and nothing waits for a result.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.engine.device_frames import gather, send_frames
+from levelfleet.algorithms.engine.micro_batches import MicroBatch, Numbers, micro_batches_in_a_piece
+from levelfleet.policies.cuda.capture import captures, needs_fixed_shapes, release_memory
+from levelfleet.policies.devices import autocast, upload, uses_bfloat16
+from levelfleet.policies.networks.actor_critic import ActorCritic
+
+Metrics = dict[str, Tensor]
+Loss = Callable[[Tensor, Tensor], tuple[Tensor, Metrics]]
+"""(members, their features) to the members' share of the loss and of each metric."""
+Encode = Callable[[Tensor], Tensor]
+"""From stacks to a row of features for each."""
+
+_CUDA_MICRO_BATCH = 4096
+# Each new batch size costs oneDNN or cuDNN a kernel set-up, and memory to keep it.
+_CPU_SIZE_STEP, _CUDA_SIZE_STEP = 4, 256
+_GRADIENT = "gradient/"
+_P = TypeVar("_P")
+_T = TypeVar("_T")
+
+
+class Observations(Protocol):
+    def stacks_of(self, observations: Numbers) -> Any:
+        """From their numbers. It is called from several threads."""
+
+
+class Term(NamedTuple):
+    """A loss over some observations: a flat array of samples, or [rows, steps] of trajectories."""
+
+    observations: Numbers
+    loss: Loss
+    source: Observations | None = None
+    """By default, the batch."""
+    encode: Encode | None = None
+    """By default, the network's."""
+    drops_out: bool = True
+
+    def times(self, weight: float) -> "Term":
+        """Its metrics stay as they are."""
+
+        def loss(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+            share, metrics = self.loss(members, features)
+            return weight * share, metrics
+
+        return self._replace(loss=loss)
+
+
+_Job = tuple[Term, MicroBatch]
+
+
+class Team(Protocol):
+    """Learners that hold the same batch, and each take a share of every minibatch."""
+
+    rank: int
+    size: int
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Replaces the tensor with the sum of every learner's."""
+
+
+class Engine:
+    def __init__(
+        self,
+        network: ActorCritic,
+        device: torch.device,
+        *,
+        micro_batch: int,
+        threads: int = 1,
+        precision: str = "auto",
+        team: Team | None = None,
+        check_stop: Callable[[], None] = lambda: None,
+        warn: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        self.network, self.device = network.to(device), device
+        self.bfloat16 = uses_bfloat16(precision, device)
+        self.captures = captures(device)
+        self._on_cpu = device.type == "cpu"
+        self._micro_batch = micro_batch if self._on_cpu else max(micro_batch, _CUDA_MICRO_BATCH)
+        self._in_a_piece = 1 if self.captures else micro_batches_in_a_piece(network)
+        self.team, self.check_stop, self.warn = team, check_stop, warn
+        self.frames: Tensor | None = None
+        """The batch's, pooled and on the device. It is one buffer for as long as they fit in it."""
+        self._holds_frames = self.captures or not self._on_cpu or network.spec.pool > 1
+        self._threads = threads
+        self._pool = ThreadPoolExecutor(threads, "gradient", torch.set_num_threads, (1,))
+        self.pool_seconds = 0.0
+        """CPU time spent by threads other than the caller's."""
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        self.frames = None
+        release_memory(self.device)  # other jobs may share this GPU
+
+    def tensor(self, array: np.ndarray | Tensor) -> Tensor:
+        return array if isinstance(array, Tensor) else upload(array, self.device)
+
+    def load(self, batch: Batch) -> None:
+        """Makes this the batch that observation numbers refer to."""
+        self.batch = batch
+        try:
+            if self._holds_frames:
+                self.frames = send_frames(batch.frames, self.frames, self.network, self.spread)
+        except torch.OutOfMemoryError:
+            self.frames = None  # so each micro-batch brings its own
+
+    def unload(self) -> None:
+        vars(self).pop("batch", None)
+
+    def send_stacks(self, observations: np.ndarray, source: Observations | None) -> Tensor:
+        """A flat row of them. A source may have to unpack them, so all threads take part."""
+        parts = np.array_split(observations.ravel(), min(self._threads, observations.size))
+        stacks = self.spread((self.batch if source is None else source).stacks_of, parts)
+        return torch.cat([self.tensor(each) for each in stacks])
+
+    def noise(self, shape: Sequence[int], seed: int) -> Tensor:
+        generator = torch.Generator(self.device).manual_seed(seed)
+        return torch.rand(tuple(shape), generator=generator, device=self.device)
+
+    def spread(self, work: Callable[[_P], _T], items: Sequence[_P]) -> Iterator[_T]:
+        """`map` on the threads. They are on no job's stream, so they must leave a GPU alone."""
+
+        def timed(item: _P) -> tuple[_T, float]:
+            began = time.thread_time()
+            return work(item), time.thread_time() - began
+
+        if self._threads < 2 or len(items) < 2:
+            yield from map(work, items)
+            return
+        for result, seconds in self._pool.map(timed, items):
+            self.pool_seconds += seconds
+            yield result
+
+    def values(self, observations: np.ndarray) -> Tensor:
+        """A reactive network's present values of a flat array of observations."""
+        return self.evaluate(observations, lambda _, features: self.network.heads(features)[1])
+
+    def evaluate(
+        self,
+        observations: Numbers,
+        head: Callable[[Tensor, Tensor], Tensor],
+        source: Observations | None = None,
+        encode: Encode | None = None,
+    ) -> Tensor:
+        """`head(members, their features)` of them all, in their order, with no gradient."""
+
+        @torch.no_grad()
+        def of_piece(piece: MicroBatch, index: int) -> Tensor:
+            features = self._features(source, piece.observations, encode)
+            return head(self.tensor(piece.members), features)
+
+        def of_all() -> Tensor:
+            pieces = self._cut(MicroBatch.whole(observations), encode)
+            results = torch.cat(list(self._map(of_piece, pieces)))
+            if self.captures:
+                return results
+            return results[self.tensor(np.concatenate([each.members for each in pieces]).argsort())]
+
+        return self._with_fallbacks(of_all)
+
+    def backward(
+        self, terms: Sequence[Term], rng: np.random.Generator, parameters: Sequence[Tensor] = ()
+    ) -> Metrics:
+        """Sets each parameter's gradient to that of the terms' sum, and returns their metrics."""
+        parameters, seed = parameters or list(self.network.parameters()), self.dropout_seed(rng)
+        sums = self._with_fallbacks(partial(self.own_share, terms, parameters, seed))
+        return set_gradients(parameters, self.all_reduce(sums))
+
+    def dropout_seed(self, rng: np.random.Generator) -> int:
+        return int(rng.integers(2**62)) + ((self.team.rank if self.team else 0) << 32)
+
+    def all_reduce(self, shares: Metrics) -> Metrics:
+        """Sums them over the team, in one exchange."""
+        if not self.team:
+            return shares
+        flat = torch.cat([share.flatten() for share in shares.values()])
+        self.team.all_reduce(flat)
+        sums = zip(shares.items(), flat.split([s.numel() for s in shares.values()]), strict=True)
+        return {name: total.view(share.shape) for (name, share), total in sums}
+
+    def own_share(
+        self, terms: Sequence[Term], parameters: Sequence[Tensor], noise: int | Tensor
+    ) -> Metrics:
+        """This learner's part of each gradient and metric. Dropout takes a seed, or its draws."""
+        rank, size = (self.team.rank, self.team.size) if self.team else (0, 1)
+        dropout = self.network.spec.dropout
+
+        def differentiate(job: _Job, index: int) -> tuple[Sequence[Tensor], Metrics]:
+            term, piece = job
+            features = self._features(term.source, piece.observations, term.encode)
+            if dropout and term.drops_out:
+                if isinstance(noise, Tensor):
+                    draws = noise[piece.members].flatten()[: features.numel()].view(features.shape)
+                else:
+                    draws = self.noise(features.shape, noise + index)
+                features = features * (draws >= dropout) / (1 - dropout)
+            share, metrics = term.loss(self.tensor(piece.members), features)
+            gradients = torch.autograd.grad(share, parameters, materialize_grads=True)
+            return gradients, {name: value.detach() for name, value in metrics.items()}
+
+        jobs: list[_Job] = []
+        for term in terms:
+            whole = MicroBatch.whole(term.observations)
+            shares = whole.split(size) if self.captures else whole.cut(size)
+            # Where there are fewer shares than learners, the spare ones add zeros.
+            ours = term if rank < len(shares) else _zeroed(term)
+            jobs += [(ours, piece) for piece in self._cut(shares[rank % len(shares)], term.encode)]
+        results = self._map(differentiate, jobs)
+        totals, metrics = next(results)
+        totals = [total.detach() for total in totals]
+        for gradients, more in results:
+            torch._foreach_add_(totals, [gradient.detach() for gradient in gradients])
+            metrics |= {name: metrics.get(name, 0) + value for name, value in more.items()}
+        return {f"{_GRADIENT}{number}": total for number, total in enumerate(totals)} | metrics
+
+    def _cut(self, whole: MicroBatch, encode: Encode | None) -> list[MicroBatch]:
+        if self.captures:
+            return whole.split(-(-math.prod(whole.observations.shape) // self._micro_batch))
+        return whole.cut_to(self._micro_batch * (1 if encode else self._in_a_piece))
+
+    def _with_fallbacks(self, work: Callable[[], _T]) -> _T:
+        """Tries again with smaller pieces when memory runs out."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if needs_fixed_shapes() or (self._micro_batch == 1 and self.frames is None):
+                    raise
+                if self._micro_batch <= _CUDA_SIZE_STEP:
+                    self.frames, self._holds_frames = None, False
+                self._micro_batch = max(self._micro_batch // 2, 1)
+                self.warn(f"out of memory; going on with micro-batches of {self._micro_batch}")
+
+    def _features(
+        self, source: Observations | None, observations: Numbers, encode: Encode | None
+    ) -> Tensor:
+        needed, places = observations.reshape(-1), None
+        count = len(needed)
+        if isinstance(needed, np.ndarray):
+            if not (self.captures or (needed[1:] > needed[:-1]).all()):
+                needed, places = np.unique(needed, return_inverse=True)
+            step = min(_CPU_SIZE_STEP if self._on_cpu else _CUDA_SIZE_STEP, self._micro_batch)
+            needed = np.resize(needed, -(-len(needed) // step) * step)
+        size = self._micro_batch if self._in_a_piece > 1 else len(needed)
+        parts = [
+            self._encode(source, needed[begin : begin + size], encode)
+            for begin in range(0, len(needed), size)
+        ]
+        features = torch.cat(parts) if parts[1:] else parts[0]
+        if places is not None:
+            features = features.index_select(0, self.tensor(places))
+        elif len(features) > count:
+            features = features[:count]
+        return features.reshape(*observations.shape, -1)
+
+    def _encode(
+        self, source: Observations | None, observations: Numbers, encode: Encode | None
+    ) -> Tensor:
+        if source is None and self.frames is not None:
+            stacks = gather(self.frames, self.tensor(self.batch.stacks[observations]))
+        else:
+            stacks = self.tensor((self.batch if source is None else source).stacks_of(observations))
+        with autocast(self.device, self.bfloat16):
+            return (encode or self.network.encode)(stacks).float()
+
+    def _map(self, work: Callable[[_P, int], _T], pieces: Sequence[_P]) -> Iterator[_T]:
+        def checked(index: int) -> _T:
+            if not needs_fixed_shapes():  # a stop must not fall within a capture
+                self.check_stop()
+            return work(pieces[index], index)
+
+        is_spread = self._on_cpu and not self.captures
+        return (self.spread if is_spread else map)(checked, range(len(pieces)))
+
+
+def set_gradients(parameters: Sequence[Tensor], sums: Metrics) -> Metrics:
+    """From what `own_share` gives. It returns the rest, which are the metrics."""
+    for number, parameter in enumerate(parameters):
+        total = sums[f"{_GRADIENT}{number}"]
+        # Fused optimisers walk a parameter and its gradient in memory order.
+        same_layout = total.stride() == parameter.stride()
+        parameter.grad = total if same_layout else torch.empty_like(parameter).copy_(total)
+    return {name: each for name, each in sums.items() if not name.startswith(_GRADIENT)}
+
+
+def _zeroed(term: Term) -> Term:
+    def loss(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+        share, metrics = term.loss(members, features)
+        return 0 * share, {name: 0 * value for name, value in metrics.items()}
+
+    return term._replace(loss=loss)

@@ -1,0 +1,81 @@
+"""Cuts a minibatch into micro-batches. The cuts depend on the data alone, never on the machine."""
+
+import math
+from copy import deepcopy
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from levelfleet.policies.networks.actor_critic import ActorCritic, seeded
+
+Numbers = Any
+"""An array of integers. Within a captured step it is a tensor, whose values nothing may read."""
+
+_SMALLEST_WORTH_HALVING = 32
+_LIGHT_BYTES, _MOST_MICRO_BATCHES = 32_768, 8
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    members: Numbers
+    """Which samples, or which trajectories, of the minibatch it holds."""
+    observations: Numbers
+
+    @classmethod
+    def whole(cls, observations: Numbers) -> "MicroBatch":
+        if isinstance(observations, Tensor):
+            return cls(torch.arange(len(observations), device=observations.device), observations)
+        return cls(np.arange(len(observations)), observations)
+
+    def split(self, count: int) -> list["MicroBatch"]:
+        """Up to `count` even pieces, by position alone."""
+        size = len(self.members)
+        count = min(count, size)
+        edges = pairwise(size * number // count for number in range(count + 1))
+        return [MicroBatch(self.members[a:b], self.observations[a:b]) for a, b in edges]
+
+    def cut(self, count: int) -> list["MicroBatch"]:
+        """Up to `count` even pieces. Equal samples stay together, and trajectories stay whole."""
+        if count == 1:
+            return [self]
+        if self.observations.ndim > 1:
+            return self.split(count)
+        order = np.argsort(self.observations, kind="stable")
+        starts = np.flatnonzero(np.diff(self.observations[order], prepend=-1))
+        size = math.ceil(len(starts) / count)
+        parts = np.split(order, starts[size::size])
+        return [MicroBatch(self.members[part], self.observations[part]) for part in parts]
+
+    def cut_to(self, size: int) -> list["MicroBatch"]:
+        """Pieces of about `size` distinct observations. Pairs keep two threads equally busy."""
+        distinct = len(np.unique(self.observations))
+        count = math.ceil(distinct / size)
+        if distinct >= _SMALLEST_WORTH_HALVING:
+            count += count % 2
+        return self.cut(count)
+
+
+def micro_batches_in_a_piece(network: ActorCritic) -> int:
+    """Several where the encoder keeps little for its backward pass, to spread the loss's cost."""
+    if any(isinstance(layer, nn.Conv2d) for layer in network.modules()):
+        return 1
+    probe, spaces = deepcopy(network).cpu(), network.spaces
+
+    def kept_for(count: int) -> int:
+        stacks = np.zeros((count, network.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
+        sizes: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with seeded(0), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            probe.encode(torch.from_numpy(stacks))
+        return sum(sizes.values())
+
+    each = max((kept_for(8) - kept_for(4)) // 4, 1)
+    return min(max(_LIGHT_BYTES // each, 1), _MOST_MICRO_BATCHES)

@@ -1,0 +1,1 @@
+"""Data-regularised actor-critic."""

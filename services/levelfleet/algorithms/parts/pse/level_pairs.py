@@ -1,0 +1,78 @@
+"""Where the episodes that `similarity` compares come from: replays, experts or random actions."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import PurePath
+
+import numpy as np
+
+from levelfleet.algorithms.parts.demonstrations import ReadFile, input_paths
+from levelfleet.algorithms.parts.pse.part import DrawPair
+from levelfleet.core.errors import TaskError
+from levelfleet.core.levels import LevelSet
+from levelfleet.core.plans import PlaySettings, Start
+from levelfleet.envs.replays import Replays, Trajectory, unpack_trajectory
+from levelfleet.policies.file import policy_from_bytes
+from levelfleet.policies.playing import play
+from levelfleet.policies.policy import Policy
+from levelfleet.spec.envs import EnvSpec
+from levelfleet.spec.parts import PSESpec
+
+_EXPERTS_IN_MEMORY = 256
+
+
+def level_pairs(
+    spec: PSESpec,
+    env: EnvSpec,
+    replays: Mapping[str, Replays],
+    read: ReadFile,
+    warn: Callable[[str], None],
+) -> DrawPair:
+    if spec.replays:
+        return _stored(replays[spec.replays], spec.max_steps, warn)
+    paths = (
+        {int(PurePath(p).stem): p for p in input_paths(spec.experts, read)} if spec.experts else {}
+    )
+    levels = LevelSet.parse(list(paths)) if paths else env.levels
+    short = env.model_copy(update={"max_episode_steps": spec.max_steps})
+
+    @lru_cache(maxsize=_EXPERTS_IN_MEMORY)
+    def expert(level: int) -> Policy | None:
+        return policy_from_bytes(read(paths[level])) if paths else None
+
+    def fresh(level: int, rng: np.random.Generator) -> Trajectory:
+        manner = PlaySettings(int(rng.integers(2**62)), greedy=True, epsilon=spec.epsilon)
+        (episode,) = play(expert(level), short, [Start(level, 0)], manner, record=True)
+        spaces = env.spaces
+        return unpack_trajectory(*episode, spaces.frame_shape, spaces.frame_dtype)
+
+    return lambda rng: [fresh(levels[i], rng) for i in _two_of(len(levels), rng)]
+
+
+def _stored(replays: Replays, max_steps: int, warn: Callable[[str], None]) -> DrawPair:
+    """Where the game has levels to complete and some were, only those episodes are used."""
+    episodes, by_level = replays.episodes, defaultdict(list)
+    any_completed = any(episode.completed for episode in episodes)
+    for index, episode in enumerate(episodes):
+        if episode.completed or not any_completed:
+            by_level[episode.level].append(index)
+    if unsolved := set(replays.levels) - set(by_level):
+        warn(f"pse leaves out the levels that no replay completes: {LevelSet.parse(unsolved)}")
+    usable = list(by_level.values())
+
+    def window(level: int, rng: np.random.Generator) -> Trajectory:
+        """The metric takes memory for every pair of steps."""
+        whole = replays[rng.choice(usable[level])]
+        begin = rng.integers(max(len(whole.actions) - max_steps, 0) + 1)
+        names = ("frames", "actions", "choices", "rewards")
+        return replace(whole, **{n: getattr(whole, n)[begin : begin + max_steps] for n in names})
+
+    return lambda rng: [window(level, rng) for level in _two_of(len(usable), rng)]
+
+
+def _two_of(count: int, rng: np.random.Generator) -> list[int]:
+    if count < 2:
+        raise TaskError(f"pse compares two solved levels, but its source has {count}")
+    return rng.choice(count, 2, replace=False).tolist()

@@ -1,0 +1,1 @@
+"""`levelfleet play`: a window in which a person and a policy take turns."""

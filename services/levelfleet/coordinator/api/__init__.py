@@ -1,0 +1,1 @@
+"""The gRPC services, for clients and for workers."""

@@ -1,0 +1,1 @@
+"""What every layer shares: errors, levels, spaces, unrolls and the stored formats."""

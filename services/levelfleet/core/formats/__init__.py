@@ -1,0 +1,1 @@
+"""The files that Levelfleet stores. Each carries a version."""

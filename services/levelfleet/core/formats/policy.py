@@ -1,0 +1,23 @@
+"""The containers of policies and checkpoints, which the coordinator opens without torch."""
+
+from typing import Any
+
+import numpy as np
+
+from levelfleet.core.formats.tensors import TensorFormat, under
+from levelfleet.core.levels import LevelSet
+
+POLICY_FORMAT = TensorFormat("policy", 1)
+CHECKPOINT_FORMAT = TensorFormat("checkpoint", 1)
+SEARCH_FORMAT = TensorFormat("search checkpoint", 1)
+
+
+def policy_weights(agent: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """From an agent's state. They are those that act, unless the agent keeps others."""
+    return under("policy", agent) or under("network", agent)
+
+
+def levels_trained_on(header: dict[str, Any]) -> dict[str, LevelSet]:
+    """By game. A file that does not list them was trained on its env's levels alone."""
+    written = header.get("trained_levels") or {header["env"]["id"]: header["env"]["levels"]}
+    return {game: LevelSet.parse(levels) for game, levels in written.items()}

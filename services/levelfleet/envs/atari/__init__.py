@@ -1,0 +1,1 @@
+"""Atari, through the Arcade Learning Environment."""

@@ -1,0 +1,125 @@
+"""Atari with a game mode or difficulty, which ale-py's vector env cannot set.
+
+One emulator per slot, preprocessed as the vector env does it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from ale_py import Action, ALEInterface, roms
+
+from levelfleet.core.levels import UNSEEDED
+from levelfleet.core.spaces import Spaces
+from levelfleet.envs.atari.env import FRAME_SHAPE, MAX_FRAMES, fire_action
+from levelfleet.envs.atari.spec import AtariSpec
+from levelfleet.envs.base import Outcome
+from levelfleet.envs.processes.groups import GroupedEnv, InlineGroup
+from levelfleet.envs.processes.pool import open_group
+
+
+def _area_weights(source: int, target: int) -> np.ndarray:
+    """How much of each target pixel each source pixel covers, along one axis."""
+    edges = np.linspace(0, source, target + 1)[:, None]
+    pixels = np.arange(source)
+    overlap = np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)
+    return (overlap.clip(min=0) * target / source).astype(np.float32)
+
+
+class _Console:
+    def __init__(self, spec: AtariSpec, seed: int) -> None:
+        self._spec = spec
+        self.ale: Any = ALEInterface()
+        self.ale.setFloat("repeat_action_probability", spec.sticky_actions)
+        self.ale.setInt("max_num_frames_per_episode", MAX_FRAMES)
+        self.seed(seed)
+        full = spec.full_action_space
+        self.actions = self.ale.getLegalActionSet() if full else self.ale.getMinimalActionSet()
+        self._fire = fire_action(spec, self.actions)
+        height, width = self.ale.getScreenDims()
+        self._rows = _area_weights(height, FRAME_SHAPE[0])
+        self._columns = _area_weights(width, FRAME_SHAPE[1]).T
+
+    def seed(self, seed: int) -> None:
+        self._rng = np.random.default_rng(seed)
+        self.ale.setInt("random_seed", seed)
+        self.ale.loadROM(str(roms.get_rom_path(self._spec.game)))
+        if self._spec.mode is not None:
+            self.ale.setMode(self._spec.mode)
+        if self._spec.difficulty is not None:
+            self.ale.setDifficulty(self._spec.difficulty)
+
+    def reset(self) -> np.ndarray:
+        self.ale.reset_game()
+        if self._spec.fire_on_reset and Action.FIRE in self.actions:
+            self.ale.act(Action.FIRE)
+        for _ in range(self._rng.integers(self._spec.noop_max + 1)):
+            self.ale.act(Action.NOOP)
+            if self.ale.game_over():
+                self.ale.reset_game()
+        self._lives = self.ale.lives()
+        return self._shrink(self.ale.getScreenGrayscale())
+
+    def step(self, action: int) -> tuple[np.ndarray, float]:
+        if self._fire is not None and self.ale.lives() < self._lives:
+            action = self._fire
+        reward, screens, self._lives = 0.0, [], self.ale.lives()
+        for left in reversed(range(self._spec.frame_skip)):
+            reward += self.ale.act(self.actions[action])
+            if left < 2 or self.ale.game_over():
+                screens.append(self.ale.getScreenGrayscale())
+            if self.ale.game_over():
+                break
+        return self._shrink(np.maximum.reduce(screens)), reward
+
+    def _shrink(self, screen: np.ndarray) -> np.ndarray:
+        return np.rint(self._rows @ screen @ self._columns).astype(np.uint8)[..., None]
+
+
+class ConsoleGroup(InlineGroup):
+    def __init__(self, spec: AtariSpec, seeds: Sequence[int]) -> None:
+        self._spec = spec
+        self.consoles = [_Console(spec, seed) for seed in seeds]
+        self.spaces = Spaces(FRAME_SHAPE, "uint8", len(self.consoles[0].actions))
+
+    def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
+        for slot, seed in zip(slots, seeds, strict=True):
+            if seed != UNSEEDED:
+                self.consoles[slot].seed(seed)
+        return np.array([self.consoles[slot].reset() for slot in slots])
+
+    def step(self, actions: np.ndarray) -> Outcome:
+        lives = self._ask(lambda ale: ale.lives())
+        steps = [c.step(action) for c, action in zip(self.consoles, actions, strict=True)]
+        frames, rewards = (np.array(column) for column in zip(*steps, strict=True))
+        terminated = self._ask(lambda ale: ale.game_over(with_truncation=False))
+        timed_out = self._ask(lambda ale: ale.game_truncated())
+        life_lost = (self._ask(lambda ale: ale.lives()) < lives) & ~(terminated | timed_out)
+        never = np.zeros(len(actions), bool)
+        return Outcome(
+            frames, rewards, terminated, timed_out, never, life_lost & self._spec.life_signal
+        )
+
+    def _ask(self, question: Callable[[Any], Any]) -> np.ndarray:
+        return np.array([question(console.ale) for console in self.consoles])
+
+    def close(self) -> None:
+        self.consoles.clear()
+
+
+class AtariVariantEnv(GroupedEnv):
+    def _open(self, rng: np.random.Generator) -> Spaces:
+        seeds = rng.integers(2**31 - 1, size=self.slots).tolist()
+        self._group = open_group(ConsoleGroup, self._spec, seeds, self._cores)
+        return self._group.spaces
+
+    def _seed(self, level: int) -> int:
+        return level
+
+
+class AtariVariantCamera(AtariVariantEnv):
+    frames_per_second: float
+    _group: ConsoleGroup
+
+    def picture(self) -> np.ndarray:
+        return self._group.consoles[0].ale.getScreenRGB()

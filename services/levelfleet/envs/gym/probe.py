@@ -1,0 +1,140 @@
+"""Learns an env's spaces, and tries one reset and one step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces as gym
+
+from levelfleet.core.errors import TaskError
+from levelfleet.core.spaces import UNBOUNDED, Bounds, Field, Spaces
+from levelfleet.envs.gym.frames import to_frames
+from levelfleet.envs.gym.slot import Slot
+
+_SEEDS_TRIED = 32
+
+
+class Probe(NamedTuple):
+    spaces: Spaces
+    left_out: tuple[str, ...]
+    time_limit: int | None
+    has_unseen_starts: bool = True
+
+
+def probe(name: str, make: Callable[[], Any], is_minigrid: bool) -> Probe:
+    """Raises a `ValueError` that says what is wrong with the env."""
+    try:
+        slot = Slot(name, make, 0)
+    except Exception as error:
+        raise ValueError(f"{name} cannot be made: {_reason(error)}") from None
+    with closing(slot.env):
+        found = _describe(name, slot.env, is_minigrid)
+        space, method = slot.env.action_space, "reset"
+        try:
+            observations, method = [slot.reset(0)], "step"
+            if not (step := slot.step(_plain_action(space))).terminated:
+                observations.append(step.observation)
+            if is_minigrid or isinstance(slot.env.observation_space, gym.Discrete):
+                method = "reset"
+                found = found._replace(has_unseen_starts=_starts_differ(slot, is_minigrid))
+        except TaskError as error:
+            raise ValueError(str(error)) from None
+        except Exception as error:
+            kind = type(error).__name__
+            raise ValueError(
+                f"{name}: its first {method} raised {kind}: {_reason(error)}"
+            ) from None
+    try:
+        to_frames(found.spaces, observations)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    return found
+
+
+def _starts_differ(slot: Slot, is_minigrid: bool) -> bool:
+    """For an env whose whole state can be seen. An empty room or a fixed map has one start."""
+    starts = set()
+    for seed in range(_SEEDS_TRIED):
+        observation = slot.reset(seed)
+        state = slot.env.unwrapped.hash() if is_minigrid else str(observation)
+        starts.add((state, slot.level, getattr(slot.env.unwrapped, "mission", "")))
+        if len(starts) > 1:
+            return True
+    return False
+
+
+def _reason(error: Exception) -> str:
+    return str(error).partition(" was raised from")[0][:300] or type(error).__name__
+
+
+def _plain_action(space: Any) -> Any:
+    if isinstance(space, gym.Discrete):
+        return int(space.start)
+    return np.zeros(space.shape, space.dtype).clip(space.low, space.high)
+
+
+def _describe(name: str, env: Any, is_minigrid: bool) -> Probe:
+    observations, actions = env.observation_space, env.action_space
+    bounds, first = None, 0
+    if isinstance(actions, gym.Box) and actions.low.dtype.kind == "f":
+        bounds = _ends(actions.low), _ends(actions.high)
+        count = len(bounds[0])
+    elif isinstance(actions, gym.Discrete):
+        count, first = int(actions.n), int(actions.start)
+    else:
+        raise ValueError(
+            f"{name} has {type(actions).__name__} actions; only Discrete ones and a Box of "
+            "floats are supported"
+        )
+    leaves = [(path, space, _field(path, space)) for path, space in _leaves(observations)]
+    if not (seen := {field: space for _, space, field in leaves if field}):
+        raise ValueError(f"{name} has no observation of a fixed size: {observations}")
+    # MiniGrid declares its codes, which end at 10, as bytes up to 255.
+    ranges = tuple(_range(None if is_minigrid else space) for space in seen.values())
+    fitted = True, ranges, tuple(str(space.dtype) for space in seen.values())
+    if isinstance(observations, gym.Box):
+        dtype = "uint8" if observations.dtype == "uint8" else "float32"
+        spaces = Spaces(observations.shape, dtype, count, bounds, (), first, *fitted)
+    else:
+        shape = (sum(field.size for field in seen),)
+        spaces = Spaces(shape, "float32", count, bounds, tuple(seen), first, *fitted)
+    left_out = (Field(path, ()).name for path, space, f in leaves if not (f or _is_fixed(space)))
+    return Probe(spaces, tuple(left_out), env.spec and env.spec.max_episode_steps)
+
+
+def _leaves(space: Any, *path: str | int) -> Iterator[tuple[tuple[str | int, ...], Any]]:
+    if isinstance(space, gym.Dict | gym.Tuple):
+        for key, inner in space.items() if isinstance(space, gym.Dict) else enumerate(space):
+            yield from _leaves(inner, *path, key)
+    else:
+        yield path, space
+
+
+def _field(path: tuple[str | int, ...], space: Any) -> Field | None:
+    """Text, graphs and sequences make none."""
+    if isinstance(space, gym.Box | gym.MultiBinary):
+        return Field(path, space.shape, is_bytes=space.dtype == "uint8")
+    if isinstance(space, gym.Discrete):
+        return Field(path, (), classes=int(space.n), first_class=int(space.start))
+    if isinstance(space, gym.MultiDiscrete):
+        first, end = int(space.start.min()), int((space.start + space.nvec).max())
+        return Field(path, space.shape, classes=end - first, first_class=first)
+    return None
+
+
+def _is_fixed(space: Any) -> bool:
+    return type(space).__name__ == "MissionSpace" and not space.ordered_placeholders
+
+
+def _range(space: Any) -> Bounds:
+    if not isinstance(space, gym.Box):
+        return (-UNBOUNDED,), (UNBOUNDED,)
+    low, high = (
+        ends[:1] if len(set(ends)) == 1 else ends for ends in map(_ends, (space.low, space.high))
+    )
+    return low, high
+
+
+def _ends(bound: np.ndarray) -> tuple[float, ...]:
+    return tuple(bound.astype(float).ravel().clip(-UNBOUNDED, UNBOUNDED).tolist())

@@ -1,0 +1,111 @@
+"""One Gymnasium env in play. All that it returns is checked, and its chance depends on its seed."""
+
+import random
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from levelfleet.core.errors import TaskError
+
+NO_LEVEL = -1
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_LEVEL_KEYS = ("level_seed", "level")
+# When a step ends Procgen's episode, its `level_seed` is already that of the next one.
+_LEVEL_KEYS_OF_A_STEP = ("prev_level_seed", *_LEVEL_KEYS)
+
+
+class Transition(NamedTuple):
+    observation: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: Mapping[str, Any]
+
+
+class Slot:
+    """While its env runs, `np.random` and `random` are generators that no one else draws from."""
+
+    def __init__(self, name: str, make: Callable[[], Any], seed: int) -> None:
+        self._name, self._bits, self._state = name, np.random.MT19937(0), random.getstate()
+        self.env = self._call(seed, make)
+        self.env.observation_space.seed(seed + 1)
+        self.env.action_space.seed(seed + 2)
+        self.level = NO_LEVEL
+        """The first that the env has reported in this episode."""
+
+    def reset(self, seed: int) -> Any:
+        result = self._call(seed, lambda: self.env.reset(seed=seed))
+        observation, info = self._parts("reset", result, "observation", "info")
+        self.level = _level_in(self._info(info), _LEVEL_KEYS)
+        return observation
+
+    def step(self, action: Any) -> Transition:
+        result = self._call(None, lambda: self.env.step(action))
+        observation, reward, terminated, truncated, info = self._parts(
+            "step", result, *Transition._fields
+        )
+        info = self._info(info)
+        if info and self.level == NO_LEVEL:
+            self.level = _level_in(info, _LEVEL_KEYS_OF_A_STEP)
+        return Transition(
+            observation,
+            self._number("the reward", reward),
+            self._flag("terminated", terminated),
+            self._flag("truncated", truncated),
+            info,
+        )
+
+    def _call(self, seed: int | None, work: Callable[[], Any]) -> Any:
+        outer_bits, outer_state = np.random.get_bit_generator(), random.getstate()
+        np.random.set_bit_generator(self._bits)
+        try:
+            if seed is None:
+                random.setstate(self._state)
+            else:
+                np.random.seed(seed)
+                random.seed(seed)
+            return work()
+        finally:
+            self._state = random.getstate()
+            np.random.set_bit_generator(outer_bits)
+            random.setstate(outer_state)
+
+    def _parts(self, method: str, result: Any, *names: str) -> Any:
+        if not isinstance(result, tuple | list) or len(result) != len(names):
+            found = f"{len(result)} values" if isinstance(result, tuple) else f"{result!r:.60}"
+            raise self._fault(f"{method} must return ({', '.join(names)}), not {found}")
+        return result
+
+    def _info(self, info: Any) -> Mapping[str, Any]:
+        if info is not None and not isinstance(info, Mapping):
+            raise self._fault(f"info is {info!r:.60}, not a dict")
+        return info or {}
+
+    def _number(self, what: str, value: Any) -> float:
+        try:
+            number = float(np.asarray(value).item())
+        except (TypeError, ValueError):
+            raise self._fault(f"{what} is {value!r:.60}, not one number") from None
+        if not abs(number) <= _LARGEST_FLOAT:
+            raise self._fault(f"{what} is {number}, not a finite number")
+        return number
+
+    def _flag(self, what: str, value: Any) -> bool:
+        return value is not None and bool(self._number(what, value))
+
+    def _fault(self, text: str) -> TaskError:
+        return TaskError(f"{self._name}: {text}")
+
+
+def _level_in(info: Mapping[str, Any], keys: tuple[str, ...]) -> int:
+    for key in keys:
+        level = info.get(key)
+        if (
+            isinstance(level, Integral)
+            and not isinstance(level, bool)
+            and 0 <= int(level) < 2**31 - 1
+        ):
+            return int(level)
+    return NO_LEVEL

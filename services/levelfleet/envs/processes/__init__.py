@@ -1,0 +1,1 @@
+"""Steps an env's slots in worker processes."""

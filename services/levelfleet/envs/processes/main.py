@@ -1,0 +1,79 @@
+"""A worker process, which steps some of an env's slots."""
+
+import fcntl
+import json
+import os
+import select
+import signal
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pkgutil import resolve_name
+
+import numpy as np
+
+from levelfleet.core.errors import TaskError
+from levelfleet.envs.processes import wire
+from levelfleet.envs.processes.groups import InlineGroup
+from levelfleet.spec.envs import resolve_env
+
+
+def main(descriptor: int) -> None:
+    _die_with_parent()
+    os.set_inheritable(descriptor, False)  # or an env's own child would hide this one's death
+    connection, server = Connection(descriptor), _Server()
+    with suppress(EOFError, OSError):
+        while True:
+            message = connection.recv_bytes()
+            try:
+                answer = wire.DONE + server.handle(message[:1], message[1:])
+            except TaskError as error:
+                answer = wire.HOPELESS + str(error).encode(errors="replace")
+            except Exception as error:
+                text = f"{type(error).__name__}: {error}\nIn an env process: "
+                answer = wire.FAILED + (text + traceback.format_exc()).encode(errors="replace")
+            connection.send_bytes(answer)
+    if server.group:
+        server.group.close()
+
+
+def _die_with_parent() -> None:
+    """The kernel kills this process once its standard input closes, even if an env hangs in C.
+
+    PR_SET_PDEATHSIG would do so as soon as the thread that started it ends.
+    """
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())  # with the programs that its envs start
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if select.select([lifeline], [], [], 0)[0]:
+        raise SystemExit
+
+
+class _Server:
+    group: InlineGroup | None = None
+
+    def handle(self, request: bytes, body: bytes) -> bytes:
+        if request == wire.OPEN:
+            self._open(**json.loads(body))
+            return b""
+        assert self.group
+        if request == wire.RESET:
+            slots, seeds = np.frombuffer(body, np.int64).reshape(-1, 2).T.tolist()
+            return self.group.reset(slots, seeds).tobytes()
+        actions = np.frombuffer(body, wire.action_dtype(self.group.spaces))
+        if self.group.spaces.bounds:
+            actions = actions.reshape(len(self._rows), -1)
+        outcome = self.group.step(actions)
+        for name in self._rows.dtype.names or ():
+            self._rows[name] = getattr(outcome, name)
+        return self._rows.tobytes()
+
+    def _open(self, kind: str, spec: dict[str, object], origin: str, seeds: list[int]) -> None:
+        make: type[InlineGroup] = resolve_name(kind)
+        env = resolve_env(spec)
+        if make.origin(env) != origin:
+            raise LookupError("it is registered differently there")
+        self.group = make(env, seeds)
+        self._rows = np.zeros(len(seeds), wire.outcome_dtype(self.group.spaces, env))

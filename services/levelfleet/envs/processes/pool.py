@@ -1,0 +1,179 @@
+"""Splits a group's slots among worker processes, where a step costs enough to pay for the hop."""
+
+import json
+import logging
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from functools import lru_cache
+from multiprocessing.connection import Connection
+
+import numpy as np
+
+from levelfleet.core.errors import TaskError
+from levelfleet.core.spaces import Spaces
+from levelfleet.envs.base import Outcome
+from levelfleet.envs.processes.groups import Group, InlineGroup
+from levelfleet.envs.processes.wire import (
+    FAILED,
+    HOPELESS,
+    OPEN,
+    RESET,
+    STEP,
+    action_dtype,
+    outcome_dtype,
+)
+from levelfleet.spec.envs import EnvSpec
+
+LEAST_SHARE = 400e-6
+"""Seconds of each step that a worker must take over. A hop costs up to a quarter of that."""
+_PROBE_STEPS, _PROBE_SECONDS = 15, 0.02
+_SECONDS_TO_CLOSE = 2.0
+# A worker has one core, and the idle threads of BLAS spin.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from levelfleet.envs.processes.main import main; main(int(sys.argv[1]))"
+)
+
+_log = logging.getLogger(__name__)
+_only_inline: set[tuple[str, str]] = set()
+
+
+class EnvProcessError(RuntimeError):
+    """An env raised an exception in a worker process, or that process died."""
+
+
+def open_group(kind: type[InlineGroup], spec: EnvSpec, seeds: Sequence[int], cores: int) -> Group:
+    workers, name = min(cores, len(seeds)), (spec.id, kind.origin(spec))
+    if workers > 1 and name not in _only_inline:
+        try:
+            seconds, spaces = _probe(kind, spec.without_levels())
+            if (workers := min(workers, int(seconds * len(seeds) / LEAST_SHARE))) > 1:
+                return ProcessGroup(kind, spec, seeds, spaces, workers)
+        except Exception as error:  # if it matters, it will come again inline
+            _only_inline.add(name)
+            reason = str(error).partition("\n")[0]
+            _log.warning(
+                "%s cannot step in other processes, and takes one core: %s", spec.id, reason
+            )
+    return kind(spec, seeds)
+
+
+@lru_cache(maxsize=64)
+def _probe(kind: type[InlineGroup], spec: EnvSpec) -> tuple[float, Spaces]:
+    """What a slot's step costs. It plays a spare slot, so that the real ones are untouched."""
+    with closing(kind(spec, [0])) as group:
+        spaces, has_ended, times = group.spaces, True, list[float]()
+        actions = np.zeros((1, spaces.actions) if spaces.bounds else 1, action_dtype(spaces))
+        while len(times) < _PROBE_STEPS and (len(times) < 3 or sum(times) < _PROBE_SECONDS):
+            if has_ended:
+                group.reset([0], [len(times)])
+            began = time.perf_counter()
+            outcome = group.step(actions)
+            times.append(time.perf_counter() - began)
+            has_ended = outcome.terminated[0] or outcome.timed_out[0]
+    return statistics.median(times), spaces
+
+
+class _Worker:
+    """A fresh interpreter, as a fork would inherit torch, CUDA and the locks of gRPC's threads."""
+
+    def __init__(self, slots: range) -> None:
+        self.slots = slots
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
+                stdin=subprocess.PIPE,  # the worker dies when this closes
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _ONE_THREAD,
+                start_new_session=True,  # Ctrl-C is for the parent to handle
+            )
+            self.connection = Connection(ours.detach())
+
+    def ask(self, kind: bytes, body: bytes) -> None:
+        with suppress(OSError):  # `answer` says what became of it
+            self.connection.send_bytes(kind + body)
+
+    def answer(self) -> memoryview:
+        try:
+            message = self.connection.recv_bytes()
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(_SECONDS_TO_CLOSE)
+            code = self.process.returncode
+            how = f"was killed by signal {-code}" if code and code < 0 else f"ended with {code}"
+            raise EnvProcessError(f"env process {self.process.pid} {how}") from None
+        if failure := {FAILED: EnvProcessError, HOPELESS: TaskError}.get(message[:1]):
+            raise failure(message[1:].decode())
+        return memoryview(message)[1:]
+
+
+class ProcessGroup(Group):
+    def __init__(
+        self,
+        kind: type[InlineGroup],
+        spec: EnvSpec,
+        seeds: Sequence[int],
+        spaces: Spaces,
+        workers: int,
+    ) -> None:
+        self.spaces, self._slots = spaces, len(seeds)
+        self._outcome_dtype = outcome_dtype(spaces, spec)
+        self.workers: list[_Worker] = []
+        self._stop = weakref.finalize(self, _stop, self.workers)
+        order = {
+            "kind": f"{kind.__module__}:{kind.__name__}",
+            "spec": spec.model_dump(mode="json"),
+            "origin": kind.origin(spec),
+        }
+        try:
+            for share in np.array_split(range(len(seeds)), workers):
+                self.workers.append(worker := _Worker(range(share[0], share[-1] + 1)))
+                worker.ask(OPEN, json.dumps(order | {"seeds": [seeds[i] for i in share]}).encode())
+            for worker in self.workers:
+                worker.answer()
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
+        asked, starts = [], list(zip(slots, seeds, strict=True))
+        for worker in self.workers:
+            if own := [(i - worker.slots.start, seed) for i, seed in starts if i in worker.slots]:
+                worker.ask(RESET, np.array(own, np.int64).tobytes())
+                asked.append(worker)
+        frames = np.frombuffer(b"".join(each.answer() for each in asked), self.spaces.frame_dtype)
+        return frames.reshape(len(slots), *self.spaces.frame_shape)
+
+    def send(self, actions: np.ndarray) -> None:
+        rows = actions.astype(action_dtype(self.spaces), copy=False).reshape(self._slots, -1)
+        for worker in self.workers:
+            worker.ask(STEP, rows[worker.slots.start : worker.slots.stop].tobytes())
+
+    def receive(self) -> Outcome:
+        rows = np.frombuffer(b"".join(each.answer() for each in self.workers), self._outcome_dtype)
+        return Outcome(*(rows[name].copy() for name in self._outcome_dtype.names or ()))
+
+    def close(self) -> None:
+        self._stop()
+
+
+def _stop(workers: list[_Worker]) -> None:
+    """Gives the envs a moment to close, as they may hold files or programs of their own."""
+    for worker in workers:
+        worker.connection.close()
+    deadline = time.monotonic() + _SECONDS_TO_CLOSE
+    for worker in workers:
+        with worker.process as process:
+            try:
+                process.wait(max(deadline - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                process.kill()

@@ -1,0 +1,1 @@
+"""Procgen: sixteen games with generated levels."""

@@ -1,0 +1,173 @@
+"""Recorded episodes: writing a dataset's parts, and reading them back. It needs no torch."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zstandard
+
+from levelfleet.core.errors import BadInput
+from levelfleet.core.formats.layout import REPLAYS_FOLDER
+from levelfleet.core.formats.tensors import TensorFormat, prefixed, under
+from levelfleet.core.plans import EpisodeResult
+from levelfleet.core.spaces import Spaces
+from levelfleet.spec.envs import EnvSpec
+
+REPLAY_FORMAT = TensorFormat("replay", 1)
+_LISTED = ("level", "episode", "env_seed", "raw_return", "discounted_return", "length", "completed")
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One episode. `frames[t]` is what `actions[t]` was played on."""
+
+    level: int
+    episode: int
+    env_seed: int
+    completed: bool
+    frames: np.ndarray
+    actions: np.ndarray
+    choices: np.ndarray
+    """What the policy chose. `actions` differs where epsilon put a random one in its place."""
+    rewards: np.ndarray
+    truncated: bool = False
+    """It was cut short, and not ended by the rules of the game."""
+
+
+class EpisodeRecorder:
+    """Compresses frames as they come, so that a long episode takes little memory."""
+
+    def __init__(self) -> None:
+        self._compressor = zstandard.ZstdCompressor(level=3, write_checksum=True).compressobj()
+        self._packed = bytearray()
+        self._steps: list[tuple[Any, Any, float]] = []
+
+    def add(self, frame: np.ndarray, choice: Any, action: Any, reward: float) -> None:
+        self._packed += self._compressor.compress(frame.tobytes())
+        self._steps.append((choice, action, reward))
+
+    def finish(self, truncated: bool = False) -> dict[str, np.ndarray]:
+        choices, actions, rewards = zip(*self._steps, strict=True)
+        return {
+            "frames": np.frombuffer(self._packed + self._compressor.flush(), np.uint8),
+            "actions": np.array(actions),
+            "choices": np.array(choices),
+            "rewards": np.array(rewards, np.float32),
+            "truncated": np.array(truncated),
+        }
+
+
+def replay_header(env: EnvSpec, spaces: Spaces) -> dict[str, Any]:
+    return {"env": env.fields_but_levels(), "env_build": env.build} | asdict(spaces)
+
+
+def dump_replay(
+    header: dict[str, Any], episodes: Sequence[tuple[EpisodeResult, dict[str, np.ndarray]]]
+) -> bytes:
+    arrays: dict[str, np.ndarray] = {}
+    for index, (_, recorded) in enumerate(episodes):
+        arrays |= prefixed(str(index), recorded)
+    listed = [{name: getattr(played, name) for name in _LISTED} for played, _ in episodes]
+    return REPLAY_FORMAT.dumps(header | {"episodes": listed}, arrays)
+
+
+def unpack_trajectory(
+    played: EpisodeResult, recorded: dict[str, np.ndarray], shape: Sequence[int], dtype: str
+) -> Trajectory:
+    frames = np.empty((played.length, *shape), dtype)
+    unpacker = zstandard.ZstdDecompressor().stream_reader(recorded["frames"].tobytes())
+    if unpacker.readinto(frames.reshape(-1).view(np.uint8).data) != frames.nbytes:
+        raise BadInput(f"the replay of level {played.level} has too few frames")
+    actions, choices, rewards = (recorded[name] for name in ("actions", "choices", "rewards"))
+    return Trajectory(
+        *played[:3],
+        played.completed,
+        frames,
+        actions,
+        choices,
+        rewards,
+        bool(recorded.get("truncated")),
+    )
+
+
+class Replays:
+    """Trajectories in order of level and episode. Frames stay compressed until one is read."""
+
+    def __init__(self, parts: Iterable[bytes]) -> None:
+        self._episodes: list[tuple[EpisodeResult, dict[str, np.ndarray]]] = []
+        for part in parts:
+            header, arrays = REPLAY_FORMAT.loads(part)
+            for index, fields in enumerate(header.pop("episodes")):
+                self._episodes.append((EpisodeResult(**fields), under(str(index), arrays)))
+            self.metadata: dict[str, Any] = header
+        self._episodes.sort(key=lambda episode: episode[0][:2])
+
+    @property
+    def episodes(self) -> list[EpisodeResult]:
+        """Each one's level, return, length and so on, without its frames."""
+        return [played for played, _ in self._episodes]
+
+    @property
+    def levels(self) -> list[int]:
+        return sorted({played.level for played in self.episodes})
+
+    def __len__(self) -> int:
+        return len(self._episodes)
+
+    def __getitem__(self, index: int) -> Trajectory:
+        shape, dtype = self.metadata["frame_shape"], self.metadata["frame_dtype"]
+        return unpack_trajectory(*self._episodes[index], shape, dtype)
+
+    def packed(self) -> list[tuple[EpisodeResult, dict[str, np.ndarray]]]:
+        """As `dump_replay` takes them."""
+        return list(self._episodes)
+
+    def actions(self, index: int) -> np.ndarray:
+        """An episode's, without unpacking its frames."""
+        return self._episodes[index][1]["actions"]
+
+    def steps(self) -> "ReplaySteps":
+        """Every step, as a dataset for `torch.utils.data.DataLoader`. It unpacks all frames."""
+        return ReplaySteps([self[index] for index in range(len(self))])
+
+
+class ReplaySteps:
+    def __init__(self, trajectories: Sequence[Trajectory]) -> None:
+        self._trajectories = trajectories
+        self._offsets = np.array([0, *accumulate(len(t.actions) for t in trajectories)])
+
+    def __len__(self) -> int:
+        return int(self._offsets[-1])
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        index = range(len(self))[index]
+        number = int(np.searchsorted(self._offsets, index, side="right")) - 1
+        trajectory, t = self._trajectories[number], index - int(self._offsets[number])
+        return {
+            "frame": trajectory.frames[t],
+            "action": _plain(trajectory.actions[t]),
+            "choice": _plain(trajectory.choices[t]),
+            "reward": float(trajectory.rewards[t]),
+            "level": trajectory.level,
+            "step": t,
+        }
+
+
+def _plain(action: np.ndarray) -> int | np.ndarray:
+    return action if action.ndim else int(action)
+
+
+def load_replays(path: str | os.PathLike[str]) -> Replays:
+    """Opens a replays job's folder, a download of it, or one file. It needs no cluster."""
+    folder = Path(path).expanduser()
+    folder = folder / REPLAYS_FOLDER if (folder / REPLAYS_FOLDER).is_dir() else folder
+    if not (parts := [folder] if folder.is_file() else sorted(folder.glob("part-*.safetensors"))):
+        raise BadInput(f"{path} holds no replays: it has no part-*.safetensors file")
+    try:
+        return Replays(part.read_bytes() for part in parts)
+    except (OSError, BadInput) as error:
+        raise BadInput(f"cannot read the replays in {path}: {error}") from None

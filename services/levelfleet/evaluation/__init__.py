@@ -1,1 +1,0 @@
-"""Playing a policy to measure it."""

@@ -1,1 +1,0 @@
-"""Experts by search: find a way through a level, tidy it, and teach it to a network."""

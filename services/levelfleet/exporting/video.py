@@ -1,0 +1,186 @@
+"""Films episodes, one after another or side by side."""
+
+import io
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from levelfleet.core.errors import BadInput, LevelfleetError
+from levelfleet.core.files import output_path, output_writer
+from levelfleet.core.plans import PlayPlan, PlaySettings, Start
+from levelfleet.core.records import Ending, Records, TaskFiles
+from levelfleet.envs.cameras import make_camera
+from levelfleet.exporting import MAX_VIDEO_STEPS
+from levelfleet.exporting.encoding import FORMATS, encode
+from levelfleet.exporting.subjects import Subject
+from levelfleet.jobs.evaluate.work import policy_in
+from levelfleet.policies.playing import play
+from levelfleet.spec.envs import EnvSpec, stored_env
+
+MAX_LEVELS = 64
+_GRID_WIDTH = 2048
+_GAP = 4
+
+
+class Take(NamedTuple):
+    level: int
+    env_seed: int
+    actions: Sequence[Any] | np.ndarray
+    raw_return: float | None
+    """What the camera should see too, if that is known."""
+
+
+def write_video(
+    subject: Subject,
+    out: str | os.PathLike[str],
+    levels: Any = None,
+    *,
+    grid: bool = True,
+    greedy: bool | None = None,
+    episode: int = 0,
+    seed: int = 0,
+    max_steps: int = MAX_VIDEO_STEPS,
+) -> Path:
+    path, chosen = output_path(out, FORMATS), subject.levels(levels)
+    if len(chosen) > MAX_LEVELS:
+        raise BadInput(f"levels: a video shows at most {MAX_LEVELS}, not {len(chosen):,}")
+    if max_steps < 1:
+        raise BadInput("max_steps: must be at least 1")
+    with output_writer(path) as file:
+        takes = [take_of(subject, level, episode, greedy, seed, max_steps) for level in chosen]
+        film(subject.env, takes, file, path.suffix.lower(), grid)
+    return path
+
+
+def run_film(plan_text: str, records: Records, check_stop: Callable[[], None]) -> Ending:
+    """The task that films an evaluation. No job fails for want of a video."""
+    plan, file = PlayPlan.loads(plan_text), io.BytesIO()
+    try:
+        env, policy = stored_env(plan.env), records.read_file(plan.policy)
+        take = _play(policy, env, plan.starts[0], plan.manner, MAX_VIDEO_STEPS, check_stop)
+        film(env, [take], file, ".mp4", check_stop=check_stop)
+        records.save(0, TaskFiles(output=file.getvalue()))
+    except (LevelfleetError, ValueError, OSError) as error:
+        records.log("warning", f"evaluation.video: {error}")
+        return Ending("finished", reason="evaluation.video: it could not be filmed")
+    return Ending("finished")
+
+
+def take_of(
+    subject: Subject,
+    level: int,
+    episode: int = 0,
+    greedy: bool | None = None,
+    seed: int = 0,
+    max_steps: int = MAX_VIDEO_STEPS,
+) -> Take:
+    """A stored episode; or else the policy's; or else the best route that search has found."""
+    if subject.replays:
+        replays = subject.replays()
+        for index, played in enumerate(replays.episodes):
+            if played[:2] == (level, episode):
+                known = played.raw_return if played.length <= max_steps else None
+                return Take(level, played.env_seed, replays.actions(index)[:max_steps], known)
+        raise BadInput(f"{subject.name} has no episode {episode} of level {level}")
+    policy = subject.policy(level)
+    if not policy and (route := subject.route(level)):
+        return Take(level, level, list(route[:max_steps]), None)
+    if not (policy or subject.is_random):
+        raise subject.lacks_policy(level)
+    manner = PlaySettings(seed, subject.is_expert if greedy is None else greedy)
+    return _play(policy, subject.env, Start(level, episode), manner, max_steps)
+
+
+def _play(
+    policy: bytes,
+    env: EnvSpec,
+    start: Start,
+    manner: PlaySettings,
+    max_steps: int,
+    check_stop: Callable[[], None] = lambda: None,
+) -> Take:
+    cap = min(env.max_episode_steps or max_steps, max_steps)
+    env, player = env.model_copy(update={"max_episode_steps": cap}), None
+    if policy:
+        player = policy_in(policy)
+    ((played, recorded),) = play(player, env, [start], manner, check_stop, record=True)
+    return Take(start.level, played.env_seed, recorded["actions"], played.raw_return)
+
+
+def film(
+    env: EnvSpec,
+    takes: Sequence[Take],
+    file: BinaryIO,
+    extension: str,
+    grid: bool = True,
+    check_stop: Callable[[], None] = lambda: None,
+) -> None:
+    camera = make_camera(env, takes[0].env_seed)
+    rate, (height, width) = camera.frames_per_second, camera.picture().shape[:2]
+    columns = math.ceil(math.sqrt(len(takes))) if grid else 1
+    scale = min(max(512 // max(height, width), 1), _GRID_WIDTH / (columns * width))
+    size = (int(width * scale) // 2 * 2, int(height * scale) // 2 * 2)
+    reels = [_reel(env, take, size, len(takes) > 1, check_stop) for take in takes]
+    scenes = [_side_by_side(reels, columns)] if grid else reels
+    pause = math.ceil(rate / 2)
+    encode(chain.from_iterable(_held(scene, pause) for scene in scenes), rate, file, extension)
+
+
+def _reel(
+    env: EnvSpec,
+    take: Take,
+    size: tuple[int, int],
+    is_labelled: bool,
+    check_stop: Callable[[], None],
+) -> Iterator[np.ndarray]:
+    camera, font = make_camera(env, take.env_seed), ImageFont.load_default(max(size[0] // 18, 11))
+    for action in take.actions:
+        check_stop()
+        image = Image.fromarray(camera.picture())
+        is_enlarged = size[0] > image.width
+        image = image.resize(
+            size, Image.Resampling.NEAREST if is_enlarged else Image.Resampling.BOX
+        )
+        if is_labelled:
+            ImageDraw.Draw(image).text(
+                (6, 4), str(take.level), "white", font, stroke_width=2, stroke_fill="black"
+            )
+        yield np.asarray(image)
+        if (step := camera.step(np.array([action]))).ended[0]:
+            break
+    seen = float(step.returns[0])
+    if take.raw_return is not None and not math.isclose(seen, take.raw_return, abs_tol=1e-3):
+        warnings.warn(
+            f"level {take.level} returned {take.raw_return:g}, but {seen:g} when it was filmed: "
+            "this build of the env does not repeat that episode",
+            stacklevel=1,
+        )
+
+
+def _side_by_side(reels: Sequence[Iterator[np.ndarray]], columns: int) -> Iterator[np.ndarray]:
+    """A reel that has ended keeps its last picture."""
+    canvas = None
+    while news := [(n, p) for n, reel in enumerate(reels) if (p := next(reel, None)) is not None]:
+        height, width = news[0][1].shape[:2]
+        if canvas is None:
+            rows = math.ceil(len(reels) / columns)
+            shape = (rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, 3)
+            canvas = np.zeros(shape, np.uint8)
+        for place, picture in news:
+            top, left = place // columns * (height + _GAP), place % columns * (width + _GAP)
+            canvas[top : top + height, left : left + width] = picture
+        yield canvas.copy()
+
+
+def _held(pictures: Iterator[np.ndarray], pause: int) -> Iterator[np.ndarray]:
+    """Lingers on the last, so that an ending can be seen before the next begins."""
+    for picture in pictures:
+        yield picture
+    yield from repeat(picture, pause)

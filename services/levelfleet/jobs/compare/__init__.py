@@ -1,0 +1,1 @@
+"""Compares methods over their seeds and games."""

@@ -1,0 +1,145 @@
+"""A run's final score, read from its job's files with the episodes and the test behind it."""
+
+import io
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from levelfleet.core.errors import BadInput
+from levelfleet.core.formats.layout import EPISODES_STEM, SPEC_NAME, SUMMARY_NAME, VERSIONS_NAME
+from levelfleet.core.formats.results import Score, Summary
+from levelfleet.core.levels import LevelSet
+from levelfleet.envs.baselines import scale_of
+from levelfleet.spec.envs import as_stored
+from levelfleet.spec.references import RANDOM
+
+_EPISODES_NAME = f"{EPISODES_STEM}.parquet"
+RUN_FILES = (SUMMARY_NAME, SPEC_NAME, _EPISODES_NAME, VERSIONS_NAME)
+UNREADABLE = (ValueError, KeyError, TypeError, AttributeError)
+# These leave the game as it is, or are compared in another form.
+_FREE_ENV_FIELDS = ("id", "levels", "frame_stack", "life_signal", "protocol", "info", "fit_spaces")
+
+Read = Callable[[str], bytes]
+"""From a file's name to its contents, which are empty if it is not there."""
+
+
+@dataclass(frozen=True)
+class Run:
+    job: str
+    method: str
+    is_named: bool
+    """Whether the user put it under that method, for this comparison."""
+    seed: int | None
+    policy: str
+    score: Score
+    test: dict[str, Any]
+    """What must be equal for all runs on a game, as far as it is known."""
+    making: dict[str, Any]
+    """What must be equal for them to be seeds of one method."""
+    level_effects: dict[object, float]
+    """What each level adds to the mean return, beyond an average level."""
+
+    @property
+    def game(self) -> str:
+        return f"{self.score.env} {self.score.mode if self.score.mode != 'easy' else ''}".strip()
+
+    @property
+    def scale(self) -> float:
+        """The difference in return that is one unit of the normalised score."""
+        low, high = scale_of(self.score.env, self.score.mode) or (0, 1)
+        return high - low
+
+
+def read_run(job: str, read: Read, suite: str | None, method: str | None = None) -> Run:
+    summary = _final_summary(job, read)
+    score = _final_score(summary, suite)
+    try:
+        spec = json.loads(read(SPEC_NAME))  # unresolved, as its plug-ins may not be here
+        options = spec.get("evaluation") or spec
+        played = options["suites"][score.suite] if "suites" in options else spec
+        episodes = _episodes(read(_EPISODES_NAME), score)
+        test = _test(played, score, episodes, json.loads(read(VERSIONS_NAME) or "{}"))
+        making = {"training settings": summary.recipe, "steps": score.steps}
+        making |= {"greedy": bool(options["greedy"]), "epsilon": options["epsilon"]}
+        effects = _level_effects(episodes, score.mean)
+    except UNREADABLE:
+        raise BadInput(f"cannot read the {SPEC_NAME} or {_EPISODES_NAME} of job {job}") from None
+    policy = spec.get("policy", RANDOM)
+    return Run(
+        job=summary.job,
+        method=method or summary.method,
+        is_named=bool(method),
+        seed=summary.training_seed,
+        policy=summary.job if policy == RANDOM else policy,
+        score=score,
+        test=test,
+        making=making,
+        level_effects=effects,
+    )
+
+
+def _final_summary(job: str, read: Read) -> Summary:
+    with suppress(*UNREADABLE):
+        if (summary := Summary.loads(read(SUMMARY_NAME))).final:
+            return summary
+    raise BadInput(
+        f"job {job} has no final scores; wait for it, resume it, or name only the others"
+    )
+
+
+def _final_score(summary: Summary, suite: str | None) -> Score:
+    """That of the newest policy, on held-out levels if there are any."""
+    steps = max(score.steps for score in summary.scores)
+    newest = [score for score in summary.scores if score.steps == steps]
+    if not (scores := [score for score in newest if suite in (None, score.suite)]):
+        suites = ", ".join(dict.fromkeys(score.suite for score in newest))
+        raise BadInput(f"job {summary.job} has no suite {str(suite)[:60]!r}; it has {suites}")
+    best = [score for score in scores if score.split == "held_out"] or scores
+    if len(best) > 1:
+        suites = ", ".join(score.suite for score in best)
+        raise BadInput(f"job {summary.job} has several suites; choose one of {suites}")
+    return best[0]
+
+
+def _episodes(table: bytes, score: Score) -> list[dict[str, Any]]:
+    import pyarrow.parquet  # slow to import, and only comparisons need it
+
+    wanted = {"suite": score.suite, "steps": score.steps, "held_out": score.split == "held_out"}
+    episodes = pyarrow.parquet.read_table(
+        io.BytesIO(table),
+        columns=["level", "episode", "return"],
+        filters=[(name, "=", value) for name, value in wanted.items()],
+        use_threads=False,
+    ).to_pylist()
+    if len(episodes) != score.episodes:
+        raise ValueError("these are not the episodes that were scored")
+    return episodes
+
+
+def _test(
+    played: dict[str, Any], score: Score, episodes: list[dict[str, Any]], versions: dict[str, str]
+) -> dict[str, Any]:
+    """`played` is a suite, or an evaluate job's spec."""
+    env, levels = as_stored(played["env"]), {episode["level"] for episode in episodes}
+    # Any sample of all levels estimates the same score.
+    is_drawn = not (played.get("on_training_levels") and score.env.startswith("procgen/"))
+    is_sample = min(levels) < 0 or (env["levels"] == "all" and is_drawn)
+    test = {f"env.{name}": value for name, value in env.items() if name not in _FREE_ENV_FIELDS}
+    if played.get("policy") != RANDOM:  # which learnt from no level, and is a baseline on any
+        test["split"] = score.split
+    test["levels"] = "all" if is_sample else str(LevelSet.parse(levels))
+    if score.env.startswith("procgen/") and versions:
+        test["the build"] = " and ".join(sorted(n for n in versions if n.startswith("procgen")))
+    return test
+
+
+def _level_effects(episodes: list[dict[str, Any]], mean: float) -> dict[object, float]:
+    """Episodes of one level rise and fall together. If there is only one, each stands alone."""
+    unit = "level" if len({episode["level"] for episode in episodes}) > 1 else "episode"
+    effects: dict[object, float] = defaultdict(float)
+    for episode in episodes:
+        effects[episode[unit]] += (episode["return"] - mean) / len(episodes)
+    return effects

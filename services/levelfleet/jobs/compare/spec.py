@@ -1,0 +1,53 @@
+"""The spec of a comparison."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field
+
+from levelfleet.core.errors import BadInput
+from levelfleet.core.formats.results import INTERVALS
+from levelfleet.spec.base import JobSpec
+from levelfleet.spec.playing import MAIN_SUITE
+from levelfleet.spec.references import JobId, Reference
+from levelfleet.spec.stages import Stage
+from levelfleet.spec.training import TrainingSpec
+from levelfleet.spec.values import (
+    as_list,
+    one_of,
+    suggest,
+)
+
+
+class CompareSpec(JobSpec):
+    """Compares the final scores of methods, over their seeds and games."""
+
+    implementation: ClassVar[str] = "levelfleet.jobs.compare.kind:Compare"
+    sources: ClassVar[dict[str, tuple[str, ...]]] = {"evaluations": ("evaluate", "train")}
+    gathers: ClassVar[bool] = True
+    status_keys: ClassVar[tuple[str, ...]] = ("comparison",)
+
+    evaluations: Annotated[
+        tuple[JobId, ...], BeforeValidator(as_list), Field(min_length=1, max_length=5000)
+    ]
+    suite: str | None = None
+    interval: Annotated[str, one_of(*INTERVALS)] = "calibrated"
+
+    @classmethod
+    def resolve(cls, written: dict[str, Any]) -> JobSpec:
+        return super().resolve({"name": "comparison"} | written)
+
+    @property
+    def stages(self) -> dict[str, Stage]:
+        return {"compare": Stage("levelfleet.jobs.compare.work:compare_runs")}
+
+    def check_source(self, reference: Reference, source: JobSpec) -> None:
+        if not source.has_scores:
+            raise BadInput(f"{reference} has no evaluation section; name a job that evaluates it")
+        suites = [MAIN_SUITE]
+        if isinstance(source, TrainingSpec) and (evaluation := source.evaluation):
+            suites = list(evaluation.suites)
+            if not self.suite and sum(each.held_out for each in evaluation.suites.values()) > 1:
+                raise BadInput(f"{reference} has several held-out suites; set suite to one of them")
+        if self.suite and self.suite not in suites:
+            hint = suggest(self.suite, suites)
+            raise BadInput(f"{reference} has no suite {self.suite[:60]!r}; {hint}")

@@ -1,0 +1,78 @@
+"""The stages that one worker performs from a plan, and the training that an evaluation may do."""
+
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+
+from levelfleet.algorithms.ppo.spec import PPOSpec
+from levelfleet.core.errors import TaskError
+from levelfleet.core.levels import UNSEEDED
+from levelfleet.core.plans import PlaySettings
+from levelfleet.core.records import Ending, Records
+from levelfleet.core.unroll import ShardPosition
+from levelfleet.jobs.evaluate.work import run_comparison, run_play
+from levelfleet.policies.actor_critic import ActorCriticPolicy
+from levelfleet.policies.file import policy_from_bytes
+from levelfleet.policies.policy import Policy
+from levelfleet.spec.agents import PARTS
+from levelfleet.spec.envs import EnvSpec
+from levelfleet.spec.job import load_spec
+from levelfleet.spec.networks import Heads
+from levelfleet.spec.training import TrainingSpec
+from levelfleet.training.actor.actor import Actor
+from levelfleet.training.learner.trainer import Trainer
+from levelfleet.training.task import Task
+
+
+def adapt(
+    policy_file: bytes,
+    env: EnvSpec,
+    level: int,
+    manner: PlaySettings,
+    check_stop: Callable[[], None],
+) -> Policy:
+    """Plain PPO on one level, with the policy's own options where it was trained by PPO's."""
+    policy = policy_from_bytes(policy_file)
+    if type(policy) is not ActorCriticPolicy or policy.network.head_spec != Heads():
+        raise TaskError(
+            "adapt: PPO cannot train a policy that has skills, is always greedy or acts in a way "
+            "of its own"
+        )
+    network, trained = policy.network, policy.metadata.get("options", {})
+    names = (
+        PPOSpec.model_fields.keys() - {"name", "overlap", *PARTS} if "clip_range" in trained else ()
+    )
+    own = {"frame_stack": network.frame_stack}
+    own |= {"fit_spaces": policy.spaces.is_fitted} if env.family == "gym" else {}
+    spec = load_spec({
+        "env": env.model_dump(mode="json") | own,
+        "algorithm": {"name": "ppo"} | {name: trained[name] for name in names if name in trained},
+        "network": network.spec.model_dump(mode="json"),
+        "seed": manner.seed,
+    })  # fmt: skip
+    assert isinstance(spec, TrainingSpec)
+    task = Task(spec, None if level == UNSEEDED else level)
+    actor, shards = Actor(task, check_stop), range(spec.shards)
+    for shard in shards:
+        actor.open(shard, ShardPosition())
+    trainer = Trainer(task, None, check_stop, device="cpu", threads=1)
+    with closing(actor), closing(trainer):
+        trainer.agent.network.load_weights(network.weights())
+        for update in range(1, manner.adapt + 1):
+            actor.adopt(update, trainer.agent.network.weights())
+            trainer.learn(actor.roll_out(shards), update, progress=0.0)
+        policy.load_weights(trainer.agent.network.weights())
+    return policy
+
+
+def _film(plan: str, records: Records, check_stop: Callable[[], None]) -> Ending:
+    from levelfleet.exporting.video import run_film  # most workers never need a video codec
+
+    return run_film(plan, records, check_stop)
+
+
+PLANNED_STAGES: dict[str, Callable[..., Ending]] = {
+    "play": partial(run_play, adapt),
+    "film": _film,
+    "compare": run_comparison,
+}

@@ -1,0 +1,134 @@
+"""The spec of a job that plays a fixed policy."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, SerializeAsAny, model_validator
+
+from levelfleet.core.errors import BadInput
+from levelfleet.core.levels import LevelSet
+from levelfleet.spec.base import JobSpec, Seed, SpecOf
+from levelfleet.spec.envs import EnvSpec, resolve_env, unlike_spaces
+from levelfleet.spec.held_out import check_held_out
+from levelfleet.spec.networks import Heads
+from levelfleet.spec.playing import PlayOptions, check_episode_count, play_defaults
+from levelfleet.spec.references import RANDOM, PolicySource, Reference
+from levelfleet.spec.stages import Stage
+from levelfleet.spec.training import TrainingSpec
+from levelfleet.spec.values import (
+    FieldProblem,
+    Whole,
+    check,
+)
+
+PLAY_STAGE = {"play": Stage("levelfleet.jobs.evaluate.work:play_episodes")}
+FREE_FOR_EXPERTS = ("env.levels", "env.frame_stack", "env.max_episode_steps", "env.fit_spaces")
+"""An expert knows one level, as that level looks in its own env. Only these fields may differ."""
+
+
+def require_same_spaces(reference: Reference, theirs: EnvSpec, ours: EnvSpec) -> None:
+    if reason := unlike_spaces(theirs, ours):
+        raise BadInput(f"{reference} is for {theirs.id}, which does not fit {ours.id}: {reason}")
+
+
+class PlaySpec(PlayOptions, JobSpec):
+    sources: ClassVar[dict[str, tuple[str, ...]]] = {"policy": ("train", "experts")}
+
+    env: SerializeAsAny[EnvSpec]
+    policy: PolicySource
+    seed: Seed = 0
+
+    @classmethod
+    def resolve(cls, written: dict[str, Any]) -> JobSpec:
+        env = resolve_env(written.get("env"))
+        defaults = play_defaults(env) | {"name": f"{env.game}-{written['kind']}"}
+        return check(cls, defaults | written | {"env": env})
+
+    @property
+    def env_id(self) -> str:
+        return self.env.id
+
+    @property
+    def stages(self) -> dict[str, Stage]:
+        return PLAY_STAGE
+
+    @property
+    def crosses(self) -> bool:
+        """Whether every expert plays every level."""
+        return False
+
+    def trained_levels(self, spec_of: SpecOf) -> dict[str, LevelSet]:
+        return {self.env.id: self.env.levels}
+
+    def check_source(self, reference: Reference, source: TrainingSpec) -> None:
+        require_same_spaces(reference, source.env, self.env)
+        if source.is_per_level:
+            if reference.steps is not None:
+                raise BadInput("only a train job has policies by step")
+            if not self.crosses:
+                self._check_experts(reference, source)
+        elif self.crosses:
+            raise BadInput(f"cross is for an experts job, and {reference} has one policy")
+        elif reference.steps and reference.job.startswith("$"):
+            steps = source.algorithm.budget(reference.steps)
+            if steps > source.budget or not (steps == source.budget or source.keeps_policy(steps)):
+                raise BadInput(
+                    f"{reference} keeps no policy of step {reference.steps:,}; see its milestones"
+                )
+
+    def _check_experts(self, reference: Reference, source: TrainingSpec) -> None:
+        self.require_equal(reference, source, ["env"], *FREE_FOR_EXPERTS)
+        if missing := self.env.levels - source.env.levels:
+            raise BadInput(
+                f"{reference} has no expert for levels {str(missing)[:60]}; it has "
+                f"{str(source.env.levels)[:60]}. With cross: true, every expert plays every level"
+            )
+
+    @model_validator(mode="after")
+    def _check_size(self) -> "PlaySpec":
+        check_episode_count(self.env, self)
+        return self
+
+
+class EvaluateSpec(PlaySpec):
+    """Plays a policy, or each level's expert, and scores it."""
+
+    implementation: ClassVar[str] = "levelfleet.jobs.evaluate.kind:Evaluate"
+    status_keys: ClassVar[tuple[str, ...]] = ("results", "scores")
+
+    held_out: bool = False
+    """Refuses levels that the policy was trained on."""
+    cross: bool = False
+    """Every expert plays every level."""
+    adapt: Annotated[Whole, Field(ge=0, le=1000)] = 0
+    """PPO updates that a copy of the policy makes on each level, before it is scored there."""
+
+    @model_validator(mode="after")
+    def _check_adaptation(self) -> "EvaluateSpec":
+        if self.adapt and self.policy == RANDOM:
+            raise FieldProblem("adapt", "random actions have no weights to adapt")
+        return self
+
+    @property
+    def crosses(self) -> bool:
+        return self.cross
+
+    @property
+    def has_scores(self) -> bool:
+        return True
+
+    def check_source(self, reference: Reference, source: TrainingSpec) -> None:
+        if self.adapt and source.algorithm.heads != Heads():
+            name = source.algorithm.name
+            raise BadInput(f"adapt trains with PPO, which cannot go on from {name}")
+        super().check_source(reference, source)
+
+    def check_sources(self, spec_of: SpecOf) -> list[str]:
+        warnings = super().check_sources(spec_of)
+        for reference in self.references() if self.held_out else ():
+            source = spec_of(reference.job)
+            assert isinstance(source, TrainingSpec)
+            check_held_out("held_out", self.env, source.trained_levels(spec_of), source.envs)
+        return warnings
+
+    def warnings(self) -> list[str]:
+        return list(filter(None, [self.env.score_warning()]))

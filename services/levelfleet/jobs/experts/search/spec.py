@@ -1,0 +1,78 @@
+"""Options and presets of search."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from levelfleet.algorithms.ppo.spec import PPO_PROCGEN, PPOSpec
+from levelfleet.envs.procgen.spec import ProcgenSpec
+from levelfleet.spec.agents import PARTS, Needs, Practice, Presets
+from levelfleet.spec.envs import EnvSpec
+from levelfleet.spec.stages import TRAIN_STAGE, Stage
+from levelfleet.spec.training import TrainingSpec
+from levelfleet.spec.values import FieldProblem, Fraction, Whole
+
+SEARCH_FRAME_STACK = 4
+_SOLVE = "levelfleet.jobs.experts.search.solver:solve"
+_STAGES = {"search": Stage(_SOLVE), "distil": Stage(_SOLVE, "device")}
+
+
+class SearchSpec(PPOSpec):
+    """Finds a route, and distils it. The options of PPO are for robustifying."""
+
+    presets: ClassVar[Presets] = {
+        "procgen": PPO_PROCGEN,
+        "expert": {
+            "envs": 32, "rollout": 32, "epochs": 3, "minibatches": 4, "learning_rate": 2e-4,
+            "entropy": 0.01, "gamma": 0.9, "gae_lambda": 0.7, "reward": "raw",
+            "reward_scale": 0.1,
+        },
+    }  # fmt: skip
+
+    needs: ClassVar[Needs] = {
+        "network.core": (None, "a route is distilled step by step"),
+        "network.normalize": (False, "a distilled policy's input must not move"),
+    }
+    refuses: ClassVar[dict[str, str]] = dict.fromkeys(
+        (*PARTS, "epsilon"), "it learns one route; use ppo"
+    )
+
+    refine_steps: Annotated[Whole, Field(ge=0, le=10**15)] = 100_000
+    robustify: bool = False
+    noise: Fraction = 0.05
+    target: Fraction = 0.97
+
+    @property
+    def unused(self) -> dict[str, str]:
+        options = () if self.robustify else (*PPOSpec.model_fields, "noise", "target")
+        return {option: "robustify is off" for option in options if option != "name"}
+
+    @property
+    def practice(self) -> Practice | None:
+        return Practice(self.noise, self.target) if self.robustify else None
+
+    @property
+    def stages(self) -> dict[str, Stage]:
+        return _STAGES | TRAIN_STAGE if self.robustify else _STAGES
+
+    def budget(self, steps: int) -> int:
+        return steps
+
+    def check_job(self, job: TrainingSpec) -> None:
+        if job.env.frame_stack > SEARCH_FRAME_STACK:
+            most = f"a distilled expert sees at most {SEARCH_FRAME_STACK} frames"
+            raise FieldProblem("env.frame_stack", most)
+        if job.milestones:
+            raise FieldProblem("milestones", "search has no policy until its end; leave it out")
+        if job.init_from:
+            raise FieldProblem("init_from", "search starts afresh; use ppo, or reuse")
+
+    @classmethod
+    def obstacle(cls, env: EnvSpec, expert: bool) -> str | None:
+        if not expert:
+            return "works on one level at a time, so it needs kind: experts"
+        if not isinstance(env, ProcgenSpec):
+            return "needs Procgen's saved states"
+        if env.use_generated_assets:
+            return "needs saved states, which Procgen cannot make with use_generated_assets"
+        return None

@@ -1,0 +1,54 @@
+"""Reads a job's files, wherever they are."""
+
+import json
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import TypeVar
+
+from levelfleet.core.errors import BadInput
+from levelfleet.core.formats.layout import METRICS_NAME, SPEC_NAME, task_folder_name
+from levelfleet.core.formats.metrics import Row, read_rows
+from levelfleet.jobs.status import JobStatus
+from levelfleet.spec.base import JobSpec
+from levelfleet.spec.job import stored_spec
+
+_Job = TypeVar("_Job", bound="JobFiles")
+
+
+class JobFiles(ABC):
+    """A job on a cluster, or its folder."""
+
+    id: str
+
+    @abstractmethod
+    def status(self) -> JobStatus: ...
+
+    @abstractmethod
+    def files(self) -> list[str]:
+        """Paths within the job's folder."""
+
+    @abstractmethod
+    def read(self, path: str) -> bytes:
+        """One of those files. Raises `BadInput` if there is none."""
+
+    @abstractmethod
+    def member(self: _Job, job_id: str) -> _Job:
+        """One of a pipeline's jobs."""
+
+
+def read_if_there(job: JobFiles, path: str) -> bytes:
+    with suppress(BadInput):
+        return job.read(path)
+    return b""
+
+
+def spec_of(job: JobFiles) -> JobSpec:
+    text = job.read(SPEC_NAME)
+    try:
+        return stored_spec(dict(json.loads(text)))
+    except (ValueError, TypeError) as error:
+        raise BadInput(f"cannot read the {SPEC_NAME} of job {job.id}: {error}") from None
+
+
+def metrics_of(job: JobFiles, level: int | None = None) -> list[Row]:
+    return read_rows(read_if_there(job, task_folder_name(level) + METRICS_NAME).splitlines(True))

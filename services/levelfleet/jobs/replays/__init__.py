@@ -1,0 +1,1 @@
+"""Records a fixed policy's episodes."""

@@ -1,1 +1,0 @@
-"""Learners turn unrolls into new weights, checkpoints and metrics."""

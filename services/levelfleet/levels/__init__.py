@@ -1,1 +1,0 @@
-"""Sets of levels, and the order in which they are played."""

@@ -1,1 +1,0 @@
-"""What the live page, reports and notebooks show of jobs."""

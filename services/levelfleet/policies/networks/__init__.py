@@ -1,0 +1,1 @@
+"""Encoders, cores, heads and distributions."""

@@ -1,0 +1,112 @@
+"""Networks from scaled pixels (or vectors) to one feature vector per observation."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from levelfleet.core.spaces import Spaces
+from levelfleet.spec import registry
+from levelfleet.spec.networks import ImpalaNetworkSpec, MLPSpec, NetworkSpec
+
+
+def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    assert layer.bias is not None
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class FlattenChannelsLast(nn.Module):
+    """Flattens in the order that the data already has in memory, so it copies nothing."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.permute(0, 2, 3, 1).flatten(1)
+
+
+class Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(channels, channels, 3, padding=1)
+        self.second = nn.Conv2d(channels, channels, 3, padding=1)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps + self.second(self.first(maps.relu()).relu_())
+
+
+class FieldEncoder(nn.Module):
+    """For structured observations. Each image has an encoder, and the rest a dense layer."""
+
+    def __init__(self, spec: NetworkSpec, spaces: Spaces, frame_stack: int) -> None:
+        super().__init__()
+        self._sizes, self._pictures = [field.size for field in spaces.fields], spaces.pictures
+        self.branches = nn.ModuleList()
+        for size, picture in zip(self._sizes, self._pictures, strict=True):
+            if picture:
+                depth, height, width, channels = picture
+                shape = frame_stack * depth * channels, height, width
+                self.branches.append(make_encoder(spec, shape))
+            else:
+                dense = orthogonal(nn.Linear(frame_stack * size, spec.hidden))
+                self.branches.append(nn.Sequential(nn.Flatten(), dense))
+        self.joint = nn.Sequential(orthogonal(nn.Linear(spec.hidden, spec.hidden)), nn.ReLU())
+
+    def forward(self, stacks: Tensor) -> Tensor:
+        columns, outputs = stacks.split(self._sizes, dim=2), []
+        for picture, branch, values in zip(self._pictures, self.branches, columns, strict=True):
+            inputs = planes(values.unflatten(2, picture).flatten(1, 2)) if picture else values
+            outputs.append(branch(inputs))
+        return self.joint(sum(outputs))
+
+
+def planes(stacks: Tensor) -> Tensor:
+    """[n, depth, height, width, channels] to what a convolution takes, channels last in memory."""
+    return stacks.permute(0, 2, 3, 1, 4).flatten(3).contiguous().permute(0, 3, 1, 2)
+
+
+def make_encoder(
+    spec: NetworkSpec, shape: tuple[int, ...], spaces: Spaces | None = None
+) -> nn.Sequential:
+    """`shape` is (channels, height, width) for images, and else begins with the stack's depth."""
+    if spaces and spaces.fields and spec.needs_images:
+        return nn.Sequential(FieldEncoder(spec, spaces, shape[0]))
+    encoder = registry.implementation(spec.implementation)(spec, shape)
+    return encoder if isinstance(encoder, nn.Sequential) else nn.Sequential(encoder)
+
+
+def nature(spec: NetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
+    """Mnih et al., 2015."""
+    layers = nn.Sequential()
+    for inputs, outputs, kernel, stride in ((shape[0], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)):
+        layers.append(orthogonal(nn.Conv2d(inputs, outputs, kernel, stride)))
+        layers.append(nn.ReLU(inplace=True))
+    layers.append(FlattenChannelsLast())
+    layers.append(orthogonal(nn.Linear(_width(layers, shape), spec.hidden)))
+    return layers.append(nn.ReLU(inplace=True))
+
+
+def impala(spec: ImpalaNetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
+    """Espeholt et al., 2018, with torch's default initialisation."""
+    layers, inputs = nn.Sequential(), shape[0]
+    for channels in (16 * spec.width, 32 * spec.width, 32 * spec.width):
+        layers.append(nn.Conv2d(inputs, channels, 3, padding=1))
+        layers.append(nn.MaxPool2d(3, stride=2, padding=1))
+        layers.append(Residual(channels)).append(Residual(channels))
+        inputs = channels
+    layers.append(FlattenChannelsLast()).append(nn.ReLU())
+    layers.append(nn.Linear(_width(layers, shape), spec.hidden))
+    return layers.append(nn.ReLU(inplace=True))
+
+
+def mlp(spec: MLPSpec, shape: tuple[int, ...]) -> nn.Sequential:
+    layers = nn.Sequential(FlattenChannelsLast() if len(shape) == 3 else nn.Flatten())
+    inputs, activation = math.prod(shape), nn.ReLU if spec.activation == "relu" else nn.Tanh
+    for _ in range(spec.layers):
+        layers.append(orthogonal(nn.Linear(inputs, spec.hidden))).append(activation())
+        inputs = spec.hidden
+    return layers
+
+
+@torch.no_grad()
+def _width(layers: nn.Module, shape: tuple[int, ...]) -> int:
+    return layers(torch.zeros(1, *shape)).shape[1]

@@ -1,0 +1,166 @@
+"""Plays a list of episodes to their ends, so that none is left out for being long.
+
+Each episode has a random stream of its own. So its result depends on the seed, its level and its
+number, and not on what is played beside it.
+"""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from levelfleet.core.formats.tensors import Arrays
+from levelfleet.core.levels import UNSEEDED
+from levelfleet.core.plans import MAX_ENDLESS_STEPS, EpisodeResult, PlaySettings, Start
+from levelfleet.core.stacking import push
+from levelfleet.envs.atari.spec import AtariSpec
+from levelfleet.envs.making import make_env
+from levelfleet.envs.procgen.env import ProcgenEnv
+from levelfleet.envs.procgen.spec import ProcgenSpec
+from levelfleet.envs.replays import EpisodeRecorder
+from levelfleet.policies.player import Move, Player, Seat
+from levelfleet.policies.policy import Policy
+from levelfleet.spec.envs import EnvSpec
+
+# An env steps all of its slots. As episodes run out, one that can shrinks, and others are dropped.
+_LANES_AND_SLOTS = {True: (1, 64), False: (8, 4)}
+
+
+@dataclass
+class _Episode:
+    start: Start
+    env_seed: int
+    seat: Seat
+    recorder: EpisodeRecorder | None
+    discounted: float = 0.0
+    discount: float = 1.0
+
+
+def play(
+    policy: Policy | None,
+    env: EnvSpec,
+    starts: Sequence[Start],
+    manner: PlaySettings,
+    check_stop: Callable[[], None] = lambda: None,
+    record: bool = False,
+) -> list[tuple[EpisodeResult, Arrays]]:
+    """In the order of `starts`, each with its replay if asked. Without a policy, at random."""
+    if env.is_endless:
+        env = env.model_copy(update={"max_episode_steps": MAX_ENDLESS_STEPS})
+    waiting, player = deque(starts), Player(policy, env.spaces, manner)
+
+    def next_episode() -> _Episode | None:
+        return _begin(player, waiting.popleft(), env, manner, record) if waiting else None
+
+    lanes: list[_Lane] = []
+    depth = policy.frame_stack if policy else 1
+    most_lanes, slots = _LANES_AND_SLOTS[_can_shrink(env)]
+    while waiting and len(lanes) < most_lanes:
+        lanes.append(_Lane(env, min(slots, len(waiting)), depth, next_episode))
+    results: dict[tuple[int, int], tuple[EpisodeResult, Arrays]] = {}
+    while lanes := [lane for lane in lanes if any(lane.episodes)]:
+        check_stop()
+        moves = player.moves([each for lane in lanes for each in lane.in_play()])
+        for lane in lanes:
+            results |= {played[:2]: (played, replay) for played, replay in lane.step(moves, manner)}
+    return [results[start] for start in starts]
+
+
+class Pilot:
+    """A policy in one episode that someone else steps."""
+
+    def __init__(self, policy: Policy, env: EnvSpec, start: Start, manner: PlaySettings) -> None:
+        spaces = policy.spaces
+        self._player = Player(policy, spaces, manner)
+        self._seat = _begin(self._player, start, env, manner, False).seat
+        self._stacks = np.zeros((1, policy.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
+
+    def act(self, frames: np.ndarray, overruled_by: Any = None) -> Any:
+        """It must see every step's frames, whoever chooses the action."""
+        self._stacks = push(self._stacks, frames, np.zeros(1, bool))
+        ((_, action),) = self._player.moves([(self._seat, self._stacks[0])])
+        if overruled_by is None or np.array_equal(action, overruled_by):
+            return action
+        self._player.overrule(self._seat)
+        return overruled_by
+
+
+def _can_shrink(env: EnvSpec) -> bool:
+    return isinstance(env, ProcgenSpec) and not env.use_generated_assets
+
+
+def _begin(
+    player: Player, start: Start, env: EnvSpec, manner: PlaySettings, record: bool
+) -> _Episode:
+    rng = random.Random(f"{manner.seed} {start.level} {start.episode}")
+    # An Atari seed fixes all chance in the game, so its episodes would otherwise be one episode.
+    needs_seed = start.level == UNSEEDED or (isinstance(env, AtariSpec) and start.episode > 0)
+    env_seed = int(rng.random() * (2**31 - 1)) if needs_seed else start.level
+    return _Episode(start, env_seed, player.seat(start, rng), EpisodeRecorder() if record else None)
+
+
+class _Lane:
+    def __init__(
+        self, spec: EnvSpec, slots: int, depth: int, next_episode: Callable[[], _Episode | None]
+    ) -> None:
+        self.episodes: list[_Episode | None] = [None] * slots
+        idle_level = 0 if isinstance(spec, ProcgenSpec) else UNSEEDED
+
+        def next_level(slot: int) -> int:
+            episode = self.episodes[slot] = next_episode()
+            return episode.env_seed if episode else idle_level
+
+        self.env, self._can_shrink = make_env(spec, slots, next_level), _can_shrink(spec)
+        blank = np.zeros_like(self.env.frames[:, None]).repeat(depth, axis=1)
+        self._stacks = push(blank, self.env.frames, np.ones(slots, bool))
+
+    def in_play(self) -> list[tuple[Seat, np.ndarray]]:
+        pairs = zip(self.episodes, self._stacks, strict=True)
+        return [(episode.seat, stack) for episode, stack in pairs if episode]
+
+    def step(
+        self, moves: Iterator[Move], manner: PlaySettings
+    ) -> list[tuple[EpisodeResult, Arrays]]:
+        """Takes a move for each slot in play, and returns the episodes that end."""
+        playing = [(slot, episode) for slot, episode in enumerate(self.episodes) if episode]
+        spaces, shape = self.env.spaces, (2, self.env.slots)
+        choices, actions = (
+            np.zeros((*shape, spaces.actions), np.float32)
+            if spaces.bounds
+            else np.zeros(shape, np.int32)
+        )
+        for slot, _ in playing:
+            choices[slot], actions[slot] = next(moves)
+        frames, step, ended = self.env.frames, self.env.step(actions), []
+        self._stacks = push(self._stacks, self.env.frames, step.ended)
+        for slot, episode in playing:
+            reward = float(step.rewards[slot])
+            episode.discounted += episode.discount * reward
+            episode.discount *= manner.gamma
+            if episode.recorder:
+                episode.recorder.add(frames[slot], choices[slot], actions[slot], reward)
+            if step.ended[slot]:
+                played = EpisodeResult(
+                    *episode.start,
+                    episode.env_seed,
+                    float(step.returns[slot]),
+                    episode.discounted,
+                    int(step.lengths[slot]),
+                    bool(step.completed[slot]),
+                    -1 if step.reported_levels is None else int(step.reported_levels[slot]),
+                )
+                is_cut = bool(step.truncated[slot])
+                ended.append((played, episode.recorder.finish(is_cut) if episode.recorder else {}))
+        if ended and self._can_shrink:
+            self._drop_idle_slots()
+        return ended
+
+    def _drop_idle_slots(self) -> None:
+        busy = np.flatnonzero([bool(episode) for episode in self.episodes])
+        if 0 < len(busy) <= 0.8 * self.env.slots:
+            assert isinstance(self.env, ProcgenEnv)
+            self.env.keep(busy)
+            self.episodes, self._stacks = [self.episodes[slot] for slot in busy], self._stacks[busy]

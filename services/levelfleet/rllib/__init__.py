@@ -1,1 +1,0 @@
-"""RLlib's own algorithms as jobs."""

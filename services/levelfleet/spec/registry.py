@@ -1,0 +1,88 @@
+"""All that a spec can name. Other packages add to a group through the entry points
+`levelfleet.<group>`, and each name is imported only when it is used."""
+
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any, TypeVar
+
+from levelfleet.core.errors import TaskError
+
+_T = TypeVar("_T")
+
+BUILT_IN: dict[str, dict[str, str]] = {
+    "job_kinds": {
+        "train": "levelfleet.jobs.train.spec:TrainSpec",
+        "experts": "levelfleet.jobs.experts.spec:ExpertsSpec",
+        "evaluate": "levelfleet.jobs.evaluate.spec:EvaluateSpec",
+        "replays": "levelfleet.jobs.replays.spec:ReplaysSpec",
+        "compare": "levelfleet.jobs.compare.spec:CompareSpec",
+        "pipeline": "levelfleet.jobs.pipeline.spec:PipelineSpec",
+    },
+    "env_families": {
+        "procgen": "levelfleet.envs.procgen.spec:ProcgenSpec",
+        "atari": "levelfleet.envs.atari.spec:AtariSpec",
+        "gym": "levelfleet.envs.gym.spec:GymSpec",
+    },
+    "envs": {"MiniGrid-LavaField-v0": "levelfleet.envs.gym.lava:LavaField"},
+    "networks": {
+        "nature": "levelfleet.spec.networks:NatureSpec",
+        "impala": "levelfleet.spec.networks:ImpalaNetworkSpec",
+        "mlp": "levelfleet.spec.networks:MLPSpec",
+    },
+    "agents": {
+        "ppo": "levelfleet.algorithms.ppo.spec:PPOSpec",
+        "appo": "levelfleet.algorithms.appo.spec:APPOSpec",
+        "impala": "levelfleet.algorithms.impala.spec:ImpalaSpec",
+        "a2c": "levelfleet.algorithms.a2c.spec:A2CSpec",
+        "trpo": "levelfleet.algorithms.trpo.spec:TRPOSpec",
+        "ppg": "levelfleet.algorithms.ppg.spec:PPGSpec",
+        "daac": "levelfleet.algorithms.daac.spec:DAACSpec",
+        "dqn": "levelfleet.algorithms.dqn.spec:DQNSpec",
+        "reptile": "levelfleet.algorithms.reptile.spec:ReptileSpec",
+        "es": "levelfleet.algorithms.es.spec:ESSpec",
+        "bc": "levelfleet.algorithms.bc.spec:BCSpec",
+        "search": "levelfleet.jobs.experts.search.spec:SearchSpec",
+        "rllib/ppo": "levelfleet.worker.rllib.spec:RLlibPPOSpec",
+        "rllib/appo": "levelfleet.worker.rllib.spec:RLlibAPPOSpec",
+        "rllib/impala": "levelfleet.worker.rllib.spec:RLlibImpalaSpec",
+    },
+}
+
+
+@cache
+def entry_points(group: str) -> dict[str, str]:
+    """What other packages add, as `module:name`."""
+    from importlib import metadata
+
+    return {point.name: point.value for point in metadata.entry_points(group=f"levelfleet.{group}")}
+
+
+def _entries(group: str, wanted: object) -> dict[str, str]:
+    """Packages are not searched if `wanted` is built in, as that is slow."""
+    own = BUILT_IN[group]
+    added = {} if str(wanted) in own else entry_points(group)
+    return own | {name.lower(): path for name, path in added.items() if name.lower() not in own}
+
+
+def names(group: str, wanted: object = None) -> list[str]:
+    return list(_entries(group, wanted))
+
+
+def section(group: str, name: str, base: type[_T]) -> type[_T]:
+    """The class that declares the options of one of `names`."""
+    path = _entries(group, name)[name]
+    try:
+        loaded = resolve_name(path)
+    except Exception as error:
+        raise ValueError(f"the plug-in {path} cannot be loaded: {error!r}") from None
+    if not (isinstance(loaded, type) and issubclass(loaded, base)):
+        raise ValueError(f"the plug-in {path} must be a subclass of {base.__name__}")
+    return loaded
+
+
+def implementation(path: str) -> Any:
+    """From `module:name`, as a spec's class gives it. No spec's own text ever comes here."""
+    try:
+        return resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise TaskError(f"cannot load {path}: {error}; install it on every node") from None

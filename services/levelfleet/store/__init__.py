@@ -1,0 +1,1 @@
+"""The home folder: its SQLite database, and the files of its jobs. All SQL is here."""

@@ -1,0 +1,199 @@
+"""The files of a job and of its tasks."""
+
+import errno
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from levelfleet.core.files import PARTIAL_SUFFIX, write_atomically
+from levelfleet.core.formats.layout import (
+    EXPERIENCE_FOLDER,
+    METRICS_NAME,
+    POLICY_NAME,
+    REWOUND_FOLDER,
+    SCORES_NAMES,
+    SOLUTION_NAME,
+    TENSORBOARD_FOLDER,
+    VIDEOS_FOLDER,
+    experience_name,
+    task_folder_name,
+)
+from levelfleet.core.formats.metrics import MetricsFile, Row
+from levelfleet.core.formats.policy import CHECKPOINT_FORMAT, SEARCH_FORMAT
+from levelfleet.core.formats.tensors import DamagedFile
+from levelfleet.core.records import TaskFiles
+from levelfleet.exporting.metric_names import tagged
+from levelfleet.exporting.tensorboard import Events
+from levelfleet.spec.training import TrainingSpec
+from levelfleet.store.disk import RESERVE_BYTES
+
+_KEPT_CHECKPOINTS = 2
+
+
+def files_in(folder: Path) -> list[str]:
+    """What can be downloaded from a job's folder."""
+    return sorted(
+        str(Path(parent, name).relative_to(folder))
+        for parent, _, names in os.walk(folder)
+        for name in names
+        if not name.endswith(PARTIAL_SUFFIX)
+    )
+
+
+def file_in(folder: Path, path: str) -> Path | None:
+    """None unless it is a file inside the folder."""
+    with suppress(OSError, ValueError):
+        found = (folder / path).resolve()
+        if found.is_relative_to(folder.resolve()) and found.is_file():
+            return found
+    return None
+
+
+class TaskFolder:
+    def __init__(self, job_folder: Path, level: int | None) -> None:
+        self._job_folder = job_folder
+        self._path = job_folder / task_folder_name(level)
+        self.metrics = MetricsFile(self._path)
+        self._events = Events(self._path / TENSORBOARD_FOLDER)
+        self.policy, self._solution = self._path / POLICY_NAME, self._path / SOLUTION_NAME
+        self.initial_policy = self._path / "initial.safetensors"
+
+    def solution(self) -> bytes:
+        with suppress(OSError):
+            return self._solution.read_bytes()
+        return b""
+
+    def start_from(self, source: "TaskFolder") -> None:
+        share(source.policy, self.initial_policy)
+
+    def copy_from(self, source: "TaskFolder") -> None:
+        for name in files_in(source._path):
+            changes_in_place = name.startswith((METRICS_NAME, TENSORBOARD_FOLDER))
+            share(source._path / name, self._path / name, link=not changes_in_place)
+
+    def begin_robustifying(self) -> None:
+        """Makes the distilled policy the initial one, and removes the search's checkpoints."""
+        if not self.initial_policy.exists():
+            shutil.rmtree(self._path / "checkpoints", ignore_errors=True)
+            self.start_from(self)
+
+    def checkpoint(self, steps: int) -> Path:
+        return self._path / "checkpoints" / f"step-{steps:012}.safetensors"
+
+    def checkpoint_steps(self) -> list[int]:
+        """Newest first."""
+        return _steps_in(self._path / "checkpoints")
+
+    def has_whole_checkpoint(self) -> bool:
+        for steps in self.checkpoint_steps():
+            data = self.checkpoint(steps).read_bytes()
+            kind = SEARCH_FORMAT if SEARCH_FORMAT.is_format_of(data) else CHECKPOINT_FORMAT
+            with suppress(DamagedFile):
+                kind.loads(data)
+                return True
+        return False
+
+    def kept_policy(self, steps: int) -> Path:
+        return self._path / "milestones" / self.checkpoint(steps).name
+
+    def kept_policy_steps(self) -> list[int]:
+        return _steps_in(self._path / "milestones")
+
+    def save_output(self, path: str, data: bytes) -> None:
+        self.check_room(len(data))
+        write_atomically(self._job_folder / path, data)
+
+    def check_room(self, size: int) -> None:
+        """Files never take the space that the store needs to record why a job failed."""
+        if shutil.disk_usage(self._job_folder).free < size + RESERVE_BYTES:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def save(self, spec: TrainingSpec, steps: int, files: TaskFiles) -> None:
+        checkpoint, policy, solution = files[:3]
+        self.check_room(len(checkpoint) + 2 * len(policy))
+        if checkpoint:
+            write_atomically(self.checkpoint(steps), checkpoint)
+        for path, data in ((self.policy, policy), (self._solution, solution)):
+            if data:
+                write_atomically(path, data)
+        if policy and spec.is_milestone(steps):
+            share(self.policy, self.kept_policy(steps))
+        self.prune(spec, keep=_KEPT_CHECKPOINTS)
+
+    def save_experience(self, number: int, data: bytes) -> None:
+        """It may take half of the free space. The last stop's is no use beside a new checkpoint."""
+        if not number:
+            self.drop_experience()
+        saved = sum(path.stat().st_size for path in self._path.glob(f"{EXPERIENCE_FOLDER}/*"))
+        try:
+            self.check_room(saved + 2 * len(data))
+            write_atomically(self._path / experience_name(number), data)
+        except OSError:
+            self.drop_experience()
+            raise
+
+    def drop_experience(self) -> None:
+        shutil.rmtree(self._path / EXPERIENCE_FOLDER, ignore_errors=True)
+
+    def prune(self, spec: TrainingSpec, keep: int) -> None:
+        """Keeps the newest `keep` checkpoints, and those of milestones."""
+        for steps in self.checkpoint_steps()[keep:]:
+            if not spec.is_milestone(steps):
+                self.checkpoint(steps).unlink()
+
+    def append_metrics(self, rows: Sequence[Row]) -> None:
+        self.check_room(0)  # a report that is half written would be written again
+        self.metrics.append(rows)
+        if "seconds" in (rows[0] if rows else ()):  # a search's rows hold too little for a run
+            self._events.append((row["steps"], row["time"], tagged(row)) for row in rows)
+
+    def files_beyond(self, steps: int) -> list[Path]:
+        """The checkpoints, kept policies and videos of later steps."""
+        folders = ("checkpoints", "milestones", VIDEOS_FOLDER)
+        paths = (path for folder in folders for path in self._path.glob(f"{folder}/*step-*"))
+        return [path for path in paths if (_step_of(path) or 0) > steps]
+
+    def set_aside(self, steps: int, attempt: int) -> Path:
+        """Keeps what going back to `steps` would lose. Returns where, within the job's folder."""
+        aside = self._path / REWOUND_FOLDER / f"before-attempt-{attempt}"
+        for name in (POLICY_NAME, SOLUTION_NAME, METRICS_NAME, *SCORES_NAMES):
+            if (self._path / name).exists() and not (aside / name).exists():
+                share(self._path / name, aside / name, link=name != METRICS_NAME)
+        for path in self.files_beyond(steps):
+            share(path, aside / path.relative_to(self._path))
+            path.unlink()
+        return aside.relative_to(self._job_folder)
+
+    def rewind(self, steps: int) -> None:
+        """Forgets what came after `steps`, so that no step or episode is on record twice."""
+        for partial in (*self._path.glob(".*"), *self._path.glob("checkpoints/.*")):
+            if partial.name.endswith(PARTIAL_SUFFIX):
+                partial.unlink(missing_ok=True)
+        self.metrics.rewind(steps)
+        self._events.rewind(steps)
+
+
+def share(source: Path, target: Path, link: bool = True) -> None:
+    """Files are replaced and never rewritten, so two folders can hold one file."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}{PARTIAL_SUFFIX}")
+    partial.unlink(missing_ok=True)
+    with suppress(OSError):
+        if link:
+            os.link(source, partial)
+    if not partial.exists():
+        shutil.copyfile(source, partial)
+    partial.replace(target)
+    partial.unlink(missing_ok=True)  # it stays if the two were one file already
+
+
+def _steps_in(folder: Path) -> list[int]:
+    found = map(_step_of, folder.glob("step-*.safetensors"))
+    return sorted((steps for steps in found if steps is not None), reverse=True)
+
+
+def _step_of(path: Path) -> int | None:
+    digits = path.stem.rpartition("step-")[2]
+    return int(digits) if digits.isdecimal() else None

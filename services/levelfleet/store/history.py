@@ -1,0 +1,51 @@
+"""The changes that a job's spec has gone through, and what they mean for its policies."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from levelfleet.core.files import write_atomically
+from levelfleet.core.formats.changes import Change, dump_changes, load_changes
+from levelfleet.core.formats.layout import CHANGES_NAME
+from levelfleet.core.formats.policy import POLICY_FORMAT
+from levelfleet.spec.schedules import Schedule
+from levelfleet.spec.training import TrainingSpec
+
+
+class History:
+    def __init__(self, job_folder: Path) -> None:
+        self._path = job_folder / CHANGES_NAME
+        self.changes: list[Change] = []
+        with suppress(FileNotFoundError):
+            self.changes = load_changes(self._path.read_bytes())
+
+    def add(self, changes: Sequence[Change]) -> None:
+        self._write([*self.changes, *changes])
+
+    def rewind(self, steps: int) -> None:
+        """Training goes on from `steps` under the newest spec."""
+        self._write([replace(change, steps=min(change.steps, steps)) for change in self.changes])
+
+    def _write(self, changes: list[Change]) -> None:
+        if changes != self.changes:
+            write_atomically(self._path, dump_changes(changes))
+            self.changes = changes
+
+    def recipe(self, spec: TrainingSpec) -> str:
+        """A job that changed on its way did not train as one that always had its spec."""
+        options = (value for _, value in spec.algorithm)
+        is_scheduled = any(isinstance(v, Schedule) and v.start != v.end for v in options)
+        sections = ("algorithm", "sampler", "steps") if is_scheduled else ("algorithm", "sampler")
+        felt = [c for c in self.changes if c.steps and c.field.split(".")[0] in sections]
+        text = spec.recipe + "".join(map(str, felt))
+        return hashlib.sha256(text.encode()).hexdigest()[:12] if felt else spec.recipe
+
+    def stamp(self, spec: TrainingSpec, policy: bytes) -> bytes:
+        """A policy file travels alone, and its worker knows only the newest spec."""
+        if not (policy and self.changes):
+            return policy
+        header, weights = POLICY_FORMAT.loads(policy)
+        header |= {"changes": list(map(asdict, self.changes)), "recipe": self.recipe(spec)}
+        return POLICY_FORMAT.dumps(header, weights)

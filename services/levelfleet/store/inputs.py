@@ -1,0 +1,99 @@
+"""Files that clients upload, and the files that a job takes from other jobs.
+
+A job's inputs are linked into its own folder when it starts, so it does not matter what becomes of
+their source afterwards.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from levelfleet.core.errors import BadInput
+from levelfleet.core.files import write_atomically, write_json
+from levelfleet.core.formats.layout import INPUTS_INDEX, inputs_folder
+from levelfleet.core.formats.policy import (
+    CHECKPOINT_FORMAT,
+    POLICY_FORMAT,
+    levels_trained_on,
+    policy_weights,
+)
+from levelfleet.core.formats.tensors import under
+from levelfleet.core.levels import UNSEEDED
+from levelfleet.core.plans import EpisodeResult
+from levelfleet.envs.replays import REPLAY_FORMAT
+from levelfleet.spec.base import JobSpec
+from levelfleet.spec.envs import resolve_env
+from levelfleet.spec.job import stored_spec
+from levelfleet.spec.references import RANDOM, UPLOAD_PREFIX
+from levelfleet.store.folders import TaskFolder, share
+
+MAX_UPLOAD_BYTES = 1024**3
+
+
+def store_upload(home: Path, data: bytes) -> str:
+    """Returns the name by which a spec refers to it."""
+    is_replay = REPLAY_FORMAT.is_format_of(data)
+    header = (REPLAY_FORMAT if is_replay else POLICY_FORMAT).loads(data)[0]
+    try:
+        _recording_spec(header) if is_replay else _check_policy(header)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        how = "recorded" if is_replay else "trained"
+        raise BadInput(f"its header does not say how it was {how} ({error})") from None
+    name = UPLOAD_PREFIX + hashlib.sha256(data).hexdigest()
+    write_atomically(upload_path(home, name), data)
+    return name
+
+
+def _check_policy(header: dict[str, Any]) -> None:
+    resolve_env(header["env"]), levels_trained_on(header), header["algorithm"]
+    if not all(0 <= int(header.get(n, 0)) < 2**63 for n in ("steps", "seed")):
+        raise ValueError("its steps or its seed are out of range")
+
+
+@lru_cache(maxsize=64)
+def spec_of_replay(path: Path) -> JobSpec:
+    """The replays job that could have made an uploaded file."""
+    if not path.exists():
+        raise BadInput("this cluster has no such upload; give the path of the file")
+    return _recording_spec(REPLAY_FORMAT.loads(path.read_bytes())[0])
+
+
+def _recording_spec(header: dict[str, Any]) -> JobSpec:
+    env = dict(header["env"])
+    if env.get("mode") != "exploration":
+        levels = sorted({EpisodeResult(**episode).level for episode in header["episodes"]})
+        env["levels"] = "all" if UNSEEDED in levels else levels
+    return stored_spec({"kind": "replays", "env": env, "policy": RANDOM})
+
+
+def upload_path(home: Path, name: str) -> Path:
+    return home / "uploads" / f"{name.removeprefix(UPLOAD_PREFIX)}.safetensors"
+
+
+def policy_header(path: Path) -> dict[str, Any]:
+    return POLICY_FORMAT.loads(path.read_bytes())[0]
+
+
+def link_inputs(job_folder: Path, source: str, files: Mapping[str, Path]) -> dict[str, str]:
+    """`files` is by new name. Returns their paths in the job's folder."""
+    folder = inputs_folder(source)
+    for name, path in files.items():
+        share(path, job_folder / folder / name)
+    write_json(job_folder / folder / INPUTS_INDEX, list(files))
+    return {name: f"{folder}/{name}" for name in files}
+
+
+def policy_at(source: TaskFolder, steps: int, update: int) -> bytes:
+    """The policy after the update that reached `steps`, from a milestone or a checkpoint."""
+    kept, checkpoints = source.kept_policy_steps(), source.checkpoint_steps()
+    for stored in sorted({*kept, *checkpoints}):
+        if stored - update < steps <= stored:
+            if stored in kept:
+                return source.kept_policy(stored).read_bytes()
+            header = policy_header(source.policy) | {"steps": stored}
+            arrays = CHECKPOINT_FORMAT.loads(source.checkpoint(stored).read_bytes())[1]
+            return POLICY_FORMAT.dumps(header, policy_weights(under("agent", arrays)))
+    stored_steps = ", ".join(map(str, sorted({*kept, *checkpoints})[-20:])) or "none"
+    raise BadInput(f"there is no checkpoint of step {steps:,}; those kept are {stored_steps}")

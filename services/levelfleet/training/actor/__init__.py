@@ -1,0 +1,1 @@
+"""Plays shards with a copy of the policy, and records unrolls."""

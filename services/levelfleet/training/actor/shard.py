@@ -1,0 +1,158 @@
+"""A shard: a fixed group of env slots that can be saved between rollouts and go on elsewhere."""
+
+import numpy as np
+
+from levelfleet.core.formats.tensors import Arrays, prefixed, under
+from levelfleet.core.stacking import push
+from levelfleet.core.unroll import ShardPosition, Unroll, pack_state, unpack_state
+from levelfleet.envs.base import BatchedEnv
+from levelfleet.envs.making import draw_level, make_env
+from levelfleet.envs.procgen.practice import PracticeEnv
+from levelfleet.envs.procgen.spec import ProcgenSpec
+from levelfleet.policies.eager import Inputs
+from levelfleet.policies.policy import Exploration, Policy
+from levelfleet.training.actor.recording import Allocate, Recording
+from levelfleet.training.level_assignment import LevelAssignment
+from levelfleet.training.task import Task
+
+
+class Shard:
+    """A rollout is `begin`, then `send` and `receive` for each step, then `finish`.
+
+    Its env is made at its first rollout, when it is known which levels to play.
+    """
+
+    inputs: Inputs
+    """For the policy's next step."""
+    _env: BatchedEnv
+    _stacks: np.ndarray
+    _first: np.ndarray
+    _memory: np.ndarray
+    _episode_noise: np.ndarray
+
+    def __init__(self, task: Task, policy: Policy, index: int, position: ShardPosition) -> None:
+        self._task, self._policy, self.index, self.sequence = task, policy, index, position.sequence
+        self._layout, self._saved = task.layout, position.state
+        self._course: LevelAssignment | None = None
+        self._cores = 0
+        """Those of its env, while it has one."""
+        self._phase, self._round, self._envs = 0, 0, task.envs
+        self._turn = position.sequence * task.spec.resources.shard_size
+        """How many levels it has started, of its hand or of the round."""
+
+    def close(self) -> None:
+        if self._cores:
+            self._cores = 0
+            self._env.close()
+
+    def begin(self, course: LevelAssignment, cores: int, allocate: Allocate) -> None:
+        spec, layout = self._task.spec, self._layout
+        if self._saved:
+            self._restore(unpack_state(self._saved, layout.max_state_bytes), cores)
+            self._saved = b""
+        elif self._cores not in (0, cores) and (state := self._state()):
+            self._restore(state, cores)
+        is_open = self._cores > 0
+        keeps_hand = spec.algorithm.focus and is_open and course.round == self._round
+        if course.hands is not None and course is not self._course and not keeps_hand:
+            self._turn = 0
+        before, after = (self._envs[p].without_levels() for p in (self._phase, course.phase))
+        continues = is_open and before == after and self._round == course.round
+        self._phase, self._round, self._course = course.phase, course.round, course
+        if not continues:  # episodes go on if only the levels have changed
+            self._open(cores)
+        # A stream per rollout: no generator has to be saved for a shard to go on exactly.
+        self._rng = self._task.rng("shard", self.index, self.sequence, 1)
+        epsilons = np.array(spec.algorithm.epsilons(course.progress)[self.index :: spec.shards])
+        shape, exploration = (layout.steps, layout.slots), Exploration(epsilon=epsilons)
+        self._noise = iter(self._policy.draw_noise(self._rng, shape, exploration))
+        self._env.begin_rollout(self._rng, self.sequence)
+        self._memory = self._policy.drop_plan(self._memory)  # a macro stays within one unroll
+        keeps = allocate if spec.algorithm.sends_frames else None
+        self._recording = Recording(layout, self._stacks, self._first, self._memory, keeps)
+        self._look()
+
+    def _look(self) -> None:
+        if (noise := next(self._noise, None)) is None:
+            return
+        if held := self._policy.episode_noise:
+            kept = np.where(self._first[:, None], noise[:, :held], self._episode_noise)
+            noise[:, :held] = self._episode_noise = kept
+        self.inputs = Inputs(self._stacks, self._memory, self._first, noise)
+
+    def send(self, choice: Arrays) -> None:
+        self._memory, self._choice = choice.pop("memory"), choice
+        self._env.send(choice["actions"])
+
+    def receive(self) -> None:
+        step, frames = self._env.receive(self._recording.room()), self._env.frames
+        self._recording.add(self._choice, step, frames, self._memory)
+        self._first, is_deep = step.ended, self._layout.frame_stack > 1
+        self._stacks = push(self._stacks, frames, step.ended) if is_deep else frames[:, None]
+        self._look()
+
+    def finish(self, version: int) -> Unroll:
+        # An asynchronous run cannot be repeated anyway, so it starts new episodes after a fault.
+        state = None if self._task.spec.algorithm.lag_limit else self._state()
+        arrays = self._recording.arrays()
+        del self._recording
+        self.sequence += 1
+        return Unroll(
+            self.index, self.sequence - 1, version, arrays, pack_state(state) if state else b""
+        )
+
+    def _next_level(self, slot: int) -> int:
+        spec, env, turn = self._task.spec, self._envs[self._phase], self._turn
+        self._turn += 1
+        if self._course and self._course.hands is not None:
+            hand = self._course.hands[self.index]
+            return int(hand[turn % len(hand)])
+        if spec.sampler.name == "round_robin":
+            # Every shard goes round all the levels, each from a place of its own.
+            count = len(env.levels)
+            return env.levels[(self.index * count // spec.shards + turn) % count]
+        return draw_level(env, env.levels, self._rng)
+
+    def _open(self, cores: int) -> None:
+        self.close()
+        task, env = self._task, self._envs[self._phase]
+        self._rng = task.rng("shard", self.index, self.sequence, 0)
+        slots, seed = self._layout.slots, int(self._rng.integers(2**62))
+        self._env = _practice_env(task, self._rng, self.sequence, cores) or make_env(
+            env, slots, self._next_level, seed, cores
+        )
+        self._cores, self._first = cores, np.ones(slots, bool)
+        self._memory = np.zeros((slots, self._policy.memory_size), np.float32)
+        self._episode_noise = np.zeros((slots, self._policy.episode_noise), np.float32)
+        blank = np.zeros_like(self._env.frames[:, None]).repeat(env.frame_stack, axis=1)
+        self._stacks = push(blank, self._env.frames, self._first)
+
+    def _restore(self, saved: Arrays, cores: int) -> None:
+        self._phase = int(saved.get("phase", 0))
+        self._open(cores)
+        self._env.restore(under("env", saved))
+        self._first, self._stacks = saved["first"], saved["stacks"]
+        self._turn, self._round = int(saved.get("turn", 0)), int(saved.get("round", 0))
+        if (memory := saved.get("memory", self._memory)).shape == self._memory.shape:
+            self._memory = memory
+        if "skills" in saved and self._policy.episode_noise:
+            self._episode_noise = saved["skills"].reshape(len(self._first), -1).astype(np.float32)
+
+    def _state(self) -> Arrays | None:
+        if not self._task.spec.algorithm.sends_frames or (env := self._env.save()) is None:
+            return None
+        saved = {"first": self._first, "stacks": self._stacks, "round": np.array(self._round)}
+        saved |= {"memory": self._memory, "skills": self._episode_noise}  # the format's name for it
+        saved |= {"phase": np.array(self._phase), "turn": np.array(self._turn)}
+        return prefixed("env", env) | saved
+
+
+def _practice_env(
+    task: Task, rng: np.random.Generator, sequence: int, cores: int
+) -> PracticeEnv | None:
+    spec = task.spec
+    if task.solution is None:
+        return None
+    assert isinstance(spec.env, ProcgenSpec) and spec.algorithm.practice
+    slots, noise = spec.resources.shard_size, spec.algorithm.practice.noise
+    return PracticeEnv(spec.env, slots, task.solution, noise, rng, sequence, cores)

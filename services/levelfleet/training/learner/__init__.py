@@ -1,0 +1,1 @@
+"""Turns unrolls into new weights, checkpoints and metrics."""

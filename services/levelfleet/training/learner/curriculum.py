@@ -1,0 +1,74 @@
+"""The learner's side of the choice of levels: the phase, and the scores of level replay."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from levelfleet.algorithms.agent import ValueErrors
+from levelfleet.core.formats.tensors import Arrays
+from levelfleet.spec.curriculum import PLRSpec
+from levelfleet.training.learner.plr import PLR
+from levelfleet.training.level_assignment import LevelAssignment
+from levelfleet.training.task import Task
+
+# They travel with every copy of the weights. A shard that uses up its hand starts it again.
+_MOST_LEVELS_DEALT = 65_536
+
+
+class Curriculum:
+    def __init__(self, task: Task) -> None:
+        self._task, self._phase = task, 0
+        self._replay = self._new_replay()
+
+    def course(self, steps: int, updates: int) -> LevelAssignment:
+        spec, options = self._task.spec, self._task.spec.sampler
+        self._enter(spec.phase_at(steps))
+        course = LevelAssignment(self._phase, progress=steps / spec.budget)
+        if focus := spec.algorithm.focus:
+            levels, number = spec.envs[self._phase].levels, updates // focus.updates
+            places = self._task.rng("levels", number).integers(len(levels), size=focus.levels)
+            hand, slots = [levels[place] for place in places.tolist()], spec.resources.shard_size
+            hands = np.array([np.roll(hand, -shard * slots) for shard in range(spec.shards)])
+            return replace(course, hands=hands, round=number)
+        if not (self._replay and isinstance(options, PLRSpec)):
+            return course
+        slots, shards = spec.resources.shard_size, spec.shards
+        each = min(slots * (spec.algorithm.rollout + 1), max(_MOST_LEVELS_DEALT // shards, slots))
+        chances = self._replay.probabilities(
+            options.temperature, options.staleness, options.max_share
+        )
+        rng = self._task.rng("levels", updates)
+        drawn = self._replay.draw(each * shards, chances, options.replay_after, rng)
+        return replace(course, hands=drawn.reshape(each, shards).T)
+
+    def observe(self, errors: ValueErrors | None) -> dict[str, float]:
+        """Returns metrics."""
+        metrics = {"phase": float(self._phase)} if self._task.spec.phases else {}
+        if self._replay and errors:
+            self._replay.observe(*errors[:-1], errors.sizes.cpu().numpy())
+            metrics["levels_scored"] = np.count_nonzero(~np.isnan(self._replay.scores))
+        return metrics
+
+    def state(self) -> Arrays:
+        return {"phase": np.array(self._phase)} | self._replay.state() if self._replay else {}
+
+    def load_state(self, state: Arrays) -> None:
+        if self._replay and state:
+            self._enter(int(state["phase"]))
+            self._replay.load_state(state)
+
+    def _enter(self, phase: int) -> None:
+        """Scores carry over where only the set of levels changes."""
+        if phase != self._phase:
+            envs, before = self._task.spec.envs, self._replay
+            is_same_game = envs[phase].without_levels() == envs[self._phase].without_levels()
+            self._phase = phase
+            self._replay = self._new_replay()
+            if before and self._replay and is_same_game:
+                self._replay.load_state(before.state())
+
+    def _new_replay(self) -> PLR | None:
+        spec = self._task.spec
+        if isinstance(spec.sampler, PLRSpec):
+            return PLR(spec.envs[self._phase].levels, spec.algorithm.envs)
+        return None

@@ -1,0 +1,321 @@
+"""The training loop of one task."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from levelfleet.core.errors import BadInput, Interrupted, TaskError
+from levelfleet.core.formats.policy import policy_weights
+from levelfleet.core.formats.tensors import Arrays
+from levelfleet.core.records import Ending, Progress, Records, TaskFiles
+from levelfleet.core.unroll import TIMERS, ShardPosition, Trial, info_means, with_reported_levels
+from levelfleet.core.versions import library_versions
+from levelfleet.policies.file import policy_from_bytes
+from levelfleet.training.learner.checkpoint import BestPolicy, Checkpoint
+from levelfleet.training.learner.curriculum import Curriculum
+from levelfleet.training.learner.experience import read_experience, save_experience
+from levelfleet.training.learner.ports import Collected, Feed
+from levelfleet.training.learner.trainer import Trainer
+from levelfleet.training.restoring import newest_checkpoint
+from levelfleet.training.task import Task
+from levelfleet.training.trials import fresh_robustness
+
+_REPORT_SECONDS = 0.5
+_UPDATES_PER_TRIAL = 15
+_TRAINING_SHARE = 0.97
+"""Of `time_limit`. The rest is for the update that is under way, and a last trial."""
+
+
+class Learner:
+    """`_state` follows each update, but for its copy of the agent. `_settled` has that too, and is
+    taken twice a second at most, or after every update where those are slower.
+
+    Reports and checkpoints come from `_settled`. So a task can stop in the middle of an update,
+    and a diverged update is never saved.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        trainer: Trainer,
+        feed: Feed,
+        records: Records,
+        check_stop: Callable[[], None],
+    ) -> None:
+        spec = task.spec
+        self._task, self._spec, self._feed, self._records = task, spec, feed, records
+        self._check_stop = check_stop
+        self._trainer, self._engine, self._agent = trainer, trainer.engine, trainer.agent
+        self._curriculum = Curriculum(task)
+        self._state = Checkpoint(
+            updates=0,
+            episodes=0,
+            recent_returns=(),
+            promising=False,
+            env_build=spec.env.build,
+            positions=(ShardPosition(),) * spec.shards,
+            agent={},
+            cpu_seconds=task.solution.cpu_seconds if task.solution else 0.0,
+            reported_levels=None if spec.references() else np.zeros(0, np.int32),
+        )
+        self._is_first_round, self._is_updating = True, False
+        self._clock = time.thread_time()
+        self._rows: list[dict[str, float]] = []
+        self._saved_at = self._reported_at = time.monotonic()
+
+    @property
+    def _steps(self) -> int:
+        searched = self._task.solution.steps if self._task.solution else 0
+        return searched + self._state.updates * self._spec.algorithm.steps_per_update
+
+    def run(self) -> Ending:
+        with closing(self._trainer):
+            self._restore()
+            precision = "bfloat16" if self._engine.bfloat16 else "float32"
+            hardware = {"device": self._engine.device.type, "precision": precision}
+            self._records.begin(self._steps, library_versions() | hardware)
+            self._feed.start(self._state.positions)
+            try:
+                ending = self._train()
+            except _Diverged as error:
+                ending = Ending("hopeless", str(error))
+            self._state = replace(self._settled, cpu_seconds=self._state.cpu_seconds)
+            if self._keeps_experience(ending):
+                self._save_with_experience()
+            else:
+                self._save(not ending.solved or bool(ending.reason or self._task.solution))
+            if best := self._state.champion:
+                ending = replace(ending, greedy_return=best.raw_return)
+            if best and ending.outcome == "finished":
+                (policy := self._task.new_policy()).load_weights(best.weights)
+                ending = replace(ending, robustness=fresh_robustness(policy, self._task))
+            return replace(ending, cpu_seconds=self._state.cpu_seconds)
+
+    def _train(self) -> Ending:
+        try:
+            while not (ending := self._round()):
+                pass
+        except Interrupted:
+            ending = Ending("stopped")
+        if not self._is_updating:
+            self._report()
+        return ending
+
+    def _round(self) -> Ending | None:
+        """One update, unless the task is at its end."""
+        self._check_stop()
+        began, overlaps, updates = (
+            time.monotonic(),
+            self._spec.algorithm.overlap,
+            self._state.updates,
+        )
+        newest = self._weights | self._curriculum.course(self._steps, updates).arrays()
+        version = self._task.weight_version(updates + overlaps)
+        if overlaps:
+            if ending := self._judge():
+                return ending
+            if self._is_first_round:
+                self._feed.publish(version - 1, self._state.acting or newest)
+            # Actors take what was last published, so that may change only between rollouts.
+            collected = self._feed.collect()
+            published = self._publish(version, newest)
+            self._feed.play_ahead()
+        else:
+            published = self._publish(version, newest)
+            if ending := self._judge():
+                return ending
+            collected = self._feed.collect()
+
+        self._update(collected, version, began, newest if overlaps else {})
+        self._rows[-1]["publish_seconds"], self._is_first_round = published, False
+        now = time.monotonic()
+        # Saves now if the next update would end after the interval does.
+        due = now + (now - began) - self._saved_at >= self._spec.checkpoint_every
+        saves = due or self._spec.keeps_policy(self._steps)
+        if saves or now - self._reported_at >= _REPORT_SECONDS:
+            self._report()
+        if saves:
+            self._save(resumable=True)
+        return None
+
+    def _publish(self, version: int, arrays: Arrays) -> float:
+        began = time.monotonic()
+        self._feed.publish(version, arrays)
+        return time.monotonic() - began
+
+    def _judge(self) -> Ending | None:
+        """Ends the task at a cap, or once an expert is as good as was asked."""
+        spec, state, reason = self._spec, self._state, ""
+        if self._steps + spec.algorithm.steps_per_update > spec.budget:
+            reason = f"steps: all {spec.budget:,} are spent"
+        elif state.cpu_seconds >= _TRAINING_SHARE * (spec.time_limit or math.inf):
+            reason = f"time_limit: all {spec.time_limit:g} CPU seconds are spent"
+        if self._task.level is None:
+            return Ending("finished", reason=reason) if reason else None
+        if practice := spec.algorithm.practice:
+            due = reason or state.updates % _UPDATES_PER_TRIAL == 0
+            return self._judge_robustness(practice.target, reason) if due else None
+        if not (reason or (state.promising and spec.stop_when_solved)):
+            return None
+        trial = self._try_level()
+        if trial.solved and spec.stop_when_solved:
+            reason = ""
+        elif not reason:
+            return None
+        return Ending("finished", "", trial.solved, trial.raw_return, reason=reason)
+
+    def _judge_robustness(self, target: float, reason: str) -> Ending | None:
+        trial, best = self._try_level(), self._state.champion
+        if trial.robustness is not None and (best is None or trial.robustness >= best.robustness):
+            best = BestPolicy(trial.raw_return, trial.robustness, self._weights)
+            self._state = replace(self._state, champion=best)
+        if best and best.robustness >= target:
+            reason = ""
+        elif not reason:
+            return None
+        return Ending("finished", solved=True, reason=reason)
+
+    def _try_level(self) -> Trial:
+        trial = self._feed.try_level()
+        self._charge(trial.cpu_seconds)
+        return trial
+
+    def _update(self, collected: Collected, version: int, began: float, acting: Arrays) -> None:
+        options, unrolls = self._spec.algorithm, collected.unrolls
+        waited = time.monotonic() - began
+        progress = self._steps / self._spec.budget
+        self._is_updating = True
+        row = self._trainer.learn(unrolls, self._state.updates, progress)
+        self._weights = self._agent.acting_weights()
+        self._check_finite(row | self._weights)
+        row |= self._curriculum.observe(self._agent.value_errors)
+
+        episodes = [episode for unroll in unrolls for episode in unroll.episodes()]
+        state, played = self._state.after([(e.raw_return, e.length, e.completed) for e in episodes])
+        moved = {unroll.shard: unroll.next_position for unroll in unrolls}
+        self._state = replace(
+            state,
+            updates=state.updates + 1,
+            promising=any(episode.completed for episode in episodes),
+            positions=tuple(moved.get(i, old) for i, old in enumerate(self._state.positions)),
+            curriculum=self._curriculum.state(),
+            acting=acting,
+            experience_of=None,
+            reported_levels=with_reported_levels(state.reported_levels, unrolls),
+        )
+        self._is_updating = False
+        self._charge(sum(unroll.cpu_seconds for unroll in unrolls))
+        row |= played
+        row |= info_means(unrolls, self._spec.env.logged_info)
+        row |= {f"{p}_seconds": sum(u.timings.get(p, 0.0) for u in unrolls) for p in TIMERS}
+        # With overlap, the first rollout's weights are the first update's, under another version.
+        lags = [min(version - unroll.version, state.updates) for unroll in unrolls]
+        seconds = time.monotonic() - began
+        row |= collected.metrics | {
+            "learning_rate": options.learning_rate.at(progress),
+            "policy_lag": fmean(lags),
+            "policy_lag_max": max(lags),
+            "weight_version": version,
+            "remote_inference": fmean(unroll.remote_inference for unroll in unrolls),
+            "steps_per_second": options.steps_per_update / seconds,
+            "seconds": seconds,
+            "wait_seconds": waited,
+        }
+        self._rows.append({"steps": self._steps, "time": time.time()} | row)
+
+    def _check_finite(self, found: Mapping[str, Any]) -> None:
+        if broken := next((n for n, value in found.items() if not np.isfinite(value).all()), None):
+            saved = self._steps - self._spec.algorithm.steps_per_update * (
+                self._state.updates - self._settled.updates
+            )
+            raise _Diverged(
+                f"training diverged after step {self._steps:,}: {broken} is NaN or infinite. "
+                f"The state at step {saved:,} is saved; resume with a lower "
+                "algorithm.learning_rate or algorithm.reward_scale"
+            )
+
+    def _restore(self) -> None:
+        if state := newest_checkpoint(self._records, Checkpoint.loads, self._state.env_build):
+            self._state = state
+            self._agent.load_state(state.agent)
+            self._curriculum.load_state(state.curriculum)
+            if state.experience_of is not None:
+                self._restore_experience(state.experience_of)
+        else:
+            if policy := self._records.initial_policy():
+                try:
+                    self._agent.start_from(policy_from_bytes(policy).weights())
+                except BadInput as error:
+                    raise TaskError(f"cannot open the policy to start from: {error}") from None
+            self._state = replace(self._state, agent=self._agent.state(), promising=bool(policy))
+        self._settled, self._weights = self._state, self._agent.acting_weights()
+        self._experience: Iterator[Arrays] | None = None
+        """That of `_settled`, unless it is in the task's folder already."""
+
+    def _restore_experience(self, attempt: int) -> None:
+        pieces = read_experience(self._records, self._task.level, attempt, self._experience_options)
+        try:
+            self._agent.load_experience(pieces)
+        except (BadInput, TaskError, OSError) as error:
+            self._records.log("warning", f"the agent gathers its experience afresh: {error}")
+
+    @property
+    def _experience_options(self) -> dict[str, Any]:
+        names = set(self._agent.experience_depends_on)
+        return self._spec.algorithm.model_dump(mode="json", include=names)
+
+    def _keeps_experience(self, ending: Ending) -> bool:
+        """A finished train job may be extended. Finished experts are too many to keep theirs."""
+        may_go_on = ("stopped", "finished") if self._task.level is None else ("stopped",)
+        return self._experience is not None and ending.outcome in may_go_on
+
+    def _save_with_experience(self) -> None:
+        """The checkpoint goes first, as it is worth more and there may be no time for both."""
+        assert self._experience is not None
+        attempt, options = self._task.attempt, self._experience_options
+        self._state = replace(self._state, experience_of=attempt)
+        self._save(resumable=True)
+        try:
+            save_experience(self._records, self._steps, attempt, options, self._experience)
+        except (TaskError, OSError) as error:
+            self._records.log("warning", f"cannot save the agent's experience: {error}")
+
+    def _charge(self, others: float) -> None:
+        """Adds the CPU time of this task's threads since the last call, and that of its actors."""
+        before, self._clock = self._clock, time.thread_time() + self._engine.pool_seconds
+        seconds = self._state.cpu_seconds + self._clock - before + others
+        self._state = replace(self._state, cpu_seconds=seconds)
+
+    def _report(self) -> None:
+        if self._state.updates > self._settled.updates:
+            self._check_finite(agent := self._agent.state())
+            self._state = replace(self._state, agent=agent)
+            self._experience = self._agent.experience()
+        self._settled = self._state
+        if rows := self._rows:
+            rate = (
+                len(rows) * self._spec.algorithm.steps_per_update / sum(r["seconds"] for r in rows)
+            )
+            mean_return, seconds = rows[-1].get("mean_return"), self._state.cpu_seconds
+            self._records.report(Progress(self._steps, mean_return, rate, rows, seconds))
+        self._rows, self._reported_at = [], time.monotonic()
+
+    def _save(self, resumable: bool) -> None:
+        policy, champion = b"", self._state.champion
+        if champion or not self._task.solution:  # else the distilled policy stands
+            weights = champion.weights if champion else policy_weights(self._state.agent)
+            policy = self._task.policy_file(weights, self._steps, self._state.reported_levels)
+        self._records.save(
+            self._steps, TaskFiles(self._state.dumps() if resumable else b"", policy)
+        )
+        self._saved_at = time.monotonic()
+
+
+class _Diverged(Exception):
+    pass

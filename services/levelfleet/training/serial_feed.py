@@ -1,0 +1,41 @@
+"""Actors without a cluster: the learner's own thread plays the shards in turn."""
+
+from collections.abc import Callable, Sequence
+from itertools import cycle, islice
+
+from levelfleet.core.formats.tensors import Arrays
+from levelfleet.core.unroll import ShardPosition, Trial
+from levelfleet.training.actor.actor import Actor, Log
+from levelfleet.training.learner.ports import Collected
+from levelfleet.training.task import Task
+
+
+class SerialFeed:
+    def __init__(
+        self, task: Task, check_stop: Callable[[], None], device: str, cores: int, log: Log
+    ) -> None:
+        spec = task.spec
+        self._actor = Actor(task, check_stop, device, log)
+        self._actor.cores = cores
+        self._turns = cycle(range(spec.shards))
+        self._unrolls_per_update = spec.algorithm.envs_per_update // spec.resources.shard_size
+
+    def close(self) -> None:
+        self._actor.close()
+
+    def start(self, positions: Sequence[ShardPosition]) -> None:
+        for shard, position in enumerate(positions):
+            self._actor.open(shard, position)
+
+    def publish(self, version: int, weights: Arrays) -> None:
+        self._actor.adopt(version, weights)
+
+    def play_ahead(self) -> None:
+        """`collect` plays it, with the same weights."""
+
+    def collect(self) -> Collected:
+        shards = sorted(islice(self._turns, self._unrolls_per_update))
+        return Collected(self._actor.roll_out(shards))
+
+    def try_level(self) -> Trial:
+        return self._actor.try_level()

@@ -1,0 +1,137 @@
+"""Whether an expert solves its level, and how well it recovers from random actions."""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import compress, islice
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from levelfleet.core.plans import EpisodeResult, PlaySettings, Start
+from levelfleet.core.stacking import push
+from levelfleet.core.unroll import Trial
+from levelfleet.envs.procgen.env import stock_env
+from levelfleet.envs.procgen.games import SPACES
+from levelfleet.envs.procgen.simulator import Simulator
+from levelfleet.envs.procgen.spec import ProcgenSpec
+from levelfleet.policies.file import policy_from_bytes
+from levelfleet.policies.player import Player
+from levelfleet.policies.playing import play
+from levelfleet.policies.policy import Policy
+from levelfleet.spec.envs import EnvSpec
+from levelfleet.training.task import Task
+
+MIN_MARGIN = 0.01
+"""Between the top two logits. Another CPU or batch size moves a logit by far less."""
+_NOISY_EPISODES = 24
+_MOST_ROUNDS = 3
+
+
+class Proof(NamedTuple):
+    actions: bytes
+    raw_return: float
+    completed: bool
+    clear_steps: int
+    """How many actions it chose before the first whose margin was too thin."""
+
+    @property
+    def solved(self) -> bool:
+        return self.completed and self.clear_steps == len(self.actions)
+
+
+def prove(
+    policy_file: bytes, spec: ProcgenSpec, level: int, check_stop: Callable[[], None] = lambda: None
+) -> Proof:
+    """Loads a policy afresh and plays it greedily in a fresh stock env, as a user would."""
+    policy, actions, margins, score = policy_from_bytes(policy_file), bytearray(), [], 0.0
+    with closing(stock_env(spec, level)) as env:
+        ended, views = [False], env.observe()[1]
+        while not ended[0] and len(actions) < (spec.max_episode_steps or math.inf):
+            check_stop()
+            action, _, logits, _ = policy.decide(views["rgb"], greedy=True)
+            actions.append(int(action))
+            margins.append(math.inf if logits is None else -float(logits.topk(2).values.diff()))
+            env.act(np.array(actions[-1:]))
+            rewards, views, ended = env.observe()
+            score += rewards.item()
+        completed = bool(ended[0] and env.get_info()[0]["prev_level_complete"])
+    thin = (step for step, margin in enumerate(margins) if not margin >= MIN_MARGIN)
+    return Proof(bytes(actions), score, completed, next(thin, len(actions)))
+
+
+def play_greedily(
+    policy: Policy, env: EnvSpec, level: int, check_stop: Callable[[], None]
+) -> EpisodeResult:
+    return play(policy, env, [Start(level, 0)], PlaySettings(greedy=True), check_stop)[0][0]
+
+
+def try_expert(policy: Policy, task: Task, check_stop: Callable[[], None]) -> Trial:
+    spec, level = task.spec, task.level
+    assert level is not None
+    episode = play_greedily(policy, spec.env, level, check_stop)
+    if not (episode.completed and isinstance(spec.env, ProcgenSpec)):
+        return Trial(episode.raw_return, episode.completed)
+    proof = prove(task.policy_file(policy.weights(), 0), spec.env, level, check_stop)
+    if not (proof.solved and (practice := spec.algorithm.practice)):
+        return Trial(proof.raw_return, proof.solved)
+
+    trials = _noisy_trials(policy, task, len(proof.actions), task.rng("trial"), check_stop)
+    shares: list[float] = []
+    # A promising share is measured again, so that one lucky draw does not end the practice.
+    while len(shares) < _MOST_ROUNDS and (not shares or fmean(shares) >= practice.target - 0.15):
+        shares.append(next(trials))
+    return Trial(proof.raw_return, True, fmean(shares))
+
+
+def fresh_robustness(policy: Policy, task: Task) -> float:
+    """The best of several trials errs high, so the policy that they chose is tried on new noise."""
+    assert task.level is not None
+    length = play_greedily(policy, task.spec.env, task.level, lambda: None).length
+    trials = _noisy_trials(policy, task, length, task.rng("trial", 1), lambda: None)
+    return fmean(islice(trials, _MOST_ROUNDS))
+
+
+def _noisy_trials(
+    policy: Policy,
+    task: Task,
+    route_length: int,
+    rng: np.random.Generator,
+    check_stop: Callable[[], None],
+) -> Iterator[float]:
+    env, practice = task.spec.env, task.spec.algorithm.practice
+    assert isinstance(env, ProcgenSpec) and practice and task.level is not None
+    steps = 3 * route_length + 100  # beyond this, it counts as stuck
+    simulators = [Simulator(env, task.level) for _ in range(_NOISY_EPISODES)]
+    while True:
+        yield _completion_rate(policy, simulators, practice.noise, rng, steps, check_stop)
+
+
+def _completion_rate(
+    policy: Policy,
+    simulators: list[Simulator],
+    noise: float,
+    rng: np.random.Generator,
+    steps: int,
+    check_stop: Callable[[], None],
+) -> float:
+    """Of greedy episodes in which each action is replaced, with chance `noise`, by a random one."""
+    for simulator in simulators:
+        simulator.restore(simulator.opening)
+    player, completed = Player(policy, SPACES, PlaySettings(greedy=True, epsilon=noise)), 0
+    playing = [(s, player.seat(Start(0, 0), random.Random(rng.random()))) for s in simulators]
+    stacks = np.zeros((len(playing), policy.frame_stack, *SPACES.frame_shape), np.uint8)
+    for _ in range(min(steps, simulators[0].max_length)):
+        check_stop()
+        games, seats = zip(*playing, strict=True)
+        stacks = push(stacks, np.stack([game.frame for game in games]), np.zeros(len(games), bool))
+        moves = player.moves(list(zip(seats, stacks, strict=True)))
+        ended = np.array([game.step(move[1])[1] for game, move in zip(games, moves, strict=True)])
+        if ended.any():
+            completed += sum(game.completed for game in compress(games, ended))
+            playing, stacks = list(compress(playing, ~ended)), stacks[~ended]
+            if not playing:
+                break
+    return completed / len(simulators)

@@ -1,0 +1,1 @@
+"""The live page, reports and notebook views."""

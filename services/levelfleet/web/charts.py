@@ -1,0 +1,172 @@
+"""What is plotted of jobs, as plain data. Pages and figures both draw it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from levelfleet.core.formats.metrics import Row
+from levelfleet.core.formats.results import Comparison, notes_on
+from levelfleet.jobs.status import JobStatus
+from levelfleet.spec.training import TrainingSpec
+
+COLOURS = ("#2a78d6", "#e0721b", "#1a9c6f", "#c2497f", "#7a5fd0", "#a8861a", "#3aa6c4", "#7d7d7d")
+MOST_POINTS = 300
+_DIAGNOSTICS = {
+    "steps_per_second": "Steps a second",
+    "entropy": "Entropy",
+    "value_loss": "Value loss",
+    "q_loss": "Q loss",
+    "approx_kl": "Approximate KL",
+    "episode_length": "Episode length",
+    "policy_lag": "Policy lag",
+}
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    xs: Sequence[float]
+    ys: Sequence[float]
+    colour: str = COLOURS[0]
+    has_marks: bool = False
+    is_dashed: bool = False
+    band: tuple[Sequence[float], Sequence[float]] | None = None
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x_label: str
+    series: Sequence[Series]
+    has_y_axis: bool = True
+    notes: Sequence[str] = ()
+
+
+class Run(NamedTuple):
+    job: JobStatus
+    rows: Sequence[Row]
+    spec: TrainingSpec
+
+
+def job_charts(job: JobStatus, rows: Sequence[Row]) -> list[Chart]:
+    """Its results. `rows` are its metrics."""
+    notes = notes_on(job.scores)
+    charts = [Chart("Return", "steps", _coloured(_returns(job, rows)), notes=notes)]
+    if seconds := sorted(e.cpu_seconds for e in job.experts if e.solved):
+        solved = _thinned("solved", [0, *seconds], range(len(seconds) + 1))
+        charts.append(Chart("Levels solved", "CPU seconds given to a level", [solved]))
+    splits = defaultdict(list)
+    for result in job.results:
+        splits["held out" if result.held_out else "training"].append(float(np.mean(result.returns)))
+    if returns := [e.greedy_return for e in job.experts if e.greedy_return is not None]:
+        splits["experts"] = returns
+    ranked = [_thinned(k, range(1, len(v) + 1), sorted(v)) for k, v in splits.items()]
+    if not seconds or any(series.ys[0] < series.ys[-1] for series in ranked):
+        charts.append(
+            Chart("Return by level", "levels, worst first", _coloured(ranked), notes=notes)
+        )
+    charts += [_intervals(job.comparison)] if job.comparison else []
+    return [chart for chart in charts if chart.series]
+
+
+def diagnostic_charts(rows: Sequence[Row]) -> list[Chart]:
+    found = ((title, _column(title, rows, key)) for key, title in _DIAGNOSTICS.items())
+    return [Chart(title, "steps", [series]) for title, series in found if any(series.ys)]
+
+
+def method_charts(runs: Sequence[Run]) -> list[Chart]:
+    """For each env: every method's mean over its seeds, within the band of their range."""
+    labels = _method_labels(runs)
+    methods = list(dict.fromkeys(labels))
+    curves: dict[str, dict[tuple[str, str], list[Series]]] = defaultdict(lambda: defaultdict(list))
+    for run, method in zip(runs, labels, strict=True):
+        for series in _returns(run.job, run.rows):
+            if series.label == "training" or series.is_dashed:
+                curves[run.job.env][method, series.label].append(series)
+    return [
+        Chart(
+            f"Return on {env}",
+            "steps",
+            [
+                replace(
+                    _averaged(seeds),
+                    label=f"{method}, {label}" if seeds[0].is_dashed else method,
+                    colour=COLOURS[methods.index(method) % len(COLOURS)],
+                )
+                for (method, label), seeds in of_env.items()
+            ],
+            notes=notes_on(score for run in runs if run.job.env == env for score in run.job.scores),
+        )
+        for env, of_env in curves.items()
+    ]
+
+
+def _method_labels(runs: Sequence[Run]) -> list[str]:
+    """Only seeds of one recipe are averaged. Where a method has several, a job's id tells."""
+    first_jobs: dict[object, dict[object, str]] = defaultdict(dict)
+    keys = [((run.spec.method, run.spec.env.id), _variant(run)) for run in runs]
+    for run, (method, variant) in zip(runs, keys, strict=True):
+        first_jobs[method].setdefault(variant, run.job.id)
+    return [
+        method[0] + (f" ({first_jobs[method][variant]})" if len(first_jobs[method]) > 1 else "")
+        for method, variant in keys
+    ]
+
+
+def _variant(run: Run) -> object:
+    """In a pipeline, each seed may have sources of its own, and the method tells the rest apart."""
+    spec = run.spec
+    suites = spec.evaluation and spec.evaluation.model_dump_json(exclude={"every", "video"})
+    return spec.recipe, spec.env, suites, run.job.pipeline or tuple(spec.references())
+
+
+def _returns(job: JobStatus, rows: Sequence[Row]) -> list[Series]:
+    found, points = [_column("training", rows, "mean_return")], defaultdict(list)
+    for score in job.scores if job.kind == "train" else ():
+        if score.split != "all":
+            points[score.suite, score.split == "held_out"].append((score.steps, score.mean))
+    for (suite, held_out), each in points.items():
+        label = f"{suite} ({'held out' if held_out else 'evaluated'})"
+        xs, ys = zip(*each, strict=True)
+        found.append(Series(label, xs, ys, has_marks=len(xs) <= 30, is_dashed=held_out))
+    return [series for series in found if series.xs]
+
+
+def _intervals(comparison: Comparison) -> Chart:
+    series = []
+    for place, method in enumerate(comparison.methods):
+        if iqm := method.iqm:
+            xs = [x for x in (iqm.low, iqm.value, iqm.high) if x is not None]
+            series.append(Series(method.method, xs, [-place] * len(xs), has_marks=True))
+    title = f"Interquartile mean, with {comparison.interval} 95% intervals"
+    return Chart(title, "score", _coloured(series), False, comparison.notes)
+
+
+def _column(label: str, rows: Sequence[Row], key: str) -> Series:
+    present = [row for row in rows if key in row]
+    return _thinned(label, [row["steps"] for row in present], [row[key] for row in present])
+
+
+def _thinned(label: str, xs: Sequence[float], ys: Sequence[float]) -> Series:
+    kept = np.linspace(0, len(xs) - 1, min(len(xs), MOST_POINTS)).round().astype(int).tolist()
+    return Series(label, [xs[i] for i in kept], [ys[i] for i in kept], has_marks=len(xs) < 4)
+
+
+def _averaged(seeds: Sequence[Series]) -> Series:
+    """Over the steps that all of them cover."""
+    if len(seeds) == 1:
+        return seeds[0]
+    start, end = max(s.xs[0] for s in seeds), min(s.xs[-1] for s in seeds)
+    if start > end:
+        return replace(seeds[0], xs=[], ys=[])
+    xs = sorted({start, end, *(x for x in seeds[0].xs if start < x < end)})
+    table = np.array([np.interp(xs, s.xs, s.ys) for s in seeds])
+    band = table.min(axis=0).tolist(), table.max(axis=0).tolist()
+    return replace(seeds[0], xs=xs, ys=table.mean(axis=0).tolist(), band=band)
+
+
+def _coloured(series: Sequence[Series]) -> list[Series]:
+    return [replace(s, colour=COLOURS[i % len(COLOURS)]) for i, s in enumerate(series)]

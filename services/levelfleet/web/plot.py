@@ -1,0 +1,48 @@
+"""Lays a chart out for a page's SVG. It takes a millisecond, where Matplotlib takes a hundred."""
+
+import math
+from collections.abc import Sequence
+
+from levelfleet.web.charts import Chart
+
+
+def short_number(value: float) -> str:
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= size:
+            return f"{value / size:.4g}{suffix}"
+    return f"{value + 0:.4g}"
+
+
+class Axis:
+    """From values to the pixels between `near` and `far`."""
+
+    def __init__(self, values: Sequence[float], near: float, far: float, margin: float = 0) -> None:
+        low, high = min(values, default=0), max(values, default=1)
+        is_flat = high - low <= 1e-9 * abs(high)
+        room = (abs(high) / 10 or 1) if is_flat else margin * (high - low)
+        self._low, self._high, self.near, self.far = low - room, high + room, near, far
+
+    def __call__(self, value: float) -> float:
+        share = (value - self._low) / (self._high - self._low)
+        return round(self.near + share * (self.far - self.near), 1)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        rough = (self._high - self._low) / 6
+        unit = 10 ** math.floor(math.log10(rough))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+        counts = range(math.ceil(self._low / step), math.floor(self._high / step) + 1)
+        return [(self(count * step), short_number(count * step)) for count in counts]
+
+
+class Plot:
+    width, height = 460, 220
+
+    def __init__(self, chart: Chart) -> None:
+        ys = [y for s in chart.series for column in (s.ys, *(s.band or ())) for y in column]
+        left = 50 if chart.has_y_axis else 16
+        self.x = Axis([x for s in chart.series for x in s.xs], left, self.width - 16)
+        self.y = Axis(ys, self.height - 38, 8, margin=0.06)
+
+    def points(self, xs: Sequence[float], ys: Sequence[float]) -> str:
+        return " ".join(f"{self.x(x)},{self.y(y)}" for x, y in zip(xs, ys, strict=True))

@@ -1,0 +1,140 @@
+"""Reports on jobs, as a page, a figure or a table."""
+
+import base64
+import csv
+import io
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from levelfleet.core.errors import BadInput
+from levelfleet.core.files import output_path, output_writer
+from levelfleet.core.formats.layout import EPISODES_STEM
+from levelfleet.core.formats.metrics import Row
+from levelfleet.jobs.evaluate.spec import PlaySpec
+from levelfleet.jobs.files import JobFiles, metrics_of, read_if_there, spec_of
+from levelfleet.jobs.status import JobStatus
+from levelfleet.spec.base import JobSpec
+from levelfleet.spec.training import TrainingSpec
+from levelfleet.web.charts import Chart, Run, diagnostic_charts, job_charts, method_charts
+from levelfleet.web.level_grid import grid_of, tiles_of
+from levelfleet.web.rendering import render
+
+_FORMATS = (".html", ".svg", ".png", ".pdf", ".csv")
+_MOST_PICTURES = 2000
+_MOST_PANELS = 36
+_JOB_COLUMNS = ("id", "name", "kind", "env", "state", "steps", "mean_return", "levels_solved")
+_SCORE_COLUMNS = ("suite", "split", "episodes", "mean", "deviation", "normalised", "gap", "note")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    files: JobFiles
+    job: JobStatus
+    spec: JobSpec
+    rows: list[Row]
+
+
+def write_report(jobs: Sequence[JobFiles], out: str | os.PathLike[str]) -> Path:
+    """The extension of `out` picks the format."""
+    path = output_path(out, _FORMATS)
+    entries = list({entry.job.id: entry for job in jobs for entry in _entries(job)}.values())
+    with output_writer(path) as file:
+        if (extension := path.suffix.lower()) == ".html":
+            file.write(_page(entries).encode())
+        elif extension == ".csv":
+            file.write(_table(entries).encode())
+        else:
+            from levelfleet.web.figures import write_figure
+
+            write_figure(_main_charts(entries), file, extension[1:])
+    return path
+
+
+def _entries(files: JobFiles) -> Iterator[_Entry]:
+    yield _Entry(files, job := files.status(), spec_of(files), metrics_of(files))
+    for member in job.jobs:
+        found = files.member(member.id)
+        yield _Entry(found, found.status(), spec_of(found), metrics_of(found))
+
+
+def _method_charts(entries: Sequence[_Entry]) -> list[Chart]:
+    runs = [
+        Run(e.job, e.rows, e.spec) for e in entries if isinstance(e.spec, TrainingSpec) and e.rows
+    ]
+    return method_charts(runs) if len(runs) > 1 else []
+
+
+def _main_charts(entries: Sequence[_Entry]) -> list[Chart]:
+    charts = _method_charts(entries)
+    is_study = bool(charts) or any(entry.job.comparison for entry in entries)
+    shown = {entry.job.id for entry in entries}
+    for entry in [entry for entry in entries if not (charts and entry.rows)]:
+        if is_study and entry.job.pipeline in shown and not entry.job.comparison:
+            continue  # a study's steps on the way would crowd out its results
+        own = job_charts(entry.job, entry.rows)
+        name = f": {entry.job.name[:40]}" if len(entries) > 1 else ""
+        charts += [replace(chart, title=chart.title + name) for chart in own]
+    charts = charts or [chart for entry in entries for chart in diagnostic_charts(entry.rows)]
+    if not 0 < len(charts) <= _MOST_PANELS:
+        too_many = f"that makes {len(charts)} plots, and a figure holds {_MOST_PANELS}"
+        raise BadInput(too_many if charts else "there is nothing to plot yet")
+    return charts
+
+
+def _page(entries: Sequence[_Entry]) -> str:
+    from levelfleet.exporting.pictures import first_frame
+
+    sections, drawn = [], count(1)
+
+    def picture(spec: JobSpec, level: int) -> str | None:
+        assert isinstance(spec, TrainingSpec | PlaySpec)
+        if next(drawn) > _MOST_PICTURES:
+            return None
+        return f"data:image/png;base64,{base64.b64encode(first_frame(spec.env, level)).decode()}"
+
+    for entry in entries:
+        grid = grid_of(tiles_of(entry.job, entry.spec, _episodes(entry.files)))
+        sections.append({
+            "job": entry.job,
+            "charts": job_charts(entry.job, entry.rows) + diagnostic_charts(entry.rows),
+            "grid": grid,
+            "pictures": {tile.level: picture(entry.spec, tile.level) for tile in grid.tiles},
+            "spec": yaml.safe_dump(entry.spec.to_dict(), sort_keys=False, allow_unicode=True),
+        })  # fmt: skip
+    return render("report.html", sections=sections, charts=_method_charts(entries), now=time.time())
+
+
+def _episodes(files: JobFiles) -> list[dict[str, Any]]:
+    import pyarrow.parquet
+
+    table = read_if_there(files, f"{EPISODES_STEM}.parquet")
+    try:
+        return pyarrow.parquet.read_table(io.BytesIO(table)).to_pylist() if table else []
+    except (ValueError, OSError) as error:
+        raise BadInput(f"cannot read the episodes of job {files.id}: {error}") from None
+
+
+def _table(entries: Sequence[_Entry]) -> str:
+    """A row for each of a job's newest scores, or one row if it has none."""
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(_JOB_COLUMNS + _SCORE_COLUMNS)
+    for job in (entry.job for entry in entries):
+        newest: list[Any] = [s for s in job.scores if s.steps == job.scores[-1].steps]
+        for score in newest or [None]:
+            cells = [getattr(job, name) for name in _JOB_COLUMNS]
+            cells += [getattr(score, name, None) for name in _SCORE_COLUMNS]
+            writer.writerow(map(_as_text, cells))
+    return text.getvalue()
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run text that begins as a formula does."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell

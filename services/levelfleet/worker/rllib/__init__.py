@@ -1,0 +1,1 @@
+"""RLlib's own algorithms as agents. They need Ray, so they live with the workers."""

@@ -1,0 +1,80 @@
+"""RLlib's own algorithms. They take the options and presets of our agents of the same names."""
+
+from typing import ClassVar
+
+from pydantic import model_validator
+
+from levelfleet.algorithms.appo.spec import APPOSpec
+from levelfleet.algorithms.impala.spec import ImpalaSpec
+from levelfleet.algorithms.ppo.spec import PPOSpec
+from levelfleet.spec.agents import PARTS, AgentSpec, Needs
+from levelfleet.spec.stages import Stage
+from levelfleet.spec.values import FieldProblem
+
+RLLIB_STAGE = "rllib"
+_OURS = "RLlib's implementation has no such thing"
+
+
+class RLlibSpec(AgentSpec):
+    needs: ClassVar[Needs] = {
+        "kind": ("train", "it trains one policy"),
+        "network.core": (None, "its module has no memory"),
+        "network.center": (False, _OURS),
+        "network.normalize": (False, _OURS),
+        "network.dropout": (0, _OURS),
+        "sampler.name": ("uniform", "its env runners draw their own levels"),
+        "precision": ("float32", "RLlib trains in that"),
+        "resources.learners": (1, "RLlib's learner runs beside its algorithm"),
+        "resources.actor_device": (("auto", "cpu"), "its env runners take no GPU"),
+        "resources.inference": (("auto", "actor"), "its env runners act by themselves"),
+    }
+    refuses: ClassVar[dict[str, str]] = dict.fromkeys(
+        (*PARTS, "epsilon", "novelty", "overlap"), _OURS
+    )
+
+    @property
+    def unused(self) -> dict[str, str]:
+        if self.envs == self.envs_per_update:
+            return super().unused
+        return super().unused | {"envs": "it plays batch_envs envs"}
+
+    @property
+    def stages(self) -> dict[str, Stage]:
+        return {RLLIB_STAGE: Stage("levelfleet.worker.rllib.training:train", "device", True)}
+
+    @model_validator(mode="after")
+    def _check_clipping(self) -> "RLlibSpec":
+        if isinstance(self, PPOSpec) and self.clip_range.start != self.clip_range.end:
+            raise FieldProblem("clip_range", "RLlib takes a number, and no schedule")
+        if isinstance(self, PPOSpec) and self.value_clip and self.clips_values:
+            raise FieldProblem("value_clip", _OURS)
+        return self
+
+
+class RLlibPPOSpec(RLlibSpec, PPOSpec):
+    """RLlib's PPO, with our envs and networks."""
+
+
+class RLlibAPPOSpec(RLlibSpec, APPOSpec):
+    """RLlib's APPO, with our envs and networks."""
+
+    presets = APPOSpec.presets | {"atari": APPOSpec.presets["atari"] | {"value_clip": None}}
+    never_uses: ClassVar[dict[str, str]] = {
+        "max_lag": _OURS,
+        "gae_lambda": "its advantages are V-trace's",
+    }
+
+
+class RLlibImpalaSpec(RLlibSpec, ImpalaSpec):
+    """RLlib's IMPALA, with our envs and networks."""
+
+    presets = ImpalaSpec.presets | {"atari": ImpalaSpec.presets["atari"] | {"optimizer": "adam"}}
+    never_uses: ClassVar[dict[str, str]] = {"max_lag": _OURS}
+
+    @model_validator(mode="after")
+    def _check_options(self) -> "RLlibImpalaSpec":
+        if self.optimizer != "adam":
+            raise FieldProblem("optimizer", "RLlib's learner has only adam")
+        if self.trace_limit != 1:
+            raise FieldProblem("trace_limit", "RLlib fixes it at 1")
+        return self

@@ -1,0 +1,133 @@
+"""Placement on clusters too large or too unlucky to start for real. Workers here only register."""
+
+import pytest
+
+from levelfleet import SpecError, load_spec
+from levelfleet.core.records import Ending
+from tests.fleet import EXPERTS, TRAIN, Cluster, node
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    return Cluster(tmp_path)
+
+
+def test_a_task_leaves_a_broken_node_and_fails_only_when_none_is_left(cluster):
+    (group,) = cluster.run(TRAIN, node("good", cpus=16), node("bad", "actor"))
+    broken = next(actor for actor in group.actors if actor.node.id == "bad")
+    cluster.scheduler.conclude(group, broken, Ending("hopeless", "no libGL"))
+    (group,) = cluster.groups()
+    assert {worker.node.id for worker in group.workers} == {"good"}
+    cluster.scheduler.conclude(group, group.actors[0], Ending("hopeless", "no libGL"))
+    assert cluster.state == "failed"
+
+
+def test_lost_nodes_never_fail_a_task_but_repeated_deaths_on_one_do(cluster, monkeypatch):
+    monkeypatch.setattr("levelfleet.coordinator.scheduling.scheduler._SAME_FAULT_SECONDS", -1)
+    cluster.run(TRAIN, node("first"))
+    for number in range(10):
+        assert cluster.groups(node(f"spot {number}", cpus=1))
+    for _ in range(6):
+        assert cluster.state == "running"
+        cluster.scheduler.pool.lose(cluster.groups()[0].leader, "died")
+        cluster.groups()
+    assert cluster.state == "failed"
+
+
+def test_training_moves_to_a_gpu_that_joins(cluster):
+    (group,) = cluster.run(TRAIN, node("cpu"))
+    cluster.groups(node("cpu"), node("gpu", "learner", gpus=1))
+    assert cluster.scheduler.orders(group.leader).assignments[0].stop
+    cluster.scheduler.conclude(group, group.leader, Ending("stopped"))
+    assert cluster.groups()[0].leader.has_gpu
+
+
+def test_a_job_says_when_its_gpu_is_gone(cluster):
+    assert not cluster.run(TRAIN | {"resources": {"device": "cuda"}}, node("cpu"))
+    assert cluster.scheduler.activities()[cluster.job].waiting == "no GPU node is available"
+
+
+def test_searches_fill_every_core_and_hand_their_routes_to_a_gpu(cluster):
+    groups = cluster.run(EXPERTS, node("a", "actor", 3), node("b", "learner", 2, gpus=1))
+    assert sorted(group.leader.node.id for group in groups) == list("aaabb")
+    assert all(group.hand_over and not group.leader.has_gpu for group in groups)
+    cluster.scheduler.conclude(groups[0], groups[0].leader, Ending("advanced", stage="distil"))
+    (distilling,) = (group for group in cluster.groups() if group.leader.has_gpu)
+    assert (distilling.attempt.level, distilling.hand_over) == (groups[0].attempt.level, False)
+    assert len(cluster.groups()) == 6
+
+
+def test_a_search_yields_its_core_to_one_of_higher_priority(cluster):
+    (low,) = cluster.run(EXPERTS, node("one", cpus=1))
+    cluster.run(EXPERTS | {"priority": 1})
+    assert low.stop_by is not None
+    cluster.scheduler.conclude(low, low.leader, Ending("stopped"))
+    assert [group.attempt.job_id for group in cluster.groups()] == [cluster.job]
+
+
+def test_a_node_starts_no_more_workers_than_its_memory_holds(cluster):
+    groups = cluster.run(EXPERTS | {"algorithm": "ppo"}, node("laptop", cpus=16, gigabytes=8))
+    assert len(groups) == 4 and len(cluster.scheduler.pool.workers) == 8
+
+
+def test_searches_that_wait_for_a_core_leave_training_alone(cluster):
+    (training,) = cluster.run(TRAIN, node("one"))
+    groups = cluster.run(EXPERTS | {"priority": 5})
+    assert len(groups) == 3 and cluster.groups()[0] is training and training.stop_by is None
+
+
+def test_a_level_that_waits_for_a_learner_holds_up_no_search(cluster):
+    spec = EXPERTS | {"algorithm": {"robustify": True}}
+    groups = cluster.run(spec, node("a", "actor", 4), node("b", "learner", 1))
+    while searches := [group for group in groups if group.attempt.stage == "search"]:
+        for group in searches:
+            is_paused = group.attempt.level > 50 and not group.attempt.slices
+            ending = Ending("paused") if is_paused else Ending("advanced", "", True, stage="train")
+            cluster.scheduler.conclude(group, group.leader, ending)
+        groups = cluster.groups()
+    stages = cluster.lifecycle.store.run("SELECT DISTINCT stage FROM tasks").fetchall()
+    assert [tuple(row) for row in stages] == [("train",)] and len(groups) == 1
+
+
+def test_a_team_waits_until_it_can_have_all_its_gpus(cluster):
+    nodes = node("a", cpus=8, gpus=2), node("b", "learner", gpus=1)
+    (single,) = cluster.run(TRAIN, *nodes)
+    team = TRAIN | {"resources": {"learners": 8}}
+    assert "running with the 3 that fit" in cluster.scheduler.admit(load_spec(team))[0]
+    assert cluster.run(team) == [single]
+    assert cluster.run(TRAIN) == [single]  # a later job does not starve the team
+    cluster.scheduler.conclude(single, single.leader, Ending("finished"))
+    (group,) = cluster.groups()
+    assert cluster.reserved == ["a", "a", "b"]
+    orders = [cluster.scheduler.orders(w).assignments[0] for w in group.workers[:3]]
+    assert [(o.rank, o.learners, o.threads) for o in orders] == [(0, 3, 4), (1, 3, 4), (2, 3, 2)]
+
+
+def test_a_team_that_loses_a_node_saves_and_goes_on_with_the_rest(cluster):
+    nodes = [node(name, cpus=1) for name in "abc"]
+    (group,) = cluster.run(TRAIN | {"resources": {"learners": 3}}, *nodes)
+    cluster.groups(*nodes[:2])
+    assert cluster.scheduler.orders(group.leader).assignments[0].stop
+    cluster.scheduler.conclude(group, group.leader, Ending("stopped"))
+    (again,) = cluster.groups()
+    assert cluster.reserved == ["a", "b"]
+    assert not {group.leader, *group.followers} & {again.leader, *again.followers}
+
+
+def test_actors_that_need_a_gpu_share_those_of_their_node(cluster):
+    spec = TRAIN | {"resources": {"actor_device": "cuda", "actors": 3}}
+    assert not cluster.run(spec, node("cpu", cpus=8))
+    with pytest.raises(SpecError, match="no actor node of this cluster has a GPU"):
+        cluster.scheduler.admit(load_spec(spec))
+    (group,) = cluster.groups(node("cpu", cpus=8), node("gpu", cpus=4, gpus=2))
+    assert {actor.node.id for actor in group.actors} == {"gpu"}
+    assert [actor.gpu.index for actor in group.actors] == [0, 1, 0]
+    assert {cluster.orders(actor).device for actor in group.actors} == {"cuda"}
+
+
+def test_a_team_survives_a_node_that_held_many_of_its_learners(cluster):
+    nodes = [node(name, cpus=16, gpus=8) for name in "ab"]
+    (group,) = cluster.run(TRAIN | {"resources": {"learners": 16}}, *nodes)
+    cluster.groups(nodes[0])
+    cluster.scheduler.conclude(group, group.leader, Ending("stopped"))
+    assert len(cluster.groups()[0].followers) == 7 and cluster.state == "running"
