@@ -142,8 +142,8 @@ class Training:
         self.rows, self.returns = [], []
 
     def play(self):
-        course = self.curriculum.course(0, len(self.rows))
-        self.actor.adopt(len(self.rows), self.network.weights() | course.arrays())
+        assignment = self.curriculum.assignment(0, len(self.rows))
+        self.actor.adopt(len(self.rows), self.network.weights() | assignment.arrays())
         unrolls = self.actor.roll_out(range(self.task.spec.shards))
         for unroll in unrolls:
             self.task.layout.check(unroll.arrays)

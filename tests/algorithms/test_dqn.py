@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from levelfleet import load_policy, load_spec, run_serial
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.dqn.grammar import mine
-from levelfleet.core.plans import PlaySettings, Start
+from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.policies.playing import play
 from tests.helpers import one_torch_thread, seeded  # noqa: F401
 from tests.toys import Lock, Training

@@ -13,8 +13,8 @@ from levelfleet.algorithms.engine import Engine
 from levelfleet.algorithms.parts.demonstrations import Demonstrations
 from levelfleet.algorithms.parts.pse.level_pairs import level_pairs
 from levelfleet.algorithms.parts.pse.part import PSE, contrastive_loss, policy_distances
+from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.core.errors import TaskError
-from levelfleet.core.plans import PlaySettings, Start
 from levelfleet.envs.replays import Replays, Trajectory, dump_replay
 from levelfleet.policies.playing import play
 from levelfleet.spec.envs import resolve_env

@@ -7,7 +7,7 @@ import torch
 
 from levelfleet import BadInput
 from levelfleet.algorithms.batch import Batch
-from levelfleet.core.plans import PlaySettings, Start
+from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.policies.networks.cores import Core
 from levelfleet.policies.playing import play
 from tests.helpers import (  # noqa: F401

@@ -10,7 +10,7 @@ from torch.distributions import Categorical, kl_divergence
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.es.agent import centred_ranks, fitness, noise
 from levelfleet.algorithms.trpo.agent import conjugate_gradient
-from levelfleet.core.plans import PlaySettings, Start
+from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.jobs.evaluate.adapting import adapt
 from levelfleet.policies.file import policy_from_bytes
 from levelfleet.policies.playing import play

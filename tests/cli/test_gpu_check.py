@@ -78,7 +78,8 @@ def stand_ins(tmp_path_factory):
 
 def evaluate(expression, environment):
     code = (
-        "import json, os; from levelfleet import gpus; from levelfleet.cluster.gpu_check import *"
+        "import json, os; from levelfleet.core import gpus\n"
+        "from levelfleet.cluster.gpu_check import *"
     )
     arguments = [sys.executable, "-c", f"{code}; print(json.dumps({expression}))"]
     return json.loads(subprocess.check_output(arguments, env=environment))

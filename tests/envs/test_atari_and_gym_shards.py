@@ -82,9 +82,9 @@ def test_unseeded_atari_goes_on_as_the_stock_vector_env_does(cap):
     assert endings and bool(cuts) == bool(cap)
 
 
-@pytest.mark.parametrize(("module", "variant"), [("atari", {}), ("atari_variant", {"mode": 0})])
+@pytest.mark.parametrize(("module", "variant"), [("env", {}), ("variant", {"mode": 0})])
 def test_ataris_frame_limit_is_a_truncation(monkeypatch, module, variant):
-    monkeypatch.setattr(f"levelfleet.envs.{module}.MAX_FRAMES", 80)
+    monkeypatch.setattr(f"levelfleet.envs.atari.{module}.MAX_FRAMES", 80)
     spec = resolve_env({"id": "atari/pong", "noop_max": 0} | variant)
     env = make_env(spec, 1, lambda slot: UNSEEDED)
     steps = [env.step(np.array([0])) for _ in range(25)]

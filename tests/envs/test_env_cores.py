@@ -281,7 +281,7 @@ def test_workers_outlive_the_thread_that_made_them_and_die_with_the_process(slow
     program = f"""
 import sys, concurrent.futures, numpy
 sys.path[:] = {sys.path}
-from levelfleet.envs import make_env
+from levelfleet.envs.making import make_env
 from levelfleet.spec.envs import resolve_env
 with concurrent.futures.ThreadPoolExecutor() as pool:
     env = pool.submit(make_env, resolve_env({slow.fields_but_levels()}), 2, int, 0, 2).result()

@@ -9,8 +9,8 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.spaces import Box, Dict, Discrete
 
 from levelfleet import SpecError, gymnasium_env, load_spec, run_serial
+from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.core.errors import TaskError
-from levelfleet.core.plans import PlaySettings, Start
 from levelfleet.envs.making import make_env
 from levelfleet.policies.playing import play
 from levelfleet.spec.envs import resolve_env

@@ -12,8 +12,9 @@ from levelfleet import load_spec, run_serial
 from levelfleet.client import serial
 from levelfleet.client.offline import stored_jobs
 from levelfleet.coordinator.planning import Planner
-from levelfleet.core.plans import EpisodeResult, PlayPlan
+from levelfleet.core.episodes import EpisodeResult
 from levelfleet.core.records import Ending
+from levelfleet.jobs.evaluate.plan import PlayPlan
 from levelfleet.store.home import Home
 from levelfleet.transport.v1 import workers_pb2
 from levelfleet.worker.remote_records import RemoteRecords

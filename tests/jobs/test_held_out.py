@@ -11,8 +11,8 @@ from gymnasium.spaces import Box, Discrete
 from levelfleet import JobFolder, SpecError, gymnasium_env, load_policy, load_replays, run_serial
 from levelfleet.client.serial import SerialRunner
 from levelfleet.coordinator import episodes
+from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.core.formats.policy import POLICY_FORMAT
-from levelfleet.core.plans import PlaySettings, Start
 from levelfleet.envs.making import make_env
 from levelfleet.policies import playing
 from levelfleet.spec.envs import resolve_env, stored_env
@@ -168,8 +168,8 @@ def test_breakout_serves_each_ball_for_a_player_that_never_fires(variant):
 
 
 def test_a_q_policy_takes_a_random_action_now_and_then_unless_it_is_greedy():
-    def actions(**manner):
-        played = playing.play(policy, spec, [Start(0, 0)], PlaySettings(**manner), record=True)
+    def actions(**settings):
+        played = playing.play(policy, spec, [Start(0, 0)], PlaySettings(**settings), record=True)
         return set(played[0][1]["actions"].tolist())
 
     spec = resolve_env({"id": scripted({}), "max_episode_steps": 1500})

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from levelfleet import BadInput, load_replays
+from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.core.levels import UNSEEDED
-from levelfleet.core.plans import PlaySettings, Start
 from levelfleet.envs.replays import Replays, dump_replay
 from levelfleet.policies.playing import play
 from tests.helpers import make_network, make_task, one_torch_thread, policy_of, stock_procgen  # noqa: F401
@@ -16,8 +16,8 @@ STARTS = [Start(level, episode) for level in (7, 3, 900001) for episode in range
 HEADER = {"frame_shape": (64, 64, 3), "frame_dtype": "uint8"}
 
 
-def played(starts, policy=None, env=TASK.spec.env, **manner):
-    return [episode for episode, _ in play(policy, env, starts, PlaySettings(**manner))]
+def played(starts, policy=None, env=TASK.spec.env, **settings):
+    return [episode for episode, _ in play(policy, env, starts, PlaySettings(**settings))]
 
 
 def test_every_episode_is_played_once_and_does_not_depend_on_its_neighbours():
@@ -33,8 +33,8 @@ def test_every_episode_is_played_once_and_does_not_depend_on_its_neighbours():
 
 
 def test_a_replay_is_what_stock_procgen_and_the_policy_give(tmp_path):
-    network, manner = make_network(TASK), PlaySettings(greedy=True, epsilon=0.3, gamma=0.9)
-    recorded = play(policy_of(TASK, network), TASK.spec.env, STARTS[::7], manner, record=True)
+    network, settings = make_network(TASK), PlaySettings(greedy=True, epsilon=0.3, gamma=0.9)
+    recorded = play(policy_of(TASK, network), TASK.spec.env, STARTS[::7], settings, record=True)
     (tmp_path / "part-000000.safetensors").write_bytes(dump_replay(HEADER, recorded))
     replays = load_replays(tmp_path)
     assert replays.levels == [3, 7, 900001]

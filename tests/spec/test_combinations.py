@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from levelfleet import SpecError
-from levelfleet.core.plans import PlaySettings, Start
+from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.policies.playing import play
 from tests.helpers import (
     AGENTS,

@@ -57,7 +57,7 @@ def test_it_is_refused_in_a_sweep_and_on_a_resume_and_is_not_listed():
     with pytest.raises(SpecError, match=r"^jobs\..*algorithm\.entropy: has no effect on dqn"):
         load_spec({"env": MAZE} | sweep)
     with pytest.raises(SpecError, match="has no effect on es"):
-        load_spec({"env": MAZE, "algorithm": "es"}).amended(["algorithm.entropy=0.1"])
+        amend(load_spec({"env": MAZE, "algorithm": "es"}), ["algorithm.entropy=0.1"])
     options = {entry.name: entry.options for entry in catalogue()["agents"]}
     assert "entropy" in options["ppo"] and "entropy" not in options["dqn"]
 

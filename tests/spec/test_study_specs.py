@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from levelfleet import SpecError, load_spec
 from levelfleet.core.levels import ALL_LEVELS, LevelSet
-from levelfleet.spec.held_out import trained_levels
 from tests.helpers import seeded
 
 JOB = "j0123456789"
@@ -151,7 +150,7 @@ def test_levels_seen_through_replays_and_earlier_jobs_are_not_held_out():
         "tuned": {"env": MAZE["env"] | {"levels": [40]}, "init_from": "$clone"},
     }
     specs = load_spec({"jobs": jobs}).jobs
-    seen = trained_levels(specs["tuned"], lambda job: specs[job[1:]])
+    seen = specs["tuned"].trained_levels(lambda job: specs[job[1:]])
     assert str(seen["procgen/maze"]) == "20-29,40"
     jobs["tuned"]["evaluation"] = {"suites": {"test": {"levels": "25-35"}}}
     with pytest.raises(SpecError, match="levels 25-29 are trained on"):

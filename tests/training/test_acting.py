@@ -12,7 +12,7 @@ from levelfleet import BadInput, SpecError, load_policy, load_replays, load_spec
 from levelfleet.algorithms.agent import Agent
 from levelfleet.algorithms.ppo.spec import PPOSpec
 from levelfleet.client.serial import SerialRunner
-from levelfleet.core.plans import PlaySettings, Start
+from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.exporting.onnx_model import onnx_model
 from levelfleet.policies.actor_critic import ActorCriticPolicy
 from levelfleet.policies.eager import EagerStep, Inputs
@@ -162,10 +162,10 @@ def test_a_replayed_acting_step_equals_the_eager_one(name, monkeypatch):
     for version in range(2):  # new weights and a new epsilon must reach the replay
         weights = eager.network.weights()
         weights["policy.weight"] = rng.standard_normal(weights["policy.weight"].shape, np.float32)
-        course = eager.curriculum.course(version * eager.task.spec.budget, version).arrays()
+        assignment = eager.curriculum.assignment(version * eager.task.spec.budget, version).arrays()
         unrolls = []
         for actor in (eager.actor, replayed.actor):
-            actor.adopt(version, weights | course)
+            actor.adopt(version, weights | assignment)
             unrolls.append(actor.roll_out(range(eager.task.spec.shards)))
         for ours, theirs in zip(*unrolls, strict=True):
             assert ours.arrays.keys() == theirs.arrays.keys()

@@ -32,8 +32,8 @@ def actor_for(spec, position=None):
     return actor
 
 
-def roll_out(actor, course, shard=0):
-    actor.adopt(0, actor.task.new_network().weights() | course.arrays())
+def roll_out(actor, assignment, shard=0):
+    actor.adopt(0, actor.task.new_network().weights() | assignment.arrays())
     return actor.roll_out([shard])[0]
 
 

@@ -61,7 +61,7 @@ def print_job(job: "JobStatus", as_json: bool) -> None:
         "steps": f"{job.steps:,} of {'at most ' * bool(job.levels)}{job.budget:,}"
         if job.budget
         else None,
-        "checkpoint": f"{job.checkpoint_steps:,}" if job.kind == "train" else None,
+        "checkpoint": f"{job.checkpoint_steps:,}" if job.progress_unit == "steps" else None,
         "speed": f"{job.steps_per_second:,.0f} steps/s" if job.steps_per_second else None,
         "return": None if job.mean_return is None else score(job.mean_return),
         "solved": f"{job.levels_solved} of {job.levels} levels" if job.levels else None,

@@ -18,10 +18,10 @@ def describe(job: JobStatus) -> str:
     parts = [f"{job.steps:,} steps"]
     if not job.done:
         parts.append(f"{job.steps_per_second:,.0f} steps/s")
-    if job.kind in ("train", "experts"):
+    if job.progress_unit in ("steps", "levels"):
         parts.append(f"mean return {score(job.mean_return)}")
     else:
-        done = f"{job.tasks_done}/{job.tasks} {'jobs' if job.kind == 'pipeline' else 'tasks'} done"
+        done = f"{job.tasks_done}/{job.tasks} {job.progress_unit} done"
         parts = [done, *parts] if job.budget else [done]
     if job.levels:
         parts.append(f"{job.levels_solved}/{job.levels} levels solved")
@@ -48,12 +48,7 @@ def live_progress() -> Iterator[Callable[[JobStatus], None]]:
             print_warnings(warning for warning in job.warnings if warning not in warned)
             warned.update(job.warnings)
             if console.is_terminal:
-                share = (
-                    job.steps / job.budget
-                    if job.kind == "train"
-                    else job.tasks_done / (job.tasks or 1)
-                )
-                bar.update(row, completed=share, description=describe(job))
+                bar.update(row, completed=job.share_done, description=describe(job))
             elif job.done or time.monotonic() - printed_at >= _LINE_SECONDS:
                 printed_at = time.monotonic()
                 say(describe(job))

@@ -143,7 +143,7 @@ def play(
 
     from levelfleet.cli.play.replay_file import ReplayFile
     from levelfleet.cli.play.session import Session
-    from levelfleet.core.plans import PlaySettings
+    from levelfleet.core.episodes import PlaySettings
     from levelfleet.exporting.subjects import Subject
     from levelfleet.spec.envs import resolve_env
 
@@ -154,9 +154,9 @@ def play(
     if subject.replays:
         raise BadInput(f"{subject.name} holds replays, which `levelfleet video` shows")
     recording = ReplayFile(record, subject.env) if record else None
-    manner = PlaySettings(seed, subject.is_expert if greedy is None else greedy)
+    settings = PlaySettings(seed, subject.is_expert if greedy is None else greedy)
     chosen = subject.env.levels if levels is None else subject.levels(levels)
-    run_window(Session(subject, chosen, manner, by_turns, recording, say))
+    run_window(Session(subject, chosen, settings, by_turns, recording, say))
     if recording:
         tell(recording.path)
 
@@ -181,7 +181,8 @@ def _is_file(source: str) -> bool:
 
 def _subject(source: str, home: str | None, address: str | None) -> "Subject":
     from levelfleet.client.offline import open_job
-    from levelfleet.exporting.subjects import subject_in, subject_of
+    from levelfleet.exporting.subjects import subject_in
+    from levelfleet.jobs.files import subject_of
 
     if _is_file(source):
         return subject_in(user_path(source))

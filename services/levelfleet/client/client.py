@@ -22,13 +22,14 @@ from levelfleet.cluster.private import PrivateCluster
 from levelfleet.core.errors import ClusterError, JobFailed
 from levelfleet.core.formats.layout import JOB_ID
 from levelfleet.core.formats.results import INTERVALS, Comparison
-from levelfleet.jobs.status import JobStatus, LogLine, Phase, Profile, job_status
+from levelfleet.jobs.status import JobStatus, LogLine, Phase, Profile
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import SpecSource
 from levelfleet.spec.reading import plain
 from levelfleet.store.home import Home, PathLike
 from levelfleet.transport.messages import from_message
 from levelfleet.transport.rpc import Credentials, chunks, token_from_environment
+from levelfleet.transport.status import job_status
 from levelfleet.transport.v1 import jobs_pb2 as pb
 
 

@@ -20,7 +20,7 @@ from levelfleet.core.formats.layout import (
 )
 from levelfleet.core.formats.tensors import DamagedFile, check_whole
 from levelfleet.exporting.policy_file import write_policy
-from levelfleet.jobs.status import dump_status
+from levelfleet.transport.status import dump_status
 
 if TYPE_CHECKING:
     from levelfleet.client.handle import JobHandle

@@ -12,7 +12,8 @@ from functools import lru_cache
 from levelfleet.client.job_folder import JobFolder
 from levelfleet.core.errors import LevelfleetError
 from levelfleet.exporting.pictures import first_frame
-from levelfleet.exporting.subjects import Subject, subject_of
+from levelfleet.exporting.subjects import Subject
+from levelfleet.jobs.files import subject_of
 
 _MOST_STEPS = 900
 

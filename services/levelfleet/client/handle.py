@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from levelfleet.core.formats.layout import EPISODES_STEM, LEVELS_FOLDER, METRICS_NAME
 from levelfleet.core.formats.results import Score
 from levelfleet.jobs.files import JobFiles, metrics_of, read_if_there
-from levelfleet.jobs.status import JobStatus, job_status
+from levelfleet.jobs.status import JobStatus
 from levelfleet.store.home import PathLike
+from levelfleet.transport.status import job_status
 from levelfleet.transport.v1 import jobs_pb2
 
 if TYPE_CHECKING:
@@ -86,15 +87,15 @@ class JobHandle(JobFiles):
         self, out: PathLike, levels: Any = None, env: Mapping[str, Any] = {}, **options: Any
     ) -> Path:
         """Writes an .mp4 or a .gif. `env` holds changes to it; `options` are `write_video`'s."""
-        from levelfleet.exporting.subjects import subject_of
         from levelfleet.exporting.video import write_video
+        from levelfleet.jobs.files import subject_of
 
         return write_video(subject_of(self).varied(env), out, levels, **options)
 
     def export(self, out: PathLike, level: int | None = None, skill: int = 0) -> Path:
         """Writes .onnx, replays as .parquet, or an RLlib module in a folder."""
         from levelfleet.exporting.formats import export
-        from levelfleet.exporting.subjects import subject_of
+        from levelfleet.jobs.files import subject_of
 
         return export(subject_of(self), out, level, skill)
 

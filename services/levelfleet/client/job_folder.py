@@ -23,9 +23,9 @@ from levelfleet.core.formats.metrics import MetricsFile
 from levelfleet.core.formats.results import Summary
 from levelfleet.core.formats.solution import Solution
 from levelfleet.jobs.files import read_if_there, spec_of
-from levelfleet.jobs.status import job_status, load_status
 from levelfleet.store.folders import file_in, files_in
 from levelfleet.store.home import PathLike
+from levelfleet.transport.status import job_status, load_status
 from levelfleet.transport.v1 import jobs_pb2
 
 

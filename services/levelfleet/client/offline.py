@@ -18,8 +18,9 @@ from levelfleet.coordinator.views import describe_job, describe_jobs
 from levelfleet.core.errors import BadInput, ClusterError
 from levelfleet.core.formats.layout import JOB_ID
 from levelfleet.core.settings import Settings
-from levelfleet.jobs.status import JobStatus, job_status
+from levelfleet.jobs.status import JobStatus
 from levelfleet.store.home import Home, PathLike
+from levelfleet.transport.status import job_status
 from levelfleet.transport.v1 import jobs_pb2
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,26 +17,19 @@ from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.scheduling.memory_needs import check_fits_here
 from levelfleet.coordinator.views import Activity, describe_job
 from levelfleet.core.errors import Interrupted, LevelfleetError, SpecError, TaskError, cause_of
-from levelfleet.core.formats.solution import Solution
 from levelfleet.core.memory_limits import memory_limits
-from levelfleet.core.records import Ending, Progress, Records, TaskFiles
+from levelfleet.core.records import Ending, Progress, TaskFiles
 from levelfleet.core.settings import Settings
-from levelfleet.jobs.evaluate.adapting import PLANNED_STAGES
-from levelfleet.jobs.experts.search.solver import Solver
-from levelfleet.jobs.pipeline.spec import PipelineSpec
-from levelfleet.jobs.status import JobStatus, job_status
+from levelfleet.jobs.status import JobStatus
 from levelfleet.policies.devices import pick_device
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import SpecSource, amend
+from levelfleet.spec.stages import Order
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.store.database import ENDED
 from levelfleet.store.home import Home, PathLike
 from levelfleet.store.inputs import store_upload
-from levelfleet.training.learner.learner import Learner
-from levelfleet.training.learner.trainer import Trainer
-from levelfleet.training.serial_feed import SerialFeed
-from levelfleet.training.task import Task
-from levelfleet.worker.rllib.spec import RLLIB_STAGE
+from levelfleet.transport.status import job_status
 
 
 def run_serial(
@@ -72,7 +66,7 @@ class SerialRunner:
     def submit(self, source: SpecSource) -> str:
         check_fits_here(spec := self.prepare(source), memory_limits())
         try:
-            for job in spec.jobs.values() if isinstance(spec, PipelineSpec) else [spec]:
+            for job in (spec, *spec.children.values()):
                 if isinstance(job, TrainingSpec):
                     _check_needs_no_ray(job)
                     pick_device(job.resources.device)
@@ -115,7 +109,7 @@ class SerialRunner:
                 if not attempt.plan and attempt.training.resources.device == "auto":
                     self.lifecycle.warn(attempt.job_id, self._idle_gpu)
                 records = _Records(self.lifecycle, attempt, job_id, on_progress)
-                ending = _perform(attempt, records, check_stop)
+                ending = _order_here(attempt).perform(records, check_stop)
             except Interrupted:
                 ending = Ending("stopped")
             except KeyboardInterrupt:
@@ -151,28 +145,17 @@ class SerialRunner:
 
 
 def _check_needs_no_ray(spec: TrainingSpec) -> None:
-    if RLLIB_STAGE in spec.stages:
+    if any(stage.needs_ray for stage in spec.stages.values()):
         raise TaskError(f"algorithm: {spec.algorithm.name} needs Ray, so it cannot run serially")
 
 
-def _perform(attempt: Attempt, records: Records, check_stop: Callable[[], None]) -> Ending:
+def _order_here(attempt: Attempt) -> Order:
     if attempt.plan:
-        return PLANNED_STAGES[attempt.stage](attempt.plan, records, check_stop)
+        return attempt.order
     _check_needs_no_ray(attempt.training)
-    solution = Solution.loads(attempt.solution) if attempt.solution else None
-    task = Task(attempt.training, attempt.level, attempt.number, solution, attempt.trained_levels)
-    resources = task.spec.resources
-    if attempt.stage != "train":
-        return Solver(
-            task, records, check_stop, device=resources.device, slice_seconds=attempt.slice_seconds
-        ).run()
+    resources = attempt.training.resources
     threads = resources.threads or len(os.sched_getaffinity(0))
-    trainer = Trainer(task, records, check_stop, device=resources.device, threads=threads)
-    device = resources.actor_device
-    if device == "auto":
-        device = "cpu" if task.spec.algorithm.perturbation else trainer.engine.device.type
-    with closing(SerialFeed(task, check_stop, device, threads, records.log)) as feed:
-        return Learner(task, trainer, feed, records, check_stop).run()
+    return replace(attempt.order, device=resources.device, threads=threads)
 
 
 class _Records:

@@ -8,6 +8,7 @@ from typing import Any
 
 from levelfleet.core.records import Ending
 from levelfleet.spec.base import JobSpec
+from levelfleet.spec.stages import Order
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.store.folders import TaskFolder
 
@@ -36,6 +37,21 @@ class Attempt:
     def training(self) -> TrainingSpec:
         assert isinstance(self.spec, TrainingSpec) and not self.plan
         return self.spec
+
+    @property
+    def order(self) -> Order:
+        work = self.spec.stages[self.stage].work
+        if self.plan:
+            return Order(work, self.plan)
+        return Order(
+            work,
+            spec=self.training.for_level(self.level).model_dump_json(),
+            level=self.level,
+            attempt=self.number,
+            solution=self.solution,
+            trained_levels=self.trained_levels,
+            slice_seconds=self.slice_seconds,
+        )
 
     @property
     def output(self) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from levelfleet.coordinator.attempt import Attempt
+from levelfleet.core.episodes import MAX_ENDLESS_STEPS, EpisodeResult
 from levelfleet.core.errors import BadInput
 from levelfleet.core.files import atomic_writer, write_atomically
 from levelfleet.core.formats.layout import (
@@ -16,10 +17,10 @@ from levelfleet.core.formats.layout import (
     TENSORBOARD_FOLDER,
 )
 from levelfleet.core.formats.results import Summary
-from levelfleet.core.plans import MAX_ENDLESS_STEPS, EpisodeResult, PlayPlan
 from levelfleet.core.records import Ending
 from levelfleet.exporting.metric_names import tagged_scores
 from levelfleet.exporting.tensorboard import Events
+from levelfleet.jobs.evaluate.plan import PlayPlan
 from levelfleet.jobs.evaluate.spec import EvaluateSpec, PlaySpec
 from levelfleet.jobs.evaluate.summaries import scores_of
 from levelfleet.spec.envs import stored_env
@@ -115,7 +116,7 @@ def write_results(lifecycle: "Lifecycle", job_id: str) -> None:
         plan = PlayPlan.loads(lifecycle.store.one(sql, job_id)[0])  # some levels may lack an expert
         header = policy_header(folder / plan.policy) if plan.policy else {}
         method = str(header.get("method") or header.get("algorithm", RANDOM))
-        method += f"+adapt{plan.manner.adapt}" if plan.manner.adapt else ""
+        method += f"+adapt{plan.settings.adapt}" if plan.settings.adapt else ""
         summary = Summary(job_id, method, header.get("seed"), header.get("recipe"), scores)
     write_atomically(folder / SUMMARY_NAME, summary.dumps())
     points = [(steps, time.time(), values) for steps, values in tagged_scores(scores).items()]

@@ -8,7 +8,7 @@ from levelfleet.coordinator.views import describe_job
 from levelfleet.core.files import write_atomically
 from levelfleet.core.formats.layout import STATUS_NAME, TENSORBOARD_FOLDER
 from levelfleet.exporting.tensorboard import Events
-from levelfleet.jobs.status import dump_status
+from levelfleet.transport.status import dump_status
 
 if TYPE_CHECKING:
     from levelfleet.coordinator.lifecycle import Lifecycle

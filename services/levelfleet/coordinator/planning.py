@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from levelfleet.coordinator.inheritance import inherit
+from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.core.errors import BadInput, SpecError
 from levelfleet.core.files import write_atomically, write_json
 from levelfleet.core.formats.layout import (
@@ -18,10 +19,10 @@ from levelfleet.core.formats.layout import (
 )
 from levelfleet.core.formats.policy import levels_trained_on
 from levelfleet.core.levels import ALL_LEVELS, NO_LEVELS, UNSEEDED, LevelSet
-from levelfleet.core.plans import PlayPlan, PlaySettings, Start
 from levelfleet.core.versions import library_versions
 from levelfleet.jobs.compare.runs import RUN_FILES
 from levelfleet.jobs.compare.spec import CompareSpec
+from levelfleet.jobs.evaluate.plan import PlayPlan
 from levelfleet.jobs.evaluate.spec import EvaluateSpec, PlaySpec
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.envs import EnvSpec, stored_env, unlike_spaces
@@ -73,13 +74,13 @@ class Planner:
                 pool = next((e.levels for e in reversed(so_far) if e.id == suite.env.id), pool)
                 pool = pool if spec.algorithm.learns_from_its_envs else seen or pool
             levels = _levels_to_play(suite.env, pool, seen, options, 0, suite.on_training_levels)
-            manner = _manner(options, 0, is_expert=False)
+            settings = _settings(options, 0, is_expert=False)
             seen = seen_levels(suite.env, trained, spec.envs)
-            self._add_plays(suite.env, levels, options, manner, seen, policy, steps, suite=name)
+            self._add_plays(suite.env, levels, options, settings, seen, policy, steps, suite=name)
             if options.video:
                 output = f"{VIDEOS_FOLDER}/{name}-step-{steps:012}.mp4"
                 starts, fields = [Start(levels[0], 0)], suite.env.fields_but_levels()
-                plan = PlayPlan(fields, policy, manner, starts, [], name, output=output)
+                plan = PlayPlan(fields, policy, settings, starts, [], name, output=output)
                 self._add_task(stage="film", plan=plan.dumps())
 
     def _plan_training(self, spec: TrainingSpec) -> None:
@@ -119,14 +120,14 @@ class Planner:
             self._lifecycle.warn(self._job_id, warnings)
         seen = seen_levels(spec.env, trained, trained_in)
         levels = _levels_to_play(spec.env, spec.env.levels, seen, spec, spec.seed)
-        manner, steps = _manner(spec, spec.seed, is_expert=False), int(header.get("steps", 0))
-        self._add_plays(spec.env, levels, spec, manner, seen, policy, steps)
+        settings, steps = _settings(spec, spec.seed, is_expert=False), int(header.get("steps", 0))
+        self._add_plays(spec.env, levels, spec, settings, seen, policy, steps)
 
     def _plan_experts(self, spec: PlaySpec, source: str) -> None:
         cross = isinstance(spec, EvaluateSpec) and spec.cross
         wanted, solved_only = ALL_LEVELS if cross else spec.env.levels, spec.kind == "replays"
         experts = self._link_experts("policy", source, spec.env, wanted, solved_only)
-        manner, theirs = _manner(spec, spec.seed, is_expert=True), self._lifecycle.spec(source)
+        settings, theirs = _settings(spec, spec.seed, is_expert=True), self._lifecycle.spec(source)
         assert isinstance(theirs, TrainingSpec)
         seen = theirs.env.levels if theirs.env.id == spec.env.id else NO_LEVELS
         shared = _levels_to_play(spec.env, spec.env.levels, seen, spec, spec.seed) if cross else []
@@ -134,7 +135,9 @@ class Planner:
             raise SpecError(f"cross: that is more than the limit of {MAX_EPISODES:,} episodes")
         for level, policy in experts.items():
             own = seen_levels(spec.env, {theirs.env.id: LevelSet.parse([level])}, theirs.envs)
-            self._add_plays(spec.env, shared or [level], spec, manner, own, policy, 0, expert=level)
+            self._add_plays(
+                spec.env, shared or [level], spec, settings, own, policy, 0, expert=level
+            )
 
     def _link_policy(self, spec: PlaySpec) -> tuple[str, dict[str, Any]]:
         if spec.policy == RANDOM:
@@ -211,7 +214,7 @@ class Planner:
         env: EnvSpec,
         levels: list[int],
         options: PlayOptions,
-        manner: PlaySettings,
+        settings: PlaySettings,
         seen: LevelSet,
         policy: str,
         steps: int,
@@ -229,7 +232,7 @@ class Planner:
             held_out = [level for level in played if seen != ALL_LEVELS and level not in seen]
             output = f"{REPLAYS_FOLDER}/part-{self._parts:06}.safetensors" if records else ""
             self._parts += 1
-            plan = PlayPlan(fields, policy, manner, portion, held_out, suite, expert, output)
+            plan = PlayPlan(fields, policy, settings, portion, held_out, suite, expert, output)
             self._add_task(stage="play", plan=plan.dumps(), policy_steps=steps)
 
     def _add_task(self, **columns: Any) -> None:
@@ -238,7 +241,7 @@ class Planner:
         self._lifecycle.store.insert("tasks", job_id=self._job_id, **columns)
 
 
-def _manner(options: PlayOptions, seed: int, is_expert: bool) -> PlaySettings:
+def _settings(options: PlayOptions, seed: int, is_expert: bool) -> PlaySettings:
     greedy = is_expert if options.greedy is None else options.greedy
     adapt = options.adapt if isinstance(options, EvaluateSpec) else 0
     return PlaySettings(seed, greedy, options.epsilon, options.gamma, adapt)

@@ -16,7 +16,7 @@ from levelfleet.core.formats.layout import SPEC_NAME, STATUS_NAME, SUMMARY_NAME
 from levelfleet.core.formats.metrics import MetricsFile
 from levelfleet.core.formats.results import Summary
 from levelfleet.exporting.metric_names import tagged, tagged_scores
-from levelfleet.jobs.status import job_status, load_status
+from levelfleet.transport.status import job_status, load_status
 
 _POLL_SECONDS = 5.0
 _FINAL_FACTS = ("state", "steps", "mean_return", "levels", "levels_solved")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from levelfleet.core.plans import EpisodeResult
+from levelfleet.core.episodes import EpisodeResult
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,18 @@ class Ending:
     greedy_return: float | None = None
     stage: str = ""
     reason: str = ""
-    """Why it finished short of its aim: the cap's field, a colon, and a sentence."""
+    """Why it finished short of its aim, for users."""
+    cap: str = ""
+    """The field of the spec that stopped it, if raising that would let it go on."""
     best_return: float | None = None
     robustness: float | None = None
     cpu_seconds: float | None = None
     episodes: Sequence[EpisodeResult] = ()
     """Those of a task that plays."""
+
+    @classmethod
+    def at_cap(cls, field: str, explanation: str) -> "Ending":
+        return cls("finished", reason=f"{field}: {explanation}", cap=field)
 
 
 class TaskFiles(NamedTuple):

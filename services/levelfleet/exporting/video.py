@@ -1,6 +1,5 @@
 """Films episodes, one after another or side by side."""
 
-import io
 import math
 import os
 import warnings
@@ -12,17 +11,16 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from levelfleet.core.errors import BadInput, LevelfleetError
+from levelfleet.core.episodes import PlaySettings, Start
+from levelfleet.core.errors import BadInput
 from levelfleet.core.files import output_path, output_writer
-from levelfleet.core.plans import PlayPlan, PlaySettings, Start
-from levelfleet.core.records import Ending, Records, TaskFiles
 from levelfleet.envs.cameras import make_camera
 from levelfleet.exporting import MAX_VIDEO_STEPS
 from levelfleet.exporting.encoding import FORMATS, encode
 from levelfleet.exporting.subjects import Subject
 from levelfleet.jobs.evaluate.work import policy_in
 from levelfleet.policies.playing import play
-from levelfleet.spec.envs import EnvSpec, stored_env
+from levelfleet.spec.envs import EnvSpec
 
 MAX_LEVELS = 64
 _GRID_WIDTH = 2048
@@ -59,20 +57,6 @@ def write_video(
     return path
 
 
-def run_film(plan_text: str, records: Records, check_stop: Callable[[], None]) -> Ending:
-    """The task that films an evaluation. No job fails for want of a video."""
-    plan, file = PlayPlan.loads(plan_text), io.BytesIO()
-    try:
-        env, policy = stored_env(plan.env), records.read_file(plan.policy)
-        take = _play(policy, env, plan.starts[0], plan.manner, MAX_VIDEO_STEPS, check_stop)
-        film(env, [take], file, ".mp4", check_stop=check_stop)
-        records.save(0, TaskFiles(output=file.getvalue()))
-    except (LevelfleetError, ValueError, OSError) as error:
-        records.log("warning", f"evaluation.video: {error}")
-        return Ending("finished", reason="evaluation.video: it could not be filmed")
-    return Ending("finished")
-
-
 def take_of(
     subject: Subject,
     level: int,
@@ -94,15 +78,15 @@ def take_of(
         return Take(level, level, list(route[:max_steps]), None)
     if not (policy or subject.is_random):
         raise subject.lacks_policy(level)
-    manner = PlaySettings(seed, subject.is_expert if greedy is None else greedy)
-    return _play(policy, subject.env, Start(level, episode), manner, max_steps)
+    settings = PlaySettings(seed, subject.is_expert if greedy is None else greedy)
+    return play_take(policy, subject.env, Start(level, episode), settings, max_steps)
 
 
-def _play(
+def play_take(
     policy: bytes,
     env: EnvSpec,
     start: Start,
-    manner: PlaySettings,
+    settings: PlaySettings,
     max_steps: int,
     check_stop: Callable[[], None] = lambda: None,
 ) -> Take:
@@ -110,7 +94,7 @@ def _play(
     env, player = env.model_copy(update={"max_episode_steps": cap}), None
     if policy:
         player = policy_in(policy)
-    ((played, recorded),) = play(player, env, [start], manner, check_stop, record=True)
+    ((played, recorded),) = play(player, env, [start], settings, check_stop, record=True)
     return Take(start.level, played.env_seed, recorded["actions"], played.raw_return)
 
 

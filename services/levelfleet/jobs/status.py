@@ -1,27 +1,19 @@
-"""Jobs as clients and pages see them, and the `status.json` of one that has ended."""
+"""Jobs as clients and pages see them."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from google.protobuf import json_format
-
-from levelfleet.core.errors import BadInput
 from levelfleet.core.formats.results import Comparison, Score
-from levelfleet.transport.messages import from_message
-from levelfleet.transport.v1 import jobs_pb2
+from levelfleet.spec.base import JobSpec, job_kind
+from levelfleet.spec.registry import names
 
-_FORMAT_VERSION = 1
 DETAILS = ("experts", "results", "scores", "comparison", "changes", "jobs")
 """What a list of jobs leaves out."""
-_KEYS_BY_KIND = {
-    "train": ("policy", "scores"),
-    "experts": ("levels", "levels_done", "levels_solved", "experts"),
-    "evaluate": ("results", "scores"),
-    "replays": ("replays", "results", "scores"),
-    "compare": ("comparison",),
-    "pipeline": ("jobs",),
-}
+
+_KEYS_OF_SOME_KINDS = {
+    "policy", "scores", "levels", "levels_done", "levels_solved", "experts", "results", "replays",
+    "comparison", "jobs",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -132,6 +124,20 @@ class JobStatus:
     def done(self) -> bool:
         return self.state in ("succeeded", "failed", "cancelled")
 
+    @property
+    def progress_unit(self) -> str:
+        return self._section.progress_unit
+
+    @property
+    def share_done(self) -> float:
+        by_steps = self.progress_unit == "steps" and self.budget
+        return self.steps / self.budget if by_steps else self.tasks_done / (self.tasks or 1)
+
+    @property
+    def _section(self) -> type[JobSpec]:
+        """A client need not have the plug-in of a job's kind."""
+        return job_kind(self.kind) if self.kind in names("job_kinds", self.kind) else JobSpec
+
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
         document = dict(vars(self), workers=[asdict(worker) for worker in self.workers])
@@ -143,37 +149,6 @@ class JobStatus:
         document["scores"] = [asdict(score) for score in self.scores]
         document["comparison"] = asdict(self.comparison) if self.comparison else None
         document["jobs"] = [member.to_dict() for member in self.jobs]
-        unused = {key for keys in _KEYS_BY_KIND.values() for key in keys}
-        unused -= set(_KEYS_BY_KIND.get(self.kind, unused))
+        unused = _KEYS_OF_SOME_KINDS - set(self._section.status_keys)
         unused |= {"disk_bytes"} if self.disk_bytes is None else set()
         return {key: value for key, value in document.items() if key not in unused}
-
-
-def job_status(message: Any) -> JobStatus:
-    return from_message(
-        JobStatus,
-        message,
-        budget=int(message.budget),
-        warnings=list(message.warnings),
-        changes=list(message.changes),
-        workers=[from_message(Worker, worker) for worker in message.workers],
-        experts=[from_message(Expert, expert) for expert in message.experts],
-        results=[from_message(LevelResult, r, returns=list(r.returns)) for r in message.results],
-        scores=[from_message(Score, score) for score in message.scores],
-        comparison=Comparison.loads(message.comparison) if message.comparison else None,
-        jobs=[job_status(member) for member in message.jobs],
-    )
-
-
-def dump_status(message: jobs_pb2.Job) -> bytes:
-    job = json_format.MessageToDict(message, preserving_proto_field_name=True)
-    return json.dumps({"format_version": _FORMAT_VERSION, "job": job}).encode() + b"\n"
-
-
-def load_status(data: bytes) -> jobs_pb2.Job:
-    if (document := json.loads(data))["format_version"] > _FORMAT_VERSION:
-        raise BadInput("its status is from a newer release; upgrade Levelfleet")
-    try:
-        return json_format.ParseDict(document["job"], jobs_pb2.Job(), ignore_unknown_fields=True)
-    except json_format.ParseError as error:
-        raise BadInput(str(error)) from None

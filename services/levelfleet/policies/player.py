@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.core.errors import TaskError
-from levelfleet.core.plans import PlaySettings, Start
 from levelfleet.core.spaces import Spaces
 from levelfleet.policies.eager import EagerStep, Inputs
 from levelfleet.policies.policy import Exploration, Policy
@@ -31,16 +31,16 @@ class Seat:
 class Player:
     """Without a policy, it plays at random."""
 
-    def __init__(self, policy: Policy | None, spaces: Spaces, manner: PlaySettings) -> None:
-        self._policy, self._spaces, self._manner = policy, spaces, manner
+    def __init__(self, policy: Policy | None, spaces: Spaces, settings: PlaySettings) -> None:
+        self._policy, self._spaces, self._settings = policy, spaces, settings
         self._step = EagerStep(policy) if policy else None  # a stuck agent sees few frames
-        own = policy.epsilon if policy and not manner.greedy else 0.0
-        self._epsilon = own if manner.epsilon is None else manner.epsilon
+        own = policy.epsilon if policy and not settings.greedy else 0.0
+        self._epsilon = own if settings.epsilon is None else settings.epsilon
 
     def seat(self, start: Start, rng: random.Random) -> Seat:
         if not (policy := self._policy):
             return Seat(rng, iter(()), np.zeros(0))
-        exploration = Exploration(self._manner.greedy, skill=sum(start) % policy.skills)
+        exploration = Exploration(self._settings.greedy, skill=sum(start) % policy.skills)
         noise = _noise(policy, np.random.default_rng(rng.getrandbits(64)), exploration)
         return Seat(rng, noise, np.zeros(policy.memory_size, np.float32))
 

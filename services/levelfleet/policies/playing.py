@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from levelfleet.core.episodes import MAX_ENDLESS_STEPS, EpisodeResult, PlaySettings, Start
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.levels import UNSEEDED
-from levelfleet.core.plans import MAX_ENDLESS_STEPS, EpisodeResult, PlaySettings, Start
 from levelfleet.core.stacking import push
 from levelfleet.envs.atari.spec import AtariSpec
 from levelfleet.envs.making import make_env
@@ -43,17 +43,17 @@ def play(
     policy: Policy | None,
     env: EnvSpec,
     starts: Sequence[Start],
-    manner: PlaySettings,
+    settings: PlaySettings,
     check_stop: Callable[[], None] = lambda: None,
     record: bool = False,
 ) -> list[tuple[EpisodeResult, Arrays]]:
     """In the order of `starts`, each with its replay if asked. Without a policy, at random."""
     if env.is_endless:
         env = env.model_copy(update={"max_episode_steps": MAX_ENDLESS_STEPS})
-    waiting, player = deque(starts), Player(policy, env.spaces, manner)
+    waiting, player = deque(starts), Player(policy, env.spaces, settings)
 
     def next_episode() -> _Episode | None:
-        return _begin(player, waiting.popleft(), env, manner, record) if waiting else None
+        return _begin(player, waiting.popleft(), env, settings, record) if waiting else None
 
     lanes: list[_Lane] = []
     depth = policy.frame_stack if policy else 1
@@ -65,17 +65,19 @@ def play(
         check_stop()
         moves = player.moves([each for lane in lanes for each in lane.in_play()])
         for lane in lanes:
-            results |= {played[:2]: (played, replay) for played, replay in lane.step(moves, manner)}
+            results |= {
+                played[:2]: (played, replay) for played, replay in lane.step(moves, settings)
+            }
     return [results[start] for start in starts]
 
 
 class Pilot:
     """A policy in one episode that someone else steps."""
 
-    def __init__(self, policy: Policy, env: EnvSpec, start: Start, manner: PlaySettings) -> None:
+    def __init__(self, policy: Policy, env: EnvSpec, start: Start, settings: PlaySettings) -> None:
         spaces = policy.spaces
-        self._player = Player(policy, spaces, manner)
-        self._seat = _begin(self._player, start, env, manner, False).seat
+        self._player = Player(policy, spaces, settings)
+        self._seat = _begin(self._player, start, env, settings, False).seat
         self._stacks = np.zeros((1, policy.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
 
     def act(self, frames: np.ndarray, overruled_by: Any = None) -> Any:
@@ -93,9 +95,9 @@ def _can_shrink(env: EnvSpec) -> bool:
 
 
 def _begin(
-    player: Player, start: Start, env: EnvSpec, manner: PlaySettings, record: bool
+    player: Player, start: Start, env: EnvSpec, settings: PlaySettings, record: bool
 ) -> _Episode:
-    rng = random.Random(f"{manner.seed} {start.level} {start.episode}")
+    rng = random.Random(f"{settings.seed} {start.level} {start.episode}")
     # An Atari seed fixes all chance in the game, so its episodes would otherwise be one episode.
     needs_seed = start.level == UNSEEDED or (isinstance(env, AtariSpec) and start.episode > 0)
     env_seed = int(rng.random() * (2**31 - 1)) if needs_seed else start.level
@@ -122,7 +124,7 @@ class _Lane:
         return [(episode.seat, stack) for episode, stack in pairs if episode]
 
     def step(
-        self, moves: Iterator[Move], manner: PlaySettings
+        self, moves: Iterator[Move], settings: PlaySettings
     ) -> list[tuple[EpisodeResult, Arrays]]:
         """Takes a move for each slot in play, and returns the episodes that end."""
         playing = [(slot, episode) for slot, episode in enumerate(self.episodes) if episode]
@@ -139,7 +141,7 @@ class _Lane:
         for slot, episode in playing:
             reward = float(step.rewards[slot])
             episode.discounted += episode.discount * reward
-            episode.discount *= manner.gamma
+            episode.discount *= settings.gamma
             if episode.recorder:
                 episode.recorder.add(frames[slot], choices[slot], actions[slot], reward)
             if step.ended[slot]:

@@ -37,6 +37,8 @@ class EnvSpec(Section):
     """Where its builds draw different pixels: how to get another. A policy then plays only one."""
     off_unless_stored: ClassVar[tuple[str, ...]] = ()
     """Options that are off in a stored env which does not mention them."""
+    reports_levels: ClassVar[bool] = False
+    """Whether its simulator may say that it played another level than the seed that it got."""
     slot_bytes: ClassVar[float] = 0
     episodes_per_task: ClassVar[tuple[int, int]] = (32, 256)
     """The fewest and the most that one task of an evaluation plays."""
@@ -112,6 +114,9 @@ class EnvSpec(Section):
     @property
     def logged_info(self) -> tuple[str, ...]:
         return ()
+
+    def preload(self) -> None:
+        """Does ahead of time what its first simulator in a process would have to."""
 
     def warnings(self) -> list[str]:
         """For a job that trains on it."""

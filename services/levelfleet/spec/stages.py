@@ -1,6 +1,12 @@
 """A task goes through stages. Each names the function that a worker runs for it."""
 
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from levelfleet.core.records import Ending, Records
+from levelfleet.spec.registry import implementation
 
 
 class Stage(NamedTuple):
@@ -13,3 +19,26 @@ class Stage(NamedTuple):
 
 TRAIN = "train"
 TRAIN_STAGE = {TRAIN: Stage("levelfleet.training.in_process:train", "actors")}
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a worker is told of one attempt, on a cluster and in a serial run alike."""
+
+    work: str
+    plan: str = ""
+    """The JSON that its job kind wrote for it. A task that trains has the fields below instead."""
+    spec: str = ""
+    level: int | None = None
+    attempt: int = 0
+    solution: bytes = b""
+    trained_levels: Mapping[str, str] = field(default_factory=dict)
+    device: str = "cpu"
+    threads: int = 1
+    slice_seconds: float = math.inf
+    """CPU seconds after which a search lets other levels have a turn."""
+    hand_over: bool = False
+    """Whether it should leave the stages that can use a GPU to another attempt."""
+
+    def perform(self, records: Records, check_stop: Callable[[], None]) -> Ending:
+        return implementation(self.work)(self, records, check_stop)

@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from levelfleet.core.episodes import EpisodeResult
 from levelfleet.core.errors import BadInput
 from levelfleet.core.files import write_atomically, write_json
 from levelfleet.core.formats.layout import INPUTS_INDEX, inputs_folder
@@ -21,7 +22,6 @@ from levelfleet.core.formats.policy import (
 )
 from levelfleet.core.formats.tensors import under
 from levelfleet.core.levels import UNSEEDED
-from levelfleet.core.plans import EpisodeResult
 from levelfleet.envs.replays import REPLAY_FORMAT
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.envs import resolve_env

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-_PREFIX = "course/"
+_PREFIX = "assignment/"
 
 
 @dataclass(frozen=True, eq=False)
 class LevelAssignment:
     phase: int = 0
-    hands: np.ndarray | None = None
+    shard_levels: np.ndarray | None = None
     """[shards, n]: the levels that each shard starts next, where the learner chooses them."""
     round: int = 0
     """When it changes, every env gives up its episode and starts a new one."""
@@ -25,7 +25,7 @@ class LevelAssignment:
     def split_off(
         cls, published: dict[str, np.ndarray]
     ) -> tuple["LevelAssignment", dict[str, np.ndarray]]:
-        """The course, and the weights without it."""
+        """The assignment, and the weights without it."""
         weights = dict(published)
         found = ((f.name, weights.pop(_PREFIX + f.name, None)) for f in fields(cls))
         values: dict[str, Any] = {n: a if a.ndim else a.item() for n, a in found if a is not None}

@@ -1,5 +1,6 @@
 """One policy's worth of training: the unit that the coordinator schedules."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -15,6 +16,8 @@ from levelfleet.policies.file import new_policy, policy_kind
 from levelfleet.policies.networks.actor_critic import ActorCritic
 from levelfleet.policies.policy import Policy
 from levelfleet.spec.envs import EnvSpec
+from levelfleet.spec.job import stored_spec
+from levelfleet.spec.stages import Order
 from levelfleet.spec.training import TrainingSpec
 
 _PURPOSES = ("network", "update", "shard", "search", "distil", "trial", "levels", "parts", "agent")
@@ -30,6 +33,13 @@ class Task:
     """What search found, if this task is to make that expert robust."""
     trained_levels: Mapping[str, str] = field(default_factory=dict)
     """By game, every level that the policy learns from, here or through other jobs."""
+
+    @classmethod
+    def of(cls, order: Order) -> "Task":
+        spec = stored_spec(json.loads(order.spec))
+        assert isinstance(spec, TrainingSpec)
+        solution = Solution.loads(order.solution) if order.solution else None
+        return cls(spec, order.level, order.attempt, solution, order.trained_levels)
 
     @property
     def envs(self) -> tuple[EnvSpec, ...]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from levelfleet.core.plans import EpisodeResult, PlaySettings, Start
+from levelfleet.core.episodes import EpisodeResult, PlaySettings, Start
 from levelfleet.core.stacking import push
 from levelfleet.core.unroll import Trial
 from levelfleet.envs.procgen.env import stock_env

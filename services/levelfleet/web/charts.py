@@ -125,7 +125,7 @@ def _variant(run: Run) -> object:
 
 def _returns(job: JobStatus, rows: Sequence[Row]) -> list[Series]:
     found, points = [_column("training", rows, "mean_return")], defaultdict(list)
-    for score in job.scores if job.kind == "train" else ():
+    for score in job.scores if job.progress_unit == "steps" else ():
         if score.split != "all":
             points[score.suite, score.split == "held_out"].append((score.steps, score.mean))
     for (suite, held_out), each in points.items():

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from levelfleet.core.levels import ALL_LEVELS
+from levelfleet.jobs.evaluate.spec import PlaySpec
 from levelfleet.jobs.status import Expert, JobStatus
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.training import TrainingSpec
@@ -67,8 +68,10 @@ def grid_of(tiles: list[Tile], state: str = "", page: int = 1, colour: str = "")
 
 def tiles_of(job: JobStatus, spec: JobSpec, episodes: Iterable[Mapping[str, Any]]) -> list[Tile]:
     """`episodes` are rows of the job's episodes table, of which only the newest policy's count."""
-    if job.kind == "experts":
+    if job.progress_unit == "levels":
         return list(map(_expert_tile, job.experts))
+    if not isinstance(spec, TrainingSpec | PlaySpec):
+        return []
     suites = None
     if isinstance(spec, TrainingSpec) and spec.evaluation:
         own = spec.env.without_levels()
@@ -77,7 +80,7 @@ def tiles_of(job: JobStatus, spec: JobSpec, episodes: Iterable[Mapping[str, Any]
     steps = job.scores[-1].steps if job.scores else None
     for row in episodes:
         if row["steps"] == steps and row["level"] >= 0 and (not suites or row["suite"] in suites):
-            level = row["env_seed"] if job.env.startswith("gym/") else row["level"]  # it is redrawn
+            level = row["env_seed" if spec.env.reports_levels else "level"]  # it is redrawn
             returns[level].append(row["return"])
             held_out[level] = held_out.get(level, True) and row["held_out"]
     if returns and suites != set():

@@ -53,7 +53,8 @@ def _fork(work: Callable[[], None]) -> None:
 
 def _serve(listener: socket.socket) -> None:
     gc.disable()  # collecting would take a quarter of the imports' time, and free nothing
-    import_module("levelfleet.worker.roles")
+    for name in ("worker.roles", "jobs.evaluate.work", "jobs.experts.search.solver"):
+        import_module(f"levelfleet.{name}")
     gc.freeze()  # or each worker's collector would copy these pages
     gc.enable()
     # A fork keeps no other thread, and no hold on a GPU. CUDA's driver starts a thread too.

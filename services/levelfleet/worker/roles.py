@@ -6,7 +6,7 @@ from importlib import import_module
 
 from levelfleet.core.records import Ending
 from levelfleet.core.settings import Settings
-from levelfleet.envs.procgen.env import load_assets
+from levelfleet.spec.envs import resolve_env
 from levelfleet.training.actor.actor import Actor
 from levelfleet.training.learner.learner import Learner
 from levelfleet.training.learner.trainer import Trainer
@@ -25,12 +25,11 @@ from levelfleet.worker.worker import Assignment, Worker
 
 class ActorWorker(Worker):
     def warm_up(self) -> None:
-        load_assets()
+        resolve_env("procgen/maze").preload()  # its images serve 11 of the 16 games
 
     def train(self, assignment: Assignment) -> None:
-        orders, task = assignment.orders, assignment.task()
-        if task.spec.env.family == "procgen":
-            load_assets(task.spec.env.game)  # while the learner, too, gets ready
+        orders, task = assignment.orders, Task.of(assignment.order)
+        task.spec.env.preload()  # while the learner, too, gets ready
         hello = Hello(
             task=orders.attempt.task,
             attempt=orders.attempt.number,
@@ -69,7 +68,7 @@ class LearnerWorker(Worker):
         import_module("torch._dynamo")  # or the first optimiser would, which takes seconds
 
     def train(self, assignment: Assignment) -> Ending:
-        orders, task = assignment.orders, assignment.task()
+        orders, task = assignment.orders, Task.of(assignment.order)
         stalled = False
 
         def while_waiting(seconds: float) -> None:
@@ -86,7 +85,7 @@ class LearnerWorker(Worker):
         slot = open_slot(orders.weights_url, orders.weights_key)
         warn, device, inference = (
             partial(assignment.records.log, "warning"),
-            trainer.engine.device,
+            trainer.device,
             None,
         )
         with ExitStack() as stack:

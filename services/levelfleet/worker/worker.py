@@ -1,6 +1,5 @@
 """The loop that every worker runs: ask for orders, and keep a thread for each assignment."""
 
-import json
 import logging
 import os
 import threading
@@ -14,21 +13,16 @@ from typing import Any
 import grpc
 
 from levelfleet.core.errors import Interrupted, TaskError
-from levelfleet.core.formats.solution import Solution
 from levelfleet.core.records import Ending
 from levelfleet.core.settings import Settings
-from levelfleet.jobs.evaluate.adapting import PLANNED_STAGES
-from levelfleet.jobs.experts.search.solver import Solver
-from levelfleet.spec.job import stored_spec
-from levelfleet.spec.training import TrainingSpec
-from levelfleet.training.task import Task
+from levelfleet.spec.stages import TRAIN, Order
+from levelfleet.transport.messages import from_message
 from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
 from levelfleet.transport.shared_memory import machine_id
 from levelfleet.transport.v1 import workers_pb2, workers_pb2_grpc
 from levelfleet.worker.hardware import free_gpu_memory, report_gpus
 from levelfleet.worker.memory import Sweeper
 from levelfleet.worker.remote_records import Abandoned, RemoteRecords
-from levelfleet.worker.rllib.spec import RLLIB_STAGE
 from levelfleet.worker.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
@@ -44,12 +38,9 @@ class Assignment:
         self._on_change: Callable[[], None] = lambda: None
         self._lock = threading.Lock()
 
-    def task(self) -> Task:
-        level = self.orders.level if self.orders.HasField("level") else None
-        solution = Solution.loads(self.orders.solution) if self.orders.solution else None
-        spec = stored_spec(json.loads(self.orders.spec))
-        assert isinstance(spec, TrainingSpec)
-        return Task(spec, level, self.orders.attempt.number, solution, self.orders.trained_levels)
+    @property
+    def order(self) -> Order:
+        return from_message(Order, self.orders, attempt=self.orders.attempt.number)
 
     def check_stop(self) -> None:
         if self.abandoned:
@@ -106,29 +97,11 @@ class Worker(ABC):
         return watchdog, check_stop
 
     def work_alone(self, assignment: Assignment) -> Ending:
-        orders = assignment.orders
-        if orders.plan:
-            watchdog, check_stop = self.watch(assignment)
-            with closing(watchdog), watchdog.busy():
-                return PLANNED_STAGES[orders.stage](orders.plan, assignment.records, check_stop)
-        if orders.stage == RLLIB_STAGE:
-            from levelfleet.worker.rllib.training import RLlibTraining
-
-            return RLlibTraining(
-                assignment.task(),
-                assignment.records,
-                assignment.check_stop,
-                orders.device,
-                orders.threads,
-            ).run()
-        return Solver(
-            assignment.task(),
-            assignment.records,
-            assignment.check_stop,
-            device=orders.device,
-            slice_seconds=orders.slice_seconds,
-            hand_over=orders.hand_over,
-        ).run()
+        if not (order := assignment.order).plan:  # one step of its training may take any time
+            return order.perform(assignment.records, assignment.check_stop)
+        watchdog, check_stop = self.watch(assignment)
+        with closing(watchdog), watchdog.busy():
+            return order.perform(assignment.records, check_stop)
 
     def run(self) -> None:
         """Returns once the coordinator has replaced this worker, or has long been gone."""
@@ -179,7 +152,7 @@ class Worker(ABC):
             self._warming_up.join()  # two threads must not import one package at once
         try:
             ending = (
-                self.train(assignment) if orders.stage == "train" else self.work_alone(assignment)
+                self.train(assignment) if orders.stage == TRAIN else self.work_alone(assignment)
             )
         except Abandoned:
             return

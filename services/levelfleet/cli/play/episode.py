@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from levelfleet.core.episodes import EpisodeResult, PlaySettings, Start
 from levelfleet.core.formats.tensors import Arrays
-from levelfleet.core.plans import EpisodeResult, PlaySettings, Start
 from levelfleet.envs.cameras import make_camera
 from levelfleet.envs.making import make_env
 from levelfleet.envs.replays import EpisodeRecorder
@@ -18,13 +18,13 @@ class Episode:
     """Its `actions` are its whole state: playing them again restores it, on any env."""
 
     def __init__(
-        self, env: EnvSpec, level: int, policy: Policy | None, manner: PlaySettings
+        self, env: EnvSpec, level: int, policy: Policy | None, settings: PlaySettings
     ) -> None:
         self.level, self.actions, self.raw_return = level, list[Any](), 0.0
         self.has_ended = self.completed = False
         self._env, self.camera = make_env(env, 1, lambda slot: level), make_camera(env, level)
         self._recorder, self._is_cut = EpisodeRecorder(), True
-        self._pilot = Pilot(policy, env, Start(level, 0), manner) if policy else None
+        self._pilot = Pilot(policy, env, Start(level, 0), settings) if policy else None
         self.picture = self.camera.picture()
 
     def step(self, action: Any = None) -> None:

@@ -2,10 +2,10 @@
 
 import os
 
+from levelfleet.core.episodes import EpisodeResult
 from levelfleet.core.errors import BadInput
 from levelfleet.core.files import output_path, output_writer
 from levelfleet.core.formats.tensors import Arrays
-from levelfleet.core.plans import EpisodeResult
 from levelfleet.envs.replays import dump_replay, load_replays, replay_header
 from levelfleet.spec.envs import EnvSpec, stored_env
 

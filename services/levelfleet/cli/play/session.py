@@ -6,9 +6,9 @@ from typing import Any
 from levelfleet.cli.play.controls import Controls
 from levelfleet.cli.play.episode import Episode
 from levelfleet.cli.play.replay_file import ReplayFile
+from levelfleet.core.episodes import PlaySettings
 from levelfleet.core.errors import BadInput
 from levelfleet.core.levels import LevelSet
-from levelfleet.core.plans import PlaySettings
 from levelfleet.exporting.subjects import Subject
 from levelfleet.jobs.evaluate.work import policy_in
 
@@ -20,12 +20,12 @@ class Session:
         self,
         subject: Subject,
         levels: LevelSet | list[int],
-        manner: PlaySettings,
+        settings: PlaySettings,
         by_turns: bool,
         recording: ReplayFile | None,
         say: Callable[[str], None],
     ) -> None:
-        self._subject, self._levels, self._manner = subject, levels, manner
+        self._subject, self._levels, self._settings = subject, levels, settings
         self._recording, self._say = recording, say
         self.controls = Controls(subject.env)
         self._by_turns = by_turns or not self.controls.can_idle
@@ -83,7 +83,7 @@ class Session:
         self.is_watching &= self._has_policy
         self._is_paused = not (self.is_watching or self._by_turns)
         player = policy_in(policy) if policy else None
-        self.episode = Episode(self._subject.env, level, player, self._manner)
+        self.episode = Episode(self._subject.env, level, player, self._settings)
 
     def _restore(self, place: int, actions: list[Any]) -> None:
         self._begin(place)

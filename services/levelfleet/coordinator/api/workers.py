@@ -12,8 +12,8 @@ from levelfleet.coordinator.api.refusals import Stale, refusing
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.scheduling.group import Group
 from levelfleet.coordinator.scheduling.scheduler import Scheduler
+from levelfleet.core.episodes import EpisodeResult
 from levelfleet.core.errors import BadInput
-from levelfleet.core.plans import EpisodeResult
 from levelfleet.core.records import Ending, Progress, TaskFiles
 from levelfleet.core.settings import Settings
 from levelfleet.store.folders import file_in

@@ -69,6 +69,7 @@ class Group:
             "attempt": workers_pb2.AttemptId(task=attempt.task_id, number=attempt.number),
             "job_id": attempt.job_id,
             "stage": attempt.stage,
+            "work": attempt.order.work,
             "stop": worker is leader and self.stop_by is not None,
         }
         if attempt.plan:

@@ -20,6 +20,7 @@ class GymSpec(EnvSpec):
 
     family: ClassVar[str] = "gym"
     libraries: ClassVar[tuple[str, ...]] = ("gymnasium",)
+    reports_levels: ClassVar[bool] = True
     off_unless_stored: ClassVar[tuple[str, ...]] = ("fit_spaces",)
 
     options: ids.Options = Field({}, validate_default=True)

@@ -10,6 +10,7 @@ from levelfleet.core.levels import LevelSet
 from levelfleet.core.spaces import Spaces
 from levelfleet.envs.procgen.games import EXPLORATION_LEVELS, PROCGEN_GAMES, PROCGEN_MODES, SPACES
 from levelfleet.spec.envs import EnvSpec
+from levelfleet.spec.registry import implementation
 from levelfleet.spec.values import (
     FieldProblem,
     one_of,
@@ -57,6 +58,9 @@ class ProcgenSpec(EnvSpec):
     @property
     def has_fixed_level(self) -> bool:
         return self.mode == "exploration"
+
+    def preload(self) -> None:
+        implementation("levelfleet.envs.procgen.library:library_for")(self.game)
 
     def changed(self, changes: dict[str, Any]) -> dict[str, Any]:
         explores = "exploration" in (self.mode, str(changes.get("mode")).strip().lower())

@@ -1,16 +1,13 @@
-"""The stages that one worker performs from a plan, and the training that an evaluation may do."""
+"""The training that an evaluation with `adapt` does on each level."""
 
 from collections.abc import Callable
 from contextlib import closing
-from functools import partial
 
 from levelfleet.algorithms.ppo.spec import PPOSpec
+from levelfleet.core.episodes import PlaySettings
 from levelfleet.core.errors import TaskError
 from levelfleet.core.levels import UNSEEDED
-from levelfleet.core.plans import PlaySettings
-from levelfleet.core.records import Ending, Records
 from levelfleet.core.unroll import ShardPosition
-from levelfleet.jobs.evaluate.work import run_comparison, run_play
 from levelfleet.policies.actor_critic import ActorCriticPolicy
 from levelfleet.policies.file import policy_from_bytes
 from levelfleet.policies.policy import Policy
@@ -28,7 +25,7 @@ def adapt(
     policy_file: bytes,
     env: EnvSpec,
     level: int,
-    manner: PlaySettings,
+    settings: PlaySettings,
     check_stop: Callable[[], None],
 ) -> Policy:
     """Plain PPO on one level, with the policy's own options where it was trained by PPO's."""
@@ -48,7 +45,7 @@ def adapt(
         "env": env.model_dump(mode="json") | own,
         "algorithm": {"name": "ppo"} | {name: trained[name] for name in names if name in trained},
         "network": network.spec.model_dump(mode="json"),
-        "seed": manner.seed,
+        "seed": settings.seed,
     })  # fmt: skip
     assert isinstance(spec, TrainingSpec)
     task = Task(spec, None if level == UNSEEDED else level)
@@ -58,21 +55,8 @@ def adapt(
     trainer = Trainer(task, None, check_stop, device="cpu", threads=1)
     with closing(actor), closing(trainer):
         trainer.agent.network.load_weights(network.weights())
-        for update in range(1, manner.adapt + 1):
+        for update in range(1, settings.adapt + 1):
             actor.adopt(update, trainer.agent.network.weights())
             trainer.learn(actor.roll_out(shards), update, progress=0.0)
         policy.load_weights(trainer.agent.network.weights())
     return policy
-
-
-def _film(plan: str, records: Records, check_stop: Callable[[], None]) -> Ending:
-    from levelfleet.exporting.video import run_film  # most workers never need a video codec
-
-    return run_film(plan, records, check_stop)
-
-
-PLANNED_STAGES: dict[str, Callable[..., Ending]] = {
-    "play": partial(run_play, adapt),
-    "film": _film,
-    "compare": run_comparison,
-}

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from levelfleet.core.episodes import EpisodeResult
 from levelfleet.core.formats.policy import levels_trained_on
 from levelfleet.core.levels import LevelSet
-from levelfleet.core.plans import EpisodeResult, PlayPlan
+from levelfleet.jobs.evaluate.plan import PlayPlan
 
 
 def with_held_out(

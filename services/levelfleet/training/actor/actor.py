@@ -48,7 +48,7 @@ class Actor:
             lambda message: log("warning", message),
         )
         self._shards: dict[int, Shard] = {}
-        self._course, self.version = LevelAssignment(), -1
+        self._assignment, self.version = LevelAssignment(), -1
         self._weights: Arrays = {}
         self._batching = Batching()
         self.cores = 1
@@ -64,7 +64,7 @@ class Actor:
             self._shards.popitem()[1].close()
 
     def adopt(self, version: int, published: Arrays) -> None:
-        self._course, self._weights = LevelAssignment.split_off(published)
+        self._assignment, self._weights = LevelAssignment.split_off(published)
         self._inference.load(self._weights)
         self.version = version
 
@@ -97,7 +97,7 @@ class Actor:
         self._inference.load(self._weights)
         perturb, policy = registry.implementation(perturbation), self._inference.policy
         with self._inference.lane.entered():
-            constants = perturb(self.task, shard.index, self._course.round, policy)
+            constants = perturb(self.task, shard.index, self._assignment.round, policy)
         (unroll,) = self._play([shard], allocate)
         shape = unroll.arrays["rewards"].shape
         unroll.arrays.update({name: np.full(shape, value) for name, value in constants.items()})
@@ -110,7 +110,7 @@ class Actor:
         clock, cpu_began = time.perf_counter, time.thread_time()
         began, spent, laps = clock(), {"inference": 0.0, "env": 0.0}, []
         for shard in shards:
-            shard.begin(self._course, cores, allocate)
+            shard.begin(self._assignment, cores, allocate)
         if self.remote and self._prefers_remote is None:
             self._probe(self.remote, [shard.inputs for shard in shards])
         groups = self._batching.groups(shards) if cores > 1 else [shards]

@@ -33,19 +33,19 @@ class Shard:
     def __init__(self, task: Task, policy: Policy, index: int, position: ShardPosition) -> None:
         self._task, self._policy, self.index, self.sequence = task, policy, index, position.sequence
         self._layout, self._saved = task.layout, position.state
-        self._course: LevelAssignment | None = None
+        self._assignment: LevelAssignment | None = None
         self._cores = 0
         """Those of its env, while it has one."""
         self._phase, self._round, self._envs = 0, 0, task.envs
         self._turn = position.sequence * task.spec.resources.shard_size
-        """How many levels it has started, of its hand or of the round."""
+        """How many levels it has started, of those assigned to it or of the round."""
 
     def close(self) -> None:
         if self._cores:
             self._cores = 0
             self._env.close()
 
-    def begin(self, course: LevelAssignment, cores: int, allocate: Allocate) -> None:
+    def begin(self, assignment: LevelAssignment, cores: int, allocate: Allocate) -> None:
         spec, layout = self._task.spec, self._layout
         if self._saved:
             self._restore(unpack_state(self._saved, layout.max_state_bytes), cores)
@@ -53,17 +53,21 @@ class Shard:
         elif self._cores not in (0, cores) and (state := self._state()):
             self._restore(state, cores)
         is_open = self._cores > 0
-        keeps_hand = spec.algorithm.focus and is_open and course.round == self._round
-        if course.hands is not None and course is not self._course and not keeps_hand:
+        keeps_levels = spec.algorithm.focus and is_open and assignment.round == self._round
+        if (
+            assignment.shard_levels is not None
+            and assignment is not self._assignment
+            and not keeps_levels
+        ):
             self._turn = 0
-        before, after = (self._envs[p].without_levels() for p in (self._phase, course.phase))
-        continues = is_open and before == after and self._round == course.round
-        self._phase, self._round, self._course = course.phase, course.round, course
+        before, after = (self._envs[p].without_levels() for p in (self._phase, assignment.phase))
+        continues = is_open and before == after and self._round == assignment.round
+        self._phase, self._round, self._assignment = assignment.phase, assignment.round, assignment
         if not continues:  # episodes go on if only the levels have changed
             self._open(cores)
         # A stream per rollout: no generator has to be saved for a shard to go on exactly.
         self._rng = self._task.rng("shard", self.index, self.sequence, 1)
-        epsilons = np.array(spec.algorithm.epsilons(course.progress)[self.index :: spec.shards])
+        epsilons = np.array(spec.algorithm.epsilons(assignment.progress)[self.index :: spec.shards])
         shape, exploration = (layout.steps, layout.slots), Exploration(epsilon=epsilons)
         self._noise = iter(self._policy.draw_noise(self._rng, shape, exploration))
         self._env.begin_rollout(self._rng, self.sequence)
@@ -104,9 +108,9 @@ class Shard:
     def _next_level(self, slot: int) -> int:
         spec, env, turn = self._task.spec, self._envs[self._phase], self._turn
         self._turn += 1
-        if self._course and self._course.hands is not None:
-            hand = self._course.hands[self.index]
-            return int(hand[turn % len(hand)])
+        if self._assignment and self._assignment.shard_levels is not None:
+            levels = self._assignment.shard_levels[self.index]
+            return int(levels[turn % len(levels)])
         if spec.sampler.name == "round_robin":
             # Every shard goes round all the levels, each from a place of its own.
             count = len(env.levels)

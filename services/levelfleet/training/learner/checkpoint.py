@@ -37,10 +37,10 @@ class Checkpoint:
     positions: tuple[ShardPosition, ...]
     agent: Arrays
     cpu_seconds: float = 0.0
-    champion: BestPolicy | None = None
+    best_policy: BestPolicy | None = None
     curriculum: Arrays = field(default_factory=dict)
     acting: Arrays = field(default_factory=dict)
-    """With `overlap`: the weights and the course, one update old, that play the next rollout."""
+    """With `overlap`: the weights and the levels, one update old, that play the next rollout."""
     experience_of: int | None = None
     """The attempt that saved the agent's experience beside it, if one did."""
     reported_levels: np.ndarray | None = None
@@ -71,9 +71,9 @@ class Checkpoint:
         arrays |= prefixed("curriculum", self.curriculum) | prefixed("acting", self.acting)
         if self.reported_levels is not None:
             arrays["reported_levels"] = self.reported_levels
-        if champion := self.champion:
-            header["champion"] = champion.raw_return, champion.robustness
-            arrays |= prefixed("champion", champion.weights)
+        if best_policy := self.best_policy:
+            header["champion"] = best_policy.raw_return, best_policy.robustness
+            arrays |= prefixed("champion", best_policy.weights)
         return CHECKPOINT_FORMAT.dumps(header, arrays)
 
     @classmethod
@@ -83,9 +83,9 @@ class Checkpoint:
             ShardPosition(sequence, arrays[f"shards/{shard}"].tobytes())
             for shard, sequence in enumerate(header["sequences"])
         )
-        champion = None
+        best_policy = None
         if scores := header.get("champion"):
-            champion = BestPolicy(scores[0], scores[1], under("champion", arrays))
+            best_policy = BestPolicy(scores[0], scores[1], under("champion", arrays))
         return cls(
             updates=header["updates"],
             episodes=header["episodes"],
@@ -95,7 +95,7 @@ class Checkpoint:
             positions=positions,
             agent=under("agent", arrays),
             cpu_seconds=header["cpu_seconds"],
-            champion=champion,
+            best_policy=best_policy,
             curriculum=under("curriculum", arrays),
             acting=under("acting", arrays),
             experience_of=header.get("experience_of"),

@@ -11,7 +11,7 @@ from levelfleet.training.learner.plr import PLR
 from levelfleet.training.level_assignment import LevelAssignment
 from levelfleet.training.task import Task
 
-# They travel with every copy of the weights. A shard that uses up its hand starts it again.
+# They travel with every copy of the weights. A shard that uses up its levels starts them again.
 _MOST_LEVELS_DEALT = 65_536
 
 
@@ -20,18 +20,20 @@ class Curriculum:
         self._task, self._phase = task, 0
         self._replay = self._new_replay()
 
-    def course(self, steps: int, updates: int) -> LevelAssignment:
+    def assignment(self, steps: int, updates: int) -> LevelAssignment:
         spec, options = self._task.spec, self._task.spec.sampler
         self._enter(spec.phase_at(steps))
-        course = LevelAssignment(self._phase, progress=steps / spec.budget)
+        assignment = LevelAssignment(self._phase, progress=steps / spec.budget)
         if focus := spec.algorithm.focus:
             levels, number = spec.envs[self._phase].levels, updates // focus.updates
             places = self._task.rng("levels", number).integers(len(levels), size=focus.levels)
-            hand, slots = [levels[place] for place in places.tolist()], spec.resources.shard_size
-            hands = np.array([np.roll(hand, -shard * slots) for shard in range(spec.shards)])
-            return replace(course, hands=hands, round=number)
+            chosen, slots = [levels[place] for place in places.tolist()], spec.resources.shard_size
+            shard_levels = np.array(
+                [np.roll(chosen, -shard * slots) for shard in range(spec.shards)]
+            )
+            return replace(assignment, shard_levels=shard_levels, round=number)
         if not (self._replay and isinstance(options, PLRSpec)):
-            return course
+            return assignment
         slots, shards = spec.resources.shard_size, spec.shards
         each = min(slots * (spec.algorithm.rollout + 1), max(_MOST_LEVELS_DEALT // shards, slots))
         chances = self._replay.probabilities(
@@ -39,7 +41,7 @@ class Curriculum:
         )
         rng = self._task.rng("levels", updates)
         drawn = self._replay.draw(each * shards, chances, options.replay_after, rng)
-        return replace(course, hands=drawn.reshape(each, shards).T)
+        return replace(assignment, shard_levels=drawn.reshape(each, shards).T)
 
     def observe(self, errors: ValueErrors | None) -> dict[str, float]:
         """Returns metrics."""

@@ -89,8 +89,8 @@ class Learner:
             if self._keeps_experience(ending):
                 self._save_with_experience()
             else:
-                self._save(not ending.solved or bool(ending.reason or self._task.solution))
-            if best := self._state.champion:
+                self._save(not ending.solved or bool(ending.cap or self._task.solution))
+            if best := self._state.best_policy:
                 ending = replace(ending, greedy_return=best.raw_return)
             if best and ending.outcome == "finished":
                 (policy := self._task.new_policy()).load_weights(best.weights)
@@ -115,7 +115,7 @@ class Learner:
             self._spec.algorithm.overlap,
             self._state.updates,
         )
-        newest = self._weights | self._curriculum.course(self._steps, updates).arrays()
+        newest = self._weights | self._curriculum.assignment(self._steps, updates).arrays()
         version = self._task.weight_version(updates + overlaps)
         if overlaps:
             if ending := self._judge():
@@ -151,35 +151,29 @@ class Learner:
 
     def _judge(self) -> Ending | None:
         """Ends the task at a cap, or once an expert is as good as was asked."""
-        spec, state, reason = self._spec, self._state, ""
+        spec, state, capped = self._spec, self._state, None
         if self._steps + spec.algorithm.steps_per_update > spec.budget:
-            reason = f"steps: all {spec.budget:,} are spent"
+            capped = Ending.at_cap("steps", f"all {spec.budget:,} are spent")
         elif state.cpu_seconds >= _TRAINING_SHARE * (spec.time_limit or math.inf):
-            reason = f"time_limit: all {spec.time_limit:g} CPU seconds are spent"
+            capped = Ending.at_cap("time_limit", f"all {spec.time_limit:g} CPU seconds are spent")
         if self._task.level is None:
-            return Ending("finished", reason=reason) if reason else None
+            return capped
         if practice := spec.algorithm.practice:
-            due = reason or state.updates % _UPDATES_PER_TRIAL == 0
-            return self._judge_robustness(practice.target, reason) if due else None
-        if not (reason or (state.promising and spec.stop_when_solved)):
+            due = capped or state.updates % _UPDATES_PER_TRIAL == 0
+            return self._judge_robustness(practice.target, capped) if due else None
+        if not (capped or (state.promising and spec.stop_when_solved)):
             return None
         trial = self._try_level()
-        if trial.solved and spec.stop_when_solved:
-            reason = ""
-        elif not reason:
-            return None
-        return Ending("finished", "", trial.solved, trial.raw_return, reason=reason)
+        ending = Ending("finished") if trial.solved and spec.stop_when_solved else capped
+        return ending and replace(ending, solved=trial.solved, greedy_return=trial.raw_return)
 
-    def _judge_robustness(self, target: float, reason: str) -> Ending | None:
-        trial, best = self._try_level(), self._state.champion
+    def _judge_robustness(self, target: float, capped: Ending | None) -> Ending | None:
+        trial, best = self._try_level(), self._state.best_policy
         if trial.robustness is not None and (best is None or trial.robustness >= best.robustness):
             best = BestPolicy(trial.raw_return, trial.robustness, self._weights)
-            self._state = replace(self._state, champion=best)
-        if best and best.robustness >= target:
-            reason = ""
-        elif not reason:
-            return None
-        return Ending("finished", solved=True, reason=reason)
+            self._state = replace(self._state, best_policy=best)
+        ending = Ending("finished") if best and best.robustness >= target else capped
+        return ending and replace(ending, solved=True)
 
     def _try_level(self) -> Trial:
         trial = self._feed.try_level()
@@ -307,9 +301,9 @@ class Learner:
         self._rows, self._reported_at = [], time.monotonic()
 
     def _save(self, resumable: bool) -> None:
-        policy, champion = b"", self._state.champion
-        if champion or not self._task.solution:  # else the distilled policy stands
-            weights = champion.weights if champion else policy_weights(self._state.agent)
+        policy, best_policy = b"", self._state.best_policy
+        if best_policy or not self._task.solution:  # else the distilled policy stands
+            weights = best_policy.weights if best_policy else policy_weights(self._state.agent)
             policy = self._task.policy_file(weights, self._steps, self._state.reported_levels)
         self._records.save(
             self._steps, TaskFiles(self._state.dumps() if resumable else b"", policy)

@@ -35,7 +35,7 @@ class Trainer:
         team: Team | None = None,
     ) -> None:
         spec, chosen = task.spec, pick_device(device)
-        self._task = task
+        self._task, self.device = task, chosen
         warn: Callable[[str], None] = partial(records.log, "warning") if records else warnings.warn
         self._lane = Lane(chosen)
         self.engine = Engine(

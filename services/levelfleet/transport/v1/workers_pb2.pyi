@@ -194,6 +194,7 @@ class Assignment(_message.Message):
     WEIGHTS_URL_FIELD_NUMBER: _builtins.int
     WEIGHTS_KEY_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
+    WORK_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
     TRAINED_LEVELS_FIELD_NUMBER: _builtins.int
     SLICE_SECONDS_FIELD_NUMBER: _builtins.int
@@ -216,9 +217,11 @@ class Assignment(_message.Message):
     """redis://..., or file://... for a folder. It may hold a password."""
     weights_key: _builtins.str
     stage: _builtins.str
-    """search, distil, play or compare, which take this worker alone; or train."""
+    """Every stage but train takes this worker alone."""
+    work: _builtins.str
+    """The stage's function, as module:name."""
     plan: _builtins.str
-    """Play and compare: what to do, as JSON. They need no spec."""
+    """What a task that does not train is to do, as JSON. It needs no spec."""
     slice_seconds: _builtins.float
     """Search: the CPU seconds after which it pauses, unless it has found a route."""
     hand_over: _builtins.bool
@@ -264,6 +267,7 @@ class Assignment(_message.Message):
         weights_url: _builtins.str = ...,
         weights_key: _builtins.str = ...,
         stage: _builtins.str = ...,
+        work: _builtins.str = ...,
         plan: _builtins.str = ...,
         trained_levels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         slice_seconds: _builtins.float = ...,
@@ -281,7 +285,7 @@ class Assignment(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "level", b"level"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "checkpoint_steps", b"checkpoint_steps", "device", b"device", "hand_over", b"hand_over", "has_initial_policy", b"has_initial_policy", "job_id", b"job_id", "learner_address", b"learner_address", "learners", b"learners", "level", b"level", "plan", b"plan", "rank", b"rank", "roster", b"roster", "slice_seconds", b"slice_seconds", "solution", b"solution", "spec", b"spec", "stage", b"stage", "stop", b"stop", "threads", b"threads", "trained_levels", b"trained_levels", "weights_key", b"weights_key", "weights_url", b"weights_url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "checkpoint_steps", b"checkpoint_steps", "device", b"device", "hand_over", b"hand_over", "has_initial_policy", b"has_initial_policy", "job_id", b"job_id", "learner_address", b"learner_address", "learners", b"learners", "level", b"level", "plan", b"plan", "rank", b"rank", "roster", b"roster", "slice_seconds", b"slice_seconds", "solution", b"solution", "spec", b"spec", "stage", b"stage", "stop", b"stop", "threads", b"threads", "trained_levels", b"trained_levels", "weights_key", b"weights_key", "weights_url", b"weights_url", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__level: _TypeAlias = _typing.Literal["level"]  # noqa: Y015
     _WhichOneofArgType__level: _TypeAlias = _typing.Literal["_level", b"_level"]  # noqa: Y015
@@ -560,8 +564,9 @@ class EndRequest(_message.Message):
     CPU_SECONDS_FIELD_NUMBER: _builtins.int
     WORKER_FIELD_NUMBER: _builtins.int
     EPISODES_FIELD_NUMBER: _builtins.int
+    CAP_FIELD_NUMBER: _builtins.int
     outcome: _builtins.str
-    """The fields are those of levelfleet.reports.Ending."""
+    """The fields are those of levelfleet.core.records.Ending."""
     error: _builtins.str
     solved: _builtins.bool
     greedy_return: _builtins.float
@@ -572,10 +577,11 @@ class EndRequest(_message.Message):
     cpu_seconds: _builtins.float
     worker: _builtins.str
     """Who says so. An actor ends an attempt only with an error."""
+    cap: _builtins.str
     @_builtins.property
     def attempt(self) -> Global___AttemptId: ...
     @_builtins.property
-    def episodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Played]: ...
+    def episodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___EpisodeResult]: ...
     def __init__(
         self,
         *,
@@ -590,11 +596,12 @@ class EndRequest(_message.Message):
         robustness: _builtins.float | None = ...,
         cpu_seconds: _builtins.float | None = ...,
         worker: _builtins.str = ...,
-        episodes: _abc.Iterable[Global___Played] | None = ...,
+        episodes: _abc.Iterable[Global___EpisodeResult] | None = ...,
+        cap: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_cpu_seconds", b"_cpu_seconds", "_greedy_return", b"_greedy_return", "_robustness", b"_robustness", "attempt", b"attempt", "best_return", b"best_return", "cpu_seconds", b"cpu_seconds", "greedy_return", b"greedy_return", "robustness", b"robustness"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_cpu_seconds", b"_cpu_seconds", "_greedy_return", b"_greedy_return", "_robustness", b"_robustness", "attempt", b"attempt", "best_return", b"best_return", "cpu_seconds", b"cpu_seconds", "episodes", b"episodes", "error", b"error", "greedy_return", b"greedy_return", "outcome", b"outcome", "reason", b"reason", "robustness", b"robustness", "solved", b"solved", "stage", b"stage", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_cpu_seconds", b"_cpu_seconds", "_greedy_return", b"_greedy_return", "_robustness", b"_robustness", "attempt", b"attempt", "best_return", b"best_return", "cap", b"cap", "cpu_seconds", b"cpu_seconds", "episodes", b"episodes", "error", b"error", "greedy_return", b"greedy_return", "outcome", b"outcome", "reason", b"reason", "robustness", b"robustness", "solved", b"solved", "stage", b"stage", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__best_return: _TypeAlias = _typing.Literal["best_return"]  # noqa: Y015
     _WhichOneofArgType__best_return: _TypeAlias = _typing.Literal["_best_return", b"_best_return"]  # noqa: Y015
@@ -616,8 +623,8 @@ class EndRequest(_message.Message):
 Global___EndRequest: _TypeAlias = EndRequest  # noqa: Y015
 
 @_typing.final
-class Played(_message.Message):
-    """The fields are those of levelfleet.plans.Played."""
+class EpisodeResult(_message.Message):
+    """The fields are those of levelfleet.core.episodes.EpisodeResult."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -658,4 +665,4 @@ class Played(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Played: _TypeAlias = Played  # noqa: Y015
+Global___EpisodeResult: _TypeAlias = EpisodeResult  # noqa: Y015

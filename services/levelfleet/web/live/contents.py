@@ -9,8 +9,9 @@ from levelfleet.coordinator.profiles import profile_job
 from levelfleet.coordinator.scheduling.scheduler import Scheduler
 from levelfleet.coordinator.views import describe_job, describe_jobs
 from levelfleet.core.errors import BadInput
-from levelfleet.jobs.status import JobStatus, job_status
+from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.training import TrainingSpec
+from levelfleet.transport.status import job_status
 from levelfleet.transport.v1 import jobs_pb2
 from levelfleet.web.charts import Run, diagnostic_charts, job_charts, method_charts
 from levelfleet.web.level_grid import grid_of, tiles_of
@@ -69,7 +70,11 @@ def _runs(lifecycle: Lifecycle, pipeline: JobStatus) -> list[Run]:
 
 def _profile(lifecycle: Lifecycle, job: JobStatus) -> jobs_pb2.Profile | None:
     with suppress(BadInput):
-        return profile_job(lifecycle, job.id) if job.kind in ("train", "experts") else None
+        return (
+            profile_job(lifecycle, job.id)
+            if isinstance(lifecycle.spec(job.id), TrainingSpec)
+            else None
+        )
     return None
 
 

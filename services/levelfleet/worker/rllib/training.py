@@ -18,12 +18,17 @@ from levelfleet.core.records import Ending, Progress, Records, TaskFiles
 from levelfleet.core.versions import library_versions
 from levelfleet.policies.devices import pick_device
 from levelfleet.policies.file import policy_from_bytes
+from levelfleet.spec.stages import Order
 from levelfleet.training.learner.checkpoint import Checkpoint
 from levelfleet.training.restoring import newest_checkpoint
 from levelfleet.training.task import Task
 from levelfleet.worker.rllib.host import Iteration, LevelfleetRLlib
 
 _ON_ACTOR_NODES = {"levelfleet_actor": 0.001}  # a sliver of the resource that marks them
+
+
+def train(order: Order, records: Records, check_stop: Callable[[], None]) -> Ending:
+    return RLlibTraining(Task.of(order), records, check_stop, order.device, order.threads).run()
 
 
 class RLlibTraining:
@@ -89,9 +94,7 @@ class RLlibTraining:
         saved_at, size = time.monotonic(), spec.algorithm.steps_per_update
         while self._steps < spec.budget:
             if self._state.cpu_seconds >= (spec.time_limit or math.inf):
-                return Ending(
-                    "finished", reason=f"time_limit: all {spec.time_limit:g} seconds are spent"
-                )
+                return Ending.at_cap("time_limit", f"all {spec.time_limit:g} seconds are spent")
             began, before = time.monotonic(), self._steps
             done: Iteration = self._await(host.train.remote())
             if not all(np.isfinite(array).all() for array in done.weights.values()):
@@ -110,7 +113,7 @@ class RLlibTraining:
             if passed or time.monotonic() - saved_at >= spec.checkpoint_every:
                 self._save()
                 saved_at = time.monotonic()
-        return Ending("finished")
+        return Ending.at_cap("steps", f"all {spec.budget:,} are spent")
 
     def _await(self, call: Any) -> Any:
         while not ray.wait([call], timeout=0.2)[0]:

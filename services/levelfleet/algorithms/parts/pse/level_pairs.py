@@ -10,9 +10,9 @@ import numpy as np
 
 from levelfleet.algorithms.parts.demonstrations import ReadFile, input_paths
 from levelfleet.algorithms.parts.pse.part import DrawPair
+from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.core.errors import TaskError
 from levelfleet.core.levels import LevelSet
-from levelfleet.core.plans import PlaySettings, Start
 from levelfleet.envs.replays import Replays, Trajectory, unpack_trajectory
 from levelfleet.policies.file import policy_from_bytes
 from levelfleet.policies.playing import play
@@ -43,8 +43,8 @@ def level_pairs(
         return policy_from_bytes(read(paths[level])) if paths else None
 
     def fresh(level: int, rng: np.random.Generator) -> Trajectory:
-        manner = PlaySettings(int(rng.integers(2**62)), greedy=True, epsilon=spec.epsilon)
-        (episode,) = play(expert(level), short, [Start(level, 0)], manner, record=True)
+        settings = PlaySettings(int(rng.integers(2**62)), greedy=True, epsilon=spec.epsilon)
+        (episode,) = play(expert(level), short, [Start(level, 0)], settings, record=True)
         spaces = env.spaces
         return unpack_trajectory(*episode, spaces.frame_shape, spaces.frame_dtype)
 

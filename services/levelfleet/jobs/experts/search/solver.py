@@ -21,6 +21,7 @@ from levelfleet.jobs.experts.search.routes import Route, extend
 from levelfleet.jobs.experts.search.search import MAX_STEPS_PER_RESTORE, Search
 from levelfleet.jobs.experts.search.spec import SearchSpec
 from levelfleet.policies.devices import pick_device
+from levelfleet.spec.stages import Order
 from levelfleet.training.restoring import newest_checkpoint
 from levelfleet.training.task import Task
 from levelfleet.training.trials import Proof, prove
@@ -33,7 +34,18 @@ _REPORT_SECONDS = 1.0
 
 
 class _Capped(Exception):
-    pass
+    """Its arguments are those of `Ending.at_cap`."""
+
+
+def solve(order: Order, records: Records, check_stop: Callable[[], None]) -> Ending:
+    return Solver(
+        Task.of(order),
+        records,
+        check_stop,
+        device=order.device,
+        slice_seconds=order.slice_seconds,
+        hand_over=order.hand_over,
+    ).run()
 
 
 class Solver:
@@ -86,7 +98,7 @@ class Solver:
                     return Ending("paused")
             except _Capped as cap:
                 if not (state.search and state.search.best.completed):
-                    return self._give_up(str(cap))
+                    return self._give_up(*cap.args)
             route = state.route or self._tidy()
             if self._hand_over:
                 self._save()
@@ -123,9 +135,9 @@ class Solver:
     def _check_caps(self, steps_in_round: int) -> None:
         spec = self._task.spec
         if self._state.steps + steps_in_round + MAX_STEPS_PER_RESTORE > spec.steps:
-            raise _Capped(f"steps: all {spec.steps:,} are spent")
+            raise _Capped("steps", f"all {spec.steps:,} are spent")
         if not self._has_time():
-            raise _Capped(f"time_limit: all {spec.time_limit:g} CPU seconds are spent")
+            raise _Capped("time_limit", f"all {spec.time_limit:g} CPU seconds are spent")
 
     def _has_time(self) -> bool:
         return self._seconds() < _SEARCH_SHARE * (self._task.spec.time_limit or math.inf)
@@ -177,7 +189,7 @@ class Solver:
             return Ending("advanced", "", True, proof.raw_return, stage="train")
         return Ending("finished", "", True, proof.raw_return)
 
-    def _give_up(self, cap: str) -> Ending:
+    def _give_up(self, cap: str, spent: str) -> Ending:
         """The best attempt is distilled all the same, so that every level has a policy."""
         route = canonical(self._simulator, self._best)
         policy, proof = self._teach(route)
@@ -188,7 +200,7 @@ class Solver:
             return self._succeed(route, policy, proof)
         self._save(policy, route)
         why = "no network could play the route" if route.completed else "no route was found"
-        return Ending("finished", "", False, proof.raw_return, reason=f"{cap}, and {why}")
+        return replace(Ending.at_cap(cap, f"{spent}, and {why}"), greedy_return=proof.raw_return)
 
     @property
     def _best(self) -> Route:

@@ -1,13 +1,27 @@
-"""Actors without a cluster: the learner's own thread plays the shards in turn."""
+"""Training without a cluster: the learner's own thread plays the shards in turn."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from itertools import cycle, islice
 
 from levelfleet.core.formats.tensors import Arrays
+from levelfleet.core.records import Ending, Records
 from levelfleet.core.unroll import ShardPosition, Trial
+from levelfleet.spec.stages import Order
 from levelfleet.training.actor.actor import Actor, Log
+from levelfleet.training.learner.learner import Learner
 from levelfleet.training.learner.ports import Collected
+from levelfleet.training.learner.trainer import Trainer
 from levelfleet.training.task import Task
+
+
+def train(order: Order, records: Records, check_stop: Callable[[], None]) -> Ending:
+    task = Task.of(order)
+    trainer = Trainer(task, records, check_stop, device=order.device, threads=order.threads)
+    if (device := task.spec.resources.actor_device) == "auto":
+        device = "cpu" if task.spec.algorithm.perturbation else trainer.device.type
+    with closing(SerialFeed(task, check_stop, device, order.threads, records.log)) as feed:
+        return Learner(task, trainer, feed, records, check_stop).run()
 
 
 class SerialFeed:

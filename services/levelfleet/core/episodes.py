@@ -1,8 +1,7 @@
-"""What the coordinator asks of a task that plays or compares, and what comes back."""
+"""Episodes of a fixed policy: which to play, how, and what came of each."""
 
-import json
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 MAX_ENDLESS_STEPS = 27_000
 """Where episodes are cut in an env that has no time limit. It is Atari's limit."""
@@ -39,27 +38,3 @@ class PlaySettings:
     gamma: float = 1.0
     adapt: int = 0
     """Updates that it makes on a level before it plays there."""
-
-
-@dataclass(frozen=True)
-class PlayPlan:
-    env: dict[str, Any]
-    policy: str
-    """A path in the job's folder, or empty for random actions."""
-    manner: PlaySettings
-    starts: list[Start]
-    held_out: list[int]
-    """Those of its levels that the policy was never trained on."""
-    suite: str = ""
-    expert: int | None = None
-    output: str = ""
-    """Where its replay goes, if it records one."""
-
-    def dumps(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def loads(cls, text: str) -> "PlayPlan":
-        fields = json.loads(text)
-        starts = [Start(*start) for start in fields["starts"]]
-        return cls(**fields | {"manner": PlaySettings(**fields["manner"]), "starts": starts})

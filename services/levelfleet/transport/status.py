@@ -1,0 +1,44 @@
+"""A job's status as a message, which is also how `status.json` holds it."""
+
+import json
+from typing import Any
+
+from google.protobuf import json_format
+
+from levelfleet.core.errors import BadInput
+from levelfleet.core.formats.results import Comparison, Score
+from levelfleet.jobs.status import Expert, JobStatus, LevelResult, Worker
+from levelfleet.transport.messages import from_message
+from levelfleet.transport.v1 import jobs_pb2
+
+_FORMAT_VERSION = 1
+
+
+def job_status(message: Any) -> JobStatus:
+    return from_message(
+        JobStatus,
+        message,
+        budget=int(message.budget),
+        warnings=list(message.warnings),
+        changes=list(message.changes),
+        workers=[from_message(Worker, worker) for worker in message.workers],
+        experts=[from_message(Expert, expert) for expert in message.experts],
+        results=[from_message(LevelResult, r, returns=list(r.returns)) for r in message.results],
+        scores=[from_message(Score, score) for score in message.scores],
+        comparison=Comparison.loads(message.comparison) if message.comparison else None,
+        jobs=[job_status(member) for member in message.jobs],
+    )
+
+
+def dump_status(message: jobs_pb2.Job) -> bytes:
+    job = json_format.MessageToDict(message, preserving_proto_field_name=True)
+    return json.dumps({"format_version": _FORMAT_VERSION, "job": job}).encode() + b"\n"
+
+
+def load_status(data: bytes) -> jobs_pb2.Job:
+    if (document := json.loads(data))["format_version"] > _FORMAT_VERSION:
+        raise BadInput("its status is from a newer release; upgrade Levelfleet")
+    try:
+        return json_format.ParseDict(document["job"], jobs_pb2.Job(), ignore_unknown_fields=True)
+    except json_format.ParseError as error:
+        raise BadInput(str(error)) from None
