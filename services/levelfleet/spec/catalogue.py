@@ -1,7 +1,7 @@
-"""Every agent, part, network and env that a spec can name, with its options."""
+"""All that a spec can name or hold, with its options."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from pydantic_core import to_jsonable_python
@@ -9,9 +9,24 @@ from pydantic_core import to_jsonable_python
 from levelfleet.core.levels import LevelSet
 from levelfleet.spec import registry
 from levelfleet.spec.agents import PARTS, WITH_PARTS, AgentSpec, agent_names, agent_section
+from levelfleet.spec.base import job_kind
+from levelfleet.spec.curriculum import CurriculumPhase, PLRSpec
 from levelfleet.spec.envs import env_family, resolve_env
 from levelfleet.spec.networks import network_section
+from levelfleet.spec.playing import EvaluationSpec, Suite
+from levelfleet.spec.schedules import Schedule
+from levelfleet.spec.training import Resources, WandbSpec
 from levelfleet.spec.values import Section
+
+_SECTIONS: dict[str, type[Section]] = {
+    "resources": Resources,
+    "evaluation": EvaluationSpec,
+    "suites": Suite,
+    "sampler": PLRSpec,  # has the options of every sampler
+    "phases": CurriculumPhase,
+    "wandb": WandbSpec,
+    "schedule": Schedule,
+}
 
 
 @dataclass(frozen=True)
@@ -22,21 +37,22 @@ class Entry:
     """Each with its default, on Procgen where that matters, or None."""
     ids: list[str] = field(default_factory=list)
     """Of a family of envs."""
+    descriptions: dict[str, str] = field(default_factory=dict)
+    """Of each option."""
 
 
 def catalogue() -> dict[str, list[Entry]]:
-    """By kind: agents, parts, networks and envs. What other packages add is included."""
-    envs = []
-    for family in registry.names("env_families"):
-        section = env_family(family)
-        ids = [f"{family}/{game}" for game in sorted(section.games())]
-        options = _options(section, section.preset({"id": ids[0]}))
-        envs.append(Entry(family, summary_of(section), options, ids))
+    """By kind: agents, parts, networks, envs, jobs, and the other sections of a spec.
+
+    What other packages add is included.
+    """
     return {
         "agents": [_or_its_fault(_agent, name) for name in agent_names()],
-        "parts": [Entry(name, summary_of(_part(name)), _options(_part(name))) for name in PARTS],
-        "networks": [_or_its_fault(_network, n) for n in registry.names("networks")],
-        "envs": envs,
+        "parts": [_entry(name, _part(name)) for name in PARTS],
+        "networks": [_or_its_fault(_network, name) for name in registry.names("networks")],
+        "envs": [_or_its_fault(_family, name) for name in registry.names("env_families")],
+        "jobs": [_or_its_fault(_kind, name) for name in registry.names("job_kinds")],
+        "sections": [_entry(name, section) for name, section in _SECTIONS.items()],
     }
 
 
@@ -47,14 +63,23 @@ def _agent(name: str) -> Entry:
         preset = section.preset(resolve_env("procgen/coinrun"), False, {})
     if name in WITH_PARTS:
         base, part, options = WITH_PARTS[name]
-        preset = preset | {part: _options(_part(part), options)}
+        preset = preset | {part: _entry(part, _part(part), options).options}
         summary = f"{base} with {part}. {summary_of(_part(part))}"
-    options = _options(section, preset)
-    return Entry(name, summary, {n: v for n, v in options.items() if n not in section.never_uses})
+    return replace(_entry(name, section, preset, ["name", *section.never_uses]), summary=summary)
 
 
 def _network(name: str) -> Entry:
-    return Entry(name, summary_of(section := network_section(name)), _options(section))
+    return _entry(name, network_section(name), left_out=["name"])
+
+
+def _family(name: str) -> Entry:
+    section = env_family(name)
+    ids = [f"{name}/{game}" for game in sorted(section.games())]
+    return replace(_entry(name, section, section.preset({"id": ids[0]}), ["id"]), ids=ids)
+
+
+def _kind(name: str) -> Entry:
+    return _entry(name, job_kind(name), {"kind": name})
 
 
 def _or_its_fault(describe: Callable[[str], Entry], name: str) -> Entry:
@@ -72,9 +97,18 @@ def summary_of(section: type[Section]) -> str:
     return (section.__doc__ or "").strip().partition("\n")[0]
 
 
-def _options(section: type[Section], preset: Mapping[str, Any] = {}) -> dict[str, Any]:
-    fields = section.model_fields
-    defaults = {name: None if f.is_required() else f.default for name, f in fields.items()}
-    options = {**defaults, **preset}
-    options = {n: str(v) if isinstance(v, LevelSet) else v for n, v in options.items()}
-    return to_jsonable_python({n: v for n, v in options.items() if n not in ("name", "id")})
+def _entry(
+    name: str, section: type[Section], preset: Mapping[str, Any] = {}, left_out: Sequence[str] = ()
+) -> Entry:
+    fields, described = section.model_fields, section.descriptions()
+    defaults = {n: None if f.is_required() else f.default for n, f in fields.items()}
+    options = {n: value for n, value in {**defaults, **preset}.items() if n not in left_out}
+    descriptions = {n: described.get(n, "") for n in options}
+    return Entry(name, summary_of(section), plain_defaults(options), [], descriptions)
+
+
+def plain_defaults(value: Any) -> Any:
+    """As a spec would spell them."""
+    if isinstance(value, dict):
+        return {name: plain_defaults(each) for name, each in value.items()}
+    return str(value) if isinstance(value, LevelSet) else to_jsonable_python(value)

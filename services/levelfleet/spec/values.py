@@ -1,12 +1,16 @@
 """The kinds of value that fields take, and how a refusal is worded."""
 
+import ast
+import inspect
 import re
+import textwrap
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
 from difflib import get_close_matches
-from functools import partial
-from typing import Annotated, Any, TypeVar
+from functools import cache, partial
+from itertools import pairwise
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -64,7 +68,7 @@ def choose(value: Any, known: Collection[str], what: str = "value") -> str:
 
 
 def one_of(*known: str) -> BeforeValidator:
-    return BeforeValidator(partial(choose, known=known))
+    return BeforeValidator(partial(choose, known=known), json_schema_input_type=Literal[known])
 
 
 def as_list(value: Any) -> Any:
@@ -145,6 +149,13 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
+    @classmethod
+    def descriptions(cls) -> dict[str, str]:
+        """By field, the docstring under it, or else the one that it has in a base class."""
+        bases = [base for base in reversed(cls.__mro__) if issubclass(base, Section)]
+        found = {name: text for base in bases for name, text in _docstrings(base).items()}
+        return {n: f.description or found.get(n, "") for n, f in cls.model_fields.items()}
+
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, data: Any) -> Any:
@@ -156,6 +167,21 @@ class Section(BaseModel):
         for key in data if isinstance(data, Mapping) else ():
             if key not in cls.model_fields:
                 raise FieldProblem(key[:60], f"unknown key; {suggest(key, cls.model_fields)}")
+
+
+@cache
+def _docstrings(section: type) -> dict[str, str]:
+    """Read on demand: pydantic's `use_attribute_docstrings` adds 0.2 s to every process."""
+    try:
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(section))).body[0]
+    except (OSError, TypeError, SyntaxError):  # it has no source, as in a notebook
+        return {}
+    found = {}
+    for pair in pairwise(definition.body):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                found[name] = " ".join(text.split())
+    return found
 
 
 SectionT = TypeVar("SectionT", bound=Section)
