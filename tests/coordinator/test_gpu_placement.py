@@ -235,7 +235,7 @@ def test_a_profiles_advice_fits_the_device(cluster, device, overlap, bottleneck,
     row = {"steps": 1, "time": 0, "seconds": 10} | {f"{n}_seconds": s for n, s in spent.items()}
     cluster.lifecycle.begin(group.attempt, 0, {"device": device})
     cluster.lifecycle.report(group.attempt, Progress(1, None, 1, [row], 0))
-    profile = profile_job(cluster.lifecycle, cluster.job)
+    profile = profile_job(cluster.lifecycle.job(cluster.job))
     assert profile.bottleneck == bottleneck and profile.advice.startswith(advice)
 
 

@@ -62,7 +62,7 @@ def test_a_search_yields_its_core_to_one_of_higher_priority(cluster):
     cluster.run(EXPERTS | {"priority": 1})
     assert low.stop_by is not None
     cluster.scheduler.conclude(low, low.leader, Ending("stopped"))
-    assert [group.attempt.job_id for group in cluster.groups()] == [cluster.job]
+    assert [group.attempt.job.id for group in cluster.groups()] == [cluster.job]
 
 
 def test_a_node_starts_no_more_workers_than_its_memory_holds(cluster):

@@ -8,12 +8,13 @@ from contextlib import closing
 import pytest
 
 from levelfleet.client.offline import stored_jobs
-from levelfleet.coordinator.lifecycle import STORE_NAME, Lifecycle
+from levelfleet.coordinator.lifecycle import Lifecycle
+from levelfleet.core.errors import ClusterError
 from levelfleet.core.records import Ending
 from levelfleet.core.settings import Settings
 from levelfleet.spec.job import load_spec
-from levelfleet.store.disk import RESERVE_BYTES
 from levelfleet.store.home import Home
+from levelfleet.store.jobs import STORE_NAME
 from tests.commands import refusal, succeeds
 from tests.deploy.disks import fill
 from tests.deploy.hosts import run
@@ -26,11 +27,9 @@ def home(tmp_path):
     run("umount", "--lazy", tmp_path)
 
 
-def lose_the_reserve_too(lifecycle):
-    fill(lifecycle.home / "filler")
-    (lifecycle.home / "reserve").unlink()
-    fill(lifecycle.home / "filler")
-    assert shutil.disk_usage(lifecycle.home).free == 0
+def fill_up(home):
+    fill(home / "filler")
+    assert shutil.disk_usage(home).free == 0
 
 
 @pytest.mark.parametrize("restarts", [0, 1])
@@ -45,10 +44,10 @@ def test_jobs_fail_and_are_cancelled_with_no_byte_free(home, restarts):
         lifecycle.store.close()
         lifecycle = Lifecycle(home, Settings())
     attempt = lifecycle.start(*lifecycle.next_tasks(small))
-    lose_the_reserve_too(lifecycle)
+    fill_up(home)
 
     for _ in range(3000):
-        lifecycle.log(small, "warning", "many times what the write-ahead log holds")
+        lifecycle.job(small).log("warning", "many times what the write-ahead log holds")
     lifecycle.end(attempt, Ending("hopeless", "No space left on device"))
     lifecycle.cancel(large)
 
@@ -64,25 +63,27 @@ def test_the_room_is_taken_again_as_the_store_grows(home):
     lifecycle = Lifecycle(home, Settings())
     job = lifecycle.submit(load_spec({"env": "procgen/maze"}))
     for _ in range(100):
-        lifecycle.log(job, "info", "x" * 100_000)
-    lose_the_reserve_too(lifecycle)
-    lifecycle.log(job, "error", "x" * 500_000)
+        lifecycle.job(job).log("info", "x" * 100_000)
+    fill_up(home)
+    lifecycle.job(job).log("error", "x" * 500_000)
     lifecycle.cancel(job)
     assert lifecycle.job(job)["state"] == "cancelled"
 
 
-def test_a_store_opens_on_a_full_disk(home):
-    lifecycle = Lifecycle(home, Settings())
-    job = lifecycle.submit(load_spec({"env": "procgen/maze"}))
-    lifecycle.store.close()
-    fill(home / "filler")
-    lifecycle = Lifecycle(home, Settings())
-    lifecycle.cancel(job)
+def test_a_store_opens_on_a_full_disk_after_a_crash_and_else_says_why_not(home):
+    crashed = Lifecycle(home, Settings())
+    job = crashed.submit(load_spec({"env": "procgen/maze"}))
+    fill_up(home)
+    (lifecycle := Lifecycle(home, Settings())).cancel(job)
     assert lifecycle.job(job)["state"] == "cancelled"
+    crashed.store.close(), lifecycle.store.close()
+    fill_up(home)
+    with pytest.raises(ClusterError, match="the disk is full"):
+        Lifecycle(home, Settings())
 
 
 def cancelled_job(home, weights=0):
-    """Its lifecycle is left open."""
+    """Its store is left open."""
     lifecycle = Lifecycle(home, Settings())
     lifecycle.cancel(job := lifecycle.submit(load_spec({"env": "procgen/maze"})))
     (home / "jobs" / job / "weights").write_bytes(bytes(weights))
@@ -97,22 +98,18 @@ def read_by_id(home, job, out):
     assert job in (out / "report.csv").read_text()
 
 
-def test_reading_leaves_the_reserve_to_delete(home, tmp_path_factory):
+def test_jobs_are_read_with_no_byte_free(home, tmp_path_factory):
     lifecycle, job = cancelled_job(home)
     lifecycle.store.close()
-    fill(home / "filler")
+    fill_up(home)
     read_by_id(home, job, tmp_path_factory.mktemp("out"))
-    assert (home / "reserve").stat().st_size == RESERVE_BYTES
-    fill(home / "filler")
-    succeeds("delete", job, "--home", home)
-    assert stored_jobs(Home(home)) == []
 
 
-def test_delete_works_with_no_byte_free_and_no_reserve(home):
+def test_delete_works_with_no_byte_free(home):
     lifecycle, job = cancelled_job(home, weights=100_000)
     with Home(home).owned():
         lifecycle.store.close()
-    lose_the_reserve_too(lifecycle)
+    fill_up(home)
     succeeds("delete", job, "--home", home)
     assert stored_jobs(Home(home)) == [] and not (home / "jobs" / job).exists()
 

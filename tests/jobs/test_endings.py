@@ -11,9 +11,9 @@ import pytest
 from levelfleet import load_spec, run_serial
 from levelfleet.client import serial
 from levelfleet.client.offline import stored_jobs
-from levelfleet.coordinator.planning import Planner
 from levelfleet.core.episodes import EpisodeResult
 from levelfleet.core.records import Ending
+from levelfleet.jobs.compare.kind import Compare
 from levelfleet.jobs.evaluate.plan import PlayPlan
 from levelfleet.store.home import Home
 from levelfleet.transport.v1 import workers_pb2
@@ -43,16 +43,16 @@ SPECS = {
 @pytest.fixture
 def interfere(monkeypatch):
     """Calls an action once, just as a serial run takes up a task of some stage."""
-    handlers, perform = {number: signal.getsignal(number) for number in SIGNALS}, serial._perform
+    handlers, perform = {number: signal.getsignal(number) for number in SIGNALS}, serial._order_here
 
     def install(stage, action):
         def performing(attempt, *others):
             if attempt.stage == stage:
-                monkeypatch.setattr(serial, "_perform", perform)
+                monkeypatch.setattr(serial, "_order_here", perform)
                 action()
             return perform(attempt, *others)
 
-        monkeypatch.setattr(serial, "_perform", performing)
+        monkeypatch.setattr(serial, "_order_here", performing)
 
     yield install
     for number, handler in handlers.items():
@@ -123,11 +123,11 @@ def test_a_return_that_is_not_finite_fails_the_job(tmp_path, raw_return):
 def test_any_error_in_scoring_fails_the_job_and_resuming_mends_it(tmp_path, monkeypatch):
     cluster = Cluster(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr("levelfleet.coordinator.episodes.scores_of", broken)
+        patch.setattr("levelfleet.jobs.evaluate.results.scores_of", broken)
         finish(cluster, *cluster.run(RANDOM_PLAY, node("one")))
     assert cluster.state == "failed" and not cluster.groups()
     assert "ZeroDivisionError: nobody foresaw" in cluster.lifecycle.job(cluster.job)["error"]
-    cluster.lifecycle.resume(cluster.job, cluster.lifecycle.spec(cluster.job))
+    cluster.lifecycle.resume(cluster.job, cluster.lifecycle.job(cluster.job).spec)
     finish(cluster, *cluster.groups())
     summary = json.loads((tmp_path / "jobs" / cluster.job / "summary.json").read_text())
     assert cluster.state == "succeeded" and summary["scores"][0]["episodes"] == 3
@@ -137,7 +137,7 @@ def test_an_error_in_planning_a_job_does_not_hold_up_the_one_it_awaited(tmp_path
     cluster = Cluster(tmp_path)
     (group,) = cluster.run(RANDOM_PLAY, node("one"))
     held = cluster.lifecycle.submit(load_spec({"kind": "compare", "evaluations": [cluster.job]}))
-    monkeypatch.setattr(Planner, "plan", broken)
+    monkeypatch.setattr(Compare, "plan", broken)
     finish(cluster, group)
     assert (cluster.state, cluster.lifecycle.job(held)["state"]) == ("succeeded", "failed")
 

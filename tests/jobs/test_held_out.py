@@ -10,10 +10,10 @@ from gymnasium.spaces import Box, Discrete
 
 from levelfleet import JobFolder, SpecError, gymnasium_env, load_policy, load_replays, run_serial
 from levelfleet.client.serial import SerialRunner
-from levelfleet.coordinator import episodes
 from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.core.formats.policy import POLICY_FORMAT
 from levelfleet.envs.making import make_env
+from levelfleet.jobs.evaluate import results
 from levelfleet.policies import playing
 from levelfleet.spec.envs import resolve_env, stored_env
 from levelfleet.store.home import Home
@@ -140,7 +140,7 @@ def test_policies_and_experts_of_the_other_procgen_build_are_refused(tmp_path, e
 
 
 def test_an_env_without_a_time_limit_is_cut_at_the_stated_cap(tmp_path, monkeypatch):
-    for module in (playing, episodes):
+    for module in (playing, results):
         monkeypatch.setattr(module, "MAX_ENDLESS_STEPS", 40)
     (path := tmp_path / "policy.safetensors").write_bytes(policy_file("gym/CliffWalking-v1"))
     spec = {"policy": str(path), "env": "gym/CliffWalking-v1", "greedy": True, "episodes": 1}

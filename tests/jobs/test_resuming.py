@@ -107,7 +107,9 @@ def test_a_level_without_its_archive_is_refused_and_reuse_redoes_it(runner):
     search = MAZES | {"env": {"id": "procgen/heist", "mode": "hard", "levels": [1]}, "steps": 1}
     job = run(runner, runner.submit(search))
     runner.lifecycle.store.run("UPDATE tasks SET steps = 5, checkpoint_steps = 5")
-    runner.lifecycle.check_checkpoints(job.id, load_spec(search | {"steps": 2}))
+    runner.lifecycle.check_can_resume(
+        runner.lifecycle.job(job.id), load_spec(search | {"steps": 2})
+    )
     truncate(*checkpoints(job))
     with pytest.raises(BadInput, match=f"level 1 of job {job.id} cannot .* reuse: {job.id}"):
         runner.resume(job.id, {"steps": 2})
@@ -186,7 +188,7 @@ def test_an_expert_that_trains_on_is_not_called_solved_for_its_old_policy(tmp_pa
     cluster = Cluster(tmp_path)
     spec = MAZES | {"algorithm": "ppo", "stop_when_solved": False}
     (group,) = cluster.run(spec, node("one"))
-    cluster.scheduler.end(group, Ending("finished", "", True, 10.0, reason="steps: all are spent"))
+    cluster.scheduler.end(group, Ending("finished", "", True, 10.0, cap="steps"))
     cluster.lifecycle.resume(cluster.job, load_spec(spec | {"steps": "1M"}))
     assert tuple(cluster.lifecycle.store.one("SELECT solved, greedy_return FROM tasks")) == (
         0,
@@ -217,4 +219,4 @@ def test_each_change_is_kept_with_the_step_from_which_it_held(runner, tmp_path):
     assert line in JobFolder(job.folder).report(tmp_path / "report.html").read_text()
     header = load_policy(job.policy).metadata
     assert header["changes"] == changes
-    assert header["recipe"] == summary_of(job)["recipe"] != runner.lifecycle.spec(job.id).recipe
+    assert header["recipe"] == summary_of(job)["recipe"] != runner.lifecycle.job(job.id).spec.recipe

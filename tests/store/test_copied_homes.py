@@ -59,8 +59,8 @@ def test_work_in_a_copy_leaves_the_original_as_it_was(tmp_path, flags):
 
 
 def test_a_home_of_an_older_release_is_read_without_being_changed(tmp_path):
-    home = shutil.copytree(ROOT / "tests/data/home-store-1", tmp_path / "a home?#%")
+    home = shutil.copytree(ROOT / "tests/data/home-store-3-procgen", tmp_path / "a home?#%")
     before = contents(home)
-    (job,) = json.loads(succeeds("jobs", "--offline", "--json", "--home", home))
-    assert open_job(job["id"], home).status().steps == 8
+    job, *_ = json.loads(succeeds("jobs", "--offline", "--json", "--home", home))
+    assert open_job(job["id"], home).status().steps == 16
     assert contents(home) == before

@@ -52,8 +52,8 @@ def test_a_folder_alone_is_enough(finished, tmp_path, kind, has_status):
 
 
 def test_a_job_of_an_earlier_store_is_reported(tmp_path):
-    home = shutil.copytree(ROOT / "tests/data/home-store-1", tmp_path / "home")
-    succeeds("report", "je09fca8cfb", "--home", home, "--out", tmp_path / "report.html")
+    home = shutil.copytree(ROOT / "tests/data/home-store-3-procgen", tmp_path / "home")
+    succeeds("report", "j8661de8dca", "--home", home, "--out", tmp_path / "report.html")
     assert "succeeded" in (tmp_path / "report.html").read_text()
 
 

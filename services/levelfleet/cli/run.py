@@ -142,14 +142,16 @@ def _run_serially(
     from levelfleet.cli.progress import live_progress
     from levelfleet.client.serial import SerialRunner
     from levelfleet.coordinator.views import describe_jobs
-    from levelfleet.store.database import ENDED
+    from levelfleet.store.jobs import ENDED
 
     with SerialRunner.open(home) as runner:
         lifecycle = runner.lifecycle
         if isinstance(work, str):
             runner.resume(job_id := work, changes)
         else:
-            folders = [job.folder for job in describe_jobs(lifecycle, {}) if job.state not in ENDED]
+            folders = [
+                job.folder for job in describe_jobs(lifecycle.store, {}) if job.state not in ENDED
+            ]
             job_id = _unfinished(runner.prepare(work), folders) or runner.submit(work)
         say(f"job {job_id}")
         with live_progress() as show:

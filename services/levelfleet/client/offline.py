@@ -13,13 +13,12 @@ from levelfleet.client.handle import JobHandle
 from levelfleet.client.job_folder import JobFolder
 from levelfleet.coordinator.deleting import delete_job, folders_to_delete, remove
 from levelfleet.coordinator.disk_use import DiskUse
-from levelfleet.coordinator.lifecycle import STORE_NAME, Lifecycle
 from levelfleet.coordinator.views import describe_job, describe_jobs
 from levelfleet.core.errors import BadInput, ClusterError
 from levelfleet.core.formats.layout import JOB_ID
-from levelfleet.core.settings import Settings
 from levelfleet.jobs.status import JobStatus
 from levelfleet.store.home import Home, PathLike
+from levelfleet.store.jobs import STORE_NAME, Store
 from levelfleet.transport.status import job_status
 from levelfleet.transport.v1 import jobs_pb2
 
@@ -50,35 +49,35 @@ def stored_status(home: Home, job_id: str) -> JobStatus:
 
 
 def stored_jobs(home: Home) -> list[JobStatus]:
-    with _lifecycle(home) as lifecycle:
-        DiskUse().fill_in(jobs := describe_jobs(lifecycle, {}))
+    with _store(home) as store:
+        DiskUse().fill_in(jobs := describe_jobs(store, {}))
     return list(map(job_status, jobs))
 
 
 def delete_stored_job(home: Home, job_id: str) -> None:
     """The files go first, since a full disk has no room to record anything until they have."""
-    with _lifecycle(home) as lifecycle:  # before the lock, which would make a home of any folder
-        lifecycle.job(job_id)
+    with _store(home) as store:  # before the lock, which would make a home of any folder
+        store.job(job_id)
     with home.owned():
-        with _lifecycle(home) as lifecycle:
-            remove(folders_to_delete(lifecycle, job_id))
-        with _lifecycle(home, read_only=False) as lifecycle:
-            remove(delete_job(lifecycle, job_id))
+        with _store(home) as store:
+            remove(folders_to_delete(store.job(job_id)))
+        with _store(home, read_only=False) as store:
+            remove(delete_job(store.job(job_id)))
 
 
 def _describe(home: Home, job_id: str) -> jobs_pb2.Job:
-    with _lifecycle(home) as lifecycle:
-        return describe_job(lifecycle, job_id, {}, details=True)
+    with _store(home) as store:
+        return describe_job(store.job(job_id), {}, details=True)
 
 
 @contextmanager
-def _lifecycle(home: Home, read_only: bool = True) -> Iterator[Lifecycle]:
+def _store(home: Home, read_only: bool = True) -> Iterator[Store]:
     if not (home.path / STORE_NAME).is_file():
         raise BadInput(
             f"there are no jobs in {home.path}; give --home, --address or a job's folder"
         )
-    with closing((lifecycle := Lifecycle(home.path, Settings(), read_only)).store):
+    with closing(Store(home.path, read_only)) as store:
         try:
-            yield lifecycle
+            yield store
         except sqlite3.DatabaseError as error:
             raise ClusterError(f"cannot use the job store in {home.path}: {error}") from None

@@ -11,8 +11,6 @@ import torch
 
 from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.gpu_check import gpu_warning
-from levelfleet.coordinator.attempt import Attempt
-from levelfleet.coordinator.dependencies import awaited_by
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.scheduling.memory_needs import check_fits_here
 from levelfleet.coordinator.views import Activity, describe_job
@@ -20,15 +18,16 @@ from levelfleet.core.errors import Interrupted, LevelfleetError, SpecError, Task
 from levelfleet.core.memory_limits import memory_limits
 from levelfleet.core.records import Ending, Progress, TaskFiles
 from levelfleet.core.settings import Settings
+from levelfleet.jobs.attempt import Attempt
 from levelfleet.jobs.status import JobStatus
 from levelfleet.policies.devices import pick_device
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import SpecSource, amend
 from levelfleet.spec.stages import Order
 from levelfleet.spec.training import TrainingSpec
-from levelfleet.store.database import ENDED
 from levelfleet.store.home import Home, PathLike
 from levelfleet.store.inputs import store_upload
+from levelfleet.store.jobs import StoredJob
 from levelfleet.transport.status import job_status
 
 
@@ -77,21 +76,21 @@ class SerialRunner:
 
     def prepare(self, source: SpecSource) -> JobSpec:
         return with_uploads(
-            load_for_cluster(source, ()), partial(store_upload, self.lifecycle.home)
+            load_for_cluster(source, ()), partial(store_upload, self.lifecycle.store.home)
         )
 
     def resume(self, job_id: str, changes: Mapping[str, Any]) -> None:
-        spec = amend(self.lifecycle.spec(job_id), changes)
+        spec = amend((job := self.lifecycle.job(job_id)).spec, changes)
         check_fits_here(spec, memory_limits())
-        if self.lifecycle.job(job_id)["state"] not in ENDED:
-            self.lifecycle.check_checkpoints(job_id, spec)
+        if not job.has_ended:
+            self.lifecycle.check_can_resume(job, spec)
             if not changes:
                 return
             self.lifecycle.cancel(job_id)  # only a job that has ended can change
         self.lifecycle.resume(job_id, spec)
 
     def status(self, job_id: str) -> JobStatus:
-        return job_status(describe_job(self.lifecycle, job_id, {}, details=True))
+        return job_status(describe_job(self.lifecycle.job(job_id), {}, details=True))
 
     def run(
         self,
@@ -103,11 +102,12 @@ class SerialRunner:
             if should_stop():
                 raise Interrupted
 
-        while not should_stop() and (task := self._next_task(job_id)):
-            attempt = self.lifecycle.start(task)
+        while not should_stop() and (task := self._next_task(self.lifecycle.job(job_id))):
+            if not (attempt := self.lifecycle.start(task)):
+                continue
             try:
                 if not attempt.plan and attempt.training.resources.device == "auto":
-                    self.lifecycle.warn(attempt.job_id, self._idle_gpu)
+                    attempt.job.warn(*self._idle_gpu)
                 records = _Records(self.lifecycle, attempt, job_id, on_progress)
                 ending = _order_here(attempt).perform(records, check_stop)
             except Interrupted:
@@ -133,14 +133,13 @@ class SerialRunner:
         reason = None if torch.cuda.is_available() else gpu_warning()
         return [f"training on the CPU, as {reason}"] if reason else []
 
-    def _next_task(self, job_id: str) -> Any:
-        """Of this job or, if it has none ready, of its members or of a job that it waits for."""
-        if ready := self.lifecycle.next_tasks(job_id):
+    def _next_task(self, job: StoredJob) -> Any:
+        """Of this job or, if it has none ready, of its children or of a job that it waits for."""
+        if job.has_ended:
+            return None
+        if ready := self.lifecycle.next_tasks(job.id):
             return ready[0]
-        others = [(member["id"], member["state"]) for member in self.lifecycle.members(job_id)]
-        if self.lifecycle.job(job_id)["state"] not in ENDED:
-            others += awaited_by(self.lifecycle, job_id)
-        tasks = (self._next_task(other) for other, state in others if state not in ENDED)
+        tasks = map(self._next_task, job.children() + job.awaited())
         return next(filter(None, tasks), None)
 
 
@@ -166,7 +165,7 @@ class _Records:
         shown: str,
         on_progress: Callable[[JobStatus], None],
     ) -> None:
-        self._shown = shown
+        self._shown = lifecycle.job(shown)
         self._lifecycle, self._attempt, self._on_progress = lifecycle, attempt, on_progress
 
     def checkpoint_steps(self) -> Sequence[int]:
@@ -180,7 +179,7 @@ class _Records:
         return attempt.folder.initial_policy.read_bytes() if attempt.has_initial_policy else None
 
     def read_file(self, path: str) -> bytes:
-        return (self._lifecycle.jobs_folder / self._attempt.job_id / path).read_bytes()
+        return (self._attempt.job.folder / path).read_bytes()
 
     def begin(self, steps: int, versions: dict[str, str]) -> None:
         self._lifecycle.begin(self._attempt, steps, versions)
@@ -195,10 +194,8 @@ class _Records:
         self._show()
 
     def log(self, severity: str, message: str) -> None:
-        self._lifecycle.log(self._attempt.job_id, severity, message, self._attempt.level)
+        self._attempt.log(severity, message)
 
     def _show(self) -> None:
-        now = {self._attempt.job_id: Activity([self._attempt])}
-        self._on_progress(
-            job_status(describe_job(self._lifecycle, self._shown, now, details=False))
-        )
+        now = {self._attempt.job.id: Activity([self._attempt])}
+        self._on_progress(job_status(describe_job(self._shown, now, details=False)))

@@ -62,11 +62,11 @@ async def serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     scheduler.pool.set_nodes(await fleet.nodes())
-    page = LivePage(lifecycle, scheduler, credentials.token, addresses.dashboard)
+    page = LivePage(lifecycle.store, scheduler, credentials.token, addresses.dashboard)
     await page.start(addresses.page)
     await server.start()
     _log.info("serving on %s", addresses.listen)
-    gauges, published_at = Gauges(lifecycle, scheduler), 0.0
+    gauges, published_at = Gauges(lifecycle.store, scheduler), 0.0
 
     watcher = asyncio.create_task(_watch_nodes(fleet, scheduler, settings))
     while not stopping.is_set() or scheduler.groups:
@@ -99,14 +99,13 @@ def main(home: str, addresses: Addresses) -> None:
     settings = Settings.from_environment()
     lifecycle = Lifecycle(Path(home), settings)
     lifecycle.recover()
-    remove(leftovers(lifecycle))
+    remove(leftovers(lifecycle.store))
     fleet = RayFleet(addresses.advertised, settings)
     session = fleet.connect(addresses.ray, host_of(addresses.listen))
     if lifecycle.store.swap_fact("ray_session", session) not in (None, session):
-        for job in lifecycle.open_jobs():
-            lifecycle.log(
-                job["id"], "warning", "Ray's head was restarted; the cluster formed again"
-            )
+        for job in lifecycle.store.open_jobs():
+            text = "Ray's head was restarted; the cluster formed again"
+            lifecycle.job(job["id"]).log("warning", text)
     # The URL may hold a password, so it does not come as an argument.
     weights = os.environ["LEVELFLEET_WEIGHTS_URL"]
     loop = asyncio.new_event_loop()

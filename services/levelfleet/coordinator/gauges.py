@@ -7,9 +7,9 @@ from statistics import fmean
 
 from ray.util.metrics import Gauge
 
-from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.scheduling.pool import ROLES
 from levelfleet.coordinator.scheduling.scheduler import Scheduler
+from levelfleet.store.jobs import Store
 
 _BY_WORK = ("env", "algorithm")
 _GAUGES: dict[str, tuple[str, tuple[str, ...], Callable[[list[float]], float]]] = {
@@ -25,8 +25,8 @@ _Values = defaultdict[tuple[str, ...], list[float]]
 
 
 class Gauges:
-    def __init__(self, lifecycle: Lifecycle, scheduler: Scheduler) -> None:
-        self._store, self._scheduler = lifecycle.store, scheduler
+    def __init__(self, store: Store, scheduler: Scheduler) -> None:
+        self._store, self._scheduler = store, scheduler
         self._gauges = {
             name: Gauge(f"levelfleet_{name}", description, labels)
             for name, (description, labels, _) in _GAUGES.items()
@@ -51,14 +51,10 @@ class Gauges:
                     found[(name, *work)].append(row[name])
         for role in ROLES:
             found["restarts", role].append(self._scheduler.pool.losses[role])
-        sql = """SELECT COUNT(*) FROM tasks WHERE state = ? AND job_id IN
-                 (SELECT id FROM jobs WHERE state IN ('queued', 'running'))"""
         for state in ("queued", "running"):
-            found["tasks", state].append(self._store.one(sql, state)[0])
-        sql = "SELECT id, env, finished_at FROM jobs WHERE kind = 'experts' AND NOT deleted"
-        for job_id, env, finished_at in self._store.run(sql).fetchall():
-            if not finished_at or (job_id, finished_at) not in self._solved:
-                count = "SELECT TOTAL(solved) FROM tasks WHERE job_id = ?"
-                self._solved[job_id, finished_at] = self._store.one(count, job_id)[0]
-            found["levels_solved", env].append(self._solved[job_id, finished_at])
+            found["tasks", state].append(self._store.count_open_tasks(state))
+        for job_id, env, ended_at in self._store.per_level_jobs():
+            if not ended_at or (job_id, ended_at) not in self._solved:
+                self._solved[job_id, ended_at] = self._store.job(job_id).tasks.count(solved=True)
+            found["levels_solved", env].append(self._solved[job_id, ended_at])
         return found

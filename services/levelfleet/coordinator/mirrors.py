@@ -28,6 +28,10 @@ def user_surroundings() -> dict[str, str]:
     return {_SURROUNDINGS: json.dumps([f"/proc/{os.getpid()}/cwd", variables])}
 
 
+def mirror_folder(home: Path, job_id: str) -> Path:
+    return home / "wandb" / job_id
+
+
 class Mirrors:
     def __init__(self, home: Path, warn: Callable[[str, str], None]) -> None:
         self._home, self._warn = home, warn
@@ -38,9 +42,6 @@ class Mirrors:
         self._last_tries: set[str] = set()
         """Those whose process was started after their job had ended."""
         self._failures: Counter[str] = Counter()
-
-    def folder(self, job_id: str) -> Path:
-        return self._home / "wandb" / job_id
 
     def start(self, job_id: str) -> None:
         """Once for each time that the job runs, however many attempts it has."""
@@ -86,7 +87,7 @@ class Mirrors:
         for job_id, process in self._processes.items():
             process.kill()
             process.wait()
-            self._warn(job_id, f"wandb: unsent data is left in {self.folder(job_id)}")
+            self._warn(job_id, f"wandb: unsent data is left in {mirror_folder(self._home, job_id)}")
 
     def _fail(self, job_id: str, cause: str) -> None:
         self._warn(job_id, f"wandb: {cause}; the job goes on")
@@ -97,7 +98,7 @@ class Mirrors:
 
     def _launch(self, job_id: str) -> subprocess.Popen[bytes]:
         working_folder, variables = json.loads(os.environ.get(_SURROUNDINGS, '[".", {}]'))
-        job_folder, folder = self._home / "jobs" / job_id, self.folder(job_id)
+        job_folder, folder = self._home / "jobs" / job_id, mirror_folder(self._home, job_id)
         job_folder.stat()  # a deleted job must not get a folder again
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / _LOG_NAME).open("wb") as log:
@@ -113,6 +114,6 @@ class Mirrors:
 
     def _last_words(self, job_id: str) -> str:
         with suppress(OSError, IndexError):
-            text = (self.folder(job_id) / _LOG_NAME).read_text(errors="replace")
+            text = (mirror_folder(self._home, job_id) / _LOG_NAME).read_text(errors="replace")
             return text.strip().splitlines()[-1][:300]
         return "its process died"

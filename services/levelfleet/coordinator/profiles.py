@@ -4,11 +4,13 @@ import json
 from collections import Counter
 from contextlib import suppress
 
-from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.scheduling.actor_seats import acts_on_gpu
 from levelfleet.core.errors import BadInput
+from levelfleet.core.formats.layout import VERSIONS_NAME
 from levelfleet.jobs.train.pairings import obstacle_to_overlap
+from levelfleet.spec.stages import TRAIN
 from levelfleet.spec.training import TrainingSpec
+from levelfleet.store.jobs import StoredJob
 from levelfleet.transport.v1 import jobs_pb2
 
 _TASKS, _UPDATES = 20, 50
@@ -27,8 +29,8 @@ _ADVICE = {
 }
 
 
-def profile_job(lifecycle: Lifecycle, job_id: str) -> jobs_pb2.Profile:
-    spec, rows = lifecycle.spec(job_id), _timed_rows(lifecycle, job_id)
+def profile_job(job: StoredJob) -> jobs_pb2.Profile:
+    spec, rows = job.spec, _timed_rows(job)
     assert isinstance(spec, TrainingSpec)
     total: Counter[str] = Counter()
     for row in rows:
@@ -51,7 +53,7 @@ def profile_job(lifecycle: Lifecycle, job_id: str) -> jobs_pb2.Profile:
     mode = "at once" if spec.algorithm.lag_limit or spec.algorithm.overlap else "in turns"
     is_starved = learner["waiting for actors"] > _TOLERABLE_WAIT[mode] * total["seconds"]
     slowest = max("inference", "environment", key=actors.__getitem__)
-    on_gpu = _trains_on_gpu(lifecycle, job_id)
+    on_gpu = _trains_on_gpu(job)
     if is_starved:
         advice = _ADVICE[slowest, "gpu" if acts_on_gpu(spec, on_gpu) else "cpu"]
     else:
@@ -71,29 +73,27 @@ def profile_job(lifecycle: Lifecycle, job_id: str) -> jobs_pb2.Profile:
                 side=side,
                 name=name,
                 microseconds_per_step=1e6 * seconds / steps,
-                share=seconds / (sum(phases.values()) or 1),
+                share=seconds / (sum(timers.values()) or 1),
             )
-            for side, phases in (("learner", learner), ("actors", actors))
-            for name, seconds in phases.items()
+            for side, timers in (("learner", learner), ("actors", actors))
+            for name, seconds in timers.items()
         ],
     )
 
 
-def _trains_on_gpu(lifecycle: Lifecycle, job_id: str) -> bool:
+def _trains_on_gpu(job: StoredJob) -> bool:
     with suppress(OSError, ValueError):
-        versions = json.loads((lifecycle.jobs_folder / job_id / "versions.json").read_text())
+        versions = json.loads((job.folder / VERSIONS_NAME).read_text())
         return versions.get("device") == "cuda"
     return False
 
 
-def _timed_rows(lifecycle: Lifecycle, job_id: str) -> list[dict[str, float]]:
-    sql = """SELECT level FROM tasks WHERE job_id = ? AND stage = 'train' AND steps > 0
-             ORDER BY id DESC LIMIT ?"""
+def _timed_rows(job: StoredJob) -> list[dict[str, float]]:
     rows = []
-    for (level,) in lifecycle.store.run(sql, job_id, _TASKS):
-        newest = lifecycle.folder(job_id, level).metrics.newest(_UPDATES)
+    for task in job.tasks.newest_started(TRAIN, _TASKS):
+        newest = job.task_folder(task["level"]).metrics.newest(_UPDATES)
         timed = [row for row in newest if "update_seconds" in row]
         rows += timed[1:] or timed  # a task's first update includes its start
     if not rows:
-        raise BadInput(f"job {job_id} has made no update yet; a profile is of actors and a learner")
+        raise BadInput(f"job {job.id} has made no update yet; a profile is of actors and a learner")
     return rows

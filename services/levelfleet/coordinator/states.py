@@ -1,29 +1,30 @@
-"""A job's state and error, as they follow from those of its parts."""
+"""A job's state and error, as they follow from those of its tasks or its children."""
 
 from typing import Any
 
-from levelfleet.store.database import Store
+from levelfleet.store.jobs import StoredJob
 
 _PRECEDENCE = ("running", "queued", "cancelled", "failed", "succeeded")
 
 
-def state_of_tasks(store: Store, job: Any) -> tuple[str, str | None]:
-    find = "SELECT * FROM tasks WHERE job_id = ? AND state = ? LIMIT 1"
-    task = next(filter(None, (store.one(find, job["id"], state) for state in _PRECEDENCE)))
+def derived_state(job: StoredJob) -> tuple[str, str | None]:
+    if children := job.child_rows():
+        return _of_children(children, has_started=bool(job["started_at"]))
+    if not (task := next(filter(None, (job.tasks.first(state=s) for s in _PRECEDENCE)), None)):
+        return "succeeded", None
     error = task["error"]
     if error and task["level"] is not None:
-        count = "SELECT SUM(state = 'failed'), COUNT(*) FROM tasks WHERE job_id = ?"
-        failed, levels = store.one(count, job["id"])
-        error = f"{failed} of {levels} levels failed; level {task['level']}: {error}"
+        counts = f"{job.tasks.count(state='failed')} of {job.tasks.count()} levels failed"
+        error = f"{counts}; level {task['level']}: {error}"
     return task["state"], error
 
 
-def state_of_members(members: list[Any], pipeline: Any) -> tuple[str, str | None]:
-    state = min((member["state"] for member in members), key=_PRECEDENCE.index)
-    if state == "queued" and pipeline["started_at"]:
+def _of_children(children: list[Any], has_started: bool) -> tuple[str, str | None]:
+    state = min((child["state"] for child in children), key=_PRECEDENCE.index)
+    if state == "queued" and has_started:
         return "running", None  # between two of its jobs
     if state != "failed":
         return state, None
-    first, *others = (member for member in members if member["state"] == "failed")
-    counts = f"{1 + len(others)} of {len(members)} jobs failed"
+    first, *others = (child for child in children if child["state"] == "failed")
+    counts = f"{1 + len(others)} of {len(children)} jobs failed"
     return state, f"{counts}; {first['name']} ({first['id']}): {first['error']}"

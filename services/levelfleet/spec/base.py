@@ -97,6 +97,10 @@ class JobSpec(Section):
     def references(self) -> list[Reference]:
         return references_in(self.to_dict(), self.sources)
 
+    def waits_for(self, reference: Reference) -> bool:
+        """Whether it needs that job to have ended, and cannot take what there is so far."""
+        return not reference.steps
+
     def check_sources(self, spec_of: SpecOf) -> list[str]:
         """Refuses at once the jobs that it names and cannot use. Returns warnings."""
         for reference in self.references():

@@ -1,43 +1,21 @@
-"""Disk space that is held back, so that a full disk can still be recorded as a job's failure."""
+"""Keeps room for the job store, so that a full disk can still be recorded as a job's failure."""
 
+import errno
 import os
 import shutil
 import sqlite3
-from contextlib import suppress
 from pathlib import Path
 
 RESERVE_BYTES = 8 * 1024 * 1024
+"""What our own files leave free. A file system that copies on write cannot reuse a page."""
 _LOW_BYTES = 1024 * 1024
 _ROOM_BYTES = 4 * 1024 * 1024
 # About 1 MB, after which SQLite writes its log from the start again.
 _LOG_PAGES = 250
 
 
-class Reserve:
-    """A file that is given up when the disk is all but full.
-
-    It lets the store open, and serves file systems that copy on write.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._path = folder, folder / "reserve"
-        self._held = self._path.exists()
-
-    def adjust(self) -> None:
-        if self._held and is_full(self._folder):
-            self._path.unlink(missing_ok=True)
-            self._held = False
-        elif not self._held and _has_plenty(self._folder):
-            self._held = True
-            with suppress(OSError), self._path.open("wb") as file:
-                os.posix_fallocate(file.fileno(), 0, RESERVE_BYTES)
-
-
-class Room:
-    """Unused pages inside the store and its log.
-
-    Whatever filled the disk may take the reserve as soon as that is given up, but not these.
-    """
+class SparePages:
+    """Unused pages inside the store and its log, which no other program can take."""
 
     def __init__(self, db: sqlite3.Connection, folder: Path) -> None:
         self._db, self._folder = db, folder
@@ -45,7 +23,7 @@ class Room:
         self._least_pages = _ROOM_BYTES // 2 // db.execute("PRAGMA page_size").fetchone()[0]
         db.execute(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
 
-    def adjust(self) -> None:
+    def top_up(self) -> None:
         """Neither file shrinks when a large value is deleted."""
         unused = self._db.execute("PRAGMA freelist_count").fetchone()[0]
         if (unused < self._least_pages or not self._has_grown_log) and _has_plenty(self._folder):
@@ -53,6 +31,11 @@ class Room:
             self._db.execute(sql, [_ROOM_BYTES])
             self._db.execute("DELETE FROM facts WHERE name = 'room'")
             self._has_grown_log = True
+
+
+def check_room(folder: Path, size: int) -> None:
+    if shutil.disk_usage(folder).free < size + RESERVE_BYTES:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def is_full(folder: Path) -> bool:

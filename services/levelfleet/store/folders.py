@@ -1,6 +1,5 @@
 """The files of a job and of its tasks."""
 
-import errno
 import os
 import shutil
 from collections.abc import Sequence
@@ -27,7 +26,7 @@ from levelfleet.core.records import TaskFiles
 from levelfleet.exporting.metric_names import tagged
 from levelfleet.exporting.tensorboard import Events
 from levelfleet.spec.training import TrainingSpec
-from levelfleet.store.disk import RESERVE_BYTES
+from levelfleet.store.disk import check_room
 
 _KEPT_CHECKPOINTS = 2
 
@@ -101,18 +100,9 @@ class TaskFolder:
     def kept_policy_steps(self) -> list[int]:
         return _steps_in(self._path / "milestones")
 
-    def save_output(self, path: str, data: bytes) -> None:
-        self.check_room(len(data))
-        write_atomically(self._job_folder / path, data)
-
-    def check_room(self, size: int) -> None:
-        """Files never take the space that the store needs to record why a job failed."""
-        if shutil.disk_usage(self._job_folder).free < size + RESERVE_BYTES:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     def save(self, spec: TrainingSpec, steps: int, files: TaskFiles) -> None:
         checkpoint, policy, solution = files[:3]
-        self.check_room(len(checkpoint) + 2 * len(policy))
+        check_room(self._job_folder, len(checkpoint) + 2 * len(policy))
         if checkpoint:
             write_atomically(self.checkpoint(steps), checkpoint)
         for path, data in ((self.policy, policy), (self._solution, solution)):
@@ -128,7 +118,7 @@ class TaskFolder:
             self.drop_experience()
         saved = sum(path.stat().st_size for path in self._path.glob(f"{EXPERIENCE_FOLDER}/*"))
         try:
-            self.check_room(saved + 2 * len(data))
+            check_room(self._job_folder, saved + 2 * len(data))
             write_atomically(self._path / experience_name(number), data)
         except OSError:
             self.drop_experience()
@@ -144,7 +134,7 @@ class TaskFolder:
                 self.checkpoint(steps).unlink()
 
     def append_metrics(self, rows: Sequence[Row]) -> None:
-        self.check_room(0)  # a report that is half written would be written again
+        check_room(self._job_folder, 0)  # a report that is half written would be written again
         self.metrics.append(rows)
         if "seconds" in (rows[0] if rows else ()):  # a search's rows hold too little for a run
             self._events.append((row["steps"], row["time"], tagged(row)) for row in rows)

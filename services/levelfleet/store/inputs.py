@@ -24,7 +24,7 @@ from levelfleet.core.formats.tensors import under
 from levelfleet.core.levels import UNSEEDED
 from levelfleet.envs.replays import REPLAY_FORMAT
 from levelfleet.spec.base import JobSpec
-from levelfleet.spec.envs import resolve_env
+from levelfleet.spec.envs import resolve_env, stored_env
 from levelfleet.spec.job import stored_spec
 from levelfleet.spec.references import RANDOM, UPLOAD_PREFIX
 from levelfleet.store.folders import TaskFolder, share
@@ -62,7 +62,7 @@ def spec_of_replay(path: Path) -> JobSpec:
 
 def _recording_spec(header: dict[str, Any]) -> JobSpec:
     env = dict(header["env"])
-    if env.get("mode") != "exploration":
+    if not stored_env(env).has_fixed_level:
         levels = sorted({EpisodeResult(**episode).level for episode in header["episodes"]})
         env["levels"] = "all" if UNSEEDED in levels else levels
     return stored_spec({"kind": "replays", "env": env, "policy": RANDOM})

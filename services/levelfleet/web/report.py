@@ -59,8 +59,8 @@ def write_report(jobs: Sequence[JobFiles], out: str | os.PathLike[str]) -> Path:
 
 def _entries(files: JobFiles) -> Iterator[_Entry]:
     yield _Entry(files, job := files.status(), spec_of(files), metrics_of(files))
-    for member in job.jobs:
-        found = files.member(member.id)
+    for child in job.jobs:
+        found = files.member(child.id)
         yield _Entry(found, found.status(), spec_of(found), metrics_of(found))
 
 

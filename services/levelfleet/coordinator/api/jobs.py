@@ -11,14 +11,14 @@ from levelfleet.coordinator.disk_use import DiskUse
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.profiles import profile_job
 from levelfleet.coordinator.scheduling.scheduler import Scheduler
-from levelfleet.coordinator.views import describe_job, describe_jobs, log_lines
+from levelfleet.coordinator.views import describe_job, describe_jobs
 from levelfleet.core.errors import BadInput, SpecError
 from levelfleet.core.versions import library_versions
 from levelfleet.spec.job import amend, load_spec
 from levelfleet.spec.reading import MAX_CHARACTERS, read_bytes
-from levelfleet.store.database import ENDED
 from levelfleet.store.folders import file_in, files_in
 from levelfleet.store.inputs import MAX_UPLOAD_BYTES, store_upload
+from levelfleet.store.jobs import ENDED
 from levelfleet.transport.rpc import CHUNK_BYTES
 from levelfleet.transport.v1 import jobs_pb2 as pb
 from levelfleet.transport.v1 import jobs_pb2_grpc
@@ -29,12 +29,12 @@ _WATCH_SECONDS = 0.2
 class JobsApi(jobs_pb2_grpc.JobsServicer):
     def __init__(self, lifecycle: Lifecycle, scheduler: Scheduler, ray_address: str) -> None:
         self._lifecycle, self._scheduler, self._ray_address = lifecycle, scheduler, ray_address
-        self._disk_use = DiskUse()
+        self._store, self._disk_use = lifecycle.store, DiskUse()
 
     @refusing
     async def Submit(self, request: pb.SubmitRequest, context: Any) -> pb.Job:
         spec = await asyncio.to_thread(lambda: load_spec(_mapping(request.spec)))
-        if not (job_id := self._lifecycle.job_of_request(request.request_id)):
+        if not (job_id := self._store.job_of_request(request.request_id)):
             job_id = self._lifecycle.submit(spec, request.request_id, self._scheduler.admit(spec))
             self._scheduler.tick()
         return self._describe(job_id, details=False)
@@ -47,13 +47,13 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
             if len(data) > MAX_UPLOAD_BYTES:
                 raise BadInput(f"it is larger than the limit of {MAX_UPLOAD_BYTES >> 20} MiB")
         return pb.Uploaded(
-            name=await asyncio.to_thread(store_upload, self._lifecycle.home, bytes(data))
+            name=await asyncio.to_thread(store_upload, self._store.home, bytes(data))
         )
 
     @refusing
     async def Resume(self, request: pb.ResumeRequest, context: Any) -> pb.Job:
-        if not self._lifecycle.job_of_request(request.request_id):
-            spec = amend(self._lifecycle.spec(request.job_id), _mapping(request.changes or "{}"))
+        if not self._store.job_of_request(request.request_id):
+            spec = amend(self._store.job(request.job_id).spec, _mapping(request.changes or "{}"))
             warnings = self._scheduler.admit(spec)
             self._lifecycle.resume(request.job_id, spec, request.request_id, warnings)
             self._scheduler.tick()
@@ -62,20 +62,19 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
     @refusing
     async def Cancel(self, request: pb.JobRequest, context: Any) -> pb.Job:
         self._scheduler.cancel(request.job_id)
-        while (job := self._lifecycle.job(request.job_id))["state"] not in ENDED and job[
-            "cancelling"
-        ]:
+        job = self._store.job(request.job_id)
+        while job["cancelling"] and not job.has_ended:
             await asyncio.sleep(0.05)
         return self._describe(request.job_id)
 
     @refusing
     async def Delete(self, request: pb.JobRequest, context: Any) -> pb.Deleted:
-        await asyncio.to_thread(remove, delete_job(self._lifecycle, request.job_id))
+        await asyncio.to_thread(remove, delete_job(self._store.job(request.job_id)))
         return pb.Deleted()
 
     @refusing
     async def List(self, request: pb.ListRequest, context: Any) -> pb.JobList:
-        jobs = describe_jobs(self._lifecycle, self._scheduler.activities())
+        jobs = describe_jobs(self._store, self._scheduler.activities())
         await asyncio.to_thread(self._disk_use.fill_in, jobs)
         return pb.JobList(jobs=jobs)
 
@@ -97,8 +96,8 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
     async def Logs(self, request: pb.LogsRequest, context: Any) -> AsyncIterator[pb.LogLine]:
         after = request.after
         while True:
-            ended = self._lifecycle.job(request.job_id)["state"] in ENDED
-            if lines := log_lines(self._lifecycle, request.job_id, after):
+            ended = (job := self._store.job(request.job_id)).has_ended
+            if lines := [pb.LogLine(**row) for row in job.log_lines(after)]:
                 after = lines[-1].number
                 for line in lines:
                     yield line
@@ -109,16 +108,16 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
 
     @refusing
     async def DescribeProfile(self, request: pb.JobRequest, context: Any) -> pb.Profile:
-        return profile_job(self._lifecycle, request.job_id)
+        return profile_job(self._store.job(request.job_id))
 
     @refusing
     async def ListFiles(self, request: pb.JobRequest, context: Any) -> pb.FileList:
-        folder = self._lifecycle.jobs_folder / self._lifecycle.job(request.job_id)["id"]
+        folder = self._store.job(request.job_id).folder
         return pb.FileList(paths=await asyncio.to_thread(files_in, folder))
 
     @refusing
     async def Download(self, request: pb.DownloadRequest, context: Any) -> AsyncIterator[pb.Chunk]:
-        folder = self._lifecycle.jobs_folder / self._lifecycle.job(request.job_id)["id"]
+        folder = self._store.job(request.job_id).folder
         if not (path := file_in(folder, request.path)):
             raise BadInput(f"job {request.job_id} has no file {request.path[:200]!r}")
         with path.open("rb") as file:
@@ -139,7 +138,7 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
         )
 
     def _describe(self, job_id: str, details: bool = True) -> pb.Job:
-        return describe_job(self._lifecycle, job_id, self._scheduler.activities(), details)
+        return describe_job(self._store.job(job_id), self._scheduler.activities(), details)
 
 
 def _mapping(text: str) -> dict[str, Any]:

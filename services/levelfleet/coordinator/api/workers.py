@@ -63,8 +63,7 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
     @refusing
     async def Log(self, request: pb.LogRequest, context: Any) -> pb.Empty:
         group = self._group(request.attempt)
-        attempt = group.attempt
-        self._lifecycle.log(attempt.job_id, request.severity, request.message, attempt.level)
+        (attempt := group.attempt).log(request.severity, request.message)
         if request.waiting:
             group.notice, attempt.steps_per_second = request.message, 0.0
         return pb.Empty()
@@ -93,7 +92,7 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
         folder = attempt.folder
         path = folder.initial_policy if request.initial_policy else folder.checkpoint(request.steps)
         if request.path:
-            if not (found := file_in(self._lifecycle.jobs_folder / attempt.job_id, request.path)):
+            if not (found := file_in(attempt.job.folder, request.path)):
                 raise BadInput(f"the job's folder has lost {request.path[:200]!r}")
             path = found
         for data in chunks(await asyncio.to_thread(path.read_bytes)):

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from itertools import cycle
 from typing import Any
 
-from levelfleet.coordinator.attempt import Attempt
 from levelfleet.coordinator.scheduling.machines import Worker
 from levelfleet.coordinator.scheduling.shares import deal
+from levelfleet.jobs.attempt import Attempt
+from levelfleet.spec.stages import TRAIN
 from levelfleet.transport.v1 import workers_pb2
-from levelfleet.worker.rllib.spec import RLLIB_STAGE
 
 
 @dataclass(eq=False)
 class Group:
     attempt: Attempt
     leader: Worker
-    """The first learner, or the one worker that searches or distils."""
+    """The first learner, or the one worker of a task without actors."""
     followers: list[Worker]
     actors: list[Worker]
     hand_over: bool
@@ -50,7 +50,7 @@ class Group:
 
     @property
     def is_starved(self) -> bool:
-        return self.attempt.stage == "train" and not self.actors
+        return self.attempt.stage == TRAIN and not self.actors
 
     def notify(self) -> None:
         for worker in self.workers:
@@ -59,7 +59,9 @@ class Group:
     def device_in_use(self, worker: Worker) -> str:
         """By the worker's own account. Empty while one that was given a GPU gets ready."""
         # RLlib trains in a process of its own, and fails without the GPU that it was told to use.
-        if worker.gpu and (worker.is_on_gpu or self.attempt.stage == RLLIB_STAGE):
+        if worker.gpu and (
+            worker.is_on_gpu or self.attempt.spec.stages[self.attempt.stage].needs_ray
+        ):
             return worker.gpu.name
         return "" if worker.gpu and not self.attempt.steps_per_second else "cpu"
 
@@ -67,7 +69,7 @@ class Group:
         attempt, leader = self.attempt, self.leader
         common: dict[str, Any] = {
             "attempt": workers_pb2.AttemptId(task=attempt.task_id, number=attempt.number),
-            "job_id": attempt.job_id,
+            "job_id": attempt.job.id,
             "stage": attempt.stage,
             "work": attempt.order.work,
             "stop": worker is leader and self.stop_by is not None,
@@ -80,14 +82,14 @@ class Group:
         threads = resources.threads or max(worker.node.cpus // neighbours, 1)
         return workers_pb2.Assignment(
             **common,
-            trained_levels=attempt.trained_levels,
-            spec=attempt.training.for_level(attempt.level).model_dump_json(),
+            trained_levels=attempt.order.trained_levels,
+            spec=attempt.order.spec,
             level=attempt.level,
             weights_url=weights_url,
             weights_key=self.weights_key,
-            slice_seconds=attempt.slice_seconds,
+            slice_seconds=attempt.order.slice_seconds,
             hand_over=self.hand_over,
-            solution=attempt.solution,
+            solution=attempt.order.solution,
             learner_address=leader.address,
             roster=self.roster,
             checkpoint_steps=self.checkpoint_steps,

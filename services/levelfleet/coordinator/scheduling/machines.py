@@ -35,7 +35,7 @@ class Node:
         return int(cores * WORKERS_PER_CORE[role])
 
     @property
-    def search_role(self) -> str:
+    def solo_role(self) -> str:
         return "actor" if "actor" in self.roles else "learner"
 
 
@@ -90,7 +90,7 @@ class Worker:
     """It has tensors there, by its own account."""
     cores: int = 1
     """Those on which an actor steps its envs."""
-    is_searching: bool = False
+    is_solo: bool = False
     """Its task keeps a core busy all by itself."""
     pid: int = 0
     """0 until the worker first calls."""

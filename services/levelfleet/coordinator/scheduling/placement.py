@@ -16,7 +16,7 @@ BUSY = "waiting for workers to come free"
 
 class Needs(NamedTuple):
     leader: str
-    """search (a core on any node, as playing takes too), learner or gpu"""
+    """core (one worker on any node, solo), learner or gpu"""
     actors: int
     """On CPUs, and all at once."""
     learners: int = 1
@@ -26,7 +26,7 @@ class Needs(NamedTuple):
     @property
     def kinds(self) -> set[str]:
         kinds = {self.leader, "gpu"} if self.gpu_actor else {self.leader}
-        return kinds | {"actor"} if self.actors or self.leader == "search" else kinds
+        return kinds | {"actor"} if self.actors or self.leader == "core" else kinds
 
 
 class Placement:
@@ -45,9 +45,9 @@ class Placement:
     def _usable(self, task_id: int, role: str) -> list[Node]:
         return self.faults.usable(task_id, role, self._pool.nodes)
 
-    def _search_nodes(self, task_id: int) -> list[Node]:
+    def _solo_nodes(self, task_id: int) -> list[Node]:
         usable = {role: self._usable(task_id, role) for role in ROLES}
-        return [node for node in self._pool.nodes if node in usable[node.search_role]]
+        return [node for node in self._pool.nodes if node in usable[node.solo_role]]
 
     def wanted_learners(self, task_id: int, spec: TrainingSpec, gpu: bool) -> int:
         if spec.resources.learners == 1:
@@ -56,12 +56,12 @@ class Placement:
         return max(min(spec.resources.learners, len(seats)), 1)
 
     def needs(self, task: Any, spec: JobSpec) -> Needs:
-        if task["plan"]:
-            return Needs("search", 0)
-        assert isinstance(spec, TrainingSpec)
+        runs_on = spec.stages[task["stage"]].runs_on
+        if runs_on == "core" or not isinstance(spec, TrainingSpec):
+            return Needs("core", 0)
         gpu = self.wants_gpu(spec)
-        if task["stage"] != "train":
-            return Needs("gpu" if gpu and task["stage"] != "search" else "search", 0)
+        if runs_on == "device":
+            return Needs("gpu" if gpu else "core", 0)
         gpu_actor = self.actors.use_gpus(task["id"], spec, gpu)
         actors = 0 if gpu_actor else self.actors.wanted(task["id"], spec) or 1
         learners = self.wanted_learners(task["id"], spec, gpu)
@@ -69,13 +69,13 @@ class Placement:
 
     def lacking(self, task_id: int, spec: JobSpec, needs: Needs) -> dict[str, str]:
         """The kinds of worker that it must wait for, each with what its status should say."""
-        if needs.leader == "search":
-            nodes = self._search_nodes(task_id)
-            if self._pool.free_to_search(nodes):
+        if needs.leader == "core":
+            nodes = self._solo_nodes(task_id)
+            if self._pool.free_for_solo(nodes):
                 return {}
             # A node with a core to spare has run out of workers.
             spare = self._pool.with_spare_cores(nodes)
-            return dict.fromkeys(("search", *(node.search_role for node in spare)), BUSY)
+            return dict.fromkeys(("core", *(node.solo_role for node in spare)), BUSY)
         assert isinstance(spec, TrainingSpec)
         gpu, nodes, lacking = needs.leader == "gpu", self._usable(task_id, "learner"), {}
         if needs.learners > 1 or not gpu:
@@ -106,8 +106,8 @@ class Placement:
 
     def take_leaders(self, task_id: int, spec: JobSpec, needs: Needs) -> list[Worker]:
         """The leader, and any followers."""
-        if needs.leader == "search":
-            return [self._pool.take_to_search(task_id, self._search_nodes(task_id))]
+        if needs.leader == "core":
+            return [self._pool.take_solo(task_id, self._solo_nodes(task_id))]
         assert isinstance(spec, TrainingSpec)
         on_gpu, nodes = needs.leader == "gpu", self._usable(task_id, "learner")
         if needs.learners > 1:
@@ -133,4 +133,4 @@ class Placement:
 
 def kinds_held_by(group: Group) -> set[str]:
     kinds = {"gpu" if worker.has_gpu else worker.role for worker in group.workers}
-    return kinds | {"search"} if group.leader.is_searching else kinds
+    return kinds | {"core"} if group.leader.is_solo else kinds

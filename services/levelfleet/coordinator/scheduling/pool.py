@@ -70,19 +70,19 @@ class Pool:
         return warm + sum(self._vacancies(node, role) for node in among)
 
     def with_spare_cores(self, among: Sequence[Node]) -> dict[Node, int]:
-        """Nodes with fewer searches than cores, and the number of searches on each."""
-        searches = Counter(worker.node for worker in self.workers.values() if worker.is_searching)
-        return {node: searches[node] for node in among if searches[node] < node.cpus}
+        """Nodes with fewer solo tasks than cores, and the number of those on each."""
+        solos = Counter(worker.node for worker in self.workers.values() if worker.is_solo)
+        return {node: solos[node] for node in among if solos[node] < node.cpus}
 
-    def free_to_search(self, among: Sequence[Node]) -> dict[Node, int]:
+    def free_for_solo(self, among: Sequence[Node]) -> dict[Node, int]:
         spare = self.with_spare_cores(among).items()
-        return {node: count for node, count in spare if self.room(node.search_role, [node])}
+        return {node: count for node, count in spare if self.room(node.solo_role, [node])}
 
-    def take_to_search(self, task_id: int, among: Sequence[Node]) -> Worker:
-        free = self.free_to_search(among)
+    def take_solo(self, task_id: int, among: Sequence[Node]) -> Worker:
+        free = self.free_for_solo(among)
         node = min(free, key=lambda node: (node in self.doubtful, free[node] / node.cpus))
-        worker = self.take(task_id, node.search_role, [node])
-        worker.is_searching = True
+        worker = self.take(task_id, node.solo_role, [node])
+        worker.is_solo = True
         return worker
 
     def take(self, task_id: int, role: str, among: Sequence[Node]) -> Worker:
@@ -144,7 +144,7 @@ class Pool:
         return team
 
     def release(self, worker: Worker) -> None:
-        worker.task, worker.need, worker.is_searching = None, Footprint(), False
+        worker.task, worker.need, worker.is_solo = None, Footprint(), False
         worker.idle_since = time.monotonic()
         worker.notify()
         if worker.in_team:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from levelfleet.coordinator.lifecycle import Lifecycle
-from levelfleet.coordinator.rewinding import tasks_beyond
 from levelfleet.coordinator.scheduling.group import Group
 from levelfleet.coordinator.scheduling.machines import Worker
 from levelfleet.coordinator.scheduling.memory_needs import check_fits
@@ -18,8 +17,9 @@ from levelfleet.coordinator.views import Activity
 from levelfleet.core.errors import SpecError
 from levelfleet.core.records import Ending
 from levelfleet.core.settings import Settings
-from levelfleet.jobs.pipeline.spec import PipelineSpec
+from levelfleet.jobs.kind import kind_for
 from levelfleet.spec.base import JobSpec
+from levelfleet.spec.stages import TRAIN
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.spec.values import blame_job
 from levelfleet.transport.v1 import jobs_pb2, workers_pb2
@@ -49,9 +49,9 @@ class Scheduler:
     def admit(self, spec: JobSpec) -> list[str]:
         """Refuses a spec that this cluster cannot run, and warns of what it must scale down."""
         warnings = []
-        for key, member in spec.jobs.items() if isinstance(spec, PipelineSpec) else ():
+        for key, child in spec.children.items():
             with blame_job(key):
-                warnings += self.admit(member)
+                warnings += self.admit(child)
         return self._admit_training(spec) if isinstance(spec, TrainingSpec) else warnings
 
     def _admit_training(self, spec: TrainingSpec) -> list[str]:
@@ -91,7 +91,7 @@ class Scheduler:
         self.pool.drop_silent()
         for group in list(self.groups.values()):
             if group.stop_by is None:
-                if group.attempt.stage == "train":
+                if group.attempt.stage == TRAIN:
                     self._top_up(group)
             elif now > group.stop_by:
                 late = f"{group.leader.name} did not stop in time; the last checkpoint stands"
@@ -104,7 +104,8 @@ class Scheduler:
         share_cores(self.pool.workers.values())
 
     def begin(self, group: Group, steps: int, versions: Mapping[str, str]) -> None:
-        for task_id in self.groups.keys() & tasks_beyond(self._lifecycle, group.attempt, steps):
+        outdated = kind_for(group.attempt.job).outdated_tasks(group.attempt, steps)
+        for task_id in self.groups.keys() & outdated:
             self.end(self.groups[task_id], Ending("stopped"))
         self._lifecycle.begin(group.attempt, steps, versions)
 
@@ -117,8 +118,8 @@ class Scheduler:
 
     def cancel(self, job_id: str) -> None:
         self._lifecycle.cancel(job_id)
-        ids = {job_id, *(member["id"] for member in self._lifecycle.members(job_id))}
-        for group in [g for g in self.groups.values() if g.attempt.job_id in ids]:
+        ids = {job_id, *(child.id for child in self._lifecycle.job(job_id).children())}
+        for group in [g for g in self.groups.values() if g.attempt.job.id in ids]:
             self.stop(group)
 
     def drain(self) -> None:
@@ -164,7 +165,7 @@ class Scheduler:
         """For each job that has not ended."""
         by_job = defaultdict(list)
         for group in self.groups.values():
-            by_job[group.attempt.job_id].append(group)
+            by_job[group.attempt.job.id].append(group)
         missing = self._placement.missing_node()
 
         def queued(job: Any) -> Activity:
@@ -174,7 +175,7 @@ class Scheduler:
 
         return {
             job["id"]: self._activity(by_job[job["id"]]) if job["id"] in by_job else queued(job)
-            for job in self._lifecycle.open_jobs()
+            for job in self._lifecycle.store.open_jobs()
         }
 
     def _activity(self, groups: list[Group]) -> Activity:
@@ -198,12 +199,14 @@ class Scheduler:
 
     def _place_one(self) -> bool:
         """Starts the most urgent task that is ready. Equal jobs take turns."""
-        running = Counter(group.attempt.job_id for group in self.groups.values())
-        jobs = sorted(self._lifecycle.open_jobs(), key=lambda j: (-j["priority"], running[j["id"]]))
+        running = Counter(group.attempt.job.id for group in self.groups.values())
+        jobs = sorted(
+            self._lifecycle.store.open_jobs(), key=lambda j: (-j["priority"], running[j["id"]])
+        )
         awaited: set[str] = set()
         self._waits = {}
         for job in jobs[: len(running) + _JOBS_CONSIDERED]:
-            spec = self._lifecycle.spec(job["id"])
+            spec = self._lifecycle.job(job["id"]).spec
             for task in self._lifecycle.next_tasks(job["id"]):
                 needs = self._placement.needs(task, spec)
                 # Only a task that needs none of what others wait for may overtake them.
@@ -226,15 +229,17 @@ class Scheduler:
         return False
 
     def _start(self, task: Any, needs: Needs) -> None:
-        attempt, task_id = self._lifecycle.start(task), task["id"]
+        if not (attempt := self._lifecycle.start(task)):
+            return
+        task_id = attempt.task_id
         leader, *followers = self._placement.take_leaders(task_id, attempt.spec, needs)
-        searches = attempt.stage == "search"
-        hand_over = searches and self._placement.wants_gpu(attempt.training)
+        trains_on_core = not attempt.plan and attempt.spec.stages[attempt.stage].runs_on == "core"
+        hand_over = trains_on_core and self._placement.wants_gpu(attempt.training)
         group = self.groups[task_id] = Group(attempt, leader, followers, [], hand_over)
-        while attempt.stage == "train" and (actor := self._placement.actors.take(group)):
+        while attempt.stage == TRAIN and (actor := self._placement.actors.take(group)):
             group.actors.append(actor)
         names = ", ".join(worker.name for worker in group.workers)
-        self._note(group, "info", f"attempt {attempt.number} runs on {names}")
+        group.attempt.log("info", f"attempt {attempt.number} runs on {names}")
 
     def _make_room(self, priority: int, lacking: set[str]) -> None:
         groups = list(self.groups.values())
@@ -247,18 +252,18 @@ class Scheduler:
         ]
         if lower:
             group = min(lower, key=lambda group: group.attempt.spec.priority)
-            self._note(group, "info", "yielding to a job of higher priority")
+            group.attempt.log("info", "yielding to a job of higher priority")
             self.stop(group)
 
     def _top_up(self, group: Group) -> None:
         if reason := self._placement.reason_to_move(group):
-            self._note(group, "info", reason)
+            group.attempt.log("info", reason)
             return self.stop(group)
         while self._add_actor(group, len(group.actors)):
             pass
         if not group.actors and not group.notice and (missing := self._placement.missing_node()):
             group.notice = missing
-            self._note(group, "warning", f"{missing}; waiting for one")
+            group.attempt.log("warning", f"{missing}; waiting for one")
 
     def _add_actor(self, group: Group, position: int) -> bool:
         if not (actor := self._placement.actors.take(group)):
@@ -267,7 +272,7 @@ class Scheduler:
         group.latecomers.add(actor)
         share_cores(self.pool.workers.values())
         group.notify()
-        self._note(group, "info", f"{actor.name} on {actor.node.host} joins, and takes over shards")
+        group.attempt.log("info", f"{actor.name} on {actor.node.host} joins, and takes over shards")
         return True
 
     def _on_loss(self, worker: Worker, what_happened: str) -> None:
@@ -291,19 +296,19 @@ class Scheduler:
         now = time.monotonic()
         is_new_fault = now - group.actor_lost_at > _SAME_FAULT_SECONDS
         group.actor_lost_at = now
-        if counts and is_new_fault and not self._lifecycle.count_failure(group.attempt):
+        if counts and is_new_fault and self._fails_for_good(group):
             return self.end(group, Ending("hopeless", f"actors keep dying: {what_happened}"))
-        self._note(group, "warning", what_happened)
+        group.attempt.log("warning", what_happened)
         self._add_actor(group, position)  # in the same place, so that the others keep their shards
 
     def _on_follower_loss(self, group: Group, what_happened: str, counts: bool) -> None:
         """The leader saves its last whole update if it can, and a new team goes on from there."""
         if group.stop_by is not None:  # as when several go with one node
             return None
-        if counts and not self._lifecycle.count_failure(group.attempt):
+        if counts and self._fails_for_good(group):
             return self.end(group, Ending("hopeless", f"learners keep dying: {what_happened}"))
-        self._note(group, "warning", f"{what_happened}; forming the learners' team again")
+        group.attempt.log("warning", f"{what_happened}; forming the learners' team again")
         self.stop(group)
 
-    def _note(self, group: Group, severity: str, message: str) -> None:
-        self._lifecycle.log(group.attempt.job_id, severity, message, group.attempt.level)
+    def _fails_for_good(self, group: Group) -> bool:
+        return self._lifecycle.count_failure(group.attempt) >= self._settings.max_failures

@@ -20,13 +20,13 @@ def deal(count: int, weights: Sequence[float], assured: int) -> list[int]:
 
 
 def share_cores(workers: Iterable[Worker]) -> None:
-    """A search keeps its core. A node's other tasks split the rest, each among its actors there."""
+    """A solo task keeps its core. The others split the rest, each among its actors there."""
     nodes: defaultdict[Node, dict[int, list[Worker]]] = defaultdict(dict)
     for worker in workers:
         if worker.task is not None:
             nodes[worker.node].setdefault(worker.task, []).append(worker)
     for node, tasks in nodes.items():
-        crews = [crew for _, crew in sorted(tasks.items()) if not crew[0].is_searching]
+        crews = [crew for _, crew in sorted(tasks.items()) if not crew[0].is_solo]
         cores = node.cpus - (len(tasks) - len(crews))
         for crew, share in zip(crews, _split(cores, len(crews)), strict=True):
             actors = [worker for worker in crew if worker.role == "actor"]

@@ -1,10 +1,12 @@
 """What a task that plays is told."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from levelfleet.core.episodes import PlaySettings, Start
+from levelfleet.spec.playing import MAIN_SUITE
 
 
 @dataclass(frozen=True)
@@ -14,9 +16,9 @@ class PlayPlan:
     """A path in the job's folder, or empty for random actions."""
     settings: PlaySettings
     starts: list[Start]
-    held_out: list[int]
+    held_out: Sequence[int] = ()
     """Those of its levels that the policy was never trained on."""
-    suite: str = ""
+    suite: str = MAIN_SUITE
     expert: int | None = None
     output: str = ""
     """Where its replay goes, if it records one."""

@@ -114,6 +114,9 @@ class TrainSpec(TrainingSpec):
                 name = self.algorithm.name
                 raise SpecError(f"{field}: has no effect on {name}, as {reason}; leave it out")
 
+    def waits_for(self, reference: Reference) -> bool:
+        return reference.field not in ("reuse", "init_from")
+
     def check_source(self, reference: Reference, source: TrainingSpec | PlaySpec) -> None:
         require_same_spaces(reference, source.env, self.env)
         if reference.field == "reuse":

@@ -10,10 +10,10 @@ from typing import Any
 
 from aiohttp import web
 
-from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.scheduling.scheduler import Scheduler
 from levelfleet.core.errors import BadInput
 from levelfleet.core.levels import MAX_LEVEL
+from levelfleet.store.jobs import Store
 from levelfleet.web.live import contents
 from levelfleet.web.live.renderer import Renderer
 from levelfleet.web.rendering import render
@@ -36,10 +36,8 @@ _log = logging.getLogger(__name__)
 
 
 class LivePage:
-    def __init__(
-        self, lifecycle: Lifecycle, scheduler: Scheduler, token: str, dashboard: str
-    ) -> None:
-        self._lifecycle, self._scheduler = lifecycle, scheduler
+    def __init__(self, store: Store, scheduler: Scheduler, token: str, dashboard: str) -> None:
+        self._store, self._scheduler = store, scheduler
         self._token, self._dashboard = token, dashboard
         # Browsers send cookies to every port of a host, so this one opens nothing but the page.
         self._pass = hmac.new(token.encode(), b"live page", hashlib.sha256).hexdigest()
@@ -108,7 +106,7 @@ class LivePage:
     def _page(self, template: str, gather: Callable[..., dict[str, Any]], *of: Any) -> web.Response:
         began, status = time.thread_time(), 200
         try:
-            values = gather(self._lifecycle, self._scheduler, *of)
+            values = gather(self._store, self._scheduler, *of)
         except BadInput as error:
             template, values, status = "missing.html", {"message": str(error)}, 404
         page = render(template, dashboard=self._dashboard, **values)
@@ -119,9 +117,7 @@ class LivePage:
     async def _level(self, request: web.Request) -> web.Response:
         level, is_frame = int(request.match_info["level"]), request.match_info["format"] == "png"
         try:
-            folder = (
-                self._lifecycle.jobs_folder / self._lifecycle.job(request.match_info["job"])["id"]
-            )
+            folder = self._store.job(request.match_info["job"]).folder
             if level > MAX_LEVEL:
                 raise BadInput(f"there is no level {level}")
             renderer, order = (self._frames, "frame") if is_frame else (self._films, "film")

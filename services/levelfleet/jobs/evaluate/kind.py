@@ -1,0 +1,168 @@
+"""Plans and records a job that plays a fixed policy."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from levelfleet.core.errors import BadInput, SpecError
+from levelfleet.core.files import write_atomically, write_json
+from levelfleet.core.formats.layout import POLICY_NAME, VERSIONS_NAME, inputs_folder
+from levelfleet.core.formats.policy import levels_trained_on
+from levelfleet.core.formats.results import Score, Summary
+from levelfleet.core.levels import ALL_LEVELS, NO_LEVELS, LevelSet
+from levelfleet.core.records import Ending
+from levelfleet.core.versions import library_versions
+from levelfleet.exporting.subjects import Subject
+from levelfleet.jobs.attempt import Attempt
+from levelfleet.jobs.evaluate.plan import PlayPlan
+from levelfleet.jobs.evaluate.planning import (
+    NOT_UPLOADED,
+    check_build,
+    levels_to_play,
+    link_experts,
+    play_plans,
+    settings_of,
+    starts_of,
+)
+from levelfleet.jobs.evaluate.results import record_episodes, stored_scores, write_results
+from levelfleet.jobs.evaluate.spec import EvaluateSpec, PlaySpec
+from levelfleet.jobs.files import JobFiles, read_if_there
+from levelfleet.jobs.kind import JobKind
+from levelfleet.spec.envs import stored_env, unlike_spaces
+from levelfleet.spec.held_out import check_held_out, repeats_starts, seen_levels
+from levelfleet.spec.playing import MAIN_SUITE, MAX_EPISODES
+from levelfleet.spec.references import RANDOM, UPLOAD_PREFIX, Reference
+from levelfleet.spec.training import TrainingSpec
+from levelfleet.store.folders import share
+from levelfleet.store.inputs import policy_at, policy_header, upload_path
+
+_OWN_POLICY = f"inputs/{POLICY_NAME}"
+
+
+class Evaluate(JobKind[PlaySpec]):
+    plays_unsolved_experts = True
+
+    def plan(self) -> None:
+        write_json(self.job.folder / VERSIONS_NAME, library_versions())
+        for number, (plan, steps) in enumerate(self._plans()):
+            plan = replace(plan, output=self.output(number))
+            self.job.add_task("play", plan.dumps(), policy_steps=steps)
+
+    def output(self, number: int) -> str:
+        """Where the task of this number records its episodes, if it does."""
+        return ""
+
+    def _plans(self) -> Iterator[tuple[PlayPlan, int]]:
+        """Each with the step of its policy."""
+        spec, env = self.spec, self.spec.env
+        for reference in spec.references():
+            source = self.job.store.job(reference.job).spec
+            if isinstance(source, TrainingSpec) and source.is_per_level:
+                yield from ((plan, 0) for plan in self._expert_plans(reference, source))
+                return
+        header = {} if spec.policy == RANDOM else self._link_policy()
+        trained = levels_trained_on(header) if header else {}
+        trained_in = [stored_env(header["env"])] if header else []
+        if isinstance(spec, EvaluateSpec):
+            if spec.held_out and repeats_starts(env, trained, trained_in):
+                raise SpecError(f"held_out: every seed of {env.id} repeats a training start")
+            if spec.held_out or env.levels == ALL_LEVELS:
+                self.job.warn(*check_held_out("env.levels", env, trained, trained_in))
+        seen = seen_levels(env, trained, trained_in)
+        starts = starts_of(levels_to_play(env, env.levels, seen, spec, spec.seed), spec)
+        policy, settings = _OWN_POLICY if header else "", settings_of(spec, spec.seed)
+        for plan in play_plans(
+            PlayPlan(env.fields_but_levels(), policy, settings, starts), env, seen
+        ):
+            yield plan, int(header.get("steps", 0))
+
+    def _expert_plans(self, reference: Reference, source: TrainingSpec) -> Iterator[PlayPlan]:
+        spec, env, shared = self.spec, self.spec.env, []
+        wanted = ALL_LEVELS if spec.crosses else env.levels
+        experts = link_experts(self.job, reference, env, wanted, not self.plays_unsolved_experts)
+        if spec.crosses:
+            seen = source.env.levels if source.env.id == env.id else NO_LEVELS
+            shared = levels_to_play(env, env.levels, seen, spec, spec.seed)
+        if len(experts) * len(shared) * spec.episodes > MAX_EPISODES:
+            raise SpecError(f"cross: that is more than the limit of {MAX_EPISODES:,} episodes")
+        fields, settings = env.fields_but_levels(), settings_of(spec, spec.seed, is_expert=True)
+        for level, policy in experts.items():
+            own = seen_levels(env, {source.env.id: LevelSet.parse([level])}, source.envs)
+            starts = starts_of(shared or [level], spec)
+            yield from play_plans(
+                PlayPlan(fields, policy, settings, starts, expert=level), env, own
+            )
+
+    def _link_policy(self) -> dict[str, Any]:
+        """Returns its header."""
+        env, target = self.spec.env, self.job.folder / _OWN_POLICY
+        try:
+            self._fetch_policy(target)
+            theirs = stored_env((header := policy_header(target))["env"])
+            if reason := unlike_spaces(theirs, env):
+                raise BadInput(f"it is for {theirs.id}, which does not fit {env.id}: {reason}")
+        except BadInput as error:
+            raise SpecError(f"policy: {error}") from None
+        for field in ("id", "mode"):
+            if (was := getattr(theirs, field, None)) != (now := getattr(env, field, None)):
+                self.job.warn(
+                    f"policy: it was trained with env.{field}: {was}, and plays with {now}"
+                )
+        check_build(self.job, "policy", header, env)
+        return header
+
+    def _fetch_policy(self, target: Path) -> None:
+        if self.spec.policy.startswith(UPLOAD_PREFIX):
+            if not (path := upload_path(self.job.store.home, self.spec.policy)).exists():
+                raise BadInput("this cluster has no such upload; give the path of the file")
+            return share(path, target)
+        if not (references := self.spec.references()):
+            raise BadInput(NOT_UPLOADED)
+        source, steps = self.job.store.job(references[0].job), references[0].steps
+        folder, theirs = source.task_folder(), source.spec
+        assert isinstance(theirs, TrainingSpec)
+        if not folder.policy.exists():
+            raise BadInput(f"job {source.id} has no policy yet")
+        if steps is None:
+            return share(folder.policy, target)
+        write_atomically(target, policy_at(folder, steps, theirs.algorithm.steps_per_update))
+
+    def conclude(self, attempt: Attempt, ending: Ending) -> str:
+        if record_episodes(attempt, ending, is_strict=getattr(self.spec, "held_out", False)):
+            write_results(self.job, {MAIN_SUITE: self.spec.env}, self.spec.env, self._summarise)
+        return f"played {len(ending.episodes):,} episodes"
+
+    def _summarise(self, scores: list[Score]) -> Summary:
+        plans = (PlayPlan.loads(task["plan"]) for task in self.job.tasks.where())
+        policy = next((plan.policy for plan in plans if plan.policy), "")  # a level may have none
+        header = policy_header(self.job.folder / policy) if policy else {}
+        method = str(header.get("method") or header.get("algorithm", RANDOM))
+        method += f"+adapt{adapt}" if (adapt := getattr(self.spec, "adapt", 0)) else ""
+        return Summary(self.job.id, method, header.get("seed"), header.get("recipe"), scores)
+
+    def summary(self, totals: Any) -> dict[str, Any]:
+        is_done = totals["state"] == "succeeded"
+        return {"mean_return": self.job.episodes.mean_return()} if is_done else {}
+
+    def details(self, is_child: bool) -> dict[str, Any]:
+        keys, results = ("expert", "level", "held_out"), []
+        for key, rows in groupby(() if is_child else self.job.episodes.rows(), itemgetter(*keys)):
+            own = {"held_out": bool(key[2]), "returns": [row["return"] for row in rows]}
+            results.append(dict(zip(keys, key, strict=True)) | own)
+        return {"results": results, "scores": stored_scores(self.job)}
+
+    @classmethod
+    def subject(cls, job: JobFiles, spec: PlaySpec) -> Subject:
+        name = f"job {job.id}"
+        if spec.policy == RANDOM:
+            return Subject(name, spec.env, is_random=True)
+        if policy := read_if_there(job, _OWN_POLICY):
+            return Subject(name, spec.env, lambda level: policy)
+
+        def expert(level: int) -> bytes:
+            return read_if_there(job, f"{inputs_folder(spec.policy)}/{level}.safetensors")
+
+        return Subject(name, spec.env, expert, is_expert=True)

@@ -1,0 +1,163 @@
+"""An experts job has a task for each level, which goes through its agent's stages."""
+
+import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from levelfleet.core.errors import BadInput, TaskError
+from levelfleet.core.formats.layout import (
+    POLICY_NAME,
+    SOLUTION_NAME,
+    TENSORBOARD_FOLDER,
+    task_folder_name,
+)
+from levelfleet.core.formats.solution import Solution
+from levelfleet.core.levels import LevelSet
+from levelfleet.core.records import Ending
+from levelfleet.exporting.subjects import Subject
+from levelfleet.exporting.tensorboard import Events
+from levelfleet.jobs.attempt import Attempt
+from levelfleet.jobs.files import JobFiles, read_if_there
+from levelfleet.jobs.train.training import Training, refusal_to_start_over
+from levelfleet.spec.stages import TRAIN
+from levelfleet.spec.training import TrainingSpec
+
+_REUSED = (
+    "stage", "slices", "steps", "furthest_steps", "checkpoint_steps", "has_policy", "mean_return",
+    "solved", "greedy_return", "best_return", "robustness", "cpu_seconds", "has_solution",
+)  # fmt: skip
+_SHOWN = (
+    "level", "state", "greedy_return", "steps", "error", "cpu_seconds", "reason", "best_return",
+    "robustness", "stage",
+)  # fmt: skip
+
+
+class Experts(Training):
+    def levels(self) -> LevelSet:
+        return self.spec.env.levels
+
+    def lost_checkpoints(self, task: Any) -> BadInput:
+        way_on = f"reuse: {self.job.id}, which redoes the level"
+        return refusal_to_start_over(f"level {task['level']} of job {self.job.id}", task, way_on)
+
+    def plan(self) -> None:
+        super().plan()
+        if self.spec.reuse:
+            self._reuse(Experts(self.job.store.job(self.spec.reuse)))
+
+    def _reuse(self, source: "Experts") -> None:
+        job, finished = self.job, 0
+        theirs = {task["level"]: task for task in source.job.tasks.where()}
+        for task in job.tasks.where():
+            if not (before := theirs.get(level := task["level"])):
+                continue
+            continues = source.has_more_to_do(before, self.spec)
+            if continues and source.has_lost_its_state(before):
+                text = f"its checkpoints in job {source.job.id} are lost, so it starts afresh"
+                job.log("warning", text, level)
+                continue
+            job.task_folder(level).copy_from(source.job.task_folder(level))
+            ended = {"state": "succeeded", "reason": before["reason"], "cap": before["cap"]}
+            columns = {name: before[name] for name in _REUSED}
+            job.tasks.update(
+                task["id"], **columns | (self._reopened(before) if continues else ended)
+            )
+            finished += not continues
+        job.log("info", f"{finished:,} levels are reused from job {source.job.id} as they are")
+
+    def prepare(self, attempt: Attempt) -> None:
+        super().prepare(attempt)
+        if attempt.stage == TRAIN != self.spec.first_stage:  # it robustifies what search found
+            with suppress(OSError):  # the learner will miss the file, and say so
+                attempt.folder.begin_robustifying()
+            # A lost file goes as an empty document, which the workers refuse by name.
+            attempt.order = replace(attempt.order, solution=attempt.folder.solution() or b"{}")
+            attempt.has_initial_policy = True
+
+    def conclude(self, attempt: Attempt, ending: Ending) -> str:
+        update = partial(self.job.tasks.update, attempt.task_id, solved=ending.solved)
+        after = f"after {attempt.steps:,} steps"
+        if ending.outcome == "paused":
+            update(stage=self.spec.first_stage, slices=attempt.slices + 1)
+            return f"no route yet {after}; its next slice is longer"
+        if ending.outcome == "advanced":
+            # A route is distilled at once. Robustifying waits until every level has had a slice.
+            update(stage=ending.stage, slices=int(ending.solved))
+            news = "distilled, and to be robustified" if ending.solved else "found a route"
+            return f"{news} {after}"
+        update()
+        why = f" ({ending.reason})" if ending.reason else ""
+        return f"{'solved' if ending.solved else 'unsolved'} {after}{why}"
+
+    def tidy(self, attempt: Attempt, ending: Ending) -> None:
+        is_final = ending.solved and not (ending.cap or attempt.order.solution)
+        attempt.folder.prune(self.spec, keep=0 if is_final else 1)
+        attempt.folder.drop_experience()
+
+    def has_more_to_do(self, task: Any, amended: TrainingSpec) -> bool:
+        if _is_distilled(task):  # asking for robustifying adds a stage, and not asking removes it
+            if not (practice := amended.algorithm.practice):
+                return False
+            if task["stage"] != TRAIN:
+                return True
+            if task["state"] == "succeeded" and not task["cap"]:
+                return task["robustness"] is None or task["robustness"] < practice.target
+        return super().has_more_to_do(task, amended)
+
+    def has_lost_its_state(self, task: Any, start: int = 0) -> bool:
+        if _is_distilled(task):  # robustifying starts from the distilled policy
+            with suppress(TaskError):
+                start = Solution.loads(self.job.task_folder(task["level"]).solution()).steps
+        return super().has_lost_its_state(task, start)
+
+    def resume(self, tasks: list[Any]) -> None:
+        for task in tasks:
+            self.job.tasks.update(task["id"], **self._reopened(task))
+
+    def _reopened(self, task: Any) -> dict[str, Any]:
+        """A new policy has to earn its verdict."""
+        return {"stage": TRAIN} if _is_distilled(task) else {"solved": False, "greedy_return": None}
+
+    def summary(self, totals: Any) -> dict[str, Any]:
+        names = {"levels": "tasks", "levels_done": "done", "levels_solved": "solved"}
+        return {name: totals[total] for name, total in names.items()}
+
+    def details(self, is_child: bool) -> dict[str, Any]:
+        if is_child:
+            return {}
+        experts, folder = [], self.job.folder
+        for task in (task for task in self.job.tasks.where() if task["level"] is not None):
+            own = f"{folder}/{task_folder_name(task['level'])}"
+            experts.append({name: task[name] for name in _SHOWN} | {
+                "solved": bool(task["solved"]),
+                "policy": own + POLICY_NAME if task["has_policy"] else None,
+                "solution": own + SOLUTION_NAME if task["has_solution"] else None,
+            })  # fmt: skip
+        return {"experts": experts}
+
+    def write_outcome(self) -> None:
+        """One curve for the whole job, with the levels in order of their cost."""
+        points, steps, solved = [], 0, 0
+        for task in sorted(self.job.tasks.where(), key=lambda task: task["steps"]):
+            steps, solved = steps + task["steps"], solved + task["solved"]
+            values = {"charts/levels_solved": float(solved)}
+            if task["greedy_return"] is not None:
+                values["charts/episodic_return"] = task["greedy_return"]
+            points += [(steps, time.time(), values)] if task["steps"] else []
+        if points:
+            Events(self.job.folder / TENSORBOARD_FOLDER).write(points)
+
+    @classmethod
+    def subject(cls, job: JobFiles, spec: TrainingSpec) -> Subject:
+        from levelfleet.jobs.experts.best_route import best_route  # it loads Procgen
+
+        def expert(level: int) -> bytes:
+            return read_if_there(job, task_folder_name(level) + POLICY_NAME)
+
+        return Subject(f"job {job.id}", spec.env, expert, partial(best_route, job), is_expert=True)
+
+
+def _is_distilled(task: Any) -> bool:
+    return task["solved"] and task["has_solution"]

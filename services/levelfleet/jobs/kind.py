@@ -1,0 +1,90 @@
+"""What the coordinator asks of a kind of job."""
+
+import json
+from functools import cached_property
+from typing import Any, Generic, TypeVar, cast
+
+from levelfleet.core.errors import BadInput
+from levelfleet.core.files import write_atomically
+from levelfleet.core.records import Ending, TaskFiles
+from levelfleet.exporting.subjects import Subject
+from levelfleet.jobs.attempt import Attempt
+from levelfleet.jobs.files import JobFiles
+from levelfleet.spec.base import JobSpec, job_kind
+from levelfleet.spec.registry import implementation, names
+from levelfleet.store.disk import check_room
+from levelfleet.store.jobs import StoredJob
+
+SpecT = TypeVar("SpecT", bound=JobSpec)
+
+
+class JobKind(Generic[SpecT]):
+    """A kind needs only `plan`. It is made afresh for each call, and keeps nothing between them."""
+
+    def __init__(self, job: StoredJob) -> None:
+        self.job = job
+
+    @cached_property
+    def spec(self) -> SpecT:
+        return cast(SpecT, self.job.spec)
+
+    def plan(self) -> None:
+        """Adds its tasks with `job.add_task`, once the jobs that it names have succeeded."""
+
+    def prepare(self, attempt: Attempt) -> None:
+        """May add to the attempt's order, just before a worker gets it."""
+
+    def outdated_tasks(self, attempt: Attempt, steps: int) -> list[int]:
+        """The ids of those that must stop before the attempt goes on from `steps`."""
+        return []
+
+    def begin(self, attempt: Attempt, steps: int) -> None:
+        """The attempt goes on from the checkpoint of `steps`."""
+
+    def save(self, attempt: Attempt, steps: int, files: TaskFiles) -> None:
+        """By default, `files.output` goes to the path that the plan has under `output`."""
+        check_room(self.job.folder, len(files.output))
+        write_atomically(self.job.folder / json.loads(attempt.plan)["output"], files.output)
+
+    def conclude(self, attempt: Attempt, ending: Ending) -> str:
+        """Records an attempt that neither failed nor was stopped. Returns a line of the log."""
+        output = json.loads(attempt.plan).get("output")
+        return ending.reason or (f"made {output}" if output else "finished a task")
+
+    def tidy(self, attempt: Attempt, ending: Ending) -> None:
+        """Removes the files that a finished task no longer needs, once its end is on record."""
+
+    def tasks_left(self, amended: SpecT) -> list[Any]:
+        """Those that would run again under this spec. Raises `BadInput` if any cannot."""
+        return [task for task in self.job.tasks.where() if task["state"] != "succeeded"]
+
+    def resume(self, tasks: list[Any]) -> None:
+        """Its spec has been amended, and these tasks are queued again."""
+
+    def summary(self, totals: Any) -> dict[str, Any]:
+        """Its own fields of a `JobStatus` in a list of jobs. `totals` has sums over its tasks."""
+        return {}
+
+    def details(self, is_child: bool) -> dict[str, Any]:
+        """Those that can be long. Within its pipeline's status, it leaves out lists by level."""
+        return {}
+
+    def write_outcome(self) -> None:
+        """Adds to the folder of a job that has just ended."""
+
+    @classmethod
+    def subject(cls, job: JobFiles, spec: SpecT) -> Subject:
+        """What `video`, `play` and `export` take from it. This runs in the client."""
+        children = ", ".join(f"{each.id} ({each.name})" for each in job.status().jobs[:12])
+        hint = f"; name one of its jobs, such as {children}" if children else ""
+        raise BadInput(f"job {job.id} is a {spec.kind} job, with no policy{hint}")
+
+
+def kind_class(name: str) -> type[JobKind[Any]]:
+    """The jobs of a plug-in that is gone can still be listed, cancelled and deleted."""
+    is_known = name in names("job_kinds", name)
+    return implementation(job_kind(name).implementation) if is_known else JobKind
+
+
+def kind_for(job: StoredJob) -> JobKind[Any]:
+    return kind_class(job["kind"])(job)

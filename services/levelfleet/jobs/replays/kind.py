@@ -1,0 +1,34 @@
+"""A replays job is an evaluation whose tasks also record their episodes."""
+
+from functools import cache
+from typing import Any
+
+from levelfleet.core.errors import BadInput
+from levelfleet.core.formats.layout import REPLAYS_FOLDER
+from levelfleet.envs.replays import Replays
+from levelfleet.exporting.subjects import Subject
+from levelfleet.jobs.evaluate.kind import Evaluate
+from levelfleet.jobs.evaluate.spec import PlaySpec
+from levelfleet.jobs.files import JobFiles
+
+
+class Record(Evaluate):
+    plays_unsolved_experts = False
+
+    def output(self, number: int) -> str:
+        return f"{REPLAYS_FOLDER}/part-{number:06}.safetensors"
+
+    def summary(self, totals: Any) -> dict[str, Any]:
+        found = super().summary(totals)
+        return found and found | {"replays": str(self.job.folder / REPLAYS_FOLDER)}
+
+    @classmethod
+    def subject(cls, job: JobFiles, spec: PlaySpec) -> Subject:
+        @cache
+        def replays() -> Replays:
+            parts = [path for path in job.files() if path.startswith(f"{REPLAYS_FOLDER}/part-")]
+            if not parts:
+                raise BadInput(f"job {job.id} has recorded no replays yet")
+            return Replays(map(job.read, parts))
+
+        return Subject(f"job {job.id}", spec.env, replays=replays)

@@ -1,0 +1,244 @@
+"""The jobs of a home."""
+
+import json
+import logging
+import re
+import time
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from levelfleet.core.errors import BadInput
+from levelfleet.core.formats.layout import JOB_ID
+from levelfleet.spec.base import JobSpec
+from levelfleet.spec.job import stored_spec
+from levelfleet.spec.references import UPLOAD, UPLOAD_PREFIX
+from levelfleet.spec.training import TrainingSpec
+from levelfleet.store.database import Database
+from levelfleet.store.episodes import EpisodeTable
+from levelfleet.store.folders import TaskFolder
+from levelfleet.store.inputs import spec_of_replay, upload_path
+from levelfleet.store.tasks import TaskTable
+
+STORE_NAME = "jobs.sqlite"
+ENDED = ("succeeded", "failed", "cancelled")
+_log = logging.getLogger(__name__)
+# A job that trains has a budget. Its evaluations are tasks too, but their steps are not its steps.
+_TOTALS = """
+    SELECT jobs.id, name, kind, env, priority, task_budget, warnings, jobs.state, jobs.error,
+           submitted_at, started_at, finished_at, pipeline_id, held,
+           COUNT(tasks.id) AS tasks,
+           COALESCE(SUM(steps), 0) AS steps,
+           SUM(checkpoint_steps) AS checkpoint_steps,
+           SUM(solved) AS solved,
+           MAX(has_policy) AS has_policy,
+           AVG(COALESCE(greedy_return, mean_return)) AS mean_return,
+           SUM(tasks.state IN ('succeeded', 'failed')) AS done,
+           SUM(CASE WHEN tasks.state IN ('succeeded', 'failed') THEN steps ELSE 0 END) AS done_steps
+    FROM jobs LEFT JOIN tasks
+        ON tasks.job_id = jobs.id AND stage != 'wait' AND (plan ISNULL OR NOT task_budget)
+    WHERE {where} GROUP BY jobs.rowid ORDER BY jobs.rowid
+"""
+
+
+class UnknownJob(BadInput):
+    pass
+
+
+@lru_cache(maxsize=1024)
+def _spec_in(text: str) -> JobSpec:
+    return stored_spec(json.loads(text))
+
+
+class Store(Database):
+    def __init__(self, home: Path, read_only: bool = False) -> None:
+        super().__init__(home / STORE_NAME, read_only)
+        self.home, self.jobs_folder = home, home / "jobs"
+
+    def job(self, job_id: str) -> "StoredJob":
+        return StoredJob(self, StoredJob(self, job_id)["id"])  # which refuses an unknown one
+
+    def jobs(self, sql: str, *parameters: Any) -> list["StoredJob"]:
+        """Those that a condition picks, in the order in which they were submitted."""
+        rows = self.run(f"SELECT id FROM jobs WHERE {sql} ORDER BY rowid", *parameters)
+        return [StoredJob(self, job_id) for (job_id,) in rows]
+
+    def add_job(self, job_id: str, spec: JobSpec, pipeline_id: str | None) -> "StoredJob":
+        origin = {"kind": spec.kind, "env": spec.env_id, "pipeline_id": pipeline_id}
+        self.insert("jobs", id=job_id, submitted_at=time.time(), **origin, **_columns(spec))
+        return StoredJob(self, job_id)
+
+    def source_spec(self, source: str) -> JobSpec:
+        """Of what a job names: another job, which may since have been deleted, or an upload."""
+        if source.startswith(UPLOAD_PREFIX):
+            return spec_of_replay(upload_path(self.home, source))
+        row = self.one("SELECT spec FROM jobs WHERE id = ?", source)
+        return _spec_in(row["spec"]) if row else self.job(source).spec
+
+    def open_jobs(self) -> list[Any]:
+        """Rows of those that have tasks to run, in the order in which they were submitted."""
+        sql = """SELECT id, priority, needs_gpu FROM jobs AS job
+                 WHERE state IN ('queued', 'running') AND NOT held
+                     AND NOT EXISTS (SELECT 1 FROM jobs WHERE pipeline_id = job.id)
+                 ORDER BY rowid"""
+        return self.run(sql).fetchall()
+
+    def held_jobs(self, mentioning: str = "") -> list["StoredJob"]:
+        return self.jobs("held AND state = 'queued' AND instr(spec, ?)", mentioning)
+
+    def deleted_jobs(self) -> list["StoredJob"]:
+        return self.jobs("deleted")
+
+    def per_level_jobs(self) -> list[Any]:
+        sql = """SELECT id, env, finished_at FROM jobs WHERE NOT deleted
+                 AND EXISTS (SELECT 1 FROM tasks WHERE job_id = jobs.id AND level NOTNULL)"""
+        return self.run(sql).fetchall()
+
+    def running_tasks(self) -> list[Any]:
+        return self.run("SELECT * FROM tasks WHERE state = 'running'").fetchall()
+
+    def count_open_tasks(self, state: str) -> int:
+        sql = """SELECT COUNT(*) FROM tasks WHERE state = ? AND job_id IN
+                 (SELECT id FROM jobs WHERE state IN ('queued', 'running'))"""
+        return self.one(sql, state)[0]
+
+    def job_of_request(self, request_id: str) -> str | None:
+        row = self.one("SELECT job_id FROM requests WHERE id = ?", request_id)
+        return row["job_id"] if row else None
+
+    def totals(self, job_id: str | None = None) -> Iterable[Any]:
+        """Rows of jobs with sums over their tasks: of all jobs, or of one and its children."""
+        if job_id is None:
+            return self.run(_TOTALS.format(where="NOT deleted"))
+        return self.run(_TOTALS.format(where="jobs.id = ?1 OR pipeline_id = ?1"), job_id)
+
+    def faults(self, job_id: str | None, count: int) -> list[Any]:
+        """The newest warnings and errors, of all jobs or of one and its children."""
+        sql = """SELECT time, severity, message, job_id, name
+                 FROM logs INDEXED BY faults JOIN jobs ON id = job_id
+                 WHERE severity != 'info' AND (?1 ISNULL OR id = ?1 OR pipeline_id = ?1)
+                 ORDER BY number DESC LIMIT ?2"""
+        return self.run(sql, job_id, count).fetchall()
+
+    def unused_uploads(self) -> list[Path]:
+        """Those of deleted jobs. One stays while a job descends from it, as it lists its levels."""
+        rows = self.run("SELECT id, spec, deleted FROM jobs ORDER BY rowid DESC").fetchall()
+        needed, named = set(), set()
+        for job_id, spec, is_deleted in rows:  # a job names only earlier ones
+            named |= set(re.findall(UPLOAD, spec))
+            if not is_deleted or job_id in needed:
+                needed |= set(re.findall(f"{UPLOAD}|{JOB_ID}", spec))
+        return [upload_path(self.home, name) for name in named - needed]
+
+
+class StoredJob:
+    """One job's records and folder. `job["state"]` reads a column of its row as it is now."""
+
+    def __init__(self, store: Store, job_id: str) -> None:
+        self.store, self.id = store, job_id
+        self.tasks, self.episodes = TaskTable(store, job_id), EpisodeTable(store, job_id)
+
+    def __getitem__(self, column: str) -> Any:
+        if row := self.store.one(
+            f"SELECT {column} FROM jobs WHERE id = ? AND NOT deleted", self.id
+        ):
+            return row[0]
+        raise UnknownJob(f"there is no job {self.id[:60]!r}; `levelfleet jobs` lists them")
+
+    @property
+    def spec(self) -> JobSpec:
+        return _spec_in(self["spec"])
+
+    @property
+    def has_ended(self) -> bool:
+        return self["state"] in ENDED
+
+    @property
+    def folder(self) -> Path:
+        return self.store.jobs_folder / self.id
+
+    def task_folder(self, level: int | None = None) -> TaskFolder:
+        return TaskFolder(self.folder, level)
+
+    def add_task(self, stage: str, plan: str, **columns: Any) -> None:
+        """Queues a task for one worker, which gets the `plan` in its `Order`."""
+        state = "cancelled" if self["cancelling"] else "queued"
+        self.tasks.add(stage, plan=plan, state=state, **columns)
+
+    def children(self) -> list["StoredJob"]:
+        """A pipeline's jobs, each after those that it needs."""
+        return self.store.jobs("pipeline_id = ?", self.id)
+
+    def child_rows(self) -> list[Any]:
+        sql = "SELECT id, name, state, error FROM jobs WHERE pipeline_id = ? ORDER BY rowid"
+        return self.store.run(sql, self.id).fetchall()
+
+    def await_job(self, source_id: str) -> None:
+        self.store.insert("dependencies", job_id=self.id, source_id=source_id)
+
+    def awaited(self) -> list["StoredJob"]:
+        """The jobs that it waits for, and that have not succeeded."""
+        sql = "state != 'succeeded' AND id IN (SELECT source_id FROM dependencies WHERE job_id = ?)"
+        return self.store.jobs(sql, self.id)
+
+    def dependants(self) -> list["StoredJob"]:
+        """The jobs that are waiting for it."""
+        sql = "id IN (SELECT job_id FROM dependencies WHERE source_id = ?)"
+        return self.store.jobs(f"held AND state = 'queued' AND {sql}", self.id)
+
+    def update(self, **columns: Any) -> None:
+        self.store.update("jobs", self.id, **columns)
+
+    def replace_spec(self, spec: JobSpec) -> None:
+        # Only a training job's warnings can be put right by a change.
+        self.update(**_columns(spec) | ({} if spec.budget else {"warnings": self["warnings"]}))
+
+    def remember_request(self, request_id: str) -> None:
+        self.store.insert("requests", id=request_id, job_id=self.id)
+
+    def log(self, severity: str, message: str, level: int | None = None) -> None:
+        message = message if level is None else f"level {level}: {message}"
+        _log.info("%s: %s", self.id, message)
+        self.store.insert(
+            "logs", job_id=self.id, time=time.time(), severity=severity, message=message
+        )
+
+    def warn(self, *warnings: str) -> None:
+        """Unlike a line of the log, each stays in the job's status, and is given only once."""
+        known = json.loads(self["warnings"])
+        for warning in (warning for warning in warnings if warning not in known):
+            known.append(warning)
+            self.log("warning", warning)
+        self.update(warnings=json.dumps(known))
+
+    def log_lines(self, after: int) -> list[Any]:
+        """The next thousand at most, with those of its children."""
+        sql = """SELECT number, time, severity,
+                     CASE WHEN id = ?1 THEN message ELSE name || ': ' || message END AS message
+                 FROM logs JOIN jobs ON id = job_id
+                 WHERE (id = ?1 OR pipeline_id = ?1) AND number > ?2 ORDER BY number LIMIT 1000"""
+        return self.store.run(sql, self.id, after).fetchall()
+
+    def forget(self) -> None:
+        """Its row stays, as its spec says which levels the policies made from it have seen."""
+        for sql in (
+            # The newest stays, or SQLite would hand out ids again that a worker may still know.
+            "DELETE FROM tasks WHERE job_id = ? AND id < (SELECT MAX(id) FROM tasks)",
+            "DELETE FROM episodes WHERE job_id = ?",
+            "DELETE FROM logs WHERE job_id = ?",
+            "DELETE FROM requests WHERE job_id = ?",
+            "UPDATE jobs SET deleted = 1 WHERE id = ?",
+        ):
+            self.store.run(sql, self.id)
+
+
+def _columns(spec: JobSpec) -> dict[str, Any]:
+    return {
+        "name": spec.name,
+        "spec": spec.model_dump_json(),
+        "priority": spec.priority,
+        "needs_gpu": isinstance(spec, TrainingSpec) and spec.resources.device == "cuda",
+        "task_budget": spec.budget,
+        "warnings": "[]",
+    }
