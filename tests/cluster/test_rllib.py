@@ -37,8 +37,10 @@ def test_rllibs_ppo_learns_and_goes_on_after_a_stop(client):
 def test_iterations_that_end_no_episode_or_only_one(client):
     algorithm = {"name": "rllib/ppo", "envs": 1, "rollout": 8, "minibatches": 2}
     spec = {"env": {"id": "gym/MountainCar-v0", "max_episode_steps": 16}, "algorithm": algorithm}
-    rows = metrics(client.submit(spec | {"steps": 32, "resources": {"threads": 1}}).wait())
-    assert [row.get("episode_return") for row in rows] == [None, -16, None, -16]
+    job = client.submit(spec | {"steps": 32, "resources": {"threads": 1}})
+    assert [row.get("episode_return") for row in metrics(job.wait())] == [None, -16, None, -16]
+    job.resume(steps=40)
+    assert job.wait().steps == 40
 
 
 @pytest.mark.parametrize(

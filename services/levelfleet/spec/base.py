@@ -51,8 +51,11 @@ class JobSpec(Section):
     """Those of a `JobStatus` that it fills in, beyond the ones that every job has."""
 
     name: Label
+    """A label of up to 200 characters, by default made of the game and the agent."""
     kind: str
+    """What the job does. It is `train` unless given, or `pipeline` if there are `jobs`."""
     priority: Annotated[Whole, Field(ge=-(10**9), le=10**9)] = 0
+    """Higher runs first. When the cluster is full, lower tasks yield at a checkpoint."""
 
     @classmethod
     def resolve(cls, written: dict[str, Any]) -> "JobSpec":

@@ -28,29 +28,37 @@ EpisodeCount = Annotated[Whole, Field(ge=1, le=MAX_EPISODES)]
 
 class PlayOptions(Section):
     episodes: EpisodeCount
-    """Of each level."""
+    """How many are played on each level: 1 where the env has levels, and otherwise 10."""
     sample: EpisodeCount = 200
-    """How many levels stand for `all`, or for a larger training set."""
+    """How many levels are drawn to stand for `all`, or for a larger training set."""
     greedy: bool | None = None
-    """By default, only experts are."""
+    """Plays the likeliest action, and does not sample one. By default, only experts do."""
     epsilon: Fraction | None = None
-    """By default 0, but 0.01 for a Q-policy that is not told to be greedy."""
+    """The chance of a random action: by default 0, or 0.01 for a Q-policy that is not greedy."""
     gamma: Fraction
+    """For the discounted return. It is the agent's, or else 0.999 on Procgen and 0.99 elsewhere."""
 
 
 class Suite(Section):
+    """One test of an `evaluation`."""
+
     env: SerializeAsAny[EnvSpec]
+    """The training env with the suite's changes, which can also be written without this key."""
     on_training_levels: bool
+    """Plays the levels that are being trained on. It is true unless the suite names `levels`."""
     held_out: bool
+    """Refuses levels that are trained on. It is true if the suite names `levels`."""
 
 
 class EvaluationSpec(PlayOptions):
-    """A train job's `evaluation` section."""
+    """Scores a train job's policy as it goes, on suites of levels."""
 
     every: Steps | None = None
+    """Steps between evaluations. Without it, there is one at the end."""
     video: bool = False
     """Films the first level of each suite."""
     suites: dict[str, Suite]
+    """Changes to the env, by name. By default: `train`, and `test` on levels held out."""
 
     def warnings(self) -> list[str]:
         found = (suite.env.score_warning() for suite in self.suites.values())

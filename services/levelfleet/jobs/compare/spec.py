@@ -29,8 +29,11 @@ class CompareSpec(JobSpec):
     evaluations: Annotated[
         tuple[JobId, ...], BeforeValidator(as_list), Field(min_length=1, max_length=5000)
     ]
+    """The evaluate jobs, or train jobs with an `evaluation`, whose scores are compared."""
     suite: str | None = None
+    """The suite to compare. It is needed where a job has several that are held out."""
     interval: Annotated[str, one_of(*INTERVALS)] = "calibrated"
+    """`calibrated` allows for few seeds; `rliable` is the bootstrap that papers report."""
 
     @classmethod
     def resolve(cls, written: dict[str, Any]) -> JobSpec:

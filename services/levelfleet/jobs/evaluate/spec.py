@@ -34,8 +34,11 @@ class PlaySpec(PlayOptions, JobSpec):
     sources: ClassVar[dict[str, tuple[str, ...]]] = {"policy": ("train", "experts")}
 
     env: SerializeAsAny[EnvSpec]
+    """The env and the levels to play. The frame stack is the policy's own."""
     policy: PolicySource
+    """A job's id, `ID@STEPS`, the path of a `.safetensors` file, or `random`."""
     seed: Seed = 0
+    """Fixes the sample of levels and the actions that are drawn."""
 
     @classmethod
     def resolve(cls, written: dict[str, Any]) -> JobSpec:
@@ -98,7 +101,7 @@ class EvaluateSpec(PlaySpec):
     held_out: bool = False
     """Refuses levels that the policy was trained on."""
     cross: bool = False
-    """Every expert plays every level."""
+    """For the policies of an experts job: every expert plays every level, and not only its own."""
     adapt: Annotated[Whole, Field(ge=0, le=1000)] = 0
     """PPO updates that a copy of the policy makes on each level, before it is scored there."""
 

@@ -18,6 +18,7 @@ class PipelineSpec(JobSpec):
     status_keys: ClassVar[tuple[str, ...]] = ("jobs",)
 
     jobs: dict[str, SerializeAsAny[JobSpec]]
+    """Specs by name. One takes another's output by writing `$name` in place of an id."""
 
     @classmethod
     def resolve(cls, written: dict[str, Any]) -> JobSpec:
