@@ -1,17 +1,18 @@
-"""TensorBoard's event files. Libraries that write them import torch, and cannot take steps back."""
+"""TensorBoard's event files, made of its own messages, which are imported on first use.
+
+Its reader and writer compute checksums in Python, too slowly to take back a long run's steps.
+"""
 
 import struct
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-import google_crc32c
 from google.protobuf.message import DecodeError
 
 from levelfleet.core.files import atomic_writer, write_atomically
-from levelfleet.transport.v1.events_pb2 import Event, Scalar, Scalars, Session
 
 Point = tuple[float, float, Mapping[str, float]]
 """A step, a Unix time, and values by tag."""
@@ -49,8 +50,8 @@ class Events:
         old, now = self._files(), time.time()
         path = self._folder / f"{_PREFIX}{now:.6f}"
         with atomic_writer(path, durable=False) as file:
-            file.write(_framed(Event(wall_time=now, file_version="brain.Event:2")))
-            file.write(_framed(Event(wall_time=now, session=Session(status=1))))
+            file.write(_record(wall_time=now, file_version="brain.Event:2"))
+            file.write(_record(wall_time=now, session_log={"status": "START"}))
             file.writelines(records)
         for each in set(old) - {path}:
             # TensorBoard would wait for ever if the file that it is reading vanished.
@@ -63,27 +64,33 @@ class Events:
 
 def _record_of(point: Point) -> bytes:
     step, when, values = point
-    scalars = Scalars(values=[Scalar(tag=tag, value=value) for tag, value in values.items()])
-    return _framed(Event(wall_time=when, step=int(step), scalars=scalars))
+    scalars = [{"tag": tag, "simple_value": value} for tag, value in values.items()]
+    return _record(wall_time=when, step=int(step), summary={"value": scalars})
 
 
-def _framed(event: Event) -> bytes:
-    data = event.SerializeToString()
+def _record(**fields: Any) -> bytes:
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    data = Event(**fields).SerializeToString()
     length = struct.pack("<Q", len(data))
     return length + _checksum(length) + data + _checksum(data)
 
 
 def _checksum(data: bytes) -> bytes:
+    import google_crc32c
+
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def _records_in(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
     """Those that hold scalars, each with its step, up to any that a crash cut short."""
+    from tensorboard.compat.proto.event_pb2 import Event
+
     with suppress(struct.error, DecodeError):
         while (length := struct.unpack_from("<Q", head := file.read(12))[0]) < _MAX_RECORD_BYTES:
             data, checksum = file.read(length), file.read(4)
             if checksum != _checksum(data):
                 return
-            if (event := Event.FromString(data)).HasField("scalars"):
+            if (event := Event.FromString(data)).HasField("summary"):
                 yield event.step, head + data + checksum

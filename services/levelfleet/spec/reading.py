@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 from levelfleet.core.errors import SpecError
 from levelfleet.core.levels import LevelSet
@@ -28,6 +29,8 @@ SHORT_FORMS = {"algorithm": "name", "network": "name", "sampler": "name", "env":
 _NULLS = ("", "~", "null", "Null", "NULL")
 # What web pages and word processors put for a space. YAML takes each for a letter.
 _FALSE_SPACE = "[\u00a0\u2000-\u200b\u202f\u3000]"
+_BaseLoader: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_PLAIN_TAG = r"tag:yaml.org,2002:(str|int|float|bool|seq|map)"
 _COMMENT = "holds a comment, and JSON has none; remove it, or begin it with # as in YAML"
 _LIKELY_CAUSES = {
     r"^ *(```|~~~)": "is a Markdown fence; keep only what is between the fences",
@@ -210,22 +213,57 @@ def _pair(override: str) -> tuple[str, Any]:
         raise SpecError(str(error) if str(error).startswith(path) else f"{path}: {error}") from None
 
 
+class _Composer(Composer):
+    """Python's, with limits: libyaml's own would crash on a deep document."""
+
+    depth = count = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()  # type: ignore[attr-defined]
+        line, anchored = event.start_mark.line + 1, self.anchors.get(event.anchor)
+        if not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)  # an anchor's name may be used again
+            if event.tag and not re.fullmatch(_PLAIN_TAG, event.tag):
+                raise SpecError(f"line {line}: the YAML tag {event.tag} is not allowed in a spec")
+        elif not (anchored and anchored.end_mark):
+            raise SpecError(f"line {line}: the alias *{event.anchor} has no finished anchor")
+        if self.depth > MAX_DEPTH or self.count > 2 * MAX_VALUES:
+            raise SpecError(_TOO_DEEP if self.depth > MAX_DEPTH else _TOO_MANY)
+        self.depth, self.count = self.depth + 1, self.count + 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+
+class _Loader(_Composer, _BaseLoader):
+    """Aliases share their target, so a bomb only unfolds inside `plain`."""
+
+    DEFAULT_SCALAR_TAG = ""  # tells a plain scalar from one tagged !!str
+
+    def __init__(self, text: str) -> None:
+        _BaseLoader.__init__(self, text)
+        self.anchors = {}
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> _Pairs:
+        return _Pairs(self.construct_pairs(node))
+
+    def construct_scalar(self, node: Any) -> str | None:
+        if node.style or node.tag.endswith(":str"):
+            return node.value
+        if found := re.search(f"(?:^-?|:)({_FALSE_SPACE})|({_FALSE_SPACE})#", node.value):
+            raise SpecError(f"line {node.start_mark.line + 1} {_false_space(found[1] or found[2])}")
+        return None if node.value.strip() in _NULLS else _Unquoted(node.value.strip())
+
+
 def _parse_yaml(text: str) -> Any:
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        events = _bounded(yaml.parse(text, Loader=loader))
-        documents = [
-            _node(next(events), events, {}, 0)
-            for event in events
-            if isinstance(event, yaml.DocumentStartEvent)
-        ]
+        documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = f"line {line} is not valid YAML or JSON: {error.problem}"
         raise SpecError("\n".join([problem, *_likely_causes(text)])) from None
     except (yaml.YAMLError, UnicodeError):
         raise SpecError("the spec holds characters that are not text; save it as UTF-8") from None
-    documents = [document for document in documents if document is not None]
     if len(documents) > 1:
         raise SpecError("the file holds several YAML documents; a spec is one")
     return documents[0] if documents else None
@@ -241,39 +279,3 @@ def _likely_causes(text: str) -> Iterator[str]:
 def _false_space(character: str) -> str:
     name = f"{unicodedata.name(character).lower()} (U+{ord(character):04X})"
     return f"holds an invisible {name}; type a plain space in its place"
-
-
-def _bounded(events: Iterable[yaml.Event]) -> Iterator[yaml.Event]:
-    for count, event in enumerate(events):
-        if count > 2 * MAX_VALUES:
-            raise SpecError(_TOO_MANY)
-        yield event
-
-
-def _node(event: Any, events: Iterator[yaml.Event], anchors: dict[str, Any], depth: int) -> Any:
-    """Builds one value. Aliases share their target, so a bomb only unfolds inside `plain`."""
-    line = event.start_mark.line + 1
-    if depth > MAX_DEPTH:
-        raise SpecError(_TOO_DEEP)
-    if isinstance(event, yaml.AliasEvent):
-        if event.anchor not in anchors:
-            raise SpecError(f"line {line}: the alias *{event.anchor} has no finished anchor")
-        return anchors[event.anchor]
-    if event.tag and not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|bool|seq|map)", event.tag):
-        raise SpecError(f"line {line}: the YAML tag {event.tag} is not allowed in a spec")
-    value: Any
-    if isinstance(event, yaml.ScalarEvent):
-        value = event.value
-        if not (event.style or event.tag == "tag:yaml.org,2002:str"):
-            if found := re.search(f"(?:^-?|:)({_FALSE_SPACE})|({_FALSE_SPACE})#", value):
-                raise SpecError(f"line {line} {_false_space(found[1] or found[2])}")
-            value = None if value.strip() in _NULLS else _Unquoted(value.strip())
-    else:
-        value = []
-        while not isinstance(child := next(events), yaml.CollectionEndEvent):
-            value.append(_node(child, events, anchors, depth + 1))
-        if isinstance(event, yaml.MappingStartEvent):
-            value = _Pairs(zip(value[::2], value[1::2], strict=True))
-    if event.anchor:
-        anchors[event.anchor] = value
-    return value

@@ -1,7 +1,8 @@
-"""Lays a chart out for a page's SVG. It takes a millisecond, where Matplotlib takes a hundred."""
+"""Lays a chart out for a page's SVG. It takes a millisecond, where a figure takes a hundred."""
 
-import math
 from collections.abc import Sequence
+
+from matplotlib.ticker import MaxNLocator
 
 from levelfleet.web.charts import Chart
 
@@ -28,11 +29,8 @@ class Axis:
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        rough = (self._high - self._low) / 6
-        unit = 10 ** math.floor(math.log10(rough))
-        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-        counts = range(math.ceil(self._low / step), math.floor(self._high / step) + 1)
-        return [(self(count * step), short_number(count * step)) for count in counts]
+        values = map(float, MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(self._low, self._high))
+        return [(self(v), short_number(v)) for v in values if self._low <= v <= self._high]
 
 
 class Plot:

@@ -5,7 +5,10 @@ from pathlib import Path
 
 
 def show_in_title(text: str) -> None:
-    """As a second argument. Ray's metrics have the first as a label, so it must stay as it is."""
+    """As a second argument. Ray's metrics have the first as a label, so it must stay as it is.
+
+    `setproctitle` cannot do that, as it writes a single argument.
+    """
     # Ray has put its own short title over the arguments, and the room after that is unused.
     fields = Path("/proc/self/stat").read_text().rpartition(")")[2].split()
     start, end = int(fields[45]), int(fields[46])
