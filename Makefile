@@ -42,10 +42,10 @@ stubs: .venv/installed-dev
 	$(BIN)/python scripts/generate_stubs.py
 
 .venv/installed: pyproject.toml constraints.txt
-	scripts/install-python.sh .
+	scripts/install-python.sh '.[all]'
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt examples/plugin/pyproject.toml
-	scripts/install-python.sh '.[dev]'
+	scripts/install-python.sh '.[all,dev]'
 	$(BIN)/pip install --quiet --no-deps --editable examples/plugin
 	touch $@ .venv/installed

@@ -20,10 +20,12 @@ RUN if [ -n "$TORCH_INDEX" ]; then \
     fi \
     && pip install -c constraints.txt torch
 
+# What `.[all]` needs, in a layer that outlasts changes to the source.
 COPY pyproject.toml ./
 RUN python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-        print(*project["dependencies"], *project["optional-dependencies"]["wandb"], sep="\n")' \
-        > requirements.txt \
+        extras = project["optional-dependencies"]; del extras["dev"]; \
+        print(*sum(extras.values(), project["dependencies"]), sep="\n")' \
+        | grep -v '^levelfleet' > requirements.txt \
     && pip install -c constraints.txt -r requirements.txt
 
 COPY README.md LICENSE ./

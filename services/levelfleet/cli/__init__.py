@@ -9,7 +9,7 @@ from levelfleet.cli import benchmark, cluster, comparing, doctor, jobs, listing,
 from levelfleet.cli.output import print_error
 from levelfleet.cli.services import service
 from levelfleet.cli.stdout import with_own_stdout
-from levelfleet.core.errors import BadInput, LevelfleetError
+from levelfleet.core.errors import BadInput, LevelfleetError, explain_missing_libraries
 
 app = typer.Typer(
     help="Train Procgen and Atari policies on an actor-learner cluster, down to one per level.",
@@ -33,7 +33,8 @@ app.add_typer(service, name="service")
 def main() -> None:
     _hide_redis_password()
     try:
-        app(args=_command_first(sys.argv[1:]), prog_name="levelfleet")
+        with explain_missing_libraries():
+            app(args=_command_first(sys.argv[1:]), prog_name="levelfleet")
     except LevelfleetError as error:
         print_error(str(error), as_json="--json" in sys.argv)
         sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -10,6 +10,7 @@ from typer import Option
 from levelfleet.cli.options import AsJson, Cpus, Gpus, Overrides
 from levelfleet.cli.output import print_json, print_table, say
 from levelfleet.cli.stdout import tell
+from levelfleet.core.errors import require
 
 
 def benchmark(
@@ -22,6 +23,7 @@ def benchmark(
     as_json: AsJson = False,
 ) -> None:
     """Run PPO on starpilot for about a minute, and print its speed and its bottleneck."""
+    require("ray")
     from levelfleet.client.benchmark import run_benchmark
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its home is removed

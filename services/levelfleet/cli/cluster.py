@@ -9,7 +9,7 @@ from typer import Argument, Option
 from levelfleet.cli.options import Address, AsJson, Cpus, Gpus, HomeDir, RedisUrl
 from levelfleet.cli.output import print_json, print_table, print_warnings, say
 from levelfleet.cli.stdout import tell
-from levelfleet.core.errors import BadInput, ClusterError
+from levelfleet.core.errors import BadInput, ClusterError, require
 
 if TYPE_CHECKING:
     from levelfleet.store.home import ClusterInfo
@@ -34,6 +34,7 @@ def up(
     as_json: AsJson = False,
 ) -> None:
     """Run a cluster in the foreground. Ctrl-C saves every job and stops it."""
+    require("ray")
     from levelfleet.cluster.launch import ClusterOptions, run_cluster
     from levelfleet.store.home import Home
 
@@ -82,6 +83,7 @@ def join(
     home: HomeDir = None,
 ) -> None:
     """Add this machine to a cluster, whose token goes in $LEVELFLEET_TOKEN. Ctrl-C leaves it."""
+    require("ray")
     from levelfleet.cluster.join import NodeOptions, join_cluster
     from levelfleet.coordinator.scheduling.pool import ROLES
     from levelfleet.spec.values import blame, choose

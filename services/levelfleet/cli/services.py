@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from levelfleet.cli.options import HomeDir
+from levelfleet.core.errors import require
 
 service = Typer(
     help="Run one part of a cluster, as a container does.",
@@ -16,7 +17,8 @@ service = Typer(
 
 
 @service.callback()
-def _log_to_stderr() -> None:
+def _prepare() -> None:
+    require("ray")
     logging.basicConfig(format="%(asctime)s %(message)s")
 
 

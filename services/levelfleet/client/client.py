@@ -17,9 +17,7 @@ from levelfleet.client.job_folder import JobFolder
 from levelfleet.client.notebook import notebook_progress
 from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.addresses import with_port
-from levelfleet.cluster.launch import ClusterOptions
-from levelfleet.cluster.private import PrivateCluster
-from levelfleet.core.errors import ClusterError, JobFailed
+from levelfleet.core.errors import ClusterError, JobFailed, explain_missing_libraries, require
 from levelfleet.core.formats.layout import JOB_ID
 from levelfleet.core.formats.results import INTERVALS, Comparison
 from levelfleet.jobs.status import JobStatus, LogLine, Phase, Profile
@@ -80,6 +78,10 @@ class Client:
         redis_url: str | None = None,
     ) -> "Client":
         """Starts a cluster on this machine. It ends on `close`, or with this process."""
+        require("ray")
+        from levelfleet.cluster.launch import ClusterOptions
+        from levelfleet.cluster.private import PrivateCluster
+
         folder = Home(home).or_free_sibling()
         redis_url = redis_url or os.environ.get("LEVELFLEET_REDIS_URL")
         cluster = PrivateCluster(folder, ClusterOptions(cpus=cpus, gpus=gpus, redis_url=redis_url))
@@ -116,6 +118,7 @@ class Client:
         """The spec as `submit` sends it: resolved, and with the files that it names uploaded."""
         return with_uploads(load_for_cluster(spec, overrides or ()), self._upload)
 
+    @explain_missing_libraries()
     def compare(
         self,
         jobs: Sequence["Job | str"] | Mapping[str, Sequence["Job | str"]],

@@ -1,5 +1,6 @@
 """What can be done with any job, whether a cluster serves it or it is only a folder."""
 
+import html
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, fields
@@ -7,6 +8,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from levelfleet.core.errors import explain_missing_libraries
 from levelfleet.core.formats.layout import EPISODES_STEM, LEVELS_FOLDER, METRICS_NAME
 from levelfleet.core.formats.results import Score
 from levelfleet.jobs.files import JobFiles, metrics_of, read_if_there
@@ -38,6 +40,7 @@ class JobHandle(JobFiles):
 
         return download(self, out or self.id, level, checkpoints)
 
+    @explain_missing_libraries()
     def metrics(self) -> "DataFrame":
         """A row for each update. Experts have a `level` column, and a pipeline's jobs a `job`."""
         import pandas
@@ -53,6 +56,7 @@ class JobHandle(JobFiles):
             table.sort_values(["level", "steps"], ignore_index=True) if "level" in table else table
         )
 
+    @explain_missing_libraries()
     def results(self) -> "DataFrame":
         """A row for each expert, each episode that was played, or each method that was compared."""
         import pandas
@@ -65,6 +69,7 @@ class JobHandle(JobFiles):
             return pandas.read_parquet(BytesIO(episodes))
         return pandas.DataFrame(status.to_dict().get("experts"))
 
+    @explain_missing_libraries()
     def scores(self) -> "DataFrame":
         """A row for each `Score`."""
         import pandas
@@ -77,12 +82,14 @@ class JobHandle(JobFiles):
         status = self.status()
         return _joined((job, table(job)) for job in status.jobs) if status.jobs else table(status)
 
+    @explain_missing_libraries()
     def report(self, out: PathLike) -> Path:
         """Writes an .html page, the plots as .svg, .png or .pdf, or a .csv summary."""
         from levelfleet.web.report import write_report
 
         return write_report([self], out)
 
+    @explain_missing_libraries()
     def video(
         self, out: PathLike, levels: Any = None, env: Mapping[str, Any] = {}, **options: Any
     ) -> Path:
@@ -92,6 +99,7 @@ class JobHandle(JobFiles):
 
         return write_video(subject_of(self).varied(env), out, levels, **options)
 
+    @explain_missing_libraries()
     def export(self, out: PathLike, level: int | None = None, skill: int = 0) -> Path:
         """Writes .onnx, replays as .parquet, or an RLlib module in a folder."""
         from levelfleet.exporting.formats import export
@@ -100,9 +108,16 @@ class JobHandle(JobFiles):
         return export(subject_of(self), out, level, skill)
 
     def _repr_html_(self) -> str:
-        from levelfleet.web.notebook import job_card
+        return card_of(self, self.status())
 
-        return job_card(self.status(), metrics_of(self))
+
+def card_of(job: JobHandle, status: JobStatus) -> str:
+    """For a notebook. A client alone has nothing to draw a chart with."""
+    try:
+        from levelfleet.web.notebook import job_card
+    except ModuleNotFoundError:
+        return html.escape(f"{status.id} ({status.name}): {status.state}, {status.steps:,} steps")
+    return job_card(status, metrics_of(job))
 
 
 def _joined(tables: Iterable[tuple[JobStatus, "DataFrame"]]) -> "DataFrame":

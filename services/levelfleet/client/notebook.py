@@ -5,8 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from levelfleet.client.handle import JobHandle
-from levelfleet.jobs.files import metrics_of
+from levelfleet.client.handle import JobHandle, card_of
 from levelfleet.jobs.status import JobStatus
 
 
@@ -18,14 +17,12 @@ def notebook_progress(job: JobHandle) -> Callable[[JobStatus], None]:
 
     from IPython.display import HTML, DisplayHandle
 
-    from levelfleet.web.notebook import job_card
-
     cell, due = DisplayHandle(), -math.inf
 
     def show(status: JobStatus) -> None:
         nonlocal due
         if (began := time.monotonic()) >= due or status.done:
-            card = HTML(job_card(status, metrics_of(job)))
+            card = HTML(card_of(job, status))
             (cell.display if due == -math.inf else cell.update)(card)
             due = began + max(1.0, 100 * (time.monotonic() - began))
 

@@ -23,7 +23,7 @@ from pydantic import (
     model_validator,
 )
 
-from levelfleet.core.errors import SpecError
+from levelfleet.core.errors import MissingLibrary, SpecError, explain_missing_libraries
 from levelfleet.core.levels import LevelSet
 
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?([kmbg]?)", re.ASCII)
@@ -199,8 +199,9 @@ def check(section: type[SectionT], data: Any, path: str = "") -> SectionT:
 def blame(field: str) -> Iterator[None]:
     """Words a problem found outside a section's own checks in the same way."""
     try:
-        yield
-    except ValueError as error:
+        with explain_missing_libraries():
+            yield
+    except (ValueError, MissingLibrary) as error:
         raise SpecError(f"{getattr(error, 'field', field)}: {error}") from None
 
 

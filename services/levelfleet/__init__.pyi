@@ -1,0 +1,37 @@
+# All that the package exports. `lazy_loader` reads this file too, and needs relative imports.
+
+from .client.client import Client as Client
+from .client.client import Job as Job
+from .client.job_folder import JobFolder as JobFolder
+from .client.offline import open_job as open_job
+from .client.serial import run_serial as run_serial
+from .core.errors import BadInput as BadInput
+from .core.errors import ClusterError as ClusterError
+from .core.errors import JobFailed as JobFailed
+from .core.errors import LevelfleetError as LevelfleetError
+from .core.errors import MissingLibrary as MissingLibrary
+from .core.errors import SpecError as SpecError
+from .core.formats.results import Comparison as Comparison
+from .core.formats.results import Estimate as Estimate
+from .core.formats.results import MethodResult as MethodResult
+from .core.formats.results import Score as Score
+from .envs.as_gymnasium import gymnasium_env as gymnasium_env
+from .envs.as_gymnasium import register_gymnasium_envs as register_gymnasium_envs
+from .envs.replays import Replays as Replays
+from .envs.replays import Trajectory as Trajectory
+from .envs.replays import load_replays as load_replays
+from .jobs.status import Expert as Expert
+from .jobs.status import JobStatus as JobStatus
+from .jobs.status import LevelResult as LevelResult
+from .jobs.status import LogLine as LogLine
+from .jobs.status import Phase as Phase
+from .jobs.status import Profile as Profile
+from .jobs.status import Worker as Worker
+from .policies.file import load_policy as load_policy
+from .policies.policy import Policy as Policy
+from .spec.base import JobSpec as JobSpec
+from .spec.catalogue import Entry as Entry
+from .spec.catalogue import catalogue as catalogue
+from .spec.job import load_spec as load_spec
+from .spec.schema import spec_schema as spec_schema
+from .web.report import write_report as write_report
