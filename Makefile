@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 VIEWERS := chromium chromium-driver xvfb xdotool prometheus
 
-.PHONY: demo test test-deploy test-gpu test-slow lint stubs
+.PHONY: demo test test-deploy test-gpu test-slow lint stubs reference
 
 demo: .venv/installed
 	@scripts/install-system.sh
@@ -37,9 +37,13 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate_stubs.py --check
+	$(BIN)/python scripts/generate_reference.py --check
 
 stubs: .venv/installed-dev
 	$(BIN)/python scripts/generate_stubs.py
+
+reference: .venv/installed-dev
+	$(BIN)/python scripts/generate_reference.py
 
 .venv/installed: pyproject.toml constraints.txt
 	scripts/install-python.sh '.[all]'

@@ -1,6 +1,7 @@
 """What can be checked of the deployment files without an engine or a Kubernetes cluster."""
 
 import os
+from importlib import metadata
 from pathlib import Path
 
 import jsonschema
@@ -10,6 +11,7 @@ import typer
 import yaml
 
 from levelfleet.cli import app
+from levelfleet.coordinator.scheduling.pool import ROLES
 from tests.cluster.helpers import ROOT
 from tests.deploy.compose import compose_config
 
@@ -67,16 +69,41 @@ def test_kubernetes_objects_and_pod_templates_fit_the_kubernetes_schema():
         kubernetes_validate.validate(pods[0] | {"templates": {}}, KUBERNETES, strict=True)
 
 
+def closed(schema):
+    """Kubernetes drops or refuses a field that a definition lacks, where JSON Schema allows it."""
+    if not isinstance(schema, dict):
+        return schema
+    schema = {key: closed(inner) for key, inner in schema.items()}
+    has_fields = schema.get("type") == "object" and "properties" in schema
+    return {"additionalProperties": False} | schema if has_fields else schema
+
+
+@pytest.mark.skipif("KUBERAY_CRD" not in os.environ, reason="needs KubeRay's definition, as in CI")
 def test_the_ray_cluster_fits_kuberays_schema():
-    """$KUBERAY_CRD names KubeRay's own definition. Ours has the fields that the manifest uses."""
-    if path := os.environ.get("KUBERAY_CRD"):
-        versions = yaml.safe_load(Path(path).read_text())["spec"]["versions"]
-        schema = next(v for v in versions if v["name"] == "v1")["schema"]["openAPIV3Schema"]
-    else:
-        schema = yaml.safe_load(Path(__file__).with_name("ray_cluster_schema.yaml").read_text())
-    jsonschema.validate(RAY_CLUSTER, schema)
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(RAY_CLUSTER | {"spec": {"workerGroupSpecs": []}}, schema)
+    """$KUBERAY_CRD names a copy of KubeRay's ray.io_rayclusters.yaml."""
+    versions = yaml.safe_load(Path(os.environ["KUBERAY_CRD"]).read_text())["spec"]["versions"]
+    (schema,) = (v["schema"]["openAPIV3Schema"] for v in versions if v["name"] == "v1")
+    validator = jsonschema.Draft7Validator(closed(schema))
+    validator.validate(RAY_CLUSTER)
+    assert not validator.is_valid(RAY_CLUSTER | {"spec": RAY_CLUSTER["spec"] | {"workers": []}})
+
+
+def test_the_ray_cluster_agrees_with_the_other_files():
+    """It does not check the names of KubeRay's fields, or that the operator starts these pods."""
+    head, *workers = RAY_GROUPS
+    (settings,) = (manifest for manifest in MANIFESTS if manifest["kind"] == "ConfigMap")
+    (container,) = head["template"]["spec"]["containers"]
+    port = next(
+        each["containerPort"] for each in container["ports"] if each["name"] == "gcs-server"
+    )
+    assert head["rayStartParams"]["port"] == str(port)
+    service = f"{RAY_CLUSTER['metadata']['name']}-head-svc"  # as KubeRay names it
+    assert settings["data"]["LEVELFLEET_RAY_ADDRESS"] == f"{service}:{port}"
+    assert f"\nray=={RAY_CLUSTER['spec']['rayVersion']};" in (ROOT / "constraints.txt").read_text()
+    images = {each["image"] for pod in POD_TEMPLATES for each in pod["spec"]["containers"]}
+    assert images == {f"levelfleet:{metadata.version('levelfleet')}"}
+    assert all(each["minReplicas"] <= each["replicas"] <= each["maxReplicas"] for each in workers)
+    assert sorted(each["groupName"] for each in workers) == sorted(ROLES)
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,11 @@ def up(
         ),
     ] = "127.0.0.1",
     dashboard_port: Annotated[
-        int | None, Option(min=1, max=65535, help="[default: a free one]")
+        int | None, Option(min=1, max=65535, help="Of Ray's dashboard. [default: a free one]")
     ] = None,
-    page_port: Annotated[int | None, Option(min=1, max=65535, help="[default: a free one]")] = None,
+    page_port: Annotated[
+        int | None, Option(min=1, max=65535, help="Of the live page. [default: a free one]")
+    ] = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
     redis_url: RedisUrl = None,

@@ -39,7 +39,11 @@ def redis() -> None:
 
 
 @service.command()
-def head(dashboard: Annotated[str, Option(metavar="HOST:PORT")] = "127.0.0.1:8265") -> None:
+def head(
+    dashboard: Annotated[
+        str, Option(metavar="HOST:PORT", help="Where it listens.")
+    ] = "127.0.0.1:8265",
+) -> None:
     """Run Ray's head, on the port of $LEVELFLEET_RAY_ADDRESS, with its dashboard."""
     from levelfleet.cluster.containers import run_head
 

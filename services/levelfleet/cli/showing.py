@@ -32,10 +32,10 @@ Source = Annotated[
 ]
 Levels = Annotated[
     str | None,
-    Option("--levels", "--level", metavar="N|A-B,...", help="[default: the job's first level]"),
+    Option("--levels", "--level", metavar="N|A-B,...", help="Levels. [default: the job's first]"),
 ]
 Greedy = Annotated[
-    bool | None, Option("--greedy/--sample", help="[default: experts are greedy; others sample]")
+    bool | None, Option("--greedy/--sample", help="How it acts. [default: only experts are greedy]")
 ]
 Seed = Annotated[int, Option(min=0, help="Of the sampled actions.")]
 EnvChanges = Annotated[
