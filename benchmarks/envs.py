@@ -22,10 +22,10 @@ from levelfleet.spec.envs import resolve_env
 SLOTS, ENVS, ROLLOUT = 16, 4, 256
 _FIRST_ENV = """
 import json, time
-from levelfleet.envs.procgen.env import load_assets
+from levelfleet.envs.procgen.library import library_for
 def megabytes(): return int(open("/proc/self/statm").read().split()[1]) * 4096 / 1e6
 began, before = time.process_time(), megabytes()
-load_assets({game!r})
+library_for({game!r})
 print(json.dumps(dict(cpu_seconds=time.process_time() - began, megabytes=megabytes() - before)))
 """
 

@@ -6,6 +6,7 @@ from ale_py.vector_env import AtariVectorEnv
 
 from levelfleet.core.errors import SpecError
 from levelfleet.core.levels import UNSEEDED
+from levelfleet.envs.atari.games import ATARI_GAMES
 from levelfleet.envs.making import make_env
 from levelfleet.spec.envs import resolve_env
 from tests.helpers import joined, make_task, one_torch_thread, roll_out  # noqa: F401
@@ -90,6 +91,25 @@ def test_ataris_frame_limit_is_a_truncation(monkeypatch, module, variant):
     steps = [env.step(np.array([0])) for _ in range(25)]
     (last,) = [step for step in steps if step.ended[0]]
     assert last.truncated[0] and last.lengths[0] in (19, 20, 21)
+
+
+def test_the_list_of_games_is_ale_pys():
+    unregistered = {"combat", "joust", "maze_craze", "warlords"}
+    assert set(ATARI_GAMES) == set(roms.get_all_rom_ids()) - unregistered
+
+
+@pytest.mark.parametrize(
+    "games", [["breakout", "pong", "skiing"], pytest.param(ATARI_GAMES, marks=pytest.mark.slow)]
+)
+def test_the_spaces_that_need_no_rom_are_ale_pys(games):
+    for game in games:
+        ale = ALEInterface()
+        ale.loadROM(str(roms.get_rom_path(game)))
+        for full, actions in ((False, ale.getMinimalActionSet()), (True, ale.getLegalActionSet())):
+            spec = resolve_env({"id": f"atari/{game}", "full_action_space": full})
+            assert spec.spaces.actions == len(actions), game
+    frames = make_env(spec, 1, lambda slot: 0).frames
+    assert (frames.shape[1:], frames.dtype) == (spec.spaces.frame_shape, spec.spaces.frame_dtype)
 
 
 def test_each_atari_frame_is_sent_once():

@@ -22,7 +22,7 @@ from levelfleet.envs.procgen import env as procgen
 from levelfleet.envs.procgen import library as procgen_library
 from levelfleet.envs.procgen.batch import Games
 from levelfleet.envs.procgen.games import PROCGEN_GAMES
-from levelfleet.envs.procgen.practice import PracticeEnv
+from levelfleet.envs.procgen.robustify import RobustifyEnv
 from levelfleet.spec.envs import resolve_env
 
 ROOT = Path(__file__).parents[2]
@@ -162,10 +162,12 @@ def test_frames_go_straight_into_the_callers_room(name):
     assert np.array_equal(room[:, -1], plain.frames) and env.frames.base is room
 
 
-def test_practice_is_the_same_on_two_cores():
+def test_robustifying_is_the_same_on_two_cores():
     spec = resolve_env("procgen/starpilot")
     solution = Solution(3, bytes([4, 5, 9, 3] * 5), 0.0, False, 0, 0.0, "")
-    envs = (PracticeEnv(spec, SLOTS, solution, 0.1, np.random.default_rng(0), 2, n) for n in (1, 2))
+    envs = (
+        RobustifyEnv(spec, SLOTS, solution, 0.1, np.random.default_rng(0), 2, n) for n in (1, 2)
+    )
     assert_same(*(play(env, 60) for env in envs))
 
 
@@ -208,13 +210,13 @@ def test_the_library_with_fewer_images_changes_no_pixel(monkeypatch):
     assert changed == list(procgen_library.PLATFORM_GAMES)
 
 
-def test_openings_go_with_the_last_env_of_their_game():
+def test_initial_states_go_with_the_last_env_of_their_game():
     spec = resolve_env({"id": "procgen/plunder", "restrict_themes": True})
     envs = [make_env(spec, 1, lambda slot: 0) for _ in range(2)]
     for env in envs:
-        assert procgen._openings[spec.without_levels()].cache_info().misses == 1
+        assert procgen._initial_states[spec.without_levels()].cache_info().misses == 1
         env.close()
-    assert spec.without_levels() not in procgen._openings
+    assert spec.without_levels() not in procgen._initial_states
 
 
 @pytest.mark.parametrize("name", ["procgen/maze", "atari/pong", "gym/CartPole-v1"])

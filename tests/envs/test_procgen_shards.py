@@ -6,7 +6,7 @@ import pytest
 
 from levelfleet.core.levels import MAX_LEVEL
 from levelfleet.envs.making import make_env
-from levelfleet.envs.procgen.env import opening, stock_env
+from levelfleet.envs.procgen.env import initial_state, stock_env
 from levelfleet.envs.procgen.games import PROCGEN_GAMES, PROCGEN_MODES, procgen_time_limit
 from levelfleet.spec.envs import resolve_env
 from levelfleet.training.trials import play_greedily
@@ -181,7 +181,7 @@ def test_opening_new_levels_leaves_nothing_behind():
 
     def objects_after(levels):
         for level in levels:
-            opening(spec, level)
+            initial_state(spec, level)
             stock_env(spec, level).close()
         gc.collect()
         return len(gc.get_objects())

@@ -8,8 +8,7 @@ from PIL import Image
 from procgen import ProcgenGym3Env
 
 from levelfleet import load_replays, run_serial
-from levelfleet.envs.cameras import make_camera
-from levelfleet.envs.making import make_env
+from levelfleet.envs.making import make_camera, make_env
 from levelfleet.exporting.video import Take, film
 from levelfleet.spec.envs import resolve_env
 from tests.commands import refusal, succeeds
@@ -115,7 +114,7 @@ def test_an_env_that_cannot_draw_itself_does_not_fail_its_job(tmp_path):
 def test_a_camera_plays_the_same_episode(written):
     spec, rng = resolve_env(written), np.random.default_rng(0)
     env, camera = make_env(spec, 1, lambda slot: 5), make_camera(spec, 5)
-    first = camera.picture()
+    first = camera.render()
     assert first.dtype == np.uint8 and first.shape[2] == 3 and min(first.shape[:2]) >= 160
     for _ in range(300):
         actions = rng.integers(min(env.spaces.actions, 15), size=1)

@@ -5,9 +5,8 @@ import pytest
 from rliable import library, metrics
 from scipy import stats
 
-from levelfleet.envs.baselines import normalised
 from levelfleet.jobs.compare import statistics
-from levelfleet.jobs.evaluate.summaries import scores_of
+from levelfleet.jobs.evaluate.summaries import normalised, scores_of
 from levelfleet.spec.envs import resolve_env
 
 RNG = np.random.default_rng(0)

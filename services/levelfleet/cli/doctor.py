@@ -14,17 +14,13 @@ from levelfleet.cli.options import AsJson, HomeDir
 from levelfleet.cli.output import print_json, print_table
 
 _REINSTALL = "reinstall: pip install -c constraints.txt ."
+_ENV_PROBE = (
+    "from levelfleet.envs.making import make_env; from levelfleet.spec import envs;"
+    "env = envs.resolve_env('{0}/' + next(iter(envs.env_family('{0}').games())));"
+    "make_env(env, 1, lambda slot: 0).close(); print(env.build)"
+)
 # Each runs in a process of its own, since a broken native library can end the process.
 _PROBES = {
-    "procgen": (
-        "from procgen import ProcgenGym3Env as Env; from levelfleet.core.versions import build_of;"
-        "Env(1, 'maze', num_threads=0).observe(); print(build_of(['procgen','procgen-mirror']))",
-        "apt-get install libgl1 libglib2.0-0; Procgen also needs x86-64 and NumPy below 2",
-    ),
-    "atari": (
-        "import ale_py; ale_py.roms.get_rom_path('pong'); print('ale-py', ale_py.__version__)",
-        _REINSTALL,
-    ),
     "ray": ("import ray, ray.dashboard.optional_deps; print(ray.__version__)", _REINSTALL),
     "grpc": (
         "import grpc, levelfleet.transport.v1.jobs_pb2_grpc; print(grpc.__version__)",
@@ -60,7 +56,13 @@ def doctor(home: HomeDir = None, as_json: AsJson = False) -> None:
 
 def _libraries() -> Iterator[Finding]:
     yield Finding("python", "ok", f"{platform.python_version()} on {platform.machine()}")
-    for name, (code, fix) in _PROBES.items():
+    from levelfleet.spec import envs, registry
+
+    families = {
+        name: (_ENV_PROBE.format(name), envs.family_of(name).install_hint or _REINSTALL)
+        for name in registry.names("env_families")
+    }
+    for name, (code, fix) in (families | _PROBES).items():
         probe = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
         if probe.returncode:
             lines = probe.stderr.strip().splitlines() or [f"exit status {probe.returncode}"]

@@ -10,12 +10,10 @@ from levelfleet.core.errors import BadInput
 from levelfleet.core.levels import LevelSet
 from levelfleet.core.spaces import Spaces
 from levelfleet.core.stacking import push
-from levelfleet.envs.atari.spec import AtariSpec
 from levelfleet.envs.base import BatchedEnv
-from levelfleet.envs.cameras import Camera, make_camera
-from levelfleet.envs.making import draw_level, make_env
-from levelfleet.envs.procgen.games import PROCGEN_GAMES
-from levelfleet.spec.envs import EnvSpec, resolve_env
+from levelfleet.envs.making import draw_level, make_camera, make_env
+from levelfleet.spec import registry
+from levelfleet.spec.envs import EnvSpec, env_family, resolve_env
 from levelfleet.spec.reading import plain
 from levelfleet.spec.values import blame
 
@@ -26,10 +24,12 @@ def gymnasium_env(env: str, render_mode: str | None = None, **fields: Any) -> "G
 
 
 def register_gymnasium_envs() -> None:
-    """Lets `gymnasium.make` take ids such as levelfleet/maze-v0."""
-    for game in PROCGEN_GAMES:
-        if (name := f"levelfleet/{game}-v0") not in gymnasium.registry:
-            gymnasium.register(name, f"{__name__}:gymnasium_env", kwargs={"env": f"procgen/{game}"})
+    """Lets `gymnasium.make` take ids such as levelfleet/maze-v0, for games that it lacks."""
+    for family in registry.names("env_families"):
+        for game in env_family(family).games():
+            if gymnasium.registry.keys().isdisjoint((game, name := f"levelfleet/{game}-v0")):
+                options = {"env": f"{family}/{game}"}
+                gymnasium.register(name, f"{__name__}:gymnasium_env", kwargs=options)
 
 
 def observation_space(spaces: Spaces, shape: tuple[int, ...]) -> Box:
@@ -57,7 +57,7 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
         self.observation_space = observation_space(spaces, self._observation().shape)
         self.action_space = action_space(spaces)
         self._env: BatchedEnv | None = None
-        self._camera: Camera | None = None
+        self._camera: BatchedEnv | None = None
         self._picture: np.ndarray | None = None
         self._wanted: list[int] = []
         self._has_ended = False
@@ -79,7 +79,7 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
         self._stack = push(self._stack, self._env.frames, np.ones(1, bool))
         if self.render_mode:
             self._camera = make_camera(self._spec, level)
-            self._picture = self._camera.picture()
+            self._picture = self._camera.render()
         return self._observation(), {"level": level}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -90,7 +90,7 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
         self._has_ended, truncated = bool(step.ended[0]), bool(step.truncated[0])
         if self._camera and not self._has_ended:
             self._camera.step(actions)
-            self._picture = self._camera.picture()
+            self._picture = self._camera.render()
         info = {
             "level": int(step.levels[0]),
             "completed": bool(step.completed[0]),
@@ -116,4 +116,4 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
 
     def _observation(self) -> np.ndarray:
         stack = self._stack[0]
-        return (stack[..., 0] if isinstance(self._spec, AtariSpec) else stack[-1]).copy()
+        return (stack[..., 0] if self._spec.gives_stacks else stack[-1]).copy()

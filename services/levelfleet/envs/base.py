@@ -1,27 +1,31 @@
-"""One batched interface over every simulator."""
+"""The simulator side of an env family. `spec/envs.py` has the other side."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from levelfleet.core.errors import BadInput
 from levelfleet.core.formats.tensors import Arrays
-from levelfleet.core.spaces import Spaces
 from levelfleet.spec.envs import EnvSpec
 
+KeyBindings = tuple[dict[str, int], str]
+"""The action for each combination of pygame's key names, as in "left up"; and a line of help."""
 
-class Outcome(NamedTuple):
+
+class RawStep(NamedTuple):
     """What a simulator says about one step of every slot."""
 
     frames: np.ndarray
     """For a slot that ended, the last frame that the episode showed."""
     rewards: np.ndarray
     terminated: np.ndarray
-    timed_out: np.ndarray
-    completed: np.ndarray
-    life_lost: np.ndarray
+    truncated: np.ndarray | None = None
+    completed: np.ndarray | None = None
+    life_lost: np.ndarray | None = None
+    """Each of these flags may be None, for false in every slot."""
     info: np.ndarray | None = None
     """[slots, the fields that are logged], with NaN where a step lacks one."""
     levels: np.ndarray | None = None
@@ -53,27 +57,74 @@ class BatchedEnv(ABC):
 
     `frames` always shows what the next action will be played on, and is never changed in place.
     The number of `cores` changes no result. Only the calling thread ever calls `next_level`.
+
+    A family must write `_reset` and `_step`. This class counts returns and lengths, and applies
+    `max_episode_steps`.
     """
+
+    render_fps = 15.0
+    can_shrink: ClassVar[bool] = False
+    """Whether it has `keep(slots)`, with which an evaluation drops the slots that are done."""
 
     def __init__(
         self, spec: EnvSpec, slots: int, next_level: Callable[[int], int], seed: int, cores: int = 1
     ) -> None:
         if cores < 1:
             raise ValueError(f"cores must be at least 1, not {cores}")
-        self.slots, self._spec, self._cores = slots, spec, cores
-        self._step_cap = spec.max_episode_steps
+        self.spec, self.spaces, self.slots, self.cores = spec, spec.spaces, slots, cores
         self._next_level = next_level
         self._lengths = np.zeros(slots, np.int64)
         self._returns = np.zeros(slots, np.float64)
         self._state = "ready"
         self.levels = np.array([next_level(slot) for slot in range(slots)], np.int32)
-        self.spaces = self._open(np.random.default_rng(seed))
+        self._open(np.random.default_rng(seed))
         self._known_actions = frozenset(range(self.spaces.actions))
         try:
-            self.frames = np.array(self._begin(list(range(slots)), np.zeros(slots, bool)))
+            self.frames = np.array(self._reset(list(range(slots))))
         except BaseException:
             self.close()
             raise
+
+    @abstractmethod
+    def _reset(self, slots: list[int]) -> Sequence[np.ndarray] | np.ndarray:
+        """Starts `self.levels[slot]` in each of these slots, and returns their first frames."""
+
+    @abstractmethod
+    def _step(self, actions: np.ndarray) -> RawStep:
+        """Its frames may be the simulator's own buffer. The other arrays are given away."""
+
+    def _open(self, rng: np.random.Generator) -> None:  # noqa: B027
+        """Makes the simulator. `rng` seeds the slots whose level is `UNSEEDED`."""
+
+    def _start_step(self, actions: np.ndarray) -> None:  # noqa: B027
+        """A simulator that can step in the background starts here, and `_step` waits for it."""
+
+    def _close(self) -> None:  # noqa: B027
+        """Frees what `_open` made."""
+
+    def _save(self) -> Arrays | None:
+        """The simulator's state. Without one, episodes start afresh after a fault or a resume."""
+        return None
+
+    def _restore(self, saved: Arrays) -> None:  # noqa: B027
+        """Takes back what `_save` gave."""
+
+    def begin_rollout(self, rng: np.random.Generator, sequence: int) -> None:  # noqa: B027
+        """An env that draws at random takes the rollout's stream, and so has none to save."""
+
+    def render(self) -> np.ndarray:
+        """The first slot as people see it, in RGB bytes. By default, its frame if that is such."""
+        if self.frames.dtype != np.uint8 or self.frames.shape[3:] != (3,):
+            raise BadInput(f"{self.spec.id} cannot draw itself")
+        return self.frames[0].copy()
+
+    def key_bindings(self) -> KeyBindings:
+        """For `levelfleet play`. With an action for no key at all, the game runs in real time."""
+        if self.spaces.bounds:
+            return {}, "continuous actions have no keys"
+        count = self.spaces.actions
+        digits = {str(action): action for action in range(min(count, 10))}
+        return digits | {"left": 0, "right": count - 1}, "digits act; left is first, right last"
 
     def step(self, actions: np.ndarray) -> Step:
         self.send(actions)
@@ -90,7 +141,8 @@ class BatchedEnv(ABC):
             raise ValueError(f"expected {self.slots} actions below {self.spaces.actions}")
         self._lengths = self._lengths + 1
         self._state = "broken"  # and stays so, if the simulator raises
-        self._send(actions)
+        self._actions = actions.copy()
+        self._start_step(self._actions)
         self._state = "stepping"
 
     def receive(self, into: np.ndarray | None = None) -> Step:
@@ -102,10 +154,11 @@ class BatchedEnv(ABC):
         if self._state != "stepping":
             raise RuntimeError(f"no step was started: the env is {self._state}")
         self._state = "broken"
-        frames, rewards, terminated, timed_out, completed, life_lost, info, said = self._receive()
-        ended = finished = terminated | timed_out
-        if self._step_cap:
-            ended = finished | (self._lengths >= self._step_cap)
+        raw, never = self._step(self._actions), np.zeros(self.slots, bool)
+        frames, rewards, terminated = raw[:3]
+        ended = terminated | (never if raw.truncated is None else raw.truncated)
+        if limit := self.spec.max_episode_steps:
+            ended |= self._lengths >= limit
         slots = ended.nonzero()[0].tolist()
         self._returns = self._returns + rewards
         if into is None:
@@ -114,29 +167,29 @@ class BatchedEnv(ABC):
             self.frames, into[:] = into, frames
         step = Step(
             levels=self.levels,
-            reported_levels=said,
+            reported_levels=raw.levels,
             rewards=rewards.astype(np.float32, copy=False),
             ended=ended,
             truncated=ended ^ terminated,
-            completed=completed,
-            life_lost=life_lost,
+            completed=never if raw.completed is None else raw.completed,
+            life_lost=never if raw.life_lost is None else raw.life_lost,
             last_frames=frames.copy() if slots else self.frames,
             returns=self._returns,
             lengths=self._lengths,
-            info=info,
+            info=raw.info,
         )
         if slots:
-            self._start_episodes(slots, finished)
+            self._start_episodes(slots)
         self._state = "ready"
         return step
 
-    def _start_episodes(self, slots: list[int], finished: np.ndarray) -> None:
+    def _start_episodes(self, slots: list[int]) -> None:
         self._lengths, self._returns = self._lengths.copy(), self._returns.copy()
         self.levels = self.levels.copy()
         for slot in slots:
             self._lengths[slot] = self._returns[slot] = 0
             self.levels[slot] = self._next_level(slot)
-        for slot, frame in zip(slots, self._begin(slots, finished), strict=True):
+        for slot, frame in zip(slots, self._reset(slots), strict=True):
             self.frames[slot] = frame
 
     def close(self) -> None:
@@ -145,16 +198,14 @@ class BatchedEnv(ABC):
             self._state = "closed"
             self._close()
 
-    def begin_rollout(self, rng: np.random.Generator, sequence: int) -> None:  # noqa: B027
-        """An env that draws at random takes the rollout's stream, and so has none to save."""
-
     def save(self) -> Arrays | None:
         """All that `restore` needs, or None where the simulator cannot be saved."""
-        return None
+        return None if (state := self._save()) is None else self._bookkeeping() | state
 
     def restore(self, saved: Arrays) -> None:
         self.frames, self.levels = saved["frames"], saved["levels"]
         self._lengths, self._returns = saved["lengths"], saved["returns"]
+        self._restore(saved)
 
     def _bookkeeping(self) -> Arrays:
         return {
@@ -164,23 +215,17 @@ class BatchedEnv(ABC):
             "returns": self._returns,
         }
 
-    @abstractmethod
-    def _open(self, rng: np.random.Generator) -> Spaces:
-        """Makes the simulator. `rng` seeds the slots whose level is `UNSEEDED`."""
 
-    @abstractmethod
-    def _begin(self, slots: list[int], finished: np.ndarray) -> Sequence[np.ndarray] | np.ndarray:
-        """Starts `self.levels` in these slots, and returns their frames.
+class StockSimulator(Protocol):
+    """One level in the library's own, unmodified env. It is made from a spec and the level."""
 
-        `finished` marks, among all slots, those whose episode the simulator itself has just ended.
-        """
+    frame: np.ndarray
+    opening: bytes
+    """Its state before the first step."""
+    max_length: int
 
-    @abstractmethod
-    def _send(self, actions: np.ndarray) -> None: ...
-
-    @abstractmethod
-    def _receive(self) -> Outcome:
-        """Its frames may be the simulator's own buffer. The other arrays are given away."""
-
-    @abstractmethod
-    def _close(self) -> None: ...
+    @property
+    def completed(self) -> bool: ...
+    def step(self, action: int) -> tuple[float, bool]: ...
+    def restore(self, state: bytes) -> None: ...
+    def close(self) -> None: ...

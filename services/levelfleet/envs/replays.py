@@ -82,16 +82,8 @@ def unpack_trajectory(
     unpacker = zstandard.ZstdDecompressor().stream_reader(recorded["frames"].tobytes())
     if unpacker.readinto(frames.reshape(-1).view(np.uint8).data) != frames.nbytes:
         raise BadInput(f"the replay of level {played.level} has too few frames")
-    actions, choices, rewards = (recorded[name] for name in ("actions", "choices", "rewards"))
-    return Trajectory(
-        *played[:3],
-        played.completed,
-        frames,
-        actions,
-        choices,
-        rewards,
-        bool(recorded.get("truncated")),
-    )
+    steps = recorded["actions"], recorded["choices"], recorded["rewards"]
+    return Trajectory(*played[:3], played.completed, frames, *steps, bool(recorded["truncated"]))
 
 
 class Replays:

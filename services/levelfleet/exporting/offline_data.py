@@ -7,7 +7,6 @@ import pyarrow
 import pyarrow.parquet
 
 from levelfleet.core.errors import BadInput
-from levelfleet.envs.atari.spec import AtariSpec
 from levelfleet.envs.replays import Replays, Trajectory
 from levelfleet.spec.envs import EnvSpec
 
@@ -51,7 +50,7 @@ def _table(trajectory: Trajectory, env: EnvSpec, start: int) -> pyarrow.Table:
 
 
 def _observations(trajectory: Trajectory, env: EnvSpec, steps: np.ndarray) -> np.ndarray:
-    if not isinstance(env, AtariSpec):
+    if not env.gives_stacks:
         return trajectory.frames[steps]
     rows = steps[:, None] + np.arange(1 - env.frame_stack, 1)
     return trajectory.frames[rows.clip(min=0), :, :, 0] * (rows >= 0)[..., None, None]

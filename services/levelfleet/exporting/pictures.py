@@ -6,9 +6,7 @@ import numpy as np
 from PIL import Image
 
 from levelfleet.core.errors import BadInput
-from levelfleet.envs.cameras import make_camera
-from levelfleet.envs.making import make_env
-from levelfleet.envs.procgen.spec import ProcgenSpec
+from levelfleet.envs.making import make_camera, make_env
 from levelfleet.spec.envs import EnvSpec
 
 _SIDE = 64
@@ -16,11 +14,11 @@ _SIDE = 64
 
 def first_frame(env: EnvSpec, level: int) -> bytes:
     """A small PNG. It is blank where the env cannot draw itself."""
-    if isinstance(env, ProcgenSpec):
-        pixels = make_env(env, 1, lambda slot: level).frames[0]
+    if (env.spaces.frame_shape, env.spaces.frame_dtype) == ((_SIDE, _SIDE, 3), "uint8"):
+        pixels = make_env(env, 1, lambda slot: level).frames[0]  # far cheaper than a camera
     else:
         try:
-            pixels = make_camera(env, level).picture()
+            pixels = make_camera(env, level).render()
         except BadInput:
             pixels = np.zeros((1, 1, 3), np.uint8)
     Image.fromarray(pixels).resize((_SIDE, _SIDE)).save(file := io.BytesIO(), "png")

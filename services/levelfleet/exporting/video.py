@@ -14,12 +14,11 @@ from PIL import Image, ImageDraw, ImageFont
 from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.core.errors import BadInput
 from levelfleet.core.files import output_path, output_writer
-from levelfleet.envs.cameras import make_camera
+from levelfleet.envs.making import make_camera
 from levelfleet.exporting import MAX_VIDEO_STEPS
 from levelfleet.exporting.encoding import FORMATS, encode
 from levelfleet.exporting.subjects import Subject
-from levelfleet.jobs.evaluate.work import policy_in
-from levelfleet.policies.playing import play
+from levelfleet.policies.playing import play, policy_in
 from levelfleet.spec.envs import EnvSpec
 
 MAX_LEVELS = 64
@@ -28,6 +27,8 @@ _GAP = 4
 
 
 class Take(NamedTuple):
+    """An episode to film: all that a camera needs to play it again."""
+
     level: int
     env_seed: int
     actions: Sequence[Any] | np.ndarray
@@ -91,9 +92,8 @@ def play_take(
     check_stop: Callable[[], None] = lambda: None,
 ) -> Take:
     cap = min(env.max_episode_steps or max_steps, max_steps)
-    env, player = env.model_copy(update={"max_episode_steps": cap}), None
-    if policy:
-        player = policy_in(policy)
+    env = env.model_copy(update={"max_episode_steps": cap})
+    player = policy_in(policy) if policy else None
     ((played, recorded),) = play(player, env, [start], settings, check_stop, record=True)
     return Take(start.level, played.env_seed, recorded["actions"], played.raw_return)
 
@@ -107,17 +107,17 @@ def film(
     check_stop: Callable[[], None] = lambda: None,
 ) -> None:
     camera = make_camera(env, takes[0].env_seed)
-    rate, (height, width) = camera.frames_per_second, camera.picture().shape[:2]
+    rate, (height, width) = camera.render_fps, camera.render().shape[:2]
     columns = math.ceil(math.sqrt(len(takes))) if grid else 1
     scale = min(max(512 // max(height, width), 1), _GRID_WIDTH / (columns * width))
     size = (int(width * scale) // 2 * 2, int(height * scale) // 2 * 2)
-    reels = [_reel(env, take, size, len(takes) > 1, check_stop) for take in takes]
-    scenes = [_side_by_side(reels, columns)] if grid else reels
+    episodes = [_pictures_of(env, take, size, len(takes) > 1, check_stop) for take in takes]
+    scenes = [_side_by_side(episodes, columns)] if grid else episodes
     pause = math.ceil(rate / 2)
     encode(chain.from_iterable(_held(scene, pause) for scene in scenes), rate, file, extension)
 
 
-def _reel(
+def _pictures_of(
     env: EnvSpec,
     take: Take,
     size: tuple[int, int],
@@ -127,7 +127,7 @@ def _reel(
     camera, font = make_camera(env, take.env_seed), ImageFont.load_default(max(size[0] // 18, 11))
     for action in take.actions:
         check_stop()
-        image = Image.fromarray(camera.picture())
+        image = Image.fromarray(camera.render())
         is_enlarged = size[0] > image.width
         image = image.resize(
             size, Image.Resampling.NEAREST if is_enlarged else Image.Resampling.BOX
@@ -148,13 +148,15 @@ def _reel(
         )
 
 
-def _side_by_side(reels: Sequence[Iterator[np.ndarray]], columns: int) -> Iterator[np.ndarray]:
-    """A reel that has ended keeps its last picture."""
+def _side_by_side(episodes: Sequence[Iterator[np.ndarray]], columns: int) -> Iterator[np.ndarray]:
+    """An episode that has ended keeps its last picture."""
     canvas = None
-    while news := [(n, p) for n, reel in enumerate(reels) if (p := next(reel, None)) is not None]:
+    while news := [
+        (n, p) for n, episode in enumerate(episodes) if (p := next(episode, None)) is not None
+    ]:
         height, width = news[0][1].shape[:2]
         if canvas is None:
-            rows = math.ceil(len(reels) / columns)
+            rows = math.ceil(len(episodes) / columns)
             shape = (rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, 3)
             canvas = np.zeros(shape, np.uint8)
         for place, picture in news:

@@ -1,7 +1,5 @@
 """From frames as an env hands them to a user, to the observations that a policy takes."""
 
-from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +7,13 @@ import numpy as np
 from levelfleet.core.errors import BadInput
 from levelfleet.core.spaces import Spaces
 from levelfleet.core.stacking import push
-from levelfleet.envs.gym.frames import to_frames
+from levelfleet.spec.envs import EnvSpec
 
 
 class FrameStacks:
-    def __init__(self, spaces: Spaces, depth: int, family: str) -> None:
-        self._spaces, self._depth, self._is_gym = spaces, depth, family == "gym"
-        self._env_stacks = family == "atari"  # ale-py gives whole stacks
+    def __init__(self, spaces: Spaces, depth: int, family: type[EnvSpec]) -> None:
+        self._spaces, self._depth, self._family = spaces, depth, family
+        self._env_stacks = family.gives_stacks
         self._stacks = np.zeros(0)
 
     def push(self, frames: Any, first: Any, remembers: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -41,10 +39,7 @@ class FrameStacks:
     def _checked(self, frames: Any, first: Any) -> tuple[np.ndarray, np.ndarray]:
         spaces = self._spaces
         try:
-            if self._is_gym:
-                frames = to_frames(_as_given(spaces, frames), frames)
-            elif isinstance(frames, Mapping) and "rgb" in frames:  # as Procgen's `observe` gives
-                frames = frames["rgb"]
+            frames = self._family.to_frames(spaces, frames)
             frames, first = np.asarray(frames), np.asarray(False if first is None else first, bool)
         except (ValueError, TypeError, LookupError) as error:
             raise BadInput(f"frames and first must be arrays, in a batch: {error}") from None
@@ -57,9 +52,3 @@ class FrameStacks:
         if first.shape not in ((), (len(frames),)):
             raise BadInput(f"first needs one flag for each of {len(frames)} frames")
         return np.ascontiguousarray(frames), np.broadcast_to(first, len(frames))
-
-
-def _as_given(spaces: Spaces, frames: Any) -> Spaces:
-    """Structured observations may come flat, as replays and `gymnasium_env` hold them."""
-    is_flat = isinstance(frames, np.ndarray) and frames.shape[1:] == spaces.frame_shape
-    return replace(spaces, fields=()) if is_flat and frames.dtype.kind == "f" else spaces

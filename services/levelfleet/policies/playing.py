@@ -8,22 +8,23 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from levelfleet.core.episodes import MAX_ENDLESS_STEPS, EpisodeResult, PlaySettings, Start
+from levelfleet.core.errors import BadInput, TaskError
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.levels import UNSEEDED
 from levelfleet.core.stacking import push
-from levelfleet.envs.atari.spec import AtariSpec
 from levelfleet.envs.making import make_env
-from levelfleet.envs.procgen.env import ProcgenEnv
-from levelfleet.envs.procgen.spec import ProcgenSpec
 from levelfleet.envs.replays import EpisodeRecorder
-from levelfleet.policies.player import Move, Player, Seat
+from levelfleet.policies.file import policy_from_bytes
 from levelfleet.policies.policy import Policy
+from levelfleet.policies.runner import ChoiceAndAction, EpisodeState, PolicyRunner
 from levelfleet.spec.envs import EnvSpec
+from levelfleet.spec.registry import implementation
 
 # An env steps all of its slots. As episodes run out, one that can shrinks, and others are dropped.
 _LANES_AND_SLOTS = {True: (1, 64), False: (8, 4)}
@@ -33,7 +34,7 @@ _LANES_AND_SLOTS = {True: (1, 64), False: (8, 4)}
 class _Episode:
     start: Start
     env_seed: int
-    seat: Seat
+    state: EpisodeState
     recorder: EpisodeRecorder | None
     discounted: float = 0.0
     discount: float = 1.0
@@ -50,20 +51,20 @@ def play(
     """In the order of `starts`, each with its replay if asked. Without a policy, at random."""
     if env.is_endless:
         env = env.model_copy(update={"max_episode_steps": MAX_ENDLESS_STEPS})
-    waiting, player = deque(starts), Player(policy, env.spaces, settings)
+    waiting, runner = deque(starts), PolicyRunner(policy, env.spaces, settings)
 
     def next_episode() -> _Episode | None:
-        return _begin(player, waiting.popleft(), env, settings, record) if waiting else None
+        return _begin(runner, waiting.popleft(), env, settings, record) if waiting else None
 
     lanes: list[_Lane] = []
     depth = policy.frame_stack if policy else 1
-    most_lanes, slots = _LANES_AND_SLOTS[_can_shrink(env)]
+    most_lanes, slots = _LANES_AND_SLOTS[implementation(env.simulator).can_shrink]
     while waiting and len(lanes) < most_lanes:
         lanes.append(_Lane(env, min(slots, len(waiting)), depth, next_episode))
     results: dict[tuple[int, int], tuple[EpisodeResult, Arrays]] = {}
     while lanes := [lane for lane in lanes if any(lane.episodes)]:
         check_stop()
-        moves = player.moves([each for lane in lanes for each in lane.in_play()])
+        moves = runner.act([each for lane in lanes for each in lane.in_play()])
         for lane in lanes:
             results |= {
                 played[:2]: (played, replay) for played, replay in lane.step(moves, settings)
@@ -71,60 +72,68 @@ def play(
     return [results[start] for start in starts]
 
 
-class Pilot:
+class Autopilot:
     """A policy in one episode that someone else steps."""
 
     def __init__(self, policy: Policy, env: EnvSpec, start: Start, settings: PlaySettings) -> None:
         spaces = policy.spaces
-        self._player = Player(policy, spaces, settings)
-        self._seat = _begin(self._player, start, env, settings, False).seat
+        self._runner = PolicyRunner(policy, spaces, settings)
+        self._state = _begin(self._runner, start, env, settings, False).state
         self._stacks = np.zeros((1, policy.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
 
     def act(self, frames: np.ndarray, overruled_by: Any = None) -> Any:
         """It must see every step's frames, whoever chooses the action."""
         self._stacks = push(self._stacks, frames, np.zeros(1, bool))
-        ((_, action),) = self._player.moves([(self._seat, self._stacks[0])])
+        ((_, action),) = self._runner.act([(self._state, self._stacks[0])])
         if overruled_by is None or np.array_equal(action, overruled_by):
             return action
-        self._player.overrule(self._seat)
+        self._runner.overrule(self._state)
         return overruled_by
 
 
-def _can_shrink(env: EnvSpec) -> bool:
-    return isinstance(env, ProcgenSpec) and not env.use_generated_assets
+@lru_cache(maxsize=2)
+def policy_in(policy_file: bytes) -> Policy:
+    """Playing leaves a policy as it is, so one copy serves every episode."""
+    try:
+        return policy_from_bytes(policy_file)
+    except BadInput as error:
+        raise TaskError(f"cannot open the policy: {error}") from None
 
 
 def _begin(
-    player: Player, start: Start, env: EnvSpec, settings: PlaySettings, record: bool
+    runner: PolicyRunner, start: Start, env: EnvSpec, settings: PlaySettings, record: bool
 ) -> _Episode:
     rng = random.Random(f"{settings.seed} {start.level} {start.episode}")
-    # An Atari seed fixes all chance in the game, so its episodes would otherwise be one episode.
-    needs_seed = start.level == UNSEEDED or (isinstance(env, AtariSpec) and start.episode > 0)
+    needs_seed = start.level == UNSEEDED or (env.reseeds_episodes and start.episode > 0)
     env_seed = int(rng.random() * (2**31 - 1)) if needs_seed else start.level
-    return _Episode(start, env_seed, player.seat(start, rng), EpisodeRecorder() if record else None)
+    return _Episode(
+        start, env_seed, runner.begin(start, rng), EpisodeRecorder() if record else None
+    )
 
 
 class _Lane:
+    """One batched env, whose slots take the episodes that are waiting."""
+
     def __init__(
         self, spec: EnvSpec, slots: int, depth: int, next_episode: Callable[[], _Episode | None]
     ) -> None:
         self.episodes: list[_Episode | None] = [None] * slots
-        idle_level = 0 if isinstance(spec, ProcgenSpec) else UNSEEDED
+        idle_level = UNSEEDED if spec.accepts_unseeded else 0
 
         def next_level(slot: int) -> int:
             episode = self.episodes[slot] = next_episode()
             return episode.env_seed if episode else idle_level
 
-        self.env, self._can_shrink = make_env(spec, slots, next_level), _can_shrink(spec)
+        self.env = make_env(spec, slots, next_level)
         blank = np.zeros_like(self.env.frames[:, None]).repeat(depth, axis=1)
         self._stacks = push(blank, self.env.frames, np.ones(slots, bool))
 
-    def in_play(self) -> list[tuple[Seat, np.ndarray]]:
+    def in_play(self) -> list[tuple[EpisodeState, np.ndarray]]:
         pairs = zip(self.episodes, self._stacks, strict=True)
-        return [(episode.seat, stack) for episode, stack in pairs if episode]
+        return [(episode.state, stack) for episode, stack in pairs if episode]
 
     def step(
-        self, moves: Iterator[Move], settings: PlaySettings
+        self, moves: Iterator[ChoiceAndAction], settings: PlaySettings
     ) -> list[tuple[EpisodeResult, Arrays]]:
         """Takes a move for each slot in play, and returns the episodes that end."""
         playing = [(slot, episode) for slot, episode in enumerate(self.episodes) if episode]
@@ -156,13 +165,12 @@ class _Lane:
                 )
                 is_cut = bool(step.truncated[slot])
                 ended.append((played, episode.recorder.finish(is_cut) if episode.recorder else {}))
-        if ended and self._can_shrink:
+        if ended and self.env.can_shrink:
             self._drop_idle_slots()
         return ended
 
     def _drop_idle_slots(self) -> None:
         busy = np.flatnonzero([bool(episode) for episode in self.episodes])
         if 0 < len(busy) <= 0.8 * self.env.slots:
-            assert isinstance(self.env, ProcgenEnv)
-            self.env.keep(busy)
+            self.env.keep(busy)  # type: ignore[attr-defined]
             self.episodes, self._stacks = [self.episodes[slot] for slot in busy], self._stacks[busy]

@@ -12,6 +12,7 @@ from levelfleet.core.errors import BadInput
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.spaces import Spaces
 from levelfleet.policies.frames import FrameStacks
+from levelfleet.spec.envs import family_of
 
 
 class Exploration(NamedTuple):
@@ -58,12 +59,10 @@ class Policy(nn.Module, ABC):
         super().__init__()
         self.metadata = metadata
         """Says which env, agent, simulator build and step it came from."""
-        self.spaces, self.frame_stack = (
-            Spaces.from_json(metadata["spaces"]),
-            metadata["frame_stack"],
-        )
-        self._family = metadata["env"]["id"].partition("/")[0]
-        self.env_stacks = self._family == "atari"
+        self.spaces = Spaces.from_json(metadata["spaces"])
+        self.frame_stack = metadata["frame_stack"]
+        self._family = family_of(metadata["env"]["id"])
+        self.env_stacks = self._family.gives_stacks
         self.is_recorded = False
         """Whether anyone reads a decision's `columns`. If not, it may leave them out."""
         self.skill = 0

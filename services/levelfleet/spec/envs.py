@@ -1,8 +1,9 @@
-"""The `env` section."""
+"""The `env` section: the spec side of an env family. `envs/base.py` has the other side."""
 
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
@@ -12,48 +13,33 @@ from levelfleet.core.levels import ALL_LEVELS
 from levelfleet.core.spaces import Spaces
 from levelfleet.core.versions import build_of
 from levelfleet.spec import registry
-from levelfleet.spec.values import (
-    Levels,
-    Section,
-    Steps,
-    Whole,
-    blame,
-    check,
-    choose,
-    suggest,
-)
+from levelfleet.spec.values import Levels, Section, Steps, Whole, blame, check, choose, suggest
 
 
 class EnvSpec(Section):
-    """The options of an env family, and what the rest of the system asks about it."""
+    """The options of an env family, and what the rest of the system asks about it.
+
+    A family must give `family`, `games`, `spaces` and `simulator`; all else has a default. A client
+    imports its module to check a spec, so it names heavy code as "module:name" and imports none.
+    """
 
     family: ClassVar[str]
     """Its name in the registry, with which each of its ids begins."""
-    preset_family: ClassVar[str] = "gym"
-    """Whose presets an agent takes, if it has none for this family."""
-    libraries: ClassVar[tuple[str, ...]] = ()
-    """The distributions whose versions make up the simulator's build."""
-    other_builds: ClassVar[str | None] = None
-    """Where its builds draw different pixels: how to get another. A policy then plays only one."""
-    off_unless_stored: ClassVar[tuple[str, ...]] = ()
-    """Options that are off in a stored env which does not mention them."""
-    reports_levels: ClassVar[bool] = False
-    """Whether its simulator may say that it played another level than the seed that it got."""
-    slot_bytes: ClassVar[float] = 0
-    episodes_per_task: ClassVar[tuple[int, int]] = (32, 256)
-    """The fewest and the most that one task of an evaluation plays."""
-    default_gamma: ClassVar[float] = 0.99
-    image_network: ClassVar[str] = "nature"
-    """The default for a train job on images."""
 
     id: str
+    """The family and the game, as in `procgen/coinrun`, `atari/pong` or `gym/CartPole-v1`."""
     levels: Levels = ALL_LEVELS
+    """The set of seeds to play: `0-199`, `[7, 3]`, `"0-9,500"`, `{start: 0, count: 200}` or `all`.
+    Procgen's default is 0-199 in easy mode, and 0-499 in others. A bare number is refused."""
     frame_stack: Annotated[Whole, Field(ge=1, le=16)] = 1
+    """How many recent frames the policy sees, oldest first. It is 4 on Atari and for `search`."""
     max_episode_steps: Steps | None = None
+    """Truncates episodes at this length. It replaces a Gymnasium env's registered limit."""
 
-    @property
-    def game(self) -> str:
-        return self.id.partition("/")[2]
+    @classmethod
+    @abstractmethod
+    def games(cls) -> Collection[str]:
+        """What may follow the slash in an id."""
 
     @property
     @abstractmethod
@@ -61,39 +47,27 @@ class EnvSpec(Section):
         """Checking a spec asks for them, so they should be cheap."""
 
     @property
-    def is_continuous(self) -> bool:
-        return self.spaces.bounds is not None
+    @abstractmethod
+    def simulator(self) -> str:
+        """Its subclass of `BatchedEnv`, as "module:name"."""
+
+    # Levels
+
+    accepts_unseeded: ClassVar[bool] = False
+    """Whether, with `levels: all`, its simulator gets `UNSEEDED` and draws seeds for itself."""
+    reseeds_episodes: ClassVar[bool] = False
+    """Whether an evaluation's further episodes of a level each get a seed of their own."""
+    reports_levels: ClassVar[bool] = False
+    """Whether its simulator may say that it played another level than the seed that it got."""
 
     @property
-    def has_images(self) -> bool:
-        return self.spaces.has_images
-
-    @property
-    def title(self) -> str:
-        """Tells it from the envs whose scores are not comparable with its own."""
-        return self.id
-
-    @property
-    def build(self) -> str:
-        return build_of(self.libraries)
-
-    @property
-    def default_steps(self) -> int:
-        return 500_000
-
-    @property
-    def timeouts_are_endings(self) -> bool:
-        """Whether its published results do not bootstrap at a time limit."""
+    def has_levels(self) -> bool:
+        """Whether a seed makes a task of its own, which can be completed and held out."""
         return False
 
     @property
     def has_fixed_level(self) -> bool:
         """Whether its other options choose its one level."""
-        return False
-
-    @property
-    def has_levels(self) -> bool:
-        """Whether a seed makes a task of its own, which can be completed and held out."""
         return False
 
     @property
@@ -106,6 +80,55 @@ class EnvSpec(Section):
         """What, beside its id and a seed, decides how an episode starts."""
         return None
 
+    # Scores and pictures
+
+    unscored_fields: ClassVar[tuple[str, ...]] = ()
+    """Its options that may differ between jobs whose scores are compared."""
+
+    @property
+    def score_mode(self) -> str:
+        """Stored with each score, to tell it from those of other envs with its id."""
+        return ""
+
+    @classmethod
+    def score_range(cls, game: str, mode: str) -> tuple[float, float] | None:
+        """The returns that are 0 and 1 on the normalised scale. `mode` is a `score_mode`."""
+        return None
+
+    def score_warning(self) -> str | None:
+        """Why its normalised scores are not comparable with published ones."""
+        return None
+
+    @property
+    def camera(self) -> str:
+        """A twin of `simulator` for videos, where it would slow training to be able to `render`."""
+        return self.simulator
+
+    # Training
+
+    preset_family: ClassVar[str] = "gym"
+    """Whose presets an agent takes, if it has none for this family."""
+    default_gamma: ClassVar[float] = 0.99
+    image_network: ClassVar[str] = "nature"
+    """The default for a train job on images."""
+    slot_bytes: ClassVar[float] = 0
+    """The memory that each slot of its simulator takes."""
+    episodes_per_task: ClassVar[tuple[int, int]] = (32, 256)
+    """The fewest and the most that one task of an evaluation plays."""
+    stock_simulator: ClassVar[str | None] = None
+    """A `StockSimulator`, in which an expert must complete its level again to count as solved."""
+    robustify_simulator: ClassVar[str | None] = None
+    """The `BatchedEnv` in which an expert that has a route learns to recover from mistakes."""
+
+    @property
+    def default_steps(self) -> int:
+        return 500_000
+
+    @property
+    def timeouts_are_endings(self) -> bool:
+        """Whether its published results do not bootstrap at a time limit."""
+        return False
+
     @property
     def is_endless(self) -> bool:
         """Whether it is not known to end each episode."""
@@ -113,6 +136,7 @@ class EnvSpec(Section):
 
     @property
     def logged_info(self) -> tuple[str, ...]:
+        """The names of the columns of a step's `info`."""
         return ()
 
     def preload(self) -> None:
@@ -122,27 +146,31 @@ class EnvSpec(Section):
         """For a job that trains on it."""
         return []
 
-    def score_warning(self) -> str | None:
-        """Why its normalised scores are not comparable with published ones."""
-        return None
+    # The library behind it
 
-    def unlike(self, other: Any) -> str | None:
-        """Why one network cannot play both this and another env of its family."""
-        return None if self.spaces == other.spaces else "their observations or their actions differ"
-
-    def changed(self, changes: dict[str, Any]) -> dict[str, Any]:
-        """Its fields with these changes, less those whose defaults the changes decide."""
-        return self.model_dump(mode="json") | changes
-
-    def without_levels(self) -> "EnvSpec":
-        return self.model_copy(update={"levels": ALL_LEVELS})
-
-    def fields_but_levels(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"levels"})
+    libraries: ClassVar[tuple[str, ...]] = ()
+    """The distributions whose versions make up the simulator's build."""
+    install_hint: ClassVar[str | None] = None
+    """What `levelfleet doctor` advises if its simulator does not start."""
+    other_builds: ClassVar[str | None] = None
+    """Where its builds draw different pixels: how to get another. A policy then plays only one."""
+    gives_stacks: ClassVar[bool] = False
+    """Whether the library's observations are stacks of grey frames, [stack, height, width]."""
 
     @classmethod
-    @abstractmethod
-    def games(cls) -> Collection[str]: ...
+    def to_frames(cls, spaces: Spaces, observations: Any) -> Any:
+        """From a batch of the library's own observations, as a user gives it to `Policy.act`."""
+        return observations
+
+    # Reading a spec
+
+    off_unless_stored: ClassVar[tuple[str, ...]] = ()
+    """Options that are off in a stored env which does not mention them."""
+
+    @classmethod
+    def preset(cls, written: dict[str, Any]) -> dict[str, Any]:
+        """Defaults that depend on the other fields."""
+        return {}
 
     @classmethod
     def find_game(cls, name: str) -> str:
@@ -153,14 +181,53 @@ class EnvSpec(Section):
         """The fields that an id of another library implies, if it is one of this family's."""
         return None
 
-    @classmethod
-    def preset(cls, written: dict[str, Any]) -> dict[str, Any]:
-        """Defaults that depend on the other fields."""
-        return {}
+    def changed(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """Its fields with these changes, less those whose defaults the changes decide."""
+        return self.model_dump(mode="json") | changes
+
+    def unlike(self, other: Any) -> str | None:
+        """Why one network cannot play both this and another env of its family."""
+        return None if self.spaces == other.spaces else "their observations or their actions differ"
+
+    @property
+    def title(self) -> str:
+        """Tells it from the envs whose scores are not comparable with its own."""
+        return self.id
+
+    # The same for every family
+
+    @property
+    def game(self) -> str:
+        return self.id.partition("/")[2]
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.spaces.bounds is not None
+
+    @property
+    def has_images(self) -> bool:
+        return self.spaces.has_images
+
+    @property
+    def build(self) -> str:
+        return build_of(self.libraries)
+
+    def without_levels(self) -> "EnvSpec":
+        return self.model_copy(update={"levels": ALL_LEVELS})
+
+    def fields_but_levels(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"levels"})
 
 
 def env_family(name: str) -> type[EnvSpec]:
     return registry.section("env_families", name, EnvSpec)  # type: ignore[type-abstract]
+
+
+def family_of(env_id: str) -> type[EnvSpec]:
+    """For reading stored files: if the id's plug-in is not here, `EnvSpec` gives the defaults."""
+    with suppress(KeyError, ValueError):
+        return env_family(env_id.partition("/")[0])
+    return EnvSpec
 
 
 def resolve_env(written: Any, preset: Mapping[str, Any] = {}) -> EnvSpec:
@@ -187,11 +254,7 @@ def as_stored(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if "frame_stack" in value:
-        family = str(value.get("id")).partition("/")[0]
-        is_known = family in registry.names("env_families", family)
-        return (
-            dict.fromkeys(env_family(family).off_unless_stored if is_known else (), False) | value
-        )
+        return dict.fromkeys(family_of(str(value.get("id"))).off_unless_stored, False) | value
     return {name: as_stored(inner) for name, inner in value.items()}
 
 
@@ -213,14 +276,14 @@ def vary_env(env: EnvSpec, changes: Any, path: str) -> EnvSpec:
 
 def unlike_spaces(one: EnvSpec, other: EnvSpec) -> str | None:
     """Why the two differ in their frames or their actions, if they do."""
-    return one.unlike(other) if one.family == other.family else "their observations differ"
+    return one.unlike(other) if type(one) is type(other) else "their observations differ"
 
 
 def _read_id(text: str) -> dict[str, Any]:
     """Our own id for it, and the other fields that this spelling implies."""
     family, slash, game = (lower := text.lower()).partition("/")
     names = registry.names("env_families", family)
-    for section in map(env_family, registry.BUILT_IN["env_families"]):
+    for section in map(family_of, names):
         if implied := section.read_foreign_id(lower):
             return implied
     if slash:

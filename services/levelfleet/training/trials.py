@@ -13,15 +13,13 @@ import numpy as np
 from levelfleet.core.episodes import EpisodeResult, PlaySettings, Start
 from levelfleet.core.stacking import push
 from levelfleet.core.unroll import Trial
-from levelfleet.envs.procgen.env import stock_env
-from levelfleet.envs.procgen.games import SPACES
-from levelfleet.envs.procgen.simulator import Simulator
-from levelfleet.envs.procgen.spec import ProcgenSpec
+from levelfleet.envs.base import StockSimulator
 from levelfleet.policies.file import policy_from_bytes
-from levelfleet.policies.player import Player
 from levelfleet.policies.playing import play
 from levelfleet.policies.policy import Policy
+from levelfleet.policies.runner import PolicyRunner
 from levelfleet.spec.envs import EnvSpec
+from levelfleet.spec.registry import implementation
 from levelfleet.training.task import Task
 
 MIN_MARGIN = 0.01
@@ -43,23 +41,27 @@ class Proof(NamedTuple):
 
 
 def prove(
-    policy_file: bytes, spec: ProcgenSpec, level: int, check_stop: Callable[[], None] = lambda: None
+    policy_file: bytes, spec: EnvSpec, level: int, check_stop: Callable[[], None] = lambda: None
 ) -> Proof:
     """Loads a policy afresh and plays it greedily in a fresh stock env, as a user would."""
     policy, actions, margins, score = policy_from_bytes(policy_file), bytearray(), [], 0.0
-    with closing(stock_env(spec, level)) as env:
-        ended, views = [False], env.observe()[1]
-        while not ended[0] and len(actions) < (spec.max_episode_steps or math.inf):
+    with closing(_stock_simulator(spec, level)) as simulator:
+        ended = False
+        while not ended and len(actions) < simulator.max_length:
             check_stop()
-            action, _, logits, _ = policy.decide(views["rgb"], greedy=True)
+            action, _, logits, _ = policy.decide(simulator.frame[None], greedy=True)
             actions.append(int(action))
             margins.append(math.inf if logits is None else -float(logits.topk(2).values.diff()))
-            env.act(np.array(actions[-1:]))
-            rewards, views, ended = env.observe()
-            score += rewards.item()
-        completed = bool(ended[0] and env.get_info()[0]["prev_level_complete"])
+            reward, ended = simulator.step(actions[-1])
+            score += reward
+        completed = ended and simulator.completed
     thin = (step for step, margin in enumerate(margins) if not margin >= MIN_MARGIN)
     return Proof(bytes(actions), score, completed, next(thin, len(actions)))
+
+
+def _stock_simulator(spec: EnvSpec, level: int) -> StockSimulator:
+    assert spec.stock_simulator
+    return implementation(spec.stock_simulator)(spec, level)
 
 
 def play_greedily(
@@ -72,7 +74,7 @@ def try_expert(policy: Policy, task: Task, check_stop: Callable[[], None]) -> Tr
     spec, level = task.spec, task.level
     assert level is not None
     episode = play_greedily(policy, spec.env, level, check_stop)
-    if not (episode.completed and isinstance(spec.env, ProcgenSpec)):
+    if not (episode.completed and spec.env.stock_simulator):
         return Trial(episode.raw_return, episode.completed)
     proof = prove(task.policy_file(policy.weights(), 0), spec.env, level, check_stop)
     if not (proof.solved and (practice := spec.algorithm.practice)):
@@ -80,7 +82,7 @@ def try_expert(policy: Policy, task: Task, check_stop: Callable[[], None]) -> Tr
 
     trials = _noisy_trials(policy, task, len(proof.actions), task.rng("trial"), check_stop)
     shares: list[float] = []
-    # A promising share is measured again, so that one lucky draw does not end the practice.
+    # A promising share is measured again, so that one lucky draw does not end the training.
     while len(shares) < _MOST_ROUNDS and (not shares or fmean(shares) >= practice.target - 0.15):
         shares.append(next(trials))
     return Trial(proof.raw_return, True, fmean(shares))
@@ -102,16 +104,16 @@ def _noisy_trials(
     check_stop: Callable[[], None],
 ) -> Iterator[float]:
     env, practice = task.spec.env, task.spec.algorithm.practice
-    assert isinstance(env, ProcgenSpec) and practice and task.level is not None
+    assert practice and task.level is not None
     steps = 3 * route_length + 100  # beyond this, it counts as stuck
-    simulators = [Simulator(env, task.level) for _ in range(_NOISY_EPISODES)]
+    simulators = [_stock_simulator(env, task.level) for _ in range(_NOISY_EPISODES)]
     while True:
         yield _completion_rate(policy, simulators, practice.noise, rng, steps, check_stop)
 
 
 def _completion_rate(
     policy: Policy,
-    simulators: list[Simulator],
+    simulators: list[StockSimulator],
     noise: float,
     rng: np.random.Generator,
     steps: int,
@@ -120,14 +122,15 @@ def _completion_rate(
     """Of greedy episodes in which each action is replaced, with chance `noise`, by a random one."""
     for simulator in simulators:
         simulator.restore(simulator.opening)
-    player, completed = Player(policy, SPACES, PlaySettings(greedy=True, epsilon=noise)), 0
-    playing = [(s, player.seat(Start(0, 0), random.Random(rng.random()))) for s in simulators]
-    stacks = np.zeros((len(playing), policy.frame_stack, *SPACES.frame_shape), np.uint8)
+    spaces, completed = policy.spaces, 0
+    runner = PolicyRunner(policy, spaces, PlaySettings(greedy=True, epsilon=noise))
+    playing = [(s, runner.begin(Start(0, 0), random.Random(rng.random()))) for s in simulators]
+    stacks = np.zeros((len(playing), policy.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
     for _ in range(min(steps, simulators[0].max_length)):
         check_stop()
-        games, seats = zip(*playing, strict=True)
+        games, states = zip(*playing, strict=True)
         stacks = push(stacks, np.stack([game.frame for game in games]), np.zeros(len(games), bool))
-        moves = player.moves(list(zip(seats, stacks, strict=True)))
+        moves = runner.act(list(zip(states, stacks, strict=True)))
         ended = np.array([game.step(move[1])[1] for game, move in zip(games, moves, strict=True)])
         if ended.any():
             completed += sum(game.completed for game in compress(games, ended))

@@ -6,10 +6,9 @@ import numpy as np
 
 from levelfleet.core.episodes import EpisodeResult, PlaySettings, Start
 from levelfleet.core.formats.tensors import Arrays
-from levelfleet.envs.cameras import make_camera
-from levelfleet.envs.making import make_env
+from levelfleet.envs.making import make_camera, make_env
 from levelfleet.envs.replays import EpisodeRecorder
-from levelfleet.policies.playing import Pilot
+from levelfleet.policies.playing import Autopilot
 from levelfleet.policies.policy import Policy
 from levelfleet.spec.envs import EnvSpec
 
@@ -24,8 +23,8 @@ class Episode:
         self.has_ended = self.completed = False
         self._env, self.camera = make_env(env, 1, lambda slot: level), make_camera(env, level)
         self._recorder, self._is_cut = EpisodeRecorder(), True
-        self._pilot = Pilot(policy, env, Start(level, 0), settings) if policy else None
-        self.picture = self.camera.picture()
+        self._pilot = Autopilot(policy, env, Start(level, 0), settings) if policy else None
+        self.picture = self.camera.render()
 
     def step(self, action: Any = None) -> None:
         """Without an action, the policy chooses. It sees every frame, whoever plays."""
@@ -42,7 +41,7 @@ class Episode:
             self._is_cut = bool(step.truncated[0])
         else:
             self.camera.step(actions)
-            self.picture = self.camera.picture()
+            self.picture = self.camera.render()
 
     def replay(self) -> tuple[EpisodeResult, Arrays]:
         """It cannot be played on after this."""

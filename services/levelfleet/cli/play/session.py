@@ -10,7 +10,7 @@ from levelfleet.core.episodes import PlaySettings
 from levelfleet.core.errors import BadInput
 from levelfleet.core.levels import LevelSet
 from levelfleet.exporting.subjects import Subject
-from levelfleet.jobs.evaluate.work import policy_in
+from levelfleet.policies.playing import policy_in
 
 
 class Session:

@@ -42,7 +42,7 @@ def run_window(session: "Session") -> None:
         while (tapped := _read_keys(session, held)) is not None:
             session.tick(held | tapped)
             _draw(session, screen, font, size)
-            clock.tick(session.episode.camera.frames_per_second)
+            clock.tick(session.episode.camera.render_fps)
     finally:
         session.close()
         pygame.quit()

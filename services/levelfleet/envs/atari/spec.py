@@ -2,60 +2,79 @@
 
 import re
 from collections.abc import Collection
-from typing import Annotated, Any, ClassVar
+from importlib.util import find_spec
+from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
 from levelfleet.core.spaces import Spaces
-from levelfleet.envs.atari.games import ATARI_GAMES
+from levelfleet.envs.atari.games import ATARI_GAMES, FRAME_SHAPE, SCORE_RANGES
 from levelfleet.spec.envs import EnvSpec
-from levelfleet.spec.values import (
-    FieldProblem,
-    Fraction,
-    Whole,
-    one_of,
-)
+from levelfleet.spec.registry import implementation
+from levelfleet.spec.values import FieldProblem, Fraction, Whole, one_of
 
-_ATARI_PROTOCOLS = {
+_PROTOCOLS = {
     "noop30": {
-        "sticky_actions": 0.0,
-        "noop_max": 30,
-        "full_action_space": False,
-        "fire_on_reset": True,
-        "fire_on_life": True,
-        "life_signal": True,
+        "sticky_actions": 0.0, "noop_max": 30, "full_action_space": False,
+        "fire_on_reset": True, "fire_on_life": True, "life_signal": True,
     },
     "machado": {
-        "sticky_actions": 0.25,
-        "noop_max": 0,
-        "full_action_space": True,
-        "fire_on_reset": False,
-        "fire_on_life": False,
-        "life_signal": False,
+        "sticky_actions": 0.25, "noop_max": 0, "full_action_space": True,
+        "fire_on_reset": False, "fire_on_life": False, "life_signal": False,
     },
-}
+}  # fmt: skip
 _ATARI_BY_LETTERS = {game.replace("_", ""): game for game in ATARI_GAMES}
 
 
 class AtariSpec(EnvSpec):
-    """The Arcade Learning Environment."""
+    """The Arcade Learning Environment.
 
-    family: ClassVar[str] = "atari"
-    libraries: ClassVar[tuple[str, ...]] = ("ale-py",)
-    off_unless_stored: ClassVar[tuple[str, ...]] = ("fire_on_life",)
-    slot_bytes: ClassVar[float] = 1e6
-    episodes_per_task: ClassVar[tuple[int, int]] = (4, 32)
+    Frames are 84x84 and grey. An episode is a whole game of at most 108,000 frames, a level is a
+    reset seed, and reported returns are never clipped. `PongNoFrameskip-v4` means `atari/pong`, and
+    `-v0` adds `sticky_actions: 0.25`. `ALE/Pong-v5` means `machado` without `full_action_space`.
+    """
 
-    protocol: Annotated[str, one_of(*_ATARI_PROTOCOLS)] = "noop30"
+    family = "atari"
+    libraries = ("ale-py",)
+    accepts_unseeded = gives_stacks = True
+    reseeds_episodes = True  # a seed fixes all chance, so they would otherwise be one episode
+    off_unless_stored = ("fire_on_life",)
+    unscored_fields = ("protocol", "life_signal")
+    slot_bytes = 1e6
+    episodes_per_task = (4, 32)
+
+    protocol: Annotated[str, one_of(*_PROTOCOLS)] = "noop30"
+    """`noop30` or `machado`. It gives the defaults of `sticky_actions` and the fields after it."""
     mode: Whole | None = None
+    """A variant of the game, by ALE's number. Such a job steps one emulator for each slot."""
     difficulty: Whole | None = None
+    """The console's difficulty switches, by ALE's number. It too takes an emulator per slot."""
     frame_skip: Annotated[Whole, Field(ge=1, le=64)] = 4
+    """For how many of the emulator's frames each action is held."""
     sticky_actions: Fraction
+    """The chance that a frame repeats the previous action: 0 in noop30, and 0.25 in machado."""
     noop_max: Annotated[Whole, Field(ge=0, le=1000)]
+    """The most no-ops that begin an episode: 30 in noop30, and 0 in machado."""
     full_action_space: bool
+    """Offers all 18 actions, and not only those that the game uses. On in machado."""
     fire_on_reset: bool
+    """Presses FIRE when an episode begins. On in noop30."""
     fire_on_life: bool
+    """Plays FIRE in place of the first action after a lost life. It follows `fire_on_reset`."""
     life_signal: bool
+    """A lost life cuts the value target, and the game goes on. On in noop30."""
+
+    @property
+    def simulator(self) -> str:
+        return f"{__package__}.{'variant:AtariVariantEnv' if self.is_variant else 'env:AtariEnv'}"
+
+    @property
+    def camera(self) -> str:
+        return self.simulator if self.is_variant else f"{__package__}.env:AtariCamera"
+
+    @classmethod
+    def score_range(cls, game: str, mode: str) -> tuple[float, float] | None:
+        return SCORE_RANGES.get(game)
 
     @property
     def has_unseen_starts(self) -> bool:
@@ -72,7 +91,7 @@ class AtariSpec(EnvSpec):
     @property
     def spaces(self) -> Spaces:
         actions = 18 if self.full_action_space else ATARI_GAMES[self.game]
-        return Spaces((84, 84, 1), "uint8", actions)
+        return Spaces(FRAME_SHAPE, "uint8", actions)
 
     @property
     def default_steps(self) -> int:
@@ -97,7 +116,7 @@ class AtariSpec(EnvSpec):
         return None
 
     def changed(self, changes: dict[str, Any]) -> dict[str, Any]:
-        implied = set(_ATARI_PROTOCOLS["noop30"] if "protocol" in changes else ())
+        implied = set(_PROTOCOLS["noop30"] if "protocol" in changes else ())
         implied |= {"fire_on_life"} if "fire_on_reset" in changes else set()
         return self.model_dump(mode="json", exclude=implied) | changes
 
@@ -127,22 +146,19 @@ class AtariSpec(EnvSpec):
     @classmethod
     def preset(cls, written: dict[str, Any]) -> dict[str, Any]:
         protocol = str(written.get("protocol")).strip().lower()
-        preset = _ATARI_PROTOCOLS.get(protocol, _ATARI_PROTOCOLS["noop30"])
+        preset = _PROTOCOLS.get(protocol, _PROTOCOLS["noop30"])
         fires = written.get("fire_on_reset", preset["fire_on_reset"])
         return preset | {"frame_stack": 4, "fire_on_life": fires}
 
     @model_validator(mode="after")
     def _check_variant(self) -> "AtariSpec":
-        if not self.is_variant:
+        # Only the ROM knows its variants. A client without ale-py leaves this check to the cluster.
+        if not (self.is_variant and find_spec("ale_py")):
             return self
-        from ale_py import ALEInterface, LoggerMode, roms  # only the ROM knows its variants
-
-        ALEInterface.setLoggerMode(LoggerMode.Error)
-        console = ALEInterface()
-        console.loadROM(str(roms.get_rom_path(self.game)))
+        modes, difficulties = implementation(f"{__package__}.variant:variants_of")(self.game)
         for field, value, known in (
-            ("mode", self.mode, console.getAvailableModes()),
-            ("difficulty", self.difficulty, console.getAvailableDifficulties()),
+            ("mode", self.mode, modes),
+            ("difficulty", self.difficulty, difficulties),
         ):
             if value is not None and value not in known:
                 choices = ", ".join(map(str, known))

@@ -10,12 +10,19 @@ import numpy as np
 from ale_py import Action, ALEInterface, roms
 
 from levelfleet.core.levels import UNSEEDED
-from levelfleet.core.spaces import Spaces
-from levelfleet.envs.atari.env import FRAME_SHAPE, MAX_FRAMES, fire_action
+from levelfleet.envs.atari.env import FRAMES_PER_SECOND, MAX_FRAMES, fire_action, joystick_keys
+from levelfleet.envs.atari.games import FRAME_SHAPE
 from levelfleet.envs.atari.spec import AtariSpec
-from levelfleet.envs.base import Outcome
-from levelfleet.envs.processes.groups import GroupedEnv, InlineGroup
+from levelfleet.envs.base import KeyBindings, RawStep
+from levelfleet.envs.processes.groups import GroupedEnv, SlotGroup
 from levelfleet.envs.processes.pool import open_group
+
+
+def variants_of(game: str) -> tuple[list[int], list[int]]:
+    """Its modes, and its difficulties."""
+    ale = ALEInterface()
+    ale.loadROM(str(roms.get_rom_path(game)))
+    return ale.getAvailableModes(), ale.getAvailableDifficulties()
 
 
 def _area_weights(source: int, target: int) -> np.ndarray:
@@ -76,11 +83,10 @@ class _Console:
         return np.rint(self._rows @ screen @ self._columns).astype(np.uint8)[..., None]
 
 
-class ConsoleGroup(InlineGroup):
+class ConsoleGroup(SlotGroup):
     def __init__(self, spec: AtariSpec, seeds: Sequence[int]) -> None:
         self._spec = spec
         self.consoles = [_Console(spec, seed) for seed in seeds]
-        self.spaces = Spaces(FRAME_SHAPE, "uint8", len(self.consoles[0].actions))
 
     def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
         for slot, seed in zip(slots, seeds, strict=True):
@@ -88,17 +94,15 @@ class ConsoleGroup(InlineGroup):
                 self.consoles[slot].seed(seed)
         return np.array([self.consoles[slot].reset() for slot in slots])
 
-    def step(self, actions: np.ndarray) -> Outcome:
+    def step(self, actions: np.ndarray) -> RawStep:
         lives = self._ask(lambda ale: ale.lives())
         steps = [c.step(action) for c, action in zip(self.consoles, actions, strict=True)]
         frames, rewards = (np.array(column) for column in zip(*steps, strict=True))
         terminated = self._ask(lambda ale: ale.game_over(with_truncation=False))
-        timed_out = self._ask(lambda ale: ale.game_truncated())
-        life_lost = (self._ask(lambda ale: ale.lives()) < lives) & ~(terminated | timed_out)
-        never = np.zeros(len(actions), bool)
-        return Outcome(
-            frames, rewards, terminated, timed_out, never, life_lost & self._spec.life_signal
-        )
+        truncated = self._ask(lambda ale: ale.game_truncated())
+        life_lost = (self._ask(lambda ale: ale.lives()) < lives) & ~(terminated | truncated)
+        life_lost &= self._spec.life_signal
+        return RawStep(frames, rewards, terminated, truncated, None, life_lost)
 
     def _ask(self, question: Callable[[Any], Any]) -> np.ndarray:
         return np.array([question(console.ale) for console in self.consoles])
@@ -108,18 +112,18 @@ class ConsoleGroup(InlineGroup):
 
 
 class AtariVariantEnv(GroupedEnv):
-    def _open(self, rng: np.random.Generator) -> Spaces:
+    """Videos and `play` give it one core, so its consoles are then in this process."""
+
+    spec: AtariSpec
+    _group: Any
+
+    def _open(self, rng: np.random.Generator) -> None:
         seeds = rng.integers(2**31 - 1, size=self.slots).tolist()
-        self._group = open_group(ConsoleGroup, self._spec, seeds, self._cores)
-        return self._group.spaces
+        self._group = open_group(ConsoleGroup, self.spec, seeds, self.cores)
+        self.render_fps = FRAMES_PER_SECOND / self.spec.frame_skip
 
-    def _seed(self, level: int) -> int:
-        return level
-
-
-class AtariVariantCamera(AtariVariantEnv):
-    frames_per_second: float
-    _group: ConsoleGroup
-
-    def picture(self) -> np.ndarray:
+    def render(self) -> np.ndarray:
         return self._group.consoles[0].ale.getScreenRGB()
+
+    def key_bindings(self) -> KeyBindings:
+        return joystick_keys(self._group.consoles[0].actions)

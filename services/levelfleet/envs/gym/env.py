@@ -9,40 +9,69 @@ from typing import Any
 
 import numpy as np
 
-from levelfleet.core.errors import TaskError
+from levelfleet.core.errors import BadInput, TaskError
 from levelfleet.core.levels import UNSEEDED
-from levelfleet.core.spaces import Spaces
-from levelfleet.envs.base import Outcome
+from levelfleet.envs.base import KeyBindings, RawStep
 from levelfleet.envs.gym import ids
+from levelfleet.envs.gym.checked import CheckedEnv
 from levelfleet.envs.gym.frames import to_frames
-from levelfleet.envs.gym.slot import Slot
 from levelfleet.envs.gym.spec import GymSpec
-from levelfleet.envs.processes.groups import GroupedEnv, InlineGroup
+from levelfleet.envs.processes.groups import GroupedEnv, SlotGroup
 from levelfleet.envs.processes.pool import open_group
 
 
 class GymEnv(GroupedEnv):
-    _spec: GymSpec
+    spec: GymSpec
 
-    def _open(self, rng: np.random.Generator) -> Spaces:
+    def _open(self, rng: np.random.Generator) -> None:
         self._rng = rng
         # For what a constructor draws. A second stream leaves the seeds of episodes as they are.
         spare = rng.spawn(1)[0].integers(2**31 - 1, size=self.slots)
         seeds = np.where(self.levels == UNSEEDED, spare, self.levels).tolist()
-        self._group = open_group(GymGroup, self._spec, seeds, self._cores)
-        return self._group.spaces
+        self._group = open_group(GymGroup, self.spec, seeds, self.cores)
 
     def _seed(self, level: int) -> int:
         return int(self._rng.integers(2**31 - 1)) if level == UNSEEDED else level
 
+    def key_bindings(self) -> KeyBindings:
+        if self.spaces.bounds or not ids.is_minigrid(self.spec.game):
+            return super().key_bindings()
+        keys = ("left", "right", "up", "g", "d", "space", "e")[: self.spaces.actions]
+        return {key: n for n, key in enumerate(keys)}, "arrows move, G gets, D drops, Space toggles"
 
-class GymGroup(InlineGroup):
+
+class GymCamera(GymEnv):
+    _group: "GymGroup"
+
+    def _open(self, rng: np.random.Generator) -> None:
+        options = self.spec.options | {"render_mode": "rgb_array"}
+        self.spec = self.spec.model_copy(update={"options": options})
+        try:
+            super()._open(rng)
+        except (TypeError, ValueError, AssertionError):
+            raise self._cannot_draw() from None
+        self.render_fps = float(self._group.envs[0].metadata.get("render_fps") or self.render_fps)
+
+    def render(self) -> np.ndarray:
+        try:
+            picture = self._group.envs[0].render()
+        except Exception as error:
+            raise self._cannot_draw(f": {error}") from None
+        if getattr(picture, "ndim", None) != 3:
+            raise self._cannot_draw()
+        return np.asarray(picture, np.uint8)
+
+    def _cannot_draw(self, reason: str = "") -> BadInput:
+        return BadInput(f"{self.spec.id} cannot draw itself with render_mode rgb_array{reason}")
+
+
+class GymGroup(SlotGroup):
     def __init__(self, spec: GymSpec, seeds: Sequence[int]) -> None:
         self._spec, self.spaces = spec, spec.spaces
         self._is_minigrid = ids.is_minigrid(spec.game)
         options = {"max_episode_steps": spec.max_episode_steps} | spec.options
         make = partial(ids.make, spec.game, options)
-        self._slots = [Slot(spec.id, make, seed) for seed in seeds]
+        self._slots = [CheckedEnv(spec.id, make, seed) for seed in seeds]
         self.envs = [slot.env for slot in self._slots]
         self._closers = [weakref.finalize(self, env.close) for env in self.envs]
 
@@ -60,7 +89,7 @@ class GymGroup(InlineGroup):
         for close in self._closers:
             close()
 
-    def step(self, actions: np.ndarray) -> Outcome:
+    def step(self, actions: np.ndarray) -> RawStep:
         space = self.envs[0].action_space
         if self.spaces.bounds:
             played = actions.clip(*self.spaces.bounds).astype(space.dtype).reshape(-1, *space.shape)
@@ -68,15 +97,15 @@ class GymGroup(InlineGroup):
             played = (actions + space.start).tolist()
         steps = [slot.step(action) for slot, action in zip(self._slots, played, strict=True)]
         observations, *columns, infos = zip(*steps, strict=True)
-        rewards, terminated, timed_out = map(np.array, columns, (float, bool, bool))
+        rewards, terminated, truncated = map(np.array, columns, (float, bool, bool))
         if self._is_minigrid:
             completed = terminated & (rewards > 0)
         else:
             completed = np.array([bool(info.get("is_success")) for info in infos])
-        frames, never = self._last_frames(observations, terminated), np.zeros(len(steps), bool)
-        logged = np.array([[self._number(i, name) for name in self._spec.info] for i in infos])
+        frames, names = self._last_frames(observations, terminated), self._spec.info
+        logged = np.array([[self._number(i, n) for n in names] for i in infos]) if names else None
         levels = np.array([slot.level for slot in self._slots], np.int32)
-        return Outcome(frames, rewards, terminated, timed_out, completed, never, logged, levels)
+        return RawStep(frames, rewards, terminated, truncated, completed, None, logged, levels)
 
     def _last_frames(self, observations: Sequence[Any], terminated: np.ndarray) -> np.ndarray:
         """Nothing acts on a terminal observation, so one that does not fit is left blank."""

@@ -1,6 +1,7 @@
 """Turns observations into frames. Dict, tuple and discrete ones become flat."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -23,6 +24,13 @@ def to_frames(spaces: Spaces, observations: Any) -> np.ndarray:
         if low < 0 or high > 255 or (high <= 1 and (values % 1).any()):
             raise ValueError(f"the observation runs from {low} to {high}, but its space is uint8")
     return values.astype(spaces.frame_dtype, copy=False)
+
+
+def frames_from_user(spaces: Spaces, observations: Any) -> np.ndarray:
+    """Structured observations may also come flat, as replays and `gymnasium_env` hold them."""
+    is_floats = isinstance(observations, np.ndarray) and observations.dtype.kind == "f"
+    is_flat = is_floats and observations.shape[1:] == spaces.frame_shape
+    return to_frames(replace(spaces, fields=()) if is_flat else spaces, observations)
 
 
 def _columns(field: Field, observations: Any) -> np.ndarray:

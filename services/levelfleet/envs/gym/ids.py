@@ -5,16 +5,23 @@ import os
 import warnings
 from collections.abc import Mapping
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator
 
+from levelfleet.core.spaces import Spaces
 from levelfleet.spec import registry
 from levelfleet.spec.reading import typed
 from levelfleet.spec.values import choose
 
-if TYPE_CHECKING:
-    from levelfleet.envs.gym.probe import Probe
+
+class Probe(NamedTuple):
+    """What one trial of an env has shown."""
+
+    spaces: Spaces
+    left_out: tuple[str, ...]
+    time_limit: int | None
+    has_unseen_starts: bool = True
 
 
 class _Options(dict[str, Any]):
@@ -53,7 +60,13 @@ def known_ids(with_minigrid: bool = True) -> list[str]:
 
 def find_id(name: str) -> str:
     """Registered ids only: Gymnasium would import the module in `module:Id`."""
-    known = {i.lower(): i for i in known_ids(is_minigrid(name))}
+    try:
+        known = {i.lower(): i for i in known_ids(is_minigrid(name))}
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"a gym/ env is checked by making one, and {error.name} is not installed here; "
+            f"pip install {error.name}"
+        ) from None
     return known[choose(name, known, "Gymnasium env")]
 
 
@@ -76,7 +89,7 @@ def registration(gym_id: str) -> str:
     return repr((maker, entry.kwargs, entry.max_episode_steps, entry.additional_wrappers))
 
 
-def probe(gym_id: str, options: Mapping[str, Any]) -> "Probe":
+def probe(gym_id: str, options: Mapping[str, Any]) -> Probe:
     import gymnasium
 
     entry = gymnasium.registry.get(gym_id)
@@ -85,11 +98,10 @@ def probe(gym_id: str, options: Mapping[str, Any]) -> "Probe":
 
 
 @lru_cache(maxsize=256)
-def _probe(gym_id: str, options: Mapping[str, Any], maker: object) -> "Probe":
+def _probe(gym_id: str, options: Mapping[str, Any], maker: object) -> Probe:
     """`maker` tells apart the envs that a notebook registers under one id."""
-    from levelfleet.envs.gym.probe import probe
-
-    return probe(f"gym/{gym_id}", lambda: make(gym_id, options), is_minigrid(gym_id))
+    run = registry.implementation(f"{__package__}.probe:probe")
+    return run(f"gym/{gym_id}", lambda: make(gym_id, options), is_minigrid(gym_id))
 
 
 @cache

@@ -2,30 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces as gym
 
 from levelfleet.core.errors import TaskError
 from levelfleet.core.spaces import UNBOUNDED, Bounds, Field, Spaces
+from levelfleet.envs.gym.checked import CheckedEnv
 from levelfleet.envs.gym.frames import to_frames
-from levelfleet.envs.gym.slot import Slot
+from levelfleet.envs.gym.ids import Probe
 
 _SEEDS_TRIED = 32
-
-
-class Probe(NamedTuple):
-    spaces: Spaces
-    left_out: tuple[str, ...]
-    time_limit: int | None
-    has_unseen_starts: bool = True
 
 
 def probe(name: str, make: Callable[[], Any], is_minigrid: bool) -> Probe:
     """Raises a `ValueError` that says what is wrong with the env."""
     try:
-        slot = Slot(name, make, 0)
+        slot = CheckedEnv(name, make, 0)
     except Exception as error:
         raise ValueError(f"{name} cannot be made: {_reason(error)}") from None
     with closing(slot.env):
@@ -52,7 +46,7 @@ def probe(name: str, make: Callable[[], Any], is_minigrid: bool) -> Probe:
     return found
 
 
-def _starts_differ(slot: Slot, is_minigrid: bool) -> bool:
+def _starts_differ(slot: CheckedEnv, is_minigrid: bool) -> bool:
     """For an env whose whole state can be seen. An empty room or a fixed map has one start."""
     starts = set()
     for seed in range(_SEEDS_TRIED):

@@ -2,35 +2,60 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from levelfleet.core.spaces import Spaces
 from levelfleet.envs.gym import ids
+from levelfleet.spec import registry
 from levelfleet.spec.envs import EnvSpec
-from levelfleet.spec.values import (
-    FieldProblem,
-    as_list,
-)
+from levelfleet.spec.values import FieldProblem, as_list
 
 
 class GymSpec(EnvSpec):
-    """Any registered Gymnasium env, MiniGrid included."""
+    """Any registered Gymnasium env, MiniGrid included.
 
-    family: ClassVar[str] = "gym"
-    libraries: ClassVar[tuple[str, ...]] = ("gymnasium",)
-    reports_levels: ClassVar[bool] = True
-    off_unless_stored: ClassVar[tuple[str, ...]] = ("fit_spaces",)
+    A level is a reset seed. An episode is completed if `info["is_success"]` is true, or in MiniGrid
+    if it ends with a reward.
+    """
+
+    family = "gym"
+    libraries = ("gymnasium",)
+    accepts_unseeded = reports_levels = True
+    off_unless_stored = ("fit_spaces",)
+    unscored_fields = ("info", "fit_spaces")
 
     options: ids.Options = Field({}, validate_default=True)
+    """Keyword arguments for the env's constructor. A suite or a phase changes them one by one.
+    Numbers and flags (`true`, `no`, `off`) are text only in quotes, and keys keep their case."""
     info: Annotated[
         tuple[Annotated[str, Field(min_length=1, max_length=60)], ...],
         BeforeValidator(as_list),
         Field(max_length=32),
     ] = ()
+    """Numbers in the env's `info` to log. `info/NAME` is the mean over the steps that had one, and
+    `final_info/NAME` over the last steps of episodes."""
     fit_spaces: bool = True
-    """Whether the network follows the spaces' bounds, and finds images in any layout."""
+    """Whether the network follows the spaces' bounds, and finds images in any layout. If false,
+    bytes are divided by 255, and an image must be (height, width, channels)."""
+
+    @property
+    def simulator(self) -> str:
+        return f"{__package__}.env:GymEnv"
+
+    @property
+    def camera(self) -> str:
+        return f"{__package__}.env:GymCamera"
+
+    @property
+    def score_mode(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in sorted(self.options.items()))
+
+    @classmethod
+    def to_frames(cls, spaces: Spaces, observations: Any) -> Any:
+        convert = registry.implementation(f"{__package__}.frames:frames_from_user")
+        return convert(spaces, observations)
 
     @property
     def spaces(self) -> Spaces:
@@ -68,7 +93,10 @@ class GymSpec(EnvSpec):
 
     @classmethod
     def games(cls) -> Collection[str]:
-        return ids.known_ids()
+        try:
+            return ids.known_ids()
+        except ModuleNotFoundError:  # only the client is installed
+            return registry.BUILT_IN["envs"]
 
     @classmethod
     def find_game(cls, name: str) -> str:

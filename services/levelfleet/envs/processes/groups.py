@@ -6,35 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from levelfleet.core.spaces import Spaces
-from levelfleet.envs.base import BatchedEnv, Outcome
+from levelfleet.envs.base import BatchedEnv, RawStep
 
 
-class Group(ABC):
-    """Some slots. They know nothing of levels, and draw nothing from a stream that they share."""
-
-    spaces: Spaces
-
-    @abstractmethod
-    def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
-        """The first frames of these slots, which are in rising order."""
-
-    @abstractmethod
-    def send(self, actions: np.ndarray) -> None: ...
-
-    @abstractmethod
-    def receive(self) -> Outcome: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-
-class InlineGroup(Group):
-    """Steps in the calling thread."""
-
-    @abstractmethod
-    def __init__(self, spec: Any, seeds: Sequence[int]) -> None:
-        """One slot for each seed."""
+class SlotGroup(ABC):
+    """Some slots, made from a spec and a seed for each. They share no stream and know no levels."""
 
     @staticmethod
     def origin(spec: Any) -> str:
@@ -42,30 +18,36 @@ class InlineGroup(Group):
         return ""
 
     @abstractmethod
-    def step(self, actions: np.ndarray) -> Outcome: ...
+    def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
+        """The first frames of these slots, which are in rising order."""
 
-    def send(self, actions: np.ndarray) -> None:
-        self._outcome = self.step(actions)
+    def start_step(self, actions: np.ndarray) -> None:  # noqa: B027
+        """A group that steps in the background starts here, and `step` waits for it."""
 
-    def receive(self) -> Outcome:
-        return self._outcome
+    @abstractmethod
+    def step(self, actions: np.ndarray) -> RawStep: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 class GroupedEnv(BatchedEnv):
-    _group: Group
+    """Its `_open` makes `_group`, with `open_group`."""
 
-    @abstractmethod
+    _group: SlotGroup
+
     def _seed(self, level: int) -> int:
         """What the group is given to start this level."""
+        return level
 
-    def _begin(self, slots: list[int], finished: np.ndarray) -> np.ndarray:
+    def _reset(self, slots: list[int]) -> np.ndarray:
         return self._group.reset(slots, [self._seed(int(self.levels[slot])) for slot in slots])
 
-    def _send(self, actions: np.ndarray) -> None:
-        self._group.send(actions)
+    def _start_step(self, actions: np.ndarray) -> None:
+        self._group.start_step(actions)
 
-    def _receive(self) -> Outcome:
-        return self._group.receive()
+    def _step(self, actions: np.ndarray) -> RawStep:
+        return self._group.step(actions)
 
     def _close(self) -> None:
         self._group.close()

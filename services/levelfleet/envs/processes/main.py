@@ -13,8 +13,8 @@ from pkgutil import resolve_name
 import numpy as np
 
 from levelfleet.core.errors import TaskError
-from levelfleet.envs.processes import wire
-from levelfleet.envs.processes.groups import InlineGroup
+from levelfleet.envs.processes import protocol
+from levelfleet.envs.processes.groups import SlotGroup
 from levelfleet.spec.envs import resolve_env
 
 
@@ -26,12 +26,12 @@ def main(descriptor: int) -> None:
         while True:
             message = connection.recv_bytes()
             try:
-                answer = wire.DONE + server.handle(message[:1], message[1:])
+                answer = protocol.DONE + server.handle(message[:1], message[1:])
             except TaskError as error:
-                answer = wire.HOPELESS + str(error).encode(errors="replace")
+                answer = protocol.TASK_ERROR + str(error).encode(errors="replace")
             except Exception as error:
                 text = f"{type(error).__name__}: {error}\nIn an env process: "
-                answer = wire.FAILED + (text + traceback.format_exc()).encode(errors="replace")
+                answer = protocol.FAILED + (text + traceback.format_exc()).encode(errors="replace")
             connection.send_bytes(answer)
     if server.group:
         server.group.close()
@@ -52,28 +52,27 @@ def _die_with_parent() -> None:
 
 
 class _Server:
-    group: InlineGroup | None = None
+    group: SlotGroup | None = None
 
     def handle(self, request: bytes, body: bytes) -> bytes:
-        if request == wire.OPEN:
+        if request == protocol.OPEN:
             self._open(**json.loads(body))
             return b""
         assert self.group
-        if request == wire.RESET:
+        if request == protocol.RESET:
             slots, seeds = np.frombuffer(body, np.int64).reshape(-1, 2).T.tolist()
             return self.group.reset(slots, seeds).tobytes()
-        actions = np.frombuffer(body, wire.action_dtype(self.group.spaces))
-        if self.group.spaces.bounds:
+        actions = np.frombuffer(body, protocol.action_dtype(self._spaces))
+        if self._spaces.bounds:
             actions = actions.reshape(len(self._rows), -1)
-        outcome = self.group.step(actions)
+        raw = self.group.step(actions)
         for name in self._rows.dtype.names or ():
-            self._rows[name] = getattr(outcome, name)
+            self._rows[name] = 0 if (column := getattr(raw, name)) is None else column
         return self._rows.tobytes()
 
     def _open(self, kind: str, spec: dict[str, object], origin: str, seeds: list[int]) -> None:
-        make: type[InlineGroup] = resolve_name(kind)
-        env = resolve_env(spec)
+        make, env = resolve_name(kind), resolve_env(spec)
         if make.origin(env) != origin:
             raise LookupError("it is registered differently there")
-        self.group = make(env, seeds)
-        self._rows = np.zeros(len(seeds), wire.outcome_dtype(self.group.spaces, env))
+        self.group, self._spaces = make(env, seeds), env.spaces
+        self._rows = np.zeros(len(seeds), protocol.step_dtype(env))

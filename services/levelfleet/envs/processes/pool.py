@@ -13,22 +13,14 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 
 from levelfleet.core.errors import TaskError
-from levelfleet.core.spaces import Spaces
-from levelfleet.envs.base import Outcome
-from levelfleet.envs.processes.groups import Group, InlineGroup
-from levelfleet.envs.processes.wire import (
-    FAILED,
-    HOPELESS,
-    OPEN,
-    RESET,
-    STEP,
-    action_dtype,
-    outcome_dtype,
-)
+from levelfleet.envs.base import RawStep
+from levelfleet.envs.processes import protocol
+from levelfleet.envs.processes.groups import SlotGroup
 from levelfleet.spec.envs import EnvSpec
 
 LEAST_SHARE = 400e-6
@@ -50,13 +42,14 @@ class EnvProcessError(RuntimeError):
     """An env raised an exception in a worker process, or that process died."""
 
 
-def open_group(kind: type[InlineGroup], spec: EnvSpec, seeds: Sequence[int], cores: int) -> Group:
+def open_group(kind: Any, spec: EnvSpec, seeds: Sequence[int], cores: int) -> SlotGroup:
+    """`kind` is the subclass of `SlotGroup` that steps the slots, here or in each process."""
     workers, name = min(cores, len(seeds)), (spec.id, kind.origin(spec))
     if workers > 1 and name not in _only_inline:
         try:
-            seconds, spaces = _probe(kind, spec.without_levels())
+            seconds = _step_seconds(kind, spec.without_levels())
             if (workers := min(workers, int(seconds * len(seeds) / LEAST_SHARE))) > 1:
-                return ProcessGroup(kind, spec, seeds, spaces, workers)
+                return SubprocessGroup(kind, spec, seeds, workers)
         except Exception as error:  # if it matters, it will come again inline
             _only_inline.add(name)
             reason = str(error).partition("\n")[0]
@@ -67,19 +60,21 @@ def open_group(kind: type[InlineGroup], spec: EnvSpec, seeds: Sequence[int], cor
 
 
 @lru_cache(maxsize=64)
-def _probe(kind: type[InlineGroup], spec: EnvSpec) -> tuple[float, Spaces]:
+def _step_seconds(kind: Any, spec: EnvSpec) -> float:
     """What a slot's step costs. It plays a spare slot, so that the real ones are untouched."""
     with closing(kind(spec, [0])) as group:
-        spaces, has_ended, times = group.spaces, True, list[float]()
-        actions = np.zeros((1, spaces.actions) if spaces.bounds else 1, action_dtype(spaces))
+        spaces, has_ended, times = spec.spaces, True, list[float]()
+        actions = np.zeros(
+            (1, spaces.actions) if spaces.bounds else 1, protocol.action_dtype(spaces)
+        )
         while len(times) < _PROBE_STEPS and (len(times) < 3 or sum(times) < _PROBE_SECONDS):
             if has_ended:
                 group.reset([0], [len(times)])
             began = time.perf_counter()
-            outcome = group.step(actions)
+            raw = group.step(actions)
             times.append(time.perf_counter() - began)
-            has_ended = outcome.terminated[0] or outcome.timed_out[0]
-    return statistics.median(times), spaces
+            has_ended = raw.terminated[0] or bool(raw.truncated)  # one slot's, or None
+    return statistics.median(times)
 
 
 class _Worker:
@@ -111,25 +106,18 @@ class _Worker:
             code = self.process.returncode
             how = f"was killed by signal {-code}" if code and code < 0 else f"ended with {code}"
             raise EnvProcessError(f"env process {self.process.pid} {how}") from None
-        if failure := {FAILED: EnvProcessError, HOPELESS: TaskError}.get(message[:1]):
+        if (status := message[:1]) != protocol.DONE:
+            failure = TaskError if status == protocol.TASK_ERROR else EnvProcessError
             raise failure(message[1:].decode())
         return memoryview(message)[1:]
 
 
-class ProcessGroup(Group):
-    def __init__(
-        self,
-        kind: type[InlineGroup],
-        spec: EnvSpec,
-        seeds: Sequence[int],
-        spaces: Spaces,
-        workers: int,
-    ) -> None:
-        self.spaces, self._slots = spaces, len(seeds)
-        self._outcome_dtype = outcome_dtype(spaces, spec)
+class SubprocessGroup(SlotGroup):
+    def __init__(self, kind: Any, spec: EnvSpec, seeds: Sequence[int], workers: int) -> None:
+        self.spaces, self._slots, self._dtype = spec.spaces, len(seeds), protocol.step_dtype(spec)
         self.workers: list[_Worker] = []
         self._stop = weakref.finalize(self, _stop, self.workers)
-        order = {
+        order: dict[str, Any] = {
             "kind": f"{kind.__module__}:{kind.__name__}",
             "spec": spec.model_dump(mode="json"),
             "origin": kind.origin(spec),
@@ -137,7 +125,8 @@ class ProcessGroup(Group):
         try:
             for share in np.array_split(range(len(seeds)), workers):
                 self.workers.append(worker := _Worker(range(share[0], share[-1] + 1)))
-                worker.ask(OPEN, json.dumps(order | {"seeds": [seeds[i] for i in share]}).encode())
+                order["seeds"] = [seeds[i] for i in share]
+                worker.ask(protocol.OPEN, json.dumps(order).encode())
             for worker in self.workers:
                 worker.answer()
         except BaseException:
@@ -148,19 +137,21 @@ class ProcessGroup(Group):
         asked, starts = [], list(zip(slots, seeds, strict=True))
         for worker in self.workers:
             if own := [(i - worker.slots.start, seed) for i, seed in starts if i in worker.slots]:
-                worker.ask(RESET, np.array(own, np.int64).tobytes())
+                worker.ask(protocol.RESET, np.array(own, np.int64).tobytes())
                 asked.append(worker)
         frames = np.frombuffer(b"".join(each.answer() for each in asked), self.spaces.frame_dtype)
         return frames.reshape(len(slots), *self.spaces.frame_shape)
 
-    def send(self, actions: np.ndarray) -> None:
-        rows = actions.astype(action_dtype(self.spaces), copy=False).reshape(self._slots, -1)
+    def start_step(self, actions: np.ndarray) -> None:
+        rows = actions.astype(protocol.action_dtype(self.spaces), copy=False).reshape(
+            self._slots, -1
+        )
         for worker in self.workers:
-            worker.ask(STEP, rows[worker.slots.start : worker.slots.stop].tobytes())
+            worker.ask(protocol.STEP, rows[worker.slots.start : worker.slots.stop].tobytes())
 
-    def receive(self) -> Outcome:
-        rows = np.frombuffer(b"".join(each.answer() for each in self.workers), self._outcome_dtype)
-        return Outcome(*(rows[name].copy() for name in self._outcome_dtype.names or ()))
+    def step(self, actions: np.ndarray) -> RawStep:
+        rows = np.frombuffer(b"".join(each.answer() for each in self.workers), self._dtype)
+        return RawStep(**{name: rows[name].copy() for name in self._dtype.names or ()})
 
     def close(self) -> None:
         self._stop()

@@ -42,18 +42,18 @@ class Games:
     """
 
     def __init__(
-        self, spec: ProcgenSpec, level: int, slots: int = 1, threads: int = 0, large: bool = False
+        self, spec: ProcgenSpec, level: int, slots: int = 1, threads: int = 0, renders: bool = False
     ) -> None:
         self.actions = np.zeros(slots, np.int32)
         self.frames = np.empty((slots, *SPACES.frame_shape), np.uint8)
         self.rewards = np.zeros(slots, np.float32)
         self.ended, self.completed = np.zeros(slots, bool), np.zeros(slots, bool)
-        self.pictures = np.empty((slots if large else 0, *_PICTURE_SHAPE), np.uint8)
-        """As people see the game, if `large`."""
+        self.pictures = np.empty((slots if renders else 0, *_PICTURE_SHAPE), np.uint8)
+        """As people see the game, if `renders`."""
 
         options = game_options(spec, level)
         options["distribution_mode"] = _MODES[options["distribution_mode"]]
-        options |= {"num_actions": SPACES.actions, "num_threads": threads, "render_human": large}
+        options |= {"num_actions": SPACES.actions, "num_threads": threads, "render_human": renders}
         self._library = library = library_for(spec.game)
         with _batch_threads() if threads else nullcontext():
             self._handle = handle = make_handle(library, slots, **options)

@@ -12,17 +12,20 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from levelfleet.core.formats.tensors import Arrays
-from levelfleet.core.spaces import Spaces
-from levelfleet.envs.base import BatchedEnv, Outcome
+from levelfleet.envs.base import BatchedEnv, KeyBindings, RawStep
 from levelfleet.envs.procgen.batch import Games, game_options
-from levelfleet.envs.procgen.games import SPACES, procgen_time_limit
-from levelfleet.envs.procgen.library import library_for, note_stock_env
+from levelfleet.envs.procgen.games import procgen_time_limit
+from levelfleet.envs.procgen.library import note_stock_env
 from levelfleet.envs.procgen.spec import ProcgenSpec
 from levelfleet.envs.procgen.state import without_idle_generators
 from levelfleet.spec.envs import EnvSpec
 
 _T = TypeVar("_T")
-_KEPT_OPENINGS = 1024  # 20 to 40 KB each
+_CACHED_LEVELS = 1024  # 20 to 40 KB each
+_KEYS = (
+    "left down", "left", "left up", "down", "", "up", "right down", "right", "right up",
+    "d", "a", "w", "s", "q", "e",
+)  # fmt: skip
 _construction = threading.Lock()
 
 
@@ -54,23 +57,18 @@ def _env_class() -> Any:
     return ProcgenGym3Env
 
 
-def load_assets(game: str = "maze") -> None:
-    """Does ahead of time what a game's first env would. The default serves 11 of the 16 games."""
-    library_for(game)
-
-
-class Opening(NamedTuple):
+class InitialState(NamedTuple):
     state: bytes
     frame: np.ndarray
 
 
-def opening(spec: ProcgenSpec, level: int) -> Opening:
+def initial_state(spec: ProcgenSpec, level: int) -> InitialState:
     with closing(Games(spec, level)) as donor:
-        return Opening(without_idle_generators(donor.get_state(0)), donor.frames[0])
+        return InitialState(without_idle_generators(donor.get_state(0)), donor.frames[0])
 
 
-# The envs of one game share their openings, which go when the last of them does.
-_openings = weakref.WeakValueDictionary[EnvSpec, Callable[[int], Opening]]()
+# The envs of one game share their initial states, which go when the last of them does.
+_initial_states = weakref.WeakValueDictionary[EnvSpec, Callable[[int], InitialState]]()
 
 
 class ProcgenEnv(BatchedEnv):
@@ -82,52 +80,51 @@ class ProcgenEnv(BatchedEnv):
     beforehand, so another thread moves the slot to that state while the actions are chosen.
     """
 
-    _spec: ProcgenSpec
+    spec: ProcgenSpec
+    can_shrink = True
 
-    def _open(self, rng: np.random.Generator) -> Spaces:
-        spec = self._spec
+    def _open(self, rng: np.random.Generator) -> None:
+        spec = self.spec
         self._time_limit = procgen_time_limit(spec.game, spec.mode)
-        self._pool = ThreadPoolExecutor(self._cores, "procgen") if self._cores > 1 else None
+        self._pool = ThreadPoolExecutor(self.cores, "procgen") if self.cores > 1 else None
         self._moves: list[Future[None]] = []
-        self._opening = _openings.setdefault(
-            spec.without_levels(), lru_cache(_KEPT_OPENINGS)(partial(opening, spec))
+        self._initial_state = _initial_states.setdefault(
+            spec.without_levels(), lru_cache(_CACHED_LEVELS)(partial(initial_state, spec))
         )
         self._make_games()
-        return SPACES
 
     def _make_games(self) -> None:
-        threads = min(self._cores, self.slots) if self._pool else 0
-        self._games = Games(self._spec, self.levels[0], self.slots, threads)
+        threads = min(self.cores, self.slots) if self._pool else 0
+        self._games = Games(self.spec, self.levels[0], self.slots, threads)
 
-    def _begin(self, slots: list[int], finished: np.ndarray) -> Sequence[np.ndarray]:
+    def _reset(self, slots: list[int]) -> Sequence[np.ndarray]:
         return [self._start_level(slot, int(self.levels[slot])) for slot in slots]
 
     def _start_level(self, slot: int, level: int) -> np.ndarray:
-        state, frame = self._opening(level)
+        state, frame = self._initial_state(level)
         self._in_background(self._games.set_state, slot, state)
         return frame
 
-    def _send(self, actions: np.ndarray) -> None:
+    def _start_step(self, actions: np.ndarray) -> None:
         self._settle()
         self._games.actions[:] = actions
         self._games.act()
 
-    def _receive(self) -> Outcome:
+    def _step(self, actions: np.ndarray) -> RawStep:
         games = self._games
         games.wait()
         return self._outcome(games.frames, games.rewards.copy(), games.ended, games.completed)
 
     def _outcome(
         self, frames: np.ndarray, rewards: np.ndarray, ended: np.ndarray, completed: np.ndarray
-    ) -> Outcome:
-        never = np.zeros(self.slots, bool)
+    ) -> RawStep:
         if not np.count_nonzero(ended):
-            return Outcome(frames, rewards, never, never, never, never)
+            return RawStep(frames, rewards, np.zeros(self.slots, bool))
         for slot in ended.nonzero()[0].tolist():
             frames[slot] = self.frames[slot]  # Procgen never draws an episode's final state
         completed = ended & completed
-        timed_out = (ended ^ completed) & (self._lengths >= self._time_limit)
-        return Outcome(frames, rewards, ended ^ timed_out, timed_out, completed, never)
+        truncated = (ended ^ completed) & (self._lengths >= self._time_limit)
+        return RawStep(frames, rewards, ended ^ truncated, truncated, completed)
 
     def _in_background(self, work: Callable[..., None], *arguments: Any) -> None:
         if self._pool:
@@ -147,11 +144,10 @@ class ProcgenEnv(BatchedEnv):
         states = map(without_idle_generators, self._each(self._games.get_state, slots))
         return {f"slot{i}": np.frombuffer(state, np.uint8) for i, state in enumerate(states)}
 
-    def save(self) -> Arrays | None:
-        return self._bookkeeping() | self._states(range(self.slots))
+    def _save(self) -> Arrays | None:
+        return self._states(range(self.slots))
 
-    def restore(self, saved: Arrays) -> None:
-        super().restore(saved)
+    def _restore(self, saved: Arrays) -> None:
         games = self._games
         self._each(lambda i: games.set_state(i, saved[f"slot{i}"].tobytes()), range(self.slots))
 
@@ -164,11 +160,15 @@ class ProcgenEnv(BatchedEnv):
         self._make_games()
         self.restore(saved)
 
+    def key_bindings(self) -> KeyBindings:
+        actions = {keys: action for action, keys in enumerate(_KEYS)} | {"space": 9}
+        return actions, "Arrows move, and Space fires. Some games also use D, A, W, S, Q and E."
+
     def _close(self) -> None:
         if self._pool:
             self._pool.shutdown()
         self._close_games()
-        del self._opening
+        del self._initial_state
 
     def _close_games(self) -> None:
         self._games.close()
@@ -177,19 +177,19 @@ class ProcgenEnv(BatchedEnv):
 class GeneratedAssetsEnv(ProcgenEnv):
     """Procgen dies when it saves a state with generated assets, so each episode gets a new env."""
 
-    _has_pictures = False
+    can_shrink = _renders = False
 
     def _make_games(self) -> None:
         self._singles: dict[int, Games] = {}
 
-    def _begin(self, slots: list[int], finished: np.ndarray) -> Sequence[np.ndarray]:
+    def _reset(self, slots: list[int]) -> Sequence[np.ndarray]:
         return self._each(lambda slot: self._start_level(slot, int(self.levels[slot])), slots)
 
     def _start_level(self, slot: int, level: int) -> np.ndarray:
-        self._singles[slot] = games = Games(self._spec, level, large=self._has_pictures)
+        self._singles[slot] = games = Games(self.spec, level, renders=self._renders)
         return games.frames[0]
 
-    def _send(self, actions: np.ndarray) -> None:
+    def _start_step(self, actions: np.ndarray) -> None:
         def play(slots: range) -> None:
             for slot in slots:
                 self._singles[slot].act()
@@ -197,18 +197,25 @@ class GeneratedAssetsEnv(ProcgenEnv):
 
         for slot, games in self._singles.items():
             games.actions[0] = actions[slot]
-        for first in range(min(self._cores, self.slots)):
-            self._in_background(play, range(first, self.slots, self._cores))
+        for first in range(min(self.cores, self.slots)):
+            self._in_background(play, range(first, self.slots, self.cores))
 
-    def _receive(self) -> Outcome:
+    def _step(self, actions: np.ndarray) -> RawStep:
         self._settle()
         singles = (self._singles[slot] for slot in range(self.slots))
         rows = ((each.frames, each.rewards, each.ended, each.completed) for each in singles)
         return self._outcome(*map(np.concatenate, zip(*rows, strict=True)))
 
-    def save(self) -> None:
+    def _save(self) -> None:
         return None
 
     def _close_games(self) -> None:
         for games in self._singles.values():
             games.close()
+
+
+class ProcgenCamera(GeneratedAssetsEnv):
+    _renders = True
+
+    def render(self) -> np.ndarray:
+        return self._singles[0].pictures[0].copy()

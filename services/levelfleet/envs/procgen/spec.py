@@ -1,39 +1,84 @@
 """Procgen's options."""
 
 import re
-from collections.abc import Collection
-from typing import Annotated, Any, ClassVar
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any
 
 from pydantic import model_validator
 
 from levelfleet.core.levels import LevelSet
 from levelfleet.core.spaces import Spaces
-from levelfleet.envs.procgen.games import EXPLORATION_LEVELS, PROCGEN_GAMES, PROCGEN_MODES, SPACES
+from levelfleet.envs.procgen.games import (
+    EXPLORATION_LEVELS,
+    PROCGEN_GAMES,
+    PROCGEN_MODES,
+    SCORE_RANGES,
+    SPACES,
+)
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.registry import implementation
-from levelfleet.spec.values import (
-    FieldProblem,
-    one_of,
-)
+from levelfleet.spec.values import FieldProblem, one_of
 
 
 class ProcgenSpec(EnvSpec):
-    """Sixteen games with generated levels."""
+    """Sixteen games with generated levels.
 
-    family: ClassVar[str] = "procgen"
-    libraries: ClassVar[tuple[str, ...]] = ("procgen", "procgen-mirror")
-    other_builds: ClassVar[str] = "Python 3.10 installs procgen, and later ones procgen-mirror"
-    slot_bytes: ClassVar[float] = 50e3
-    default_gamma: ClassVar[float] = 0.999
-    image_network: ClassVar[str] = "impala"
+    The id `procgen-coinrun-v0` means `procgen/coinrun` with `mode: hard` and `levels: all`.
+    """
+
+    family = "procgen"
+    libraries = ("procgen", "procgen-mirror")
+    install_hint = (
+        "apt-get install libgl1 libglib2.0-0; Procgen also needs x86-64 and NumPy below 2"
+    )
+    other_builds = "Python 3.10 installs procgen, and later ones procgen-mirror"
+    slot_bytes = 50e3
+    default_gamma = 0.999
+    image_network = "impala"
+    stock_simulator = f"{__package__}.simulator:Simulator"
+    robustify_simulator = f"{__package__}.robustify:RobustifyEnv"
 
     mode: Annotated[str, one_of(*PROCGEN_MODES)] = "easy"
+    """Every game has `easy` and `hard`. Chaser, dodgeball, leaper and starpilot have `extreme`.
+    Caveflyer, dodgeball, heist, jumper, maze and miner have `memory`. Caveflyer, climber, coinrun,
+    heist, jumper, leaper, maze and ninja have `exploration`: one level, so leave `levels` out."""
     center_agent: bool = True
+    """Whether the view follows the agent, instead of showing the whole level."""
     use_backgrounds: bool = True
+    """Whether backgrounds are pictures, instead of black."""
     use_monochrome_assets: bool = False
+    """Draws objects as rectangles of one colour."""
     use_generated_assets: bool = False
+    """Draws objects with random images. Such a game cannot be saved, so `search` cannot play it."""
     restrict_themes: bool = False
+    """Uses one theme of images for all levels."""
     paint_vel_info: bool = False
+    """Paints the agent's velocity in the top left corner, in the games that can."""
+
+    @property
+    def simulator(self) -> str:
+        name = "GeneratedAssetsEnv" if self.use_generated_assets else "ProcgenEnv"
+        return f"{__package__}.env:{name}"
+
+    @property
+    def camera(self) -> str:
+        return f"{__package__}.env:ProcgenCamera"
+
+    @property
+    def score_mode(self) -> str:
+        return self.mode
+
+    @classmethod
+    def score_range(cls, game: str, mode: str) -> tuple[float, float] | None:
+        return SCORE_RANGES.get(mode, {}).get(game)
+
+    @classmethod
+    def to_frames(cls, spaces: Spaces, observations: Any) -> Any:
+        return (
+            observations.get("rgb", observations)
+            if isinstance(observations, Mapping)
+            else observations
+        )
 
     @property
     def has_levels(self) -> bool:
@@ -60,7 +105,7 @@ class ProcgenSpec(EnvSpec):
         return self.mode == "exploration"
 
     def preload(self) -> None:
-        implementation("levelfleet.envs.procgen.library:library_for")(self.game)
+        implementation(f"{__package__}.library:library_for")(self.game)
 
     def changed(self, changes: dict[str, Any]) -> dict[str, Any]:
         explores = "exploration" in (self.mode, str(changes.get("mode")).strip().lower())

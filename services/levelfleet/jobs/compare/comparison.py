@@ -130,13 +130,13 @@ def _check(method: str, table: _Table, games: Sequence[str]) -> list[str]:
                 )
             jobs[seed] = run.job
         is_named = all(run.is_named for run in runs)
-        if not is_named and (difference := _difference({run.job: run.making for run in runs})):
+        if not is_named and (difference := _difference({run.job: run.training for run in runs})):
             raise BadInput(
                 f"the runs of {method} on {game} are not seeds of one method: {difference}. "
                 "Name the methods as NAME=ID,ID"
             )
     warnings = []
-    if difference := _difference({run.job: run.making for runs in table for run in runs}):
+    if difference := _difference({run.job: run.training for runs in table for run in runs}):
         warnings.append(f"the runs of {method} differ in more than game and seed: {difference}")
     if len(table[0]) == 1:
         warnings.append(f"{method} has one seed, so it gets no interval")

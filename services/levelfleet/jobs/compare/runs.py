@@ -5,22 +5,19 @@ import json
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from levelfleet.core.errors import BadInput
 from levelfleet.core.formats.layout import EPISODES_STEM, SPEC_NAME, SUMMARY_NAME, VERSIONS_NAME
 from levelfleet.core.formats.results import Score, Summary
 from levelfleet.core.levels import LevelSet
-from levelfleet.envs.baselines import scale_of
-from levelfleet.spec.envs import as_stored
+from levelfleet.spec.envs import as_stored, family_of
 from levelfleet.spec.references import RANDOM
 
 _EPISODES_NAME = f"{EPISODES_STEM}.parquet"
 RUN_FILES = (SUMMARY_NAME, SPEC_NAME, _EPISODES_NAME, VERSIONS_NAME)
 UNREADABLE = (ValueError, KeyError, TypeError, AttributeError)
-# These leave the game as it is, or are compared in another form.
-_FREE_ENV_FIELDS = ("id", "levels", "frame_stack", "life_signal", "protocol", "info", "fit_spaces")
 
 Read = Callable[[str], bytes]
 """From a file's name to its contents, which are empty if it is not there."""
@@ -37,33 +34,38 @@ class Run:
     score: Score
     test: dict[str, Any]
     """What must be equal for all runs on a game, as far as it is known."""
-    making: dict[str, Any]
+    training: dict[str, Any]
     """What must be equal for them to be seeds of one method."""
     level_effects: dict[object, float]
     """What each level adds to the mean return, beyond an average level."""
 
     @property
     def game(self) -> str:
-        return f"{self.score.env} {self.score.mode if self.score.mode != 'easy' else ''}".strip()
+        """Its id, and its mode unless that is the default."""
+        env, mode = self.score.env, self.score.mode
+        field = family_of(env).model_fields.get("mode")
+        return env if field and mode == field.default else f"{env} {mode}".strip()
 
     @property
     def scale(self) -> float:
         """The difference in return that is one unit of the normalised score."""
-        low, high = scale_of(self.score.env, self.score.mode) or (0, 1)
+        low, high = _score_range(self.score) or (0, 1)
         return high - low
 
 
 def read_run(job: str, read: Read, suite: str | None, method: str | None = None) -> Run:
     summary = _final_summary(job, read)
     score = _final_score(summary, suite)
+    if _score_range(score) is None:  # without its family's plug-in, raw returns are compared
+        score = replace(score, normalised=None)
     try:
         spec = json.loads(read(SPEC_NAME))  # unresolved, as its plug-ins may not be here
         options = spec.get("evaluation") or spec
         played = options["suites"][score.suite] if "suites" in options else spec
         episodes = _episodes(read(_EPISODES_NAME), score)
         test = _test(played, score, episodes, json.loads(read(VERSIONS_NAME) or "{}"))
-        making = {"training settings": summary.recipe, "steps": score.steps}
-        making |= {"greedy": bool(options["greedy"]), "epsilon": options["epsilon"]}
+        training = {"training settings": summary.recipe, "steps": score.steps}
+        training |= {"greedy": bool(options["greedy"]), "epsilon": options["epsilon"]}
         effects = _level_effects(episodes, score.mean)
     except UNREADABLE:
         raise BadInput(f"cannot read the {SPEC_NAME} or {_EPISODES_NAME} of job {job}") from None
@@ -76,9 +78,13 @@ def read_run(job: str, read: Read, suite: str | None, method: str | None = None)
         policy=summary.job if policy == RANDOM else policy,
         score=score,
         test=test,
-        making=making,
+        training=training,
         level_effects=effects,
     )
+
+
+def _score_range(score: Score) -> tuple[float, float] | None:
+    return family_of(score.env).score_range(score.env.partition("/")[2], score.mode)
 
 
 def _final_summary(job: str, read: Read) -> Summary:
@@ -124,15 +130,17 @@ def _test(
 ) -> dict[str, Any]:
     """`played` is a suite, or an evaluate job's spec."""
     env, levels = as_stored(played["env"]), {episode["level"] for episode in episodes}
+    family = family_of(score.env)
+    free = ("id", "levels", "frame_stack", *family.unscored_fields)
     # Any sample of all levels estimates the same score.
-    is_drawn = not (played.get("on_training_levels") and score.env.startswith("procgen/"))
+    is_drawn = family.accepts_unseeded or not played.get("on_training_levels")
     is_sample = min(levels) < 0 or (env["levels"] == "all" and is_drawn)
-    test = {f"env.{name}": value for name, value in env.items() if name not in _FREE_ENV_FIELDS}
+    test = {f"env.{name}": value for name, value in env.items() if name not in free}
     if played.get("policy") != RANDOM:  # which learnt from no level, and is a baseline on any
         test["split"] = score.split
     test["levels"] = "all" if is_sample else str(LevelSet.parse(levels))
-    if score.env.startswith("procgen/") and versions:
-        test["the build"] = " and ".join(sorted(n for n in versions if n.startswith("procgen")))
+    if family.other_builds and versions:
+        test["the build"] = " and ".join(sorted(versions.keys() & family.libraries))
     return test
 
 

@@ -8,9 +8,6 @@ from typing import Any
 import numpy as np
 
 from levelfleet.core.formats.results import Score
-from levelfleet.envs.baselines import normalised
-from levelfleet.envs.gym.spec import GymSpec
-from levelfleet.envs.procgen.spec import ProcgenSpec
 from levelfleet.spec.envs import EnvSpec
 
 Row = Mapping[str, Any]
@@ -33,11 +30,8 @@ def scores_of(episodes: Sequence[Row], envs: Mapping[str, EnvSpec], home: EnvSpe
     def with_gap(score: Score) -> Score:
         for env in (envs[score.suite], home) if score.split == "held_out" else ():
             for other in scores:
-                is_reference = (other.steps, other.split, other.env) == (
-                    score.steps,
-                    "train",
-                    score.env,
-                )
+                is_reference = (other.steps, other.env) == (score.steps, score.env)
+                is_reference &= other.split == "train"
                 if is_reference and envs[other.suite].without_levels() == env.without_levels():
                     return replace(score, gap=other.mean - score.mean)
         return score
@@ -45,11 +39,9 @@ def scores_of(episodes: Sequence[Row], envs: Mapping[str, EnvSpec], home: EnvSpe
     return list(map(with_gap, scores))
 
 
-def _mode(env: EnvSpec) -> str:
-    """What sets it apart from other envs of its id, in a comparison."""
-    if isinstance(env, GymSpec):
-        return " ".join(f"{name}={value}" for name, value in sorted(env.options.items()))
-    return env.mode if isinstance(env, ProcgenSpec) else ""
+def normalised(env: EnvSpec, score: float) -> float | None:
+    ends = env.score_range(env.game, env.score_mode)
+    return None if ends is None else (score - ends[0]) / (ends[1] - ends[0])
 
 
 def _score(suite: str, steps: int, env: EnvSpec, split: str, rows: Sequence[Row]) -> Score:
@@ -59,7 +51,7 @@ def _score(suite: str, steps: int, env: EnvSpec, split: str, rows: Sequence[Row]
         suite=suite,
         steps=steps,
         env=env.id,
-        mode=_mode(env),
+        mode=env.score_mode,
         split=split,
         episodes=len(rows),
         mean=float(returns.mean()),

@@ -14,7 +14,7 @@ _BLANK = 0
 _KEPT = ("rewards", "levels", "life_lost", "truncated", "returns", "lengths", "completed")
 
 
-class Recording:
+class UnrollBuilder:
     """Each frame is copied once, to where the learner will read it.
 
     First comes a blank frame, then each slot's frames side by side, and then the last frames of
@@ -62,7 +62,7 @@ class Recording:
             column.append(getattr(step, name))
         if step.reported_levels is not None:
             self._reported.update(step.reported_levels.tolist())
-        if step.info is not None and step.info.size:
+        if step.info is not None:
             self._infos.append(step.info)
         if self._by_slot is None:
             return

@@ -7,11 +7,10 @@ from levelfleet.core.stacking import push
 from levelfleet.core.unroll import ShardPosition, Unroll, pack_state, unpack_state
 from levelfleet.envs.base import BatchedEnv
 from levelfleet.envs.making import draw_level, make_env
-from levelfleet.envs.procgen.practice import PracticeEnv
-from levelfleet.envs.procgen.spec import ProcgenSpec
 from levelfleet.policies.eager import Inputs
 from levelfleet.policies.policy import Exploration, Policy
-from levelfleet.training.actor.recording import Allocate, Recording
+from levelfleet.spec.registry import implementation
+from levelfleet.training.actor.recording import Allocate, UnrollBuilder
 from levelfleet.training.level_assignment import LevelAssignment
 from levelfleet.training.task import Task
 
@@ -73,7 +72,7 @@ class Shard:
         self._env.begin_rollout(self._rng, self.sequence)
         self._memory = self._policy.drop_plan(self._memory)  # a macro stays within one unroll
         keeps = allocate if spec.algorithm.sends_frames else None
-        self._recording = Recording(layout, self._stacks, self._first, self._memory, keeps)
+        self._builder = UnrollBuilder(layout, self._stacks, self._first, self._memory, keeps)
         self._look()
 
     def _look(self) -> None:
@@ -89,8 +88,8 @@ class Shard:
         self._env.send(choice["actions"])
 
     def receive(self) -> None:
-        step, frames = self._env.receive(self._recording.room()), self._env.frames
-        self._recording.add(self._choice, step, frames, self._memory)
+        step, frames = self._env.receive(self._builder.room()), self._env.frames
+        self._builder.add(self._choice, step, frames, self._memory)
         self._first, is_deep = step.ended, self._layout.frame_stack > 1
         self._stacks = push(self._stacks, frames, step.ended) if is_deep else frames[:, None]
         self._look()
@@ -98,8 +97,8 @@ class Shard:
     def finish(self, version: int) -> Unroll:
         # An asynchronous run cannot be repeated anyway, so it starts new episodes after a fault.
         state = None if self._task.spec.algorithm.lag_limit else self._state()
-        arrays = self._recording.arrays()
-        del self._recording
+        arrays = self._builder.arrays()
+        del self._builder
         self.sequence += 1
         return Unroll(
             self.index, self.sequence - 1, version, arrays, pack_state(state) if state else b""
@@ -122,9 +121,14 @@ class Shard:
         task, env = self._task, self._envs[self._phase]
         self._rng = task.rng("shard", self.index, self.sequence, 0)
         slots, seed = self._layout.slots, int(self._rng.integers(2**62))
-        self._env = _practice_env(task, self._rng, self.sequence, cores) or make_env(
-            env, slots, self._next_level, seed, cores
-        )
+        if task.solution is None:
+            self._env = make_env(env, slots, self._next_level, seed, cores)
+        else:
+            practice = task.spec.algorithm.practice
+            assert practice and env.robustify_simulator
+            self._env = implementation(env.robustify_simulator)(
+                env, slots, task.solution, practice.noise, self._rng, self.sequence, cores
+            )
         self._cores, self._first = cores, np.ones(slots, bool)
         self._memory = np.zeros((slots, self._policy.memory_size), np.float32)
         self._episode_noise = np.zeros((slots, self._policy.episode_noise), np.float32)
@@ -132,14 +136,14 @@ class Shard:
         self._stacks = push(blank, self._env.frames, self._first)
 
     def _restore(self, saved: Arrays, cores: int) -> None:
-        self._phase = int(saved.get("phase", 0))
+        self._phase = int(saved["phase"])
         self._open(cores)
         self._env.restore(under("env", saved))
         self._first, self._stacks = saved["first"], saved["stacks"]
-        self._turn, self._round = int(saved.get("turn", 0)), int(saved.get("round", 0))
-        if (memory := saved.get("memory", self._memory)).shape == self._memory.shape:
-            self._memory = memory
-        if "skills" in saved and self._policy.episode_noise:
+        self._turn, self._round = int(saved["turn"]), int(saved["round"])
+        if saved["memory"].shape == self._memory.shape:  # the last release kept no macro in it
+            self._memory = saved["memory"]
+        if self._policy.episode_noise:
             self._episode_noise = saved["skills"].reshape(len(self._first), -1).astype(np.float32)
 
     def _state(self) -> Arrays | None:
@@ -149,14 +153,3 @@ class Shard:
         saved |= {"memory": self._memory, "skills": self._episode_noise}  # the format's name for it
         saved |= {"phase": np.array(self._phase), "turn": np.array(self._turn)}
         return prefixed("env", env) | saved
-
-
-def _practice_env(
-    task: Task, rng: np.random.Generator, sequence: int, cores: int
-) -> PracticeEnv | None:
-    spec = task.spec
-    if task.solution is None:
-        return None
-    assert isinstance(spec.env, ProcgenSpec) and spec.algorithm.practice
-    slots, noise = spec.resources.shard_size, spec.algorithm.practice.noise
-    return PracticeEnv(spec.env, slots, task.solution, noise, rng, sequence, cores)

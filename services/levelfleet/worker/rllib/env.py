@@ -20,15 +20,13 @@ class TrainingEnv(GymnasiumEnv):
         spec = stored_spec(config["spec"])
         assert isinstance(spec, TrainingSpec)
         super().__init__(spec.env)
-        self._shaper, self._bootstraps = (
-            RewardShaper(spec.algorithm),
-            spec.algorithm.bootstrap_time_limits,
-        )
-        self._return, self._length, self._goes_on = 0.0, 0, False
+        self._shaper = RewardShaper(spec.algorithm)
+        self._bootstraps = spec.algorithm.bootstrap_time_limits
+        self._return, self._length, self._lost_life = 0.0, 0, False
 
     def reset(self, **options: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        if self._goes_on:  # only a life was lost
-            self._goes_on = False
+        if self._lost_life:  # the game itself goes on
+            self._lost_life = False
             return self._observation(), {}
         self._return, self._length = 0.0, 0
         return super().reset(**options)[0], {}
@@ -40,8 +38,8 @@ class TrainingEnv(GymnasiumEnv):
         info = {}
         if terminated or truncated:
             info[EPISODES_KEY] = [self._return, self._length, facts["completed"]]
-        self._goes_on = facts["life_lost"] and not info
-        terminated = terminated or self._goes_on or (truncated and not self._bootstraps)
+        self._lost_life = facts["life_lost"] and not info
+        terminated = terminated or self._lost_life or (truncated and not self._bootstraps)
         return stack, reward.item(), terminated, truncated and not terminated, info
 
     def _observation(self) -> np.ndarray:

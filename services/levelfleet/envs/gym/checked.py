@@ -24,7 +24,7 @@ class Transition(NamedTuple):
     info: Mapping[str, Any]
 
 
-class Slot:
+class CheckedEnv:
     """While its env runs, `np.random` and `random` are generators that no one else draws from."""
 
     def __init__(self, name: str, make: Callable[[], Any], seed: int) -> None:

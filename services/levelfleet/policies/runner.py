@@ -1,4 +1,4 @@
-"""A policy in episodes that each have a random stream of their own."""
+"""Runs a fixed policy in many episodes at once. Each has a random stream of its own."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -13,14 +13,14 @@ from levelfleet.core.spaces import Spaces
 from levelfleet.policies.eager import EagerStep, Inputs
 from levelfleet.policies.policy import Exploration, Policy
 
-Move = tuple[Any, Any]
+ChoiceAndAction = tuple[Any, Any]
 """What the policy chose, and what is played."""
 _NOISE_DRAWN_AT_ONCE = 64
 
 
 @dataclass
-class Seat:
-    """What a player keeps for one episode."""
+class EpisodeState:
+    """What a runner keeps for one episode."""
 
     rng: random.Random
     noise: Iterator[np.ndarray]
@@ -28,7 +28,7 @@ class Seat:
     first: bool = True
 
 
-class Player:
+class PolicyRunner:
     """Without a policy, it plays at random."""
 
     def __init__(self, policy: Policy | None, spaces: Spaces, settings: PlaySettings) -> None:
@@ -37,36 +37,36 @@ class Player:
         own = policy.epsilon if policy and not settings.greedy else 0.0
         self._epsilon = own if settings.epsilon is None else settings.epsilon
 
-    def seat(self, start: Start, rng: random.Random) -> Seat:
+    def begin(self, start: Start, rng: random.Random) -> EpisodeState:
         if not (policy := self._policy):
-            return Seat(rng, iter(()), np.zeros(0))
+            return EpisodeState(rng, iter(()), np.zeros(0))
         exploration = Exploration(self._settings.greedy, skill=sum(start) % policy.skills)
         noise = _noise(policy, np.random.default_rng(rng.getrandbits(64)), exploration)
-        return Seat(rng, noise, np.zeros(policy.memory_size, np.float32))
+        return EpisodeState(rng, noise, np.zeros(policy.memory_size, np.float32))
 
-    def moves(self, playing: Sequence[tuple[Seat, np.ndarray]]) -> Iterator[Move]:
-        """For each seat, given its observation."""
-        for (seat, _), choice in zip(playing, self._choose(playing), strict=True):
-            if self._epsilon and seat.rng.random() < self._epsilon:
-                self.overrule(seat)
-                yield choice, self._at_random(seat.rng)
+    def act(self, playing: Sequence[tuple[EpisodeState, np.ndarray]]) -> Iterator[ChoiceAndAction]:
+        """For each episode, given its observation."""
+        for (state, _), choice in zip(playing, self._choose(playing), strict=True):
+            if self._epsilon and state.rng.random() < self._epsilon:
+                self.overrule(state)
+                yield choice, self._at_random(state.rng)
             else:
                 yield choice, choice
 
-    def overrule(self, seat: Seat) -> None:
+    def overrule(self, state: EpisodeState) -> None:
         """Something other than the policy's choice is played."""
         if self._policy:
-            seat.memory = self._policy.drop_plan(seat.memory[None])[0]
+            state.memory = self._policy.drop_plan(state.memory[None])[0]
 
-    def _choose(self, playing: Sequence[tuple[Seat, np.ndarray]]) -> Sequence[Any]:
+    def _choose(self, playing: Sequence[tuple[EpisodeState, np.ndarray]]) -> Sequence[Any]:
         if self._step is None:
-            return [self._at_random(seat.rng) for seat, _ in playing]
-        rows = ((stack, seat.memory, seat.first, next(seat.noise)) for seat, stack in playing)
+            return [self._at_random(state.rng) for state, _ in playing]
+        rows = ((stack, state.memory, state.first, next(state.noise)) for state, stack in playing)
         decision = self._step(Inputs(*map(np.array, zip(*rows, strict=True))))
         if not (decision.actions if decision.logits is None else decision.logits).isfinite().all():
             raise TaskError("the policy gives NaN or infinity on these levels")
-        for (seat, _), memory in zip(playing, decision.memory.numpy(), strict=True):
-            seat.memory, seat.first = memory, False
+        for (state, _), memory in zip(playing, decision.memory.numpy(), strict=True):
+            state.memory, state.first = memory, False
         bounds = self._spaces.bounds
         return list(decision.actions.numpy().clip(*bounds)) if bounds else decision.actions.tolist()
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from levelfleet.core.formats.solution import Solution
 from levelfleet.core.formats.tensors import Arrays
-from levelfleet.envs.base import Outcome, Step
+from levelfleet.envs.base import RawStep, Step
 from levelfleet.envs.procgen.env import ProcgenEnv
 from levelfleet.envs.procgen.games import SPACES
 from levelfleet.envs.procgen.simulator import Simulator
@@ -17,7 +17,7 @@ from levelfleet.envs.procgen.spec import ProcgenSpec
 from levelfleet.envs.procgen.state import scene_of, without_idle_generators
 
 _ROLLOUTS_TO_REACH_THE_START = 4
-_NOISE_FACTOR = 2.0  # practice is harder than the test
+_NOISE_FACTOR = 2.0  # training is harder than the test
 _WINDOW = np.arange(-6, 4)
 _DETOUR_COST = 2.0
 _IDLE_STEPS = 25
@@ -36,8 +36,8 @@ class _Trace(NamedTuple):
     """How far the agent moves in a step."""
 
 
-class PracticeEnv(ProcgenEnv):
-    """Starts move backwards from the route's end. Getting further along the route is rewarded.
+class RobustifyEnv(ProcgenEnv):
+    """The backward algorithm: starts move back from the route's end. Progress on it is rewarded.
 
     An episode's first actions are the route's, whatever the policy says, until its stack is full.
     It ends early if it gets no further for a while.
@@ -75,25 +75,25 @@ class PracticeEnv(ProcgenEnv):
         self._games.set_state(slot, self._trace.states[start])
         return self._games.frames[slot]
 
-    def _send(self, actions: np.ndarray) -> None:
+    def _start_step(self, actions: np.ndarray) -> None:
         slots = self._slots
         astray = self._rng.random(self.slots) < self._noise
         actions = np.where(astray, self._rng.integers(SPACES.actions, size=self.slots), actions)
-        self._guided = (slots["start"] > 0) & (self._lengths < self._spec.frame_stack)
+        self._guided = (slots["start"] > 0) & (self._lengths < self.spec.frame_stack)
         on_route = self._route.take(slots["start"] + self._lengths - 1, mode="clip")
-        super()._send(np.where(self._guided, on_route, actions))
+        super()._start_step(np.where(self._guided, on_route, actions))
 
-    def _receive(self) -> Outcome:
-        slots, guided, outcome = self._slots, self._guided, super()._receive()
-        place, progress = self._locate(self._returns + outcome.rewards)
-        continues = ~(outcome.terminated | outcome.timed_out)
+    def _step(self, actions: np.ndarray) -> RawStep:
+        slots, guided, raw = self._slots, self._guided, super()._step(actions)
+        place, progress = self._locate(self._returns + raw.rewards)
+        continues = ~self._games.ended
         self._gains = np.where(continues & ~guided, progress - slots["progress"], 0).astype(
             np.float32
         )
         slots["idle"] = np.where(progress > slots["record"], 0, slots["idle"] + 1)
         slots["record"] = np.maximum(slots["record"], progress)
         slots["place"], slots["progress"] = place, progress
-        return outcome._replace(terminated=outcome.terminated | (slots["idle"] >= _IDLE_STEPS))
+        return raw._replace(terminated=raw.terminated | (slots["idle"] >= _IDLE_STEPS))
 
     def _locate(self, returns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The step of the route that each slot is at, and that number less the way back to it."""
@@ -110,11 +110,11 @@ class PracticeEnv(ProcgenEnv):
         progress = near - _DETOUR_COST * detours
         return near[np.arange(self.slots), progress.argmax(axis=1)], progress.max(axis=1)
 
-    def save(self) -> Arrays:
-        return (super().save() or {}) | {"practice": self._slots.copy().view(np.uint8)}
+    def _save(self) -> Arrays:
+        return (super()._save() or {}) | {"practice": self._slots.copy().view(np.uint8)}
 
-    def restore(self, saved: Arrays) -> None:
-        super().restore(saved)
+    def _restore(self, saved: Arrays) -> None:
+        super()._restore(saved)
         self._slots = saved["practice"].copy().view(_SLOT)
 
 
