@@ -26,6 +26,8 @@ ATARI_GAMES = {
     "up_n_down": 6, "venture": 18, "video_checkers": 5, "video_chess": 10, "video_cube": 18,
     "video_pinball": 9, "wizard_of_wor": 10, "word_zapper": 18, "yars_revenge": 18, "zaxxon": 18,
 }  # fmt: skip
+# In the other games, the full set has 18.
+FULL_ACTIONS = {"lost_luggage": 9, "skiing": 9}
 
 # Random and human play with up to 30 no-op starts, as in google-deepmind/dqn_zoo.
 SCORE_RANGES = {

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field, model_validator
 
 from levelfleet.core.spaces import Spaces
-from levelfleet.envs.atari.games import ATARI_GAMES, FRAME_SHAPE, SCORE_RANGES
+from levelfleet.envs.atari.games import ATARI_GAMES, FRAME_SHAPE, FULL_ACTIONS, SCORE_RANGES
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.registry import implementation
 from levelfleet.spec.values import FieldProblem, Fraction, Whole, one_of
@@ -56,7 +56,7 @@ class AtariSpec(EnvSpec):
     noop_max: Annotated[Whole, Field(ge=0, le=1000)]
     """The most no-ops that begin an episode: 30 in noop30, and 0 in machado."""
     full_action_space: bool
-    """Offers all 18 actions, and not only those that the game uses. On in machado."""
+    """Offers all legal actions (usually 18), not only those that the game uses. On in machado."""
     fire_on_reset: bool
     """Presses FIRE when an episode begins. On in noop30."""
     fire_on_life: bool
@@ -90,7 +90,7 @@ class AtariSpec(EnvSpec):
 
     @property
     def spaces(self) -> Spaces:
-        actions = 18 if self.full_action_space else ATARI_GAMES[self.game]
+        actions = (FULL_ACTIONS if self.full_action_space else ATARI_GAMES).get(self.game, 18)
         return Spaces(FRAME_SHAPE, "uint8", actions)
 
     @property
