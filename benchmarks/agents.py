@@ -19,7 +19,7 @@ from levelfleet.algorithms.dqn.buffer import ReplayBuffer
 from levelfleet.algorithms.ppg.agent import StoredRollout
 from levelfleet.core.unroll import ShardPosition
 from levelfleet.envs.procgen.games import PROCGEN_GAMES
-from levelfleet.spec.agents import WITH_PARTS
+from levelfleet.spec.agents import agent_section
 from levelfleet.spec.registry import BUILT_IN
 from levelfleet.training.actor.actor import Actor
 from levelfleet.training.task import Task
@@ -68,7 +68,9 @@ def on_the_game(client: Client, name: str) -> dict[str, float]:
     if name == "random":
         spec = {"kind": "evaluate", "env": GAME, "policy": name, "episodes": EPISODES}
         return outcome(client.submit(spec).wait())
-    options = CHANGES.get(WITH_PARTS[name][0] if name in WITH_PARTS else name, SHORT)
+    implementation = agent_section(name).implementation  # that of ppo_rnd is that of ppo
+    same = (n for n in CHANGES if agent_section(n).implementation == implementation)
+    options = CHANGES.get(next(same, name), SHORT)
     if name == "bc":
         options = {"replays": replays(client)}
     elif name == "ppo_pse":
@@ -132,9 +134,7 @@ def main() -> None:
     with fresh_cluster() as client:
         runs = {name: partial(control, client, *given) for name, given in CONTROL.items()}
         names = (
-            name
-            for name in ("random", *BUILT_IN["agents"], *WITH_PARTS)
-            if name != "search" and "/" not in name
+            name for name in ("random", *BUILT_IN["agents"]) if name != "search" and "/" not in name
         )
         runs |= {name: partial(on_the_game, client, name) for name in names}
         runs["lava"] = partial(lava, client)

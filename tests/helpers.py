@@ -102,5 +102,9 @@ def assert_same_arrays(ours, theirs):
 
 
 # Those with code of their own that runs without Ray.
-AGENTS = {name: agent_section(name) for name in BUILT_IN["agents"] if "/" not in name}
+AGENTS = {
+    name: agent_section(name)
+    for name in BUILT_IN["agents"]
+    if "/" not in name and not agent_section(name).with_parts
+}
 RLLIB_AGENTS = [name for name in BUILT_IN["agents"] if "/" in name]

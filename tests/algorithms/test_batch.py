@@ -9,7 +9,7 @@ import xxhash
 
 from benchmarks.synthetic import synthetic_unrolls
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine.micro_batches import micro_batches_in_a_piece
+from levelfleet.algorithms.engine.micro_batches import passes_per_micro_batch
 from levelfleet.algorithms.engine.optimizers import RMSprop
 from tests.algorithms.test_updates import MAZE, gradient, make_agent, relative_error, update
 from tests.helpers import make_task, one_torch_thread, roll_out  # noqa: F401
@@ -65,7 +65,7 @@ def test_novelty_sees_repeats_in_a_batch_that_was_not_merged():
 def test_a_light_encoder_shares_one_loss_among_micro_batches_and_keeps_its_gradient():
     networks = ("nature", "mlp", {"name": "mlp", "pool": 8})
     tasks = [make_task(MAZE, rollout=12, shards=2, network=each) for each in networks]
-    assert [micro_batches_in_a_piece(task.new_network()) for task in tasks] == [1, 1, 8]
+    assert [passes_per_micro_batch(task.new_network()) for task in tasks] == [1, 1, 8]
     cut, whole = (make_agent(tasks[2], micro_batch=size) for size in (2, 128))
     update(cut), update(whole)
     assert relative_error(gradient(cut), gradient(whole)) < 1e-4

@@ -30,7 +30,7 @@ def filled(env=POLE, **options):
     """A learner that has stored one batch, and learnt nothing."""
     training = Training(env, DQN | options)
     training.learn(unrolls := training.play())
-    return training, training.agent.memory, Batch(unrolls)
+    return training, training.agent.buffer, Batch(unrolls)
 
 
 def test_stored_transitions_equal_naive_n_step_ones():
@@ -101,7 +101,7 @@ def test_atari_frames_are_stored_once_and_dropped_with_their_last_transition():
         "batch": 2,
     }
     training = Training("atari/ms_pacman", options, {"name": "mlp", "pool": 7, "hidden": 4}).run(6)
-    memory = training.agent.memory
+    memory = training.agent.buffer
     assert len(memory) == 300 and len(memory._frames) <= 3 * (128 + 9)
     assert memory.frame_bytes / len(memory._frames) < 3500
     assert memory.stacks_of(np.arange(600)).shape == (600, 4, 84, 84, 1)

@@ -1,6 +1,7 @@
 """Behaviour cloning and policy similarity embeddings."""
 
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,18 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from levelfleet import load_replays, run_serial
-from levelfleet.algorithms.engine import Engine
 from levelfleet.algorithms.parts.demonstrations import Demonstrations
 from levelfleet.algorithms.parts.pse.level_pairs import level_pairs
-from levelfleet.algorithms.parts.pse.part import PSE, contrastive_loss, policy_distances
+from levelfleet.algorithms.parts.pse.part import contrastive_loss, policy_distances
+from levelfleet.algorithms.parts.pse.spec import PSESpec
 from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.core.errors import TaskError
 from levelfleet.envs.replays import Replays, Trajectory, dump_replay
 from levelfleet.policies.playing import play
 from levelfleet.spec.envs import resolve_env
-from levelfleet.spec.parts import PSESpec
 from tests.cluster.helpers import metrics
 from tests.helpers import make_network, make_task, one_torch_thread, seeded  # noqa: F401
+from tests.toys import Training
 
 JOB = "j0123456789"
 MAZE = {"id": "procgen/maze", "levels": "0-3"}
@@ -77,9 +78,9 @@ def test_each_embedding_meets_its_own_distances_from_the_whole_episodes(anchors)
     """Fails if steps are shuffled before the metric, or if only its rows are subsampled."""
     rng = np.random.default_rng(0)
     pair = [numbered(level, rng.integers(3, size=size)) for level, size in ((1, 20), (2, 15))]
-    engine = Engine(make_network(make_task(MAZE)), torch.device("cpu"), micro_batch=8)
-    spec = PSESpec(random=True, anchors=anchors, weight=1, pairs=1)
-    part = PSE(spec, engine, lambda rng: pair)
+    pse = {"random": True, "anchors": anchors, "weight": 1, "pairs": 1}
+    (part,) = Training(MAZE, {"pse": pse}, {"name": "mlp", "hidden": 2}).agent.parts
+    part.draw_pair = lambda rng: pair
     part.begin_update(None, 0, rng)
     (term,) = part.terms(rng)
     shown = term.source.frames.gather(term.source.stacks[term.observations[0]])[:, 0, 0, 0, 0]
@@ -154,9 +155,8 @@ def test_fresh_rollouts_come_from_the_trained_experts(study):
     """Fails if the acting expert keeps its initial weights."""
     spec = PSESpec(experts=study["experts"].id, epsilon=0)
     folder, routes = Path(study["fresh"].folder), load_replays(study["replays"].folder)
-    draw = level_pairs(
-        spec, resolve_env(MAZE), {}, lambda path: (folder / path).read_bytes(), print
-    )
+    setup = Mock(job=Mock(env=resolve_env(MAZE)), read_file=lambda p: (folder / p).read_bytes())
+    draw = level_pairs(spec, setup)
     for seed in range(3):
         one, other = draw(np.random.default_rng(seed))
         assert one.level != other.level and one.completed
@@ -169,7 +169,8 @@ def test_pse_leaves_out_unsolved_levels_and_names_them(solved):
     episodes = play(None, env, [Start(n, 0) for n in range(4)], PlaySettings(), record=True)
     episodes = [(e._replace(completed=e.level in solved), replay) for e, replay in episodes]
     part = dump_replay({"frame_shape": (64, 64, 3), "frame_dtype": "uint8"}, episodes)
-    draw = level_pairs(PSESpec(replays=JOB), env, {JOB: Replays([part])}, None, warnings.append)
+    setup = Mock(replays={JOB: Replays([part])}, warn=warnings.append)
+    draw = level_pairs(PSESpec(replays=JOB), setup)
     if len(solved) < 2:
         with pytest.raises(TaskError, match="two solved levels, but its source has 1"):
             draw(np.random.default_rng(0))

@@ -16,7 +16,7 @@ from tests.helpers import (
 from tests.toys import SMALLEST, Training
 
 POLE = "gym/CartPole-v1"
-TAKE_PARTS = sorted(name for name, section in AGENTS.items() if "curl" not in section.refuses)
+TAKE_PARTS = sorted(name for name, section in AGENTS.items() if "parts" not in section.refuses)
 
 
 def small(name, **options):
@@ -50,7 +50,7 @@ class EntropyBonus(Part):
     def terms(self, rng):
         network, steps = self.engine.network, self.batch.observations[:, :-1].ravel()
 
-        def loss(members, features):
+        def loss(indices, features):
             entropy = torch.distributions.Categorical(logits=network.heads(features)[0]).entropy()
             return -entropy.sum() / len(steps), {}
 
@@ -62,7 +62,7 @@ def test_a_part_of_weight_1_pulls_as_hard_as_a_term_of_the_agents_own_loss(name)
     def gradient(entropy, has_part=False):
         training = Training(POLE, small(name, entropy=entropy))
         training.network.policy.weight.data *= 100
-        training.agent.parts += [EntropyBonus(training.agent.engine)] * has_part
+        training.agent.parts += [EntropyBonus(None, training.agent.engine, None)] * has_part
         return first_gradient(training, training.play())
 
     plain = gradient(0)
@@ -73,19 +73,19 @@ def test_a_part_of_weight_1_pulls_as_hard_as_a_term_of_the_agents_own_loss(name)
 def test_a_part_that_repeats_dqns_loss_doubles_its_gradient():
     class Again(Part):
         def terms(self, rng):
-            def loss(members, features):
-                q = agent.network.heads(features)[0][:, agent.memory.choices[0]]
+            def loss(indices, features):
+                q = agent.network.heads(features)[0][:, agent.buffer.choices[0]]
                 return 0.5 * (q - target).square().mean(), {}
 
             target = agent.targets(agent.transitions(np.zeros(1, int), np.ones(1)))
-            return [Term(np.zeros(1, int), loss, agent.memory)]
+            return [Term(np.zeros(1, int), loss, agent.buffer)]
 
     found = []
     for count in range(2):
         training = Training(POLE, small("dqn", dueling=False))
         agent = training.agent
-        agent.parts += [Again(agent.engine)] * count
-        agent.memory.draw = lambda shape, rng: (np.zeros(shape, int), np.ones(shape))
+        agent.parts += [Again(None, agent.engine, None)] * count
+        agent.buffer.draw = lambda shape, rng: (np.zeros(shape, int), np.ones(shape))
         found.append(first_gradient(training, training.play()))
     torch.testing.assert_close(found[1], 2 * found[0])
 

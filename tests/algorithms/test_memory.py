@@ -23,18 +23,18 @@ PPO = {"envs": 16, "rollout": 10, "minibatches": 2, "epochs": 2, "learning_rate"
 
 
 @pytest.mark.parametrize(("kind", "size"), [("lstm", 6), ("gru", 3)])
-def test_pieces_of_a_rollout_give_the_outputs_of_the_whole(kind, size):
+def test_stretches_of_a_rollout_give_the_outputs_of_the_whole(kind, size):
     torch.manual_seed(0)
     core, features, start = Core(kind, 3), torch.randn(4, 12, 3), torch.randn(4, size)
     first = torch.rand(4, 12) < 0.15
     first[0] = torch.arange(12) == 5
     whole, end = core(features, start, first)
     for length in (1, 5):
-        memory, pieces = start, []
+        memory, stretches = start, []
         for part, flags in zip(features.split(length, 1), first.split(length, 1), strict=True):
             outputs, memory = core(part, memory, flags)
-            pieces.append(outputs)
-        torch.testing.assert_close((torch.cat(pieces, 1), memory), (whole, end))
+            stretches.append(outputs)
+        torch.testing.assert_close((torch.cat(stretches, 1), memory), (whole, end))
     torch.testing.assert_close(whole[:1, 5:], features[:1, 5:] + core.layer(features[:1, 5:])[0])
 
 

@@ -71,11 +71,17 @@ def test_rnd_opens_a_lock_that_plain_ppo_never_does():
 
 @pytest.mark.parametrize("name", ["ppg", "a2c", "impala"])
 def test_a_bonus_moves_other_agents_too(name):
-    def logits(weight):
+    def policy_head(weight, has_bonus=True):
         options = {"name": name, "envs": 8, "rollout": 8, "rnd": {"weight": weight}}
-        return Training("gym/Lock-v0", options).run(1).network.policy.weight
+        training = Training("gym/Lock-v0", options)
+        (part,) = training.agent.parts
+        part.terms = lambda rng: []  # its losses would move the policy too, through the encoder
+        if not has_bonus:
+            part.reshape = lambda advantages: advantages
+        return training.run(1).network.policy.weight
 
-    assert not torch.allclose(logits(0), logits(1))
+    control = policy_head(1, has_bonus=False)
+    assert torch.equal(policy_head(0), control) and not torch.allclose(policy_head(1), control)
 
 
 def test_rnds_bonus_and_advantages_equal_a_naive_version():

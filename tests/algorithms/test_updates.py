@@ -9,9 +9,8 @@ import torch
 from torch.distributions import Categorical
 from torch.nn import functional as F
 
-from levelfleet.algorithms.agent import agent_class
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import Engine, Term
+from levelfleet.algorithms.engine import Term
 from levelfleet.algorithms.rewards import RewardShaper, novelty
 from levelfleet.core.formats.tensors import TensorFormat
 from levelfleet.core.spaces import Spaces
@@ -19,6 +18,8 @@ from levelfleet.core.unroll import ShardPosition
 from levelfleet.policies.networks.actor_critic import ActorCritic
 from levelfleet.spec.networks import resolve_network
 from levelfleet.training.actor.actor import Actor
+from levelfleet.training.learner.trainer import Trainer
+from levelfleet.training.task import Task
 from tests.helpers import (
     assert_same_arrays,
     make_network,
@@ -51,17 +52,19 @@ def maze_unrolls():
     return unrolls
 
 
-def make_agent(task, device="cpu", seed=0, **options):
-    options = {"micro_batch": 5, "precision": "float32"} | options
-    engine = Engine(make_network(task, seed), torch.device(device), **options)
-    return agent_class(task.spec.algorithm)(task.spec.algorithm, engine)
+def make_agent(task, seed=0, threads=1, micro_batch=5):
+    resources = task.spec.resources.model_copy(update={"micro_batch": micro_batch})
+    task = Task(task.spec.model_copy(update={"resources": resources}))
+    agent = Trainer(task, None, lambda: None, device="cpu", threads=threads).agent
+    agent.start_from(make_network(task, seed).weights())
+    return agent
 
 
 def update(agent, seed=0, progress=0.0):
     batch = Batch(maze_unrolls())
     agent.engine.load(batch)
     metrics = agent.update(batch, progress, np.random.default_rng(seed))
-    agent.engine.unload()
+    agent.drop_batch()
     return metrics
 
 

@@ -38,8 +38,8 @@ AGENTS = {
 SMALL = {"name": "mlp", "pool": 8, "hidden": 8, "layers": 1}
 
 
-def make_trainer(name, device, path=None, network=None, team=None, **options):
-    """`path` is eager for the captured path without replays, and plain for the CPU's own."""
+def make_trainer(name, device, path=None, network=None, group=None, **options):
+    """`path` is eager for the captured path without graphs, and plain for the CPU's own."""
     algorithm = {"name": name, "envs": 4, "rollout": 6} | FALLING | AGENTS[name] | options
     env = {"id": "procgen/maze", "frame_stack": 2, "max_episode_steps": 9}
     network = network if network and "name" in network else SMALL | (network or {})
@@ -55,7 +55,7 @@ def make_trainer(name, device, path=None, network=None, team=None, **options):
             return function(*args, **options)
 
     device = "cpu" if path == "plain" else device
-    made = on_its_path(Trainer, task, records, lambda: None, device=device, threads=1, team=team)
+    made = on_its_path(Trainer, task, records, lambda: None, device=device, threads=1, group=group)
     made.task, made.warnings = task, warnings
     made.run = lambda updates: [
         on_its_path(made.learn, synthetic_unrolls(task, n), n, n / 5) for n in updates
@@ -63,9 +63,9 @@ def make_trainer(name, device, path=None, network=None, team=None, **options):
     return made
 
 
-def replays(trainer):
+def graphs(trainer):
     steps = trainer.agent.captured.values()
-    return sum(bool(step and step.is_replaying) for step in steps)
+    return sum(bool(step and step.is_captured) for step in steps)
 
 
 def assert_alike(ours, theirs, rows=((), ())):
@@ -86,8 +86,8 @@ def test_replays_equal_the_cpus_own_path_as_data_and_schedules_change(device, na
     network = {"normalize": True}
     ours, plain = (make_trainer(name, device, path, network) for path in (None, "plain"))
     assert_alike(ours, plain, (ours.run(range(4)), plain.run(range(4))))
-    assert not ours.warnings and replays(ours) == 1 + (name in ("ppg", "daac"))
-    assert not replays(plain)
+    assert not ours.warnings and graphs(ours) == 1 + (name in ("ppg", "daac"))
+    assert not graphs(plain)
 
 
 @pytest.mark.parametrize(
@@ -103,14 +103,14 @@ def test_replays_equal_the_cpus_own_path_as_data_and_schedules_change(device, na
 def test_other_networks_and_options_replay(device, name, network, options):
     ours, plain = (make_trainer(name, device, p, network, **options) for p in (None, "plain"))
     assert_alike(ours, plain, (ours.run(range(3)), plain.run(range(3))))
-    assert not ours.warnings and replays(ours)
+    assert not ours.warnings and graphs(ours)
 
 
 @pytest.mark.parametrize("name", ["daac", "dqn"])
 def test_each_replay_drops_other_features(device, name):
     ours, eager = (make_trainer(name, device, p, {"dropout": 0.5}) for p in (None, "eager"))
     assert_alike(ours, eager, (ours.run(range(3)), eager.run(range(3))))
-    assert not ours.warnings and replays(ours) and not replays(eager)
+    assert not ours.warnings and graphs(ours) and not graphs(eager)
     whole = make_trainer(name, device, "eager")
     whole.run(range(3))
     with pytest.raises(AssertionError):
@@ -146,7 +146,7 @@ def test_loaded_weights_and_moments_reach_a_graph(device, name):
     for trainer in pair:
         trainer.agent.load_state(donor.agent.state())
     assert_alike(*pair, [trainer.run([3, 4]) for trainer in pair])
-    assert not pair[0].warnings and replays(pair[0])
+    assert not pair[0].warnings and graphs(pair[0])
 
 
 class Pair:
@@ -166,25 +166,27 @@ class Pair:
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
 @pytest.mark.parametrize("one_runs_out", [False, True])
-def test_a_team_adds_up_between_two_graphs(device, name, one_runs_out):
+def test_a_group_adds_up_between_two_graphs(device, name, one_runs_out):
     shares, barrier, options = {}, threading.Barrier(2, timeout=60), {"max_grad_norm": 0.01}
-    team = [make_trainer(name, device, team=Pair(r, shares, barrier), **options) for r in range(2)]
+    group = [
+        make_trainer(name, device, group=Pair(r, shares, barrier), **options) for r in range(2)
+    ]
     if one_runs_out:
-        encode, errors = team[1].agent.network.encode, [torch.OutOfMemoryError()]
+        encode, errors = group[1].agent.network.encode, [torch.OutOfMemoryError()]
 
         def failing_once(stacks):
             if errors and torch.is_grad_enabled():
                 raise errors.pop()
             return encode(stacks)
 
-        team[1].agent.network.encode = failing_once
+        group[1].agent.network.encode = failing_once
     with ThreadPoolExecutor(2) as pool:
-        rows = list(pool.map(lambda member: member.run(range(3)), team))
+        rows = list(pool.map(lambda member: member.run(range(3)), group))
     alone = make_trainer(name, device, "plain", **options)
     expected = alone.run(range(3))
-    for member, its_rows in zip(team, rows, strict=True):
+    for member, its_rows in zip(group, rows, strict=True):
         assert_alike(member, alone, (its_rows, expected))
-    assert [replays(member) for member in team] == [1, 1 - one_runs_out]
+    assert [graphs(member) for member in group] == [1, 1 - one_runs_out]
 
 
 class Annealed(PPO):
@@ -210,10 +212,10 @@ def test_code_that_is_not_known_to_be_safe_runs_eagerly_and_says_so(device, unkn
             trainer.agent.__class__ = Annealed
         elif unknown == "network":
             trainer.agent.network.encoder.append(Fading())
-            trainer.engine._micro_batch = 128
+            trainer.agent.engine._micro_batch = 128
     assert_alike(*pair, [trainer.run(range(4)) for trainer in pair])
     (warning,) = pair[0].warnings
-    assert f"its {unknown}" in warning and not replays(pair[0])
+    assert f"its {unknown}" in warning and not graphs(pair[0])
 
 
 @pytest.mark.parametrize("path", [None, "plain"])

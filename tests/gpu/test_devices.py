@@ -3,19 +3,20 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
 from benchmarks.synthetic import synthetic_unrolls
-from levelfleet.algorithms.agent import agent_class
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import Engine
 from levelfleet.policies import devices
 from levelfleet.policies.eager import Inputs
 from levelfleet.policies.inference import Inference
 from levelfleet.spec.job import load_spec
+from levelfleet.training.learner.trainer import Trainer
 from levelfleet.training.task import Task
 from tests.gpu.conftest import no_cuda
 
@@ -29,10 +30,12 @@ def make_task(name="ppo", network="nature", **options):
     return Task(load_spec({"env": env, "algorithm": options, "network": network}))
 
 
-def make_agent(task, device="cpu", **options):
-    options = {"micro_batch": 128, "precision": "float32"} | options
-    engine = Engine(task.new_network(), torch.device(device), **options)
-    return agent_class(task.spec.algorithm)(task.spec.algorithm, engine)
+def make_agent(task, device="cpu", micro_batch=128, precision="float32", threads=1, warn=print):
+    resources = task.spec.resources.model_copy(update={"micro_batch": micro_batch})
+    task = Task(task.spec.model_copy(update={"precision": precision, "resources": resources}))
+    records = SimpleNamespace(log=lambda _, text: warn(text), read_file=None)
+    with patch("levelfleet.training.learner.trainer.pick_device", torch.device):  # allows meta
+        return Trainer(task, records, lambda: None, device=device, threads=threads).agent
 
 
 def update(agent, task):

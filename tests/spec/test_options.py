@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from levelfleet import SpecError, catalogue, load_spec
-from levelfleet.spec.agents import PARTS
 from levelfleet.spec.job import amend, stored_spec
 from tests.helpers import (
     AGENTS,
@@ -84,8 +83,8 @@ OTHER_VALUES = {
     "importance_exponent": 1, "macros": [[0, 1]], "inner_updates": 3, "inner_levels": 2,
     "meta_rate": 0.1, "sigma": 0.5, "weight_decay": 0.5, "episodes": 2, "envs": 8, "rollout": 24,
 }  # fmt: skip
-# Parts have their own tests, and the others say how actors feed the learner.
-NOT_OF_THE_UPDATE = {"name", "overlap", "batch_envs", "max_lag", *PARTS}
+# These say how actors feed the learner.
+NOT_OF_THE_UPDATE = {"name", "overlap", "batch_envs", "max_lag"}
 
 
 @pytest.mark.slow

@@ -7,10 +7,8 @@ import pytest
 
 from levelfleet import SpecError, catalogue, load_spec
 from levelfleet.spec import registry
-from levelfleet.spec.agents import WITH_PARTS
 from levelfleet.spec.reading import read_text
 from tests.cluster.helpers import ROOT
-from tests.helpers import AGENTS
 
 MAZE, POLE, PENDULUM = "procgen/maze", "gym/CartPole-v1", "gym/Pendulum-v1"
 LAVA = "gym/MiniGrid-LavaField-v0"
@@ -53,7 +51,9 @@ def test_a_pairing_that_cannot_work_is_refused(env, algorithm, fields, message):
         load_spec({"env": env, "algorithm": algorithm} | fields)
 
 
-@pytest.mark.parametrize("name", sorted({*AGENTS, *WITH_PARTS} - {"bc", "ppo_pse", "search"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(registry.BUILT_IN["agents"]) - {"bc", "ppo_pse", "search"})
+)
 @pytest.mark.parametrize("env", [MAZE, "atari/pong"])
 def test_every_preset_resolves_to_a_spec_that_resolves_to_itself(env, name):
     spec = load_spec({"env": env, "algorithm": name})
@@ -103,10 +103,38 @@ def test_a_broken_plug_in_is_named_and_harms_nothing_else(monkeypatch):
     assert agents["ppo"].options["rollout"] == 256 and "cannot be loaded" in agents["mine"].summary
 
 
-def test_no_service_names_an_agent():
-    agents = {*AGENTS, *WITH_PARTS}
-    classes, names = "|".join(agents), "|".join(agents - {"search"})  # also the name of a stage
-    for service in ("actor", "learner", "coordinator", "worker", "transport", "evaluation"):
-        for path in (ROOT / "services/levelfleet" / service).glob("*.py"):
-            code = path.read_text().lower()
-            assert not re.search(rf"""["']({names})["']|\b({classes})spec\b""", code), path
+@pytest.mark.parametrize(
+    ("algorithm", "fixed", "free"),
+    [
+        ("ppo", {"envs", "diayn.skills", "bc.replays"}, {"epochs", "rnd.gamma"}),
+        ("dqn", {"rollout", "batch_envs", "macros", "optimizer"}, {"capacity"}),
+        ({"name": "search", "robustify": True}, {"name", "noise"}, {"target"}),
+    ],
+)
+def test_an_agent_and_its_parts_say_what_a_resume_cannot_change(algorithm, fixed, free):
+    spec = load_spec({"kind": "experts", "env": MAZE, "algorithm": algorithm})
+    declared = {path.removeprefix("algorithm.") for path in spec.algorithm.fixed_options}
+    assert fixed <= declared and not free & declared
+    assert set(spec.algorithm.fixed_options) <= set(spec.fixed_fields)
+
+
+def test_no_shared_file_names_an_agent_or_a_part():
+    source, entries = ROOT / "services/levelfleet", registry.BUILT_IN
+    entries = [*entries["agents"].items(), *entries["parts"].items()]
+    homes = {ROOT.joinpath("services", *path.split(".")[:-1]) for _, path in entries}
+    homes = homes - {source / "algorithms"} | {source / "jobs/experts"}
+    # Those two are also the names of a stage and of a network.
+    names = "|".join({name for name, _ in entries} - {"search", "impala"})
+    classes = "|".join(path.partition(":")[2] for _, path in entries if path.endswith("Spec"))
+    pattern = re.compile(rf"""["']({names})["']|\b({classes})\b|algorithm\.({names})\b""")
+    found = {
+        str(path.relative_to(source))
+        for path in source.rglob("*.py")
+        if not homes & set(path.parents) and pattern.search(path.read_text())
+    }
+    assert found - {"jobs/train/spec.py"} == {
+        "spec/registry.py",
+        "algorithms/combinations.py",
+        "client/benchmark.py",  # the job that it times by default
+        "jobs/evaluate/adapting.py",  # `adapt` is PPO by definition
+    }

@@ -88,7 +88,7 @@ def test_a_loaded_memory_holds_the_newest_transitions_that_fit(capacity):
     saved = Training(env, AGENTS["dqn"]).run(5).agent
     training = Training(env, AGENTS["dqn"] | {"capacity": capacity})
     training.agent.load_experience(saved.experience())
-    ours, theirs, kept = training.agent.memory, saved.memory, min(capacity, 100)
+    ours, theirs, kept = training.agent.buffer, saved.buffer, min(capacity, 100)
 
     def newest(memory, size):
         slots = np.arange(memory.added - kept, memory.added) % size

@@ -1,74 +1,60 @@
-"""What every agent has: an update, and state that goes into checkpoints."""
+"""The agent that learns by gradients: from rollouts to advantages, and from a loss to a step.
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+`learn` calls `load_batch`, a subclass's `update` and `finish_batch`. An update takes its `samples`
+from the batch, and gives a loss over each minibatch of them to `minimise` or `descend`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from levelfleet.algorithms.base import BaseAgent, Report, Setup, ValueErrors
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Engine, Metrics, Term
 from levelfleet.algorithms.engine.captured_step import CapturedStep, Objective
 from levelfleet.algorithms.engine.optimizers import adam, clip_and_step, is_capturable
 from levelfleet.algorithms.parts.base import Part
 from levelfleet.algorithms.returns import gae
-from levelfleet.algorithms.rewards import RewardShaper, novelty
 from levelfleet.algorithms.samples import Columns, Samples
 from levelfleet.core.formats.tensors import Arrays, prefixed, under
-from levelfleet.envs.replays import Replays
+from levelfleet.core.unroll import Unroll
 from levelfleet.policies.cuda.capture import is_safe_to_capture
 from levelfleet.policies.networks.actor_critic import to_array
 from levelfleet.spec import registry
 from levelfleet.spec.agents import AgentSpec
 
 SpecT = TypeVar("SpecT", bound=AgentSpec)
+_MOST_VALUES_OBSERVED = 4_000_000
 
 
-class ValueErrors(NamedTuple):
-    """How far off the acting values were, at each step of a batch."""
-
-    envs: np.ndarray
-    levels: np.ndarray
-    first: np.ndarray
-    sizes: Tensor
-
-
-class Agent(ABC, Generic[SpecT]):
+class Agent(BaseAgent[SpecT]):
     is_capturable: ClassVar[bool] = False
     """Whether its objectives may run as graphs. It is not inherited: each class vouches anew."""
-    experience_depends_on: ClassVar[tuple[str, ...]] = (
-        "gamma", "reward", "reward_scale", "novelty", "bootstrap_time_limits",
-    )  # fmt: skip
-    """Saved experience is dropped if a resume changes one of these options."""
 
-    def __init__(
-        self,
-        spec: SpecT,
-        engine: Engine,
-        parts: Mapping[str, Part] = {},
-        scores_levels: bool = False,
-        replays: Mapping[str, Replays] = {},
-    ) -> None:
-        """`replays` holds those that the spec names, by their job."""
-        self.spec, self.engine, self.network = spec, engine, engine.network
-        self.parts, self.replays = list(parts.values()), replays
-        self.scores_levels = scores_levels
-        """If so, each update must leave `value_errors`, as `advantages` does."""
-        self.value_errors: ValueErrors | None = None
-        self.updates = 0
-        """How many came before the one that is under way."""
-        self.layers = nn.ModuleDict({**parts, **self.make_layers()}).to(engine.device)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.network = setup.new_network()
+        self.engine = engine = Engine(
+            self.network, setup.device, micro_batch=setup.job.resources.micro_batch,
+            threads=setup.threads, precision=setup.job.precision, group=setup.group,
+            check_stop=setup.check_stop, warn=setup.warn,
+        )  # fmt: skip
+        self.precision = "bfloat16" if engine.bfloat16 else "float32"
+        parts: dict[str, Part] = {
+            name: registry.implementation(spec.implementation)(spec, engine, setup)
+            for name, spec in self.spec.parts.items()
+        }
+        self.parts = list(parts.values())
+        self.layers = nn.ModuleDict({**parts, **self.make_layers()}).to(setup.device)
         self.optimizers = self.make_optimizers()
-        self._shape_rewards = RewardShaper(spec)
+        self.scores_levels = setup.job.sampler.name == "plr"
+        """If so, each update must leave `value_errors`, as `advantages` does."""
         self.captured: dict[tuple[Objective, str], CapturedStep | None] = {}
         """By objective and optimiser, with None for a step that runs eagerly."""
-
-    @abstractmethod
-    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
-        """Learns from the batch that the engine holds. `progress` is the budget's spent share."""
 
     @property
     def loss_scale(self) -> int:
@@ -86,12 +72,14 @@ class Agent(ABC, Generic[SpecT]):
         named = (*self.network.named_parameters(), *self.layers.named_parameters("layers"))
         return {name: parameter for name, parameter in named if parameter.requires_grad}
 
-    def rewards(self, batch: Batch) -> np.ndarray:
-        """Shaped as the spec says. It moves the running scale, so call it once for a batch."""
-        rewards = self._shape_rewards(batch["rewards"], batch["first"][:, :-1], batch.envs)
-        if self.spec.novelty:
-            rewards += self.spec.novelty * novelty(batch.identities[batch.observations[:, 1:]])
-        return rewards
+    def load_batch(self, unrolls: Sequence[Unroll], progress: float) -> Batch:
+        batch = Batch(unrolls, merges=not self.engine.captures)
+        if self.network.spec.center and not (self.updates or self.setup.is_pretrained):
+            self.network.center_on(self.engine.tensor(batch.sample_stacks(256)))
+        self.engine.load(batch)
+        for number, part in enumerate(self.parts):
+            part.begin_update(batch, progress, self.setup.rng("parts", self.updates, number))
+        return batch
 
     def rewards_and_discounts(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Shaped rewards, with the value beyond a time limit folded in where the spec says so."""
@@ -161,7 +149,7 @@ class Agent(ABC, Generic[SpecT]):
             drawn = rng.bit_generator.state
             if metrics := captured(minibatch, progress, self.engine.dropout_seed(rng)):
                 return metrics
-            rng.bit_generator.state = drawn  # a team's learners must go on drawing alike
+            rng.bit_generator.state = drawn  # several learners must go on drawing alike
             self.release_graphs()
             self.engine.warn("out of memory for a graph of the update, so it runs more slowly")
         terms = [objective(minibatch, progress)]
@@ -189,21 +177,33 @@ class Agent(ABC, Generic[SpecT]):
         rate = self.spec.learning_rate.at(progress)
         return metrics | {"grad_norm": clip_and_step(optimizer, self.spec.max_grad_norm, rate)}
 
+    def finish_batch(self, batch: Batch, progress: float) -> Report:
+        # Weights can be finite, and yet so large that the next pass is not.
+        value = self.engine.values(batch.observations[:4, -1]).mean()
+        # Only now, so that the update saw each observation just as the actors did.
+        if moments := self.network.moments:
+            seen = batch.observations[:, :-1].ravel()
+            stride = -(-seen.size * moments.mean.numel() // _MOST_VALUES_OBSERVED)
+            stacks = self.engine.tensor(batch.stacks_of(seen[::stride]))
+            moments.observe(self.network.scaled(stacks))
+        return {"value": value, "learning_rate": self.spec.learning_rate.at(progress)}
+
+    def drop_batch(self) -> None:
+        for holder in (self.engine, *self.parts):
+            vars(holder).pop("batch", None)
+
     def acting_weights(self) -> Arrays:
-        """A copy of what its policy's `load_weights` takes."""
         return self.network.weights()
 
     def start_from(self, weights: Arrays) -> None:
-        """Another job's, before the first update."""
         self.network.load_weights(weights)
 
     def state(self) -> Arrays:
-        """A copy of everything that training changes."""
         state = prefixed("network", self.network.weights())
         state |= {f"layers/{name}": to_array(v) for name, v in self.layers.state_dict().items()}
         if type(self).acting_weights is not Agent.acting_weights:
             state |= prefixed("policy", self.acting_weights())
-        state |= prefixed("rewards", self._shape_rewards.state())
+        state |= prefixed("rewards", self.reward_shaper.state())
         for name, parameter in self.trained().items():
             for label, optimizer in self.optimizers.items():
                 moments = optimizer.state.get(parameter, {})
@@ -215,7 +215,7 @@ class Agent(ABC, Generic[SpecT]):
         # A part may be added or left out when a job is resumed.
         layers = {name: torch.tensor(array) for name, array in under("layers", state).items()}
         self.layers.load_state_dict(layers, strict=False)
-        self._shape_rewards.load_state(under("rewards", state))
+        self.reward_shaper.load_state(under("rewards", state))
         names = {parameter: name for name, parameter in self.trained().items()}
         for label, optimizer in self.optimizers.items():
             moments = {}
@@ -224,16 +224,13 @@ class Agent(ABC, Generic[SpecT]):
                     moments[index] = {key: _laid_out_like(parameter, a) for key, a in saved.items()}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
 
-    def experience(self) -> Iterator[Arrays] | None:
-        """What it keeps of earlier batches, in pieces of a few megabytes at most.
+    @property
+    def pool_seconds(self) -> float:
+        return self.engine.pool_seconds
 
-        It is called along with `state`, but read only when the task stops, so it should be lazy.
-        """
-        return None
-
-    def load_experience(self, pieces: Iterable[Arrays]) -> None:
-        """It must keep none of them if reading one fails."""
-        raise NotImplementedError
+    def close(self) -> None:
+        self.release_graphs()
+        self.engine.close()
 
     def _capture(
         self, objective: Objective, optimizer: Optimizer, has_parts: bool
@@ -264,8 +261,8 @@ class Agent(ABC, Generic[SpecT]):
         memory = tensor(batch[memory_name] if network.memory_size else blank)
         skills = tensor(batch["skills"][steps] if network.skills else blank)
 
-        def value(members: Tensor, features: Tensor) -> Tensor:
-            return network.heads(network.step(features, memory[members], skills[members])[0])[1]
+        def value(indices: Tensor, features: Tensor) -> Tensor:
+            return network.heads(network.step(features, memory[indices], skills[indices])[0])[1]
 
         return self.engine.evaluate(observations, value)
 
@@ -273,10 +270,6 @@ class Agent(ABC, Generic[SpecT]):
 def averaged(history: Sequence[Metrics]) -> Metrics:
     names = dict.fromkeys(name for metrics in history for name in metrics)
     return {name: torch.stack([m[name] for m in history if name in m]).mean() for name in names}
-
-
-def agent_class(spec: AgentSpec) -> type[Agent]:
-    return registry.implementation(spec.implementation)
 
 
 def _laid_out_like(parameter: Tensor, array: np.ndarray) -> Tensor:

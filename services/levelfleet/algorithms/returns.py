@@ -75,6 +75,13 @@ def discounted_sums(terms: Tensor, factors: Tensor) -> Tensor:
     return sums
 
 
+def running_returns(before: Tensor, rewards: Tensor, discounts: Tensor) -> Tensor:
+    """returns[t] = rewards[t] + discounts[t] * returns[t - 1], from each env's return `before`."""
+    terms = rewards.clone()
+    terms[:, 0] += discounts[:, 0] * before
+    return discounted_sums(terms.flip(1), discounts.flip(1)).flip(1)
+
+
 def _check_shapes(*tensors: Tensor) -> None:
     shapes = [tuple(tensor.shape) for tensor in tensors]
     if len(set(shapes)) != 1 or len(shapes[0]) != 2:

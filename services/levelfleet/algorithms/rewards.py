@@ -3,9 +3,10 @@
 import numpy as np
 import torch
 
-from levelfleet.algorithms.returns import discounted_sums
+from levelfleet.algorithms.returns import running_returns
 from levelfleet.core.formats.tensors import Arrays
-from levelfleet.spec.agents import AgentSpec
+from levelfleet.policies.networks.moments import pooled
+from levelfleet.spec.agents import BaseAgentSpec
 
 
 def novelty(observations: np.ndarray) -> np.ndarray:
@@ -20,10 +21,10 @@ def novelty(observations: np.ndarray) -> np.ndarray:
 class RewardShaper:
     """`normalize` divides by the running deviation of discounted returns, pooled over all envs."""
 
-    def __init__(self, spec: AgentSpec) -> None:
+    def __init__(self, spec: BaseAgentSpec) -> None:
         self._spec = spec
         self._returns = np.zeros(spec.envs)
-        self._count, self._mean, self._variance = 1e-4, 0.0, 1.0
+        self._moments = np.array([1e-4, 0.0, 1.0])
 
     def __call__(self, rewards: np.ndarray, first: np.ndarray, envs: np.ndarray) -> np.ndarray:
         """Shapes [envs, steps] rewards. `envs` says which of the job's envs each row is."""
@@ -44,27 +45,18 @@ class RewardShaper:
             for rows in (once, ~once):
                 scaled[rows] = self._normalise(rewards[rows], first[rows], envs[rows])
             return scaled
-        factors, terms = self._spec.gamma * ~first, rewards.astype(np.float64)
-        terms[:, 0] += factors[:, 0] * self._returns[envs]
-        backwards = (torch.from_numpy(each).flip(1) for each in (terms, factors))
-        returns = discounted_sums(*backwards).flip(1).numpy()
+        arrays = self._returns[envs], rewards.astype(np.float64), self._spec.gamma * ~first
+        returns = running_returns(*map(torch.from_numpy, arrays)).numpy()
         self._returns[envs] = returns[:, -1]
-        return (rewards / np.sqrt(self._observe(returns) + 1e-8)).clip(-10, 10)
-
-    def _observe(self, returns: np.ndarray) -> np.ndarray:
-        """The variance of all returns so far, after each step."""
-        counts = self._count + len(returns) * np.arange(1, returns.shape[1] + 1)
-        gaps = returns - self._mean
-        shifts = gaps.sum(axis=0).cumsum() / counts
-        squares = self._count * self._variance + np.square(gaps).sum(axis=0).cumsum()
-        variances = (squares / counts - shifts**2).clip(min=0)
-        self._count, self._mean, self._variance = counts[-1], self._mean + shifts[-1], variances[-1]
-        return variances
+        # Each step is scaled by the variance of the returns up to it.
+        counts = len(returns) * np.arange(1, returns.shape[1] + 1)
+        means, squares = (each.sum(axis=0).cumsum() / counts for each in (returns, returns**2))
+        moments = np.array(pooled(self._moments, counts, means, (squares - means**2).clip(min=0)))
+        self._moments = moments[:, -1]
+        return (rewards / np.sqrt(moments[2] + 1e-8)).clip(-10, 10)
 
     def state(self) -> Arrays:
-        moments = np.array([self._count, self._mean, self._variance])
-        return {"returns": self._returns.copy(), "moments": moments}
+        return {"returns": self._returns.copy(), "moments": self._moments.copy()}
 
     def load_state(self, state: Arrays) -> None:
-        self._returns = state["returns"].copy()
-        self._count, self._mean, self._variance = state["moments"].tolist()
+        self._returns, self._moments = state["returns"].copy(), state["moments"].copy()

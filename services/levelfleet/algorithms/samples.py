@@ -68,8 +68,8 @@ class Samples:
         """The loss's mean. `only` the policy's encoder may be run, or the value's."""
         size = math.prod(self.observations.shape)
 
-        def share(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
-            columns = self._columns_at(members)
+        def share(indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+            columns = self._columns_at(indices)
             losses, metrics = loss(columns, self.engine.network.unroll_core(features, columns)[0])
             _check_one_for_each_step(losses, metrics, features.shape[:-1])
             return losses.sum() / size, {name: each.sum() / size for name, each in metrics.items()}
@@ -81,17 +81,17 @@ class Samples:
     ) -> Tensor:
         """`head` of every step, with no gradient."""
 
-        def of_members(members: Tensor, features: Tensor) -> Tensor:
-            columns = self._columns_at(members)
+        def of_some(indices: Tensor, features: Tensor) -> Tensor:
+            columns = self._columns_at(indices)
             return head(columns, self.engine.network.unroll_core(features, columns)[0])
 
-        return self.engine.evaluate(self.observations, of_members, self.source, self._encode(only))
+        return self.engine.evaluate(self.observations, of_some, self.source, self._encode(only))
 
     def policy_outputs(self) -> Tensor:
         return self.evaluate(lambda _, features: self.engine.network.heads(features)[0], "policy")
 
-    def _columns_at(self, members: Tensor) -> Columns:
-        return {name: column[members] for name, column in self.columns.items()}
+    def _columns_at(self, indices: Tensor) -> Columns:
+        return {name: column[indices] for name, column in self.columns.items()}
 
     def _encode(self, only: str | None) -> Encode | None:
         return partial(self.engine.network.encode, only=only) if only else None
@@ -110,7 +110,7 @@ class Minibatch(Samples):
 
 
 def _check_one_for_each_step(losses: Tensor, metrics: Metrics, steps: Size) -> None:
-    """A loss sees only a piece of its minibatch, so it cannot take the mean itself."""
+    """A loss sees only a micro-batch, so it cannot take the mean itself."""
     named = {"the loss": losses} | {f"the metric {name!r}": each for name, each in metrics.items()}
     for name, values in named.items():
         if (shape := tuple(np.shape(values))) not in (steps, (*steps, 1)):

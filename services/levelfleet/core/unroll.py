@@ -73,7 +73,7 @@ class Unroll:
     cpu_seconds: float = 0.0
     """What it cost its actor, unless that is the learner's own thread."""
     timings: Mapping[str, float] = field(default_factory=dict)
-    """By phase, as named in `TIMERS`: CPU seconds, or wall time where an actor waits for others."""
+    """For each of `TIMERS`: CPU seconds, or wall time where an actor waits for others."""
     remote_inference: bool = False
     """Whether the learner chose its actions."""
     wire: bytes = b""

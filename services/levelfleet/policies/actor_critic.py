@@ -17,11 +17,11 @@ class ActorCriticPolicy(Policy):
 
     def __init__(self, metadata: dict[str, Any]) -> None:
         super().__init__(metadata)
-        spec, heads = resolve_network(metadata["network"]), Heads(**metadata.get("heads", {}))
+        spec, heads = resolve_network(metadata["network"]), Heads(**metadata["heads"])
         self.network = ActorCritic(spec, self.spaces, self.frame_stack, heads=heads)
         self.memory_size, self.skills = spec.memory_size, heads.skills or 1
         self.episode_noise = int(heads.skills > 0)
-        self._takes_epsilon = bool(metadata.get("options", {}).get("epsilon"))
+        self._takes_epsilon = bool(metadata["options"].get("epsilon"))
         self._bfloat16 = False
 
     def encode(self, observation: Tensor) -> Tensor:

@@ -12,14 +12,14 @@ from levelfleet.policies.actor_critic import ActorCriticPolicy
 from levelfleet.policies.policy import Policy
 from levelfleet.policies.q_learning import QPolicy
 from levelfleet.spec import registry
-from levelfleet.spec.agents import AgentSpec, agent_names, agent_section
+from levelfleet.spec.agents import BaseAgentSpec, agent_names, agent_section
 
 # A file names one of these or its agent, and never a module to import.
 _BUILT_IN: dict[str, type[Policy]] = {"actor_critic": ActorCriticPolicy, "q": QPolicy}
 _OWN = "own"
 
 
-def policy_kind(agent: AgentSpec) -> str:
+def policy_kind(agent: BaseAgentSpec) -> str:
     """What a header says under `policy`."""
     kind = registry.implementation(agent.policy)
     return next((name for name, built_in in _BUILT_IN.items() if kind is built_in), _OWN)
@@ -27,7 +27,8 @@ def policy_kind(agent: AgentSpec) -> str:
 
 def new_policy(header: dict[str, Any]) -> Policy:
     """In eval mode, and yet to be given its weights."""
-    is_q = header.get("heads", {}).get("is_greedy") and "dueling" in header.get("options", {})
+    # The files of the first release do not say which kind they are.
+    is_q = header["heads"]["is_greedy"] and "dueling" in header["options"]
     kind = header.get("policy") or ("q" if is_q else "actor_critic")
     if kind != _OWN:
         return _BUILT_IN[kind](header).eval()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.policies.cuda.capture import Captured, captures, is_safe_to_capture
-from levelfleet.policies.cuda.streams import Lane
+from levelfleet.policies.cuda.streams import PrivateStream
 from levelfleet.policies.devices import uses_bfloat16
 from levelfleet.policies.eager import EagerStep, Inputs
 from levelfleet.policies.policy import Decision, Policy
@@ -32,18 +32,18 @@ class Inference:
         self._inputs: dict[int, dict[str, Tensor]] = {}
         self._outputs: dict[int, dict[str, Tensor]] = {}
         # Envs stand still until a step is back, so it goes ahead of updates in this process.
-        self.lane = Lane(device, urgent=True)
+        self.stream = PrivateStream(device, urgent=True)
         # To spin until then would take a core from them.
         self._done = torch.cuda.Event(blocking=True) if self._on_gpu else None
 
     def load(self, weights: Arrays) -> None:
-        with self.lane.entered():
+        with self.stream.entered():
             self.policy.load_weights(weights)
 
     def begin(self, probe_steps: int) -> Infer:
         """For steps with the present weights. A CPU looks for repeats for at least so many."""
         if self.is_captured:
-            return self._replay
+            return self._launch
         step = EagerStep(self.policy, probe_steps)
 
         def infer(parts: Sequence[Inputs]) -> Arrays:
@@ -54,7 +54,7 @@ class Inference:
 
         return infer
 
-    def _replay(self, parts: Sequence[Inputs]) -> Arrays:
+    def _launch(self, parts: Sequence[Inputs]) -> Arrays:
         """Rows are padded to a power of two, so that a few graphs serve batches of any size."""
         rows = sum(len(part.first) for part in parts)
         size = 1 << (rows - 1).bit_length()
@@ -64,7 +64,7 @@ class Inference:
         inputs = self._inputs[size]
         for staging, arrays in zip(inputs.values(), zip(*parts, strict=True), strict=True):
             np.concatenate(arrays, out=staging.numpy()[:rows])
-        with self.lane.entered():
+        with self.stream.entered():
             found = self._captured(inputs)
             if size not in self._outputs:
                 self._outputs[size] = {n: self._staging(t, size) for n, t in found.items()}

@@ -1,23 +1,15 @@
-"""The options that all agents have, and what the rest of the system asks about an agent."""
+"""The options that agents share, and what the rest of the system asks about an agent."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from levelfleet.spec import registry
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.networks import Heads
-from levelfleet.spec.parts import (
-    BisimulationSpec,
-    CloningSpec,
-    ClusteringSpec,
-    CURLSpec,
-    DIAYNSpec,
-    DrACSpec,
-    PSESpec,
-    RNDSpec,
-)
+from levelfleet.spec.parts import Needs, PartSpec, part_section
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.stages import TRAIN_STAGE, Stage
 from levelfleet.spec.values import (
@@ -31,26 +23,36 @@ from levelfleet.spec.values import (
     check,
     choose,
     one_of,
+    suggest,
     switched,
     whole_number,
 )
 
 Size = Annotated[Whole, Field(ge=1, le=65_536)]
-Presets = dict[str, dict[str, Any]]
-Needs = dict[str, tuple[Any, str]]
 
-BONUSES = ("rnd", "diayn")
-PARTS = ("bc", "pse", *BONUSES, "curl", "drac", "clustering", "bisimulation")
+# Tuned on maze, where the reward is rare: a raw reward stays small until it is found, and novelty
+# leads there. The short horizon makes dawdling cost something, so the greedy policy does not loop.
+ONE_LEVEL = {
+    "envs": 16, "rollout": 64, "learning_rate": 5e-4, "gamma": 0.95, "novelty": 0.1,
+    "reward": "raw", "reward_scale": 0.1,
+}  # fmt: skip
+OWN_OPTIMISER = {"value_coef": "its critic has an optimiser to itself"}
+OWN_CRITIC: Needs = {"network.critic": ("separate", "its value has a network of its own")}
+NO_PLR: Needs = {"sampler.name": (("uniform", "round_robin"), "plr scores levels by advantages")}
+CHOOSES_LEVELS: Needs = {
+    "kind": ("train", "it learns one policy from many levels"),
+    "sampler.name": ("uniform", "it draws its own levels"),
+}
 
 
-class Focus(NamedTuple):
+class LevelBatch(NamedTuple):
     """All envs start afresh on so many levels, and stay on them for so many updates."""
 
     levels: int
     updates: int
 
 
-class Practice(NamedTuple):
+class Robustification(NamedTuple):
     """An expert trains under random actions, until it completes its level often enough."""
 
     noise: float
@@ -66,124 +68,57 @@ class KeptSteps(NamedTuple):
     """Taken at the start, however few steps there will be."""
 
 
-class AgentSpec(Section):
+class BaseAgentSpec(Section):
+    """The options of any agent, however it learns."""
+
     implementation: ClassVar[str]
-    """`module:Class` of the agent. It is imported only by workers."""
-    policy: ClassVar[str] = "levelfleet.policies.actor_critic:ActorCriticPolicy"
-    """`module:Class` of its acting step."""
+    """`module:Class` of its `BaseAgent`. It is imported only by workers."""
+    policy: ClassVar[str]
+    """`module:Class` of its `Policy`."""
     perturbation: ClassVar[str | None] = None
     """`module:function` that gives each shard weights of its own, if shards have such."""
-    presets: ClassVar[Presets]
+    presets: ClassVar[dict[str, dict[str, Any]]]
     """Defaults by env family. "expert" and "continuous" hold what changes for those cases."""
-    needs: ClassVar[Needs] = {}
+    job_defaults: ClassVar[dict[str, Any]] = {}
+    """Its defaults for the job's other fields, written as in a spec."""
+    needs: ClassVar[Needs] = NO_PLR | {"resources.learners": (1, "it cannot share out an update")}
     """Fields of the job, each with the value (or a tuple of those) that it must have, and why."""
     refuses: ClassVar[dict[str, str]] = {}
-    """Options below that cannot work with this agent, and why."""
+    """Options and parts that cannot work with it, and why. "parts" and "bonuses" stand for all."""
     never_uses: ClassVar[dict[str, str]] = {}
-    """Options below that it does not read, and why. A new spec may not change them."""
+    """Options that it inherits and does not read, and why. A new spec may not change them."""
+    ignores: ClassVar[dict[str, str]] = {}
+    """Likewise for the job's other fields."""
+    fixed: ClassVar[tuple[str, ...]] = ("name", "envs", "rollout", "overlap")
+    """Options that a resume cannot change. A subclass names only those that it adds."""
+    has_network: ClassVar[bool] = False
+    """Whether its jobs have a `network` section."""
     is_discrete_only: ClassVar[bool] = False
     sends_frames: ClassVar[bool] = True
     learns_from_its_envs: ClassVar[bool] = True
 
     name: str
+    """Which agent this is; `levelfleet list agents` shows them all."""
     envs: Size
+    """How many copies of the env are played side by side."""
     rollout: Size
-    learning_rate: Schedule
-    entropy: Schedule
+    """How many steps each env plays before the learner gets them."""
     gamma: Fraction
-    value_coef: NonNegative = 0.5
-    max_grad_norm: Positive
-    reward: Annotated[str, one_of("normalize", "sign", "clip", "raw")]
+    """The discount: what a reward is worth for each step that it lies ahead."""
+    reward: Annotated[str, one_of("normalize", "sign", "clip", "raw")] = "raw"
+    """What is learnt from: the rewards' `sign`, their `clip` to ±1, or `raw` rewards. `normalize`
+    divides them by the running deviation of discounted returns, and clips to ±10."""
     reward_scale: Positive = 1.0
+    """Multiplies the rewards, after `reward` has shaped them."""
     novelty: NonNegative = 0.0
+    """The weight of a bonus for observations that are rare in a batch: 1/√count, less its mean."""
     bootstrap_time_limits: bool = True
-    overlap: bool = False
-    bc: CloningSpec | None = None
-    pse: PSESpec | None = None
+    """At a time limit, the last observation's value stands in for the rest of the episode. It is
+    off on Procgen without `max_episode_steps`, where published results take that as an ending."""
     epsilon: Schedule | None = None
-    rnd: RNDSpec | None = None
-    diayn: DIAYNSpec | None = None
-    curl: CURLSpec | None = None
-    drac: DrACSpec | None = None
-    clustering: ClusteringSpec | None = None
-    bisimulation: BisimulationSpec | None = None
-
-    @property
-    def unused(self) -> dict[str, str]:
-        """Those that have no effect beside its other options too, with a dot for a part's."""
-        found = dict(self.never_uses)
-        if self.pse and not self.pse.experts:
-            found["pse.epsilon"] = "only experts are played with it"
-        if self.clustering and self.clustering.predict == "nothing":
-            found["clustering.neighbours"] = "predict is nothing"
-        return found
-
-    def kept_steps(self, frame_stack: int) -> KeptSteps | None:
-        return None
-
-    @property
-    def heads(self) -> Heads:
-        return Heads(skills=self.diayn.skills if self.diayn else 0)
-
-    @property
-    def columns(self) -> dict[str, str]:
-        """What else its actors record at each step, by name, with the dtype."""
-        return {}
-
-    def epsilons(self, progress: float) -> list[float]:
-        """Each env's chance of a random action, once this share of the budget is spent."""
-        return [self.epsilon.at(progress) if self.epsilon else 0.0] * self.envs
-
-    @property
-    def focus(self) -> Focus | None:
-        return None
-
-    @property
-    def practice(self) -> Practice | None:
-        return None
-
-    @property
-    def shard_size(self) -> int | None:
-        """Where the agent depends on it."""
-        return None
-
-    @property
-    def steps_before_learning(self) -> int:
-        return self.steps_per_update
-
-    @property
-    def needs_many_levels(self) -> bool:
-        """Whether its options make sense only for one policy on many levels."""
-        return bool(self.cloning or self.pse or self.diayn or self.heads.macros)
-
-    @property
-    def cloning(self) -> CloningSpec | None:
-        return self.bc
-
-    @property
-    def lag_limit(self) -> int:
-        """How many updates old an unroll's weights may be. At 0, the agent is synchronous."""
-        return 0
-
-    @property
-    def stages(self) -> dict[str, Stage]:
-        """What a task goes through, in order."""
-        return TRAIN_STAGE
-
-    def budget(self, steps: int) -> int:
-        """What a job's `steps` come to, in whole updates."""
-        return -(-steps // self.steps_per_update) * self.steps_per_update
-
-    def check_job(self, job: Any) -> None:
-        """Raises `FieldProblem` for a field of the job's `TrainingSpec` that it cannot take."""
-
-    @property
-    def envs_per_update(self) -> int:
-        return self.envs
-
-    @property
-    def steps_per_update(self) -> int:
-        return self.envs_per_update * self.rollout
+    """The chance of a random action in training. Recorded probabilities take it into account."""
+    overlap: bool = False
+    """Plays the next rollout during the update, on weights that are one update old."""
 
     @classmethod
     def preset(cls, env: EnvSpec, expert: bool, written: dict[str, Any]) -> dict[str, Any]:
@@ -197,10 +132,165 @@ class AgentSpec(Section):
         """Why it cannot work on this env, or in this kind of job."""
         return None
 
+    @classmethod
+    def resolve(cls, fields: dict[str, Any]) -> "BaseAgentSpec":
+        return check(cls, fields, "algorithm")
 
-class AsyncSpec(AgentSpec):
+    def check_job(self, job: Any) -> None:
+        """Raises `FieldProblem` for a field of the job's `TrainingSpec` that it cannot take."""
+
+    @property
+    def parts(self) -> dict[str, PartSpec]:
+        """Those that are on, by name, in the order in which they run."""
+        return {name: part for name, part in (self.model_extra or {}).items() if part}
+
+    @property
+    def label(self) -> str:
+        """What a comparison calls it."""
+        return self.name
+
+    @property
+    def unused(self) -> dict[str, str]:
+        """Options that have no effect beside its other ones, and why, with a dot for a part's."""
+        theirs = (
+            (name, *each) for name, part in self.parts.items() for each in part.unused.items()
+        )
+        return self.never_uses | {f"{name}.{option}": why for name, option, why in theirs}
+
+    @property
+    def fixed_options(self) -> list[str]:
+        """Its own and its parts', as fields of the job. A part that has any cannot be switched."""
+        own = [option for base in type(self).__mro__ for option in vars(base).get("fixed", ())]
+        own += [f"{n}.{option}" for n in self.model_extra or () for option in part_section(n).fixed]
+        return [f"algorithm.{option}" for option in own]
+
+    @property
+    def needs_many_levels(self) -> bool:
+        """Whether its options make sense only for one policy on many levels."""
+        return bool(self.heads.macros) or any(p.needs_many_levels for p in self.parts.values())
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(skills=sum(part.skill_count for part in self.parts.values()))
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """What else its actors record at each step, by name, with the dtype."""
+        return {}
+
+    def epsilons(self, progress: float) -> list[float]:
+        """Each env's chance of a random action, once this share of the budget is spent."""
+        return [self.epsilon.at(progress) if self.epsilon else 0.0] * self.envs
+
+    @property
+    def focus(self) -> LevelBatch | None:
+        return None
+
+    @property
+    def practice(self) -> Robustification | None:
+        return None
+
+    @property
+    def stages(self) -> dict[str, Stage]:
+        """What a task goes through, in order."""
+        return TRAIN_STAGE
+
+    @property
+    def shard_size(self) -> int | None:
+        """Where the agent depends on it."""
+        return None
+
+    @property
+    def lag_limit(self) -> int:
+        """How many updates old an unroll's weights may be. At 0, the agent is synchronous."""
+        return 0
+
+    @property
+    def envs_per_update(self) -> int:
+        return self.envs
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.envs_per_update * self.rollout
+
+    @property
+    def minibatch_size(self) -> int:
+        return self.steps_per_update
+
+    @property
+    def steps_before_learning(self) -> int:
+        return self.steps_per_update
+
+    def budget(self, steps: int) -> int:
+        """What a job's `steps` come to, in whole updates."""
+        return -(-steps // self.steps_per_update) * self.steps_per_update
+
+    def kept_steps(self, frame_stack: int) -> KeptSteps | None:
+        return None
+
+    def policy_bytes(self, job: Any) -> int:
+        """What its policy holds beside a network, such as tables, for the estimate of memory."""
+        return 0
+
+
+class AgentSpec(BaseAgentSpec):
+    """The options of an agent that trains a network by gradients. Parts stand beside them."""
+
+    model_config = ConfigDict(extra="allow")
+
+    policy = "levelfleet.policies.actor_critic:ActorCriticPolicy"
+    needs: ClassVar[Needs] = {}
+    has_network = True
+    with_parts: ClassVar[dict[str, dict[str, Any]]] = {}
+    """Parts that are on unless a spec switches them off, each with other defaults."""
+
+    learning_rate: Schedule
+    """The optimiser's step size."""
+    entropy: Schedule
+    """The weight of a bonus for the policy's entropy, which keeps it exploring."""
+    value_coef: NonNegative = 0.5
+    """The weight of the value loss, which is half the squared error."""
+    max_grad_norm: Positive
+    """A longer gradient is scaled down to this length."""
+
+    @classmethod
+    def refuse_unknown_keys(cls, data: Any) -> None:
+        for key in data if isinstance(data, Mapping) else ():
+            if key not in cls.model_fields and key not in registry.names("parts", key):
+                known = [*cls.model_fields, *registry.names("parts")]
+                raise FieldProblem(key[:60], f"unknown key; {suggest(key, known)}")
+
+    @classmethod
+    def resolve(cls, fields: dict[str, Any]) -> BaseAgentSpec:
+        written, parts = cls.with_parts | fields, {}
+        added = (
+            n for n in written if n not in cls.model_fields and n in registry.names("parts", n)
+        )
+        # Their order decides the bits of training, so it must not be that of the spec's text.
+        for name in dict.fromkeys([*registry.BUILT_IN["parts"], *sorted(added)]):
+            with blame(path := f"algorithm.{name}"):
+                section, options = part_section(name), switched(written.pop(name, None))
+            if isinstance(options, dict):
+                options = cls.with_parts.get(name, {}) | options
+            if options is not None or section.is_always_listed or name in cls.with_parts:
+                parts[name] = None if options is None else check(section, options, path)
+        return super().resolve(written | parts)
+
+    @property
+    def label(self) -> str:
+        return "+".join([self.name, *(n for n in super().parts if n not in self.with_parts)])
+
+
+class AsyncSpec(BaseAgentSpec):
+    """The options of an agent whose actors play on while it learns."""
+
+    fixed: ClassVar[tuple[str, ...]] = ("batch_envs",)
+
     batch_envs: Size
+    """How many envs' rollouts make one update."""
     max_lag: Size
+    """A rollout whose weights are more than so many updates old is dropped, and its steps do not
+    count. By default 8, or twice `envs` / `batch_envs` if that is more."""
 
     @property
     def lag_limit(self) -> int:
@@ -229,22 +319,31 @@ class AsyncSpec(AgentSpec):
         return self
 
 
-# Tuned on maze, where the reward is rare: a raw reward stays small until it is found, and novelty
-# leads there. The short horizon makes dawdling cost something, so the greedy policy does not loop.
-ONE_LEVEL = {
-    "envs": 16, "rollout": 64, "learning_rate": 5e-4, "gamma": 0.95, "novelty": 0.1,
-    "reward": "raw", "reward_scale": 0.1,
-}  # fmt: skip
-
-
 class MinibatchSpec(AgentSpec):
+    """The options of an agent that goes over each batch in shuffled minibatches."""
+
     epochs: Size
+    """How many times an update goes over its batch."""
     minibatches: Size
+    """How many minibatches an epoch is cut into. Each is one optimiser step."""
     gae_lambda: Fraction = 0.95
+    """The λ of generalised advantage estimation: 0 trusts the values, and 1 the rewards."""
+
+    @property
+    def minibatch_size(self) -> int:
+        return self.steps_per_update // self.minibatches
+
+    def check_job(self, job: Any) -> None:
+        if job.network.core and (self.minibatches > self.envs_per_update or self.rollout < 2):
+            raise FieldProblem(
+                "algorithm.minibatches",
+                f"with a core, each holds whole rollouts of 2 steps or more, and an update has "
+                f"{self.envs_per_update} rollouts of {self.rollout}",
+            )
 
     @model_validator(mode="after")
     def _check_minibatches(self) -> "MinibatchSpec":
-        if 2 * self.minibatches > self.steps_per_update:
+        if self.minibatch_size < 2:
             raise FieldProblem(
                 "minibatches",
                 f"an update of {self.steps_per_update} steps cannot fill {self.minibatches} "
@@ -253,63 +352,23 @@ class MinibatchSpec(AgentSpec):
         return self
 
 
-OWN_OPTIMISER = {"value_coef": "its critic has an optimiser to itself"}
-
-OWN_CRITIC: Needs = {"network.critic": ("separate", "its value has a network of its own")}
-
-
-CHOOSES_LEVELS: Needs = {
-    "kind": ("train", "it learns one policy from many levels"),
-    "sampler.name": ("uniform", "it draws its own levels"),
-}
-
-_CLIPS = {"window": 10, "clips": 32}
-WITH_PARTS: dict[str, tuple[str, str, dict[str, Any]]] = {
-    "ppo_pse": ("ppo", "pse", {}),
-    "ppo_rnd": ("ppo", "rnd", {}),
-    "ppo_diayn": ("ppo", "diayn", {}),
-    "ppo_curl": ("ppo", "curl", {}),
-    "ppo_ctrl": ("ppo", "clustering", _CLIPS | {"predict": "next_cluster", "iterations": 1}),
-    "ppo_goal": ("ppo", "clustering", {"window": 2, "predict": "nearest"}),
-    "ppo_bisimulation": ("ppo", "bisimulation", {}),
-    "ppg_ssl": (
-        "daac", "clustering", _CLIPS | {"mixing": "convolution", "weight": {"start": 0.1, "end": 0}}
-    ),
-    "ppg_cluster": ("daac", "clustering", {}),
-    "drac": ("ppo", "drac", {}),
-}  # fmt: skip
-"""Names that stand for an agent, one of its parts, and that part's options."""
-
-
 def agent_names(wanted: object = None) -> list[str]:
-    return [*registry.names("agents", WITH_PARTS.get(str(wanted), [wanted])[0]), *WITH_PARTS]
+    return registry.names("agents", wanted)
 
 
-def agent_section(name: str) -> type[AgentSpec]:
-    name = WITH_PARTS[name][0] if name in WITH_PARTS else name
-    return registry.section("agents", name, AgentSpec)
+def agent_section(name: str) -> type[BaseAgentSpec]:
+    return registry.section("agents", name, BaseAgentSpec)
 
 
-def resolve_agent(written: Any, env: EnvSpec, expert: bool) -> AgentSpec:
+def resolve_agent(written: Any, env: EnvSpec, expert: bool) -> BaseAgentSpec:
     if not isinstance(written, dict):
         written = {} if written is None else {"name": written}
     with blame("algorithm.name"):
-        name = written.get(
-            "name",
-            "search" if expert and not agent_section("search").obstacle(env, expert) else "ppo",
-        )
-        name = choose(name, agent_names(name), "agent")
-        section = agent_section(name)
+        searches = expert and not agent_section(registry.EXPERT_AGENT).obstacle(env, expert)
+        name = written.get("name", registry.EXPERT_AGENT if searches else registry.DEFAULT_AGENT)
+        section = agent_section(name := choose(name, agent_names(name), "agent"))
         if obstacle := section.obstacle(env, expert):
-            raise ValueError(f"{name} {obstacle}; use ppo")
+            raise ValueError(f"{name} {obstacle}; use {registry.DEFAULT_AGENT}")
         if not section.presets.keys() & {env.family, env.preset_family}:
             raise ValueError(f"{name} has no preset for {env.family} envs")
-    fields = section.preset(env, expert, written) | written | {"name": name}
-    for part in (*PARTS, "macros"):
-        if part in fields:
-            fields[part] = switched(fields[part])
-    if name in WITH_PARTS:
-        _, part, options = WITH_PARTS[name]
-        if isinstance(changes := fields.get(part, {}), dict):
-            fields[part] = options | changes
-    return check(section, fields, "algorithm")
+    return section.resolve(section.preset(env, expert, written) | written | {"name": name})

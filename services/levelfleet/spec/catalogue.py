@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from levelfleet.core.levels import LevelSet
 from levelfleet.spec import registry
-from levelfleet.spec.agents import PARTS, WITH_PARTS, AgentSpec, agent_names, agent_section
+from levelfleet.spec.agents import agent_names, agent_section
 from levelfleet.spec.base import job_kind
 from levelfleet.spec.curriculum import CurriculumPhase, PLRSpec
 from levelfleet.spec.envs import env_family, resolve_env
 from levelfleet.spec.networks import network_section
+from levelfleet.spec.parts import part_section
 from levelfleet.spec.playing import EvaluationSpec, Suite
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.training import Resources, WandbSpec
@@ -48,7 +49,7 @@ def catalogue() -> dict[str, list[Entry]]:
     """
     return {
         "agents": [_or_its_fault(_agent, name) for name in agent_names()],
-        "parts": [_entry(name, _part(name)) for name in PARTS],
+        "parts": [_or_its_fault(_part, name) for name in registry.names("parts")],
         "networks": [_or_its_fault(_network, name) for name in registry.names("networks")],
         "envs": [_or_its_fault(_family, name) for name in registry.names("env_families")],
         "jobs": [_or_its_fault(_kind, name) for name in registry.names("job_kinds")],
@@ -58,14 +59,18 @@ def catalogue() -> dict[str, list[Entry]]:
 
 def _agent(name: str) -> Entry:
     section = agent_section(name)
-    preset, summary = next(iter(section.presets.values()), {}), summary_of(section)
+    preset = next(iter(section.presets.values()), {})
     if "procgen" in section.presets:
         preset = section.preset(resolve_env("procgen/coinrun"), False, {})
-    if name in WITH_PARTS:
-        base, part, options = WITH_PARTS[name]
-        preset = preset | {part: _entry(part, _part(part), options).options}
-        summary = f"{base} with {part}. {summary_of(_part(part))}"
-    return replace(_entry(name, section, preset, ["name", *section.never_uses]), summary=summary)
+    entry = _entry(name, section, preset, ["name", *section.never_uses])
+    for part, options in getattr(section, "with_parts", {}).items():
+        entry.options[part] = (found := _part(part, options)).options
+        entry.descriptions[part] = found.summary
+    return entry
+
+
+def _part(name: str, preset: Mapping[str, Any] = {}) -> Entry:
+    return _entry(name, part_section(name), preset)
 
 
 def _network(name: str) -> Entry:
@@ -87,10 +92,6 @@ def _or_its_fault(describe: Callable[[str], Entry], name: str) -> Entry:
         return describe(name)
     except ValueError as error:
         return Entry(name, str(error))
-
-
-def _part(name: str) -> type[Section]:
-    return get_args(AgentSpec.model_fields[name].annotation)[0]
 
 
 def summary_of(section: type[Section]) -> str:

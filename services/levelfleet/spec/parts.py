@@ -1,110 +1,67 @@
-"""Auxiliary losses and bonuses, which an agent can take beside its own loss."""
+"""What the options of all parts share: auxiliary losses and bonuses beside an agent's own loss."""
 
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field
 
-from levelfleet.spec.references import JobId, ReplaysSource
+from levelfleet.spec import registry
 from levelfleet.spec.schedules import Schedule
-from levelfleet.spec.values import (
-    FieldProblem,
-    Fraction,
-    NonNegative,
-    Positive,
-    Real,
-    Section,
-    Whole,
-    as_list,
-    one_of,
-)
+from levelfleet.spec.values import Real, Section, Whole
 
-Samples = Annotated[Whole, Field(ge=2, le=65_536)]
+Needs = dict[str, tuple[Any, str]]
+BatchSize = Annotated[Whole, Field(ge=2, le=65_536)]
+SmallBatchSize = Annotated[Whole, Field(ge=2, le=2048)]
+"""For a loss that compares each sample with every other."""
+Discount = Annotated[Real, Field(ge=0, lt=1)]
 
 
-class CloningSpec(Section):
-    """The policy should choose as replays did."""
+class PartSpec(Section):
+    """The options of any part. A spec holds them under the part's name, beside the agent's own."""
 
-    replays: ReplaysSource
-    weight: Schedule = Schedule(start=1.0, end=0.0)
-    batch: Samples = 256
-
-
-class PSESpec(Section):
-    """States of two levels should lie together where experts go on to act alike."""
-
-    replays: ReplaysSource | None = None
-    experts: JobId | None = None
-    random: bool = False
-    weight: Schedule = Schedule(start=0.1, end=0.1)
-    gamma: Annotated[Real, Field(ge=0, lt=1)] = 0.9
-    beta: Positive = 1.0
-    temperature: Positive = 0.5
-    pairs: Annotated[Whole, Field(ge=1, le=256)] = 4
-    anchors: Annotated[Whole, Field(ge=2, le=2048)] = 128
-    max_steps: Samples = 256
-    epsilon: Fraction = 0.05
-
-    @model_validator(mode="after")
-    def _check_source(self) -> "PSESpec":
-        if sum(map(bool, (self.replays, self.experts, self.random))) != 1:
-            raise FieldProblem("", "takes one of replays: JOB, experts: JOB and random: true")
-        return self
-
-
-class RNDSpec(Section):
-    """A bonus for frames on which a trained network fails to match a random one."""
-
-    weight: Schedule = Schedule(start=0.5, end=0.5)
-    gamma: Annotated[Real, Field(ge=0, lt=1)] = 0.99
-    batch: Samples = 512
-
-
-class DIAYNSpec(Section):
-    """A bonus for frames that give away which skill the policy was asked for."""
-
-    skills: Annotated[Whole, Field(ge=2, le=256)] = 8
-    weight: Schedule = Schedule(start=1.0, end=1.0)
-    task_weight: NonNegative = 1.0
-    gamma: Annotated[Real, Field(ge=0, lt=1)] = 0.99
-    batch: Samples = 512
-
-
-class CURLSpec(Section):
-    """Two crops of one frame should be told from the crops of others."""
+    implementation: ClassVar[str]
+    """`module:Class` of its `Part`. It is imported only by workers."""
+    needs: ClassVar[Needs] = {}
+    """Fields of the job, each with the value (or a tuple of those) that it must have, and why."""
+    fixed: ClassVar[tuple[str, ...]] = ()
+    """Options that a resume cannot change."""
+    kinds: ClassVar[tuple[str, ...]] = ("parts",)
+    """The words, beside its name, by which an agent's `refuses` can mean it."""
+    is_discrete_only: ClassVar[bool] = False
+    augments_images: ClassVar[bool] = False
+    acts_on_single_frames: ClassVar[bool] = False
+    """Whether it runs the policy head outside a rollout, with no memory and no skill."""
+    needs_many_levels: ClassVar[bool] = False
+    is_always_listed: ClassVar[bool] = False
+    """Whether a resolved spec shows it while it is off. A new part that did would change the
+    recipe of every job."""
 
     weight: Schedule = Schedule(start=0.1, end=0.1)
-    batch: Annotated[Whole, Field(ge=2, le=2048)] = 128
-    momentum: Fraction = 0.95
+    """Multiplies its losses, and its advantage if it is a bonus. At 0 it has no effect."""
+
+    @property
+    def unused(self) -> dict[str, str]:
+        """Options that have no effect beside its other ones, and why."""
+        return {}
+
+    @property
+    def skill_count(self) -> int:
+        """How many skills it gives the policy."""
+        return 0
+
+    def check_job(self, job: Any) -> None:
+        """Raises `FieldProblem` for a field of the job's `TrainingSpec` that it cannot take."""
 
 
-class DrACSpec(Section):
-    """The policy and the value should not change when a frame is augmented."""
+class BonusSpec(PartSpec):
+    """The options of a part that rewards the policy, and has a value head for those rewards."""
 
-    weight: Schedule = Schedule(start=0.1, end=0.1)
-    augmentations: Annotated[
-        tuple[Annotated[str, one_of("crop", "color")], ...],
-        BeforeValidator(as_list),
-        Field(min_length=1, max_length=2),
-    ] = ("crop",)
-    batch: Samples = 512
+    kinds = ("parts", "bonuses")
 
-
-class ClusteringSpec(Section):
-    """Short clips should fall into evenly filled clusters, and predict their neighbours."""
-
-    weight: Schedule = Schedule(start=0.1, end=0.1)
-    window: Annotated[Whole, Field(ge=1, le=64)] = 1
-    mixing: Annotated[str, one_of("actions", "convolution")] = "actions"
-    prototypes: Annotated[Whole, Field(ge=2, le=4096)] = 200
-    temperature: Annotated[Real, Field(ge=0.01)] = 0.1
-    iterations: Annotated[Whole, Field(ge=1, le=100)] = 3
-    predict: Annotated[str, one_of("nothing", "nearest", "next_cluster")] = "nothing"
-    neighbours: Annotated[Whole, Field(ge=1, le=64)] = 3
-    clips: Annotated[Whole, Field(ge=2, le=2048)] = 128
+    gamma: Discount = 0.99
+    """The discount of the bonus, whose returns run on across episodes."""
+    batch: BatchSize = 512
+    """How many steps its own layers learn from at each optimiser step."""
 
 
-class BisimulationSpec(Section):
-    """Features should lie as far apart as their rewards and their futures do."""
-
-    weight: Schedule = Schedule(start=0.1, end=0.1)
-    batch: Annotated[Whole, Field(ge=2, le=2048)] = 128
+def part_section(name: str) -> type[PartSpec]:
+    return registry.section("parts", name, PartSpec)

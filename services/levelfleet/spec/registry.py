@@ -45,8 +45,31 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "rllib/ppo": "levelfleet.worker.rllib.spec:RLlibPPOSpec",
         "rllib/appo": "levelfleet.worker.rllib.spec:RLlibAPPOSpec",
         "rllib/impala": "levelfleet.worker.rllib.spec:RLlibImpalaSpec",
+        "ppo_pse": "levelfleet.algorithms.combinations:PPO_PSE",
+        "ppo_rnd": "levelfleet.algorithms.combinations:PPO_RND",
+        "ppo_diayn": "levelfleet.algorithms.combinations:PPO_DIAYN",
+        "ppo_curl": "levelfleet.algorithms.combinations:PPO_CURL",
+        "ppo_ctrl": "levelfleet.algorithms.combinations:PPO_CTRL",
+        "ppo_goal": "levelfleet.algorithms.combinations:PPO_GOAL",
+        "ppo_bisimulation": "levelfleet.algorithms.combinations:PPO_BISIMULATION",
+        "ppg_ssl": "levelfleet.algorithms.combinations:PPG_SSL",
+        "ppg_cluster": "levelfleet.algorithms.combinations:PPG_CLUSTER",
+        "drac": "levelfleet.algorithms.combinations:DRAC",
+    },
+    "parts": {
+        "bc": "levelfleet.algorithms.parts.bc.spec:CloningSpec",
+        "pse": "levelfleet.algorithms.parts.pse.spec:PSESpec",
+        "rnd": "levelfleet.algorithms.parts.rnd.spec:RNDSpec",
+        "diayn": "levelfleet.algorithms.parts.diayn.spec:DIAYNSpec",
+        "curl": "levelfleet.algorithms.parts.curl.spec:CURLSpec",
+        "drac": "levelfleet.algorithms.parts.drac.spec:DrACSpec",
+        "clustering": "levelfleet.algorithms.parts.clustering.spec:ClusteringSpec",
+        "bisimulation": "levelfleet.algorithms.parts.bisimulation.spec:BisimulationSpec",
     },
 }
+DEFAULT_AGENT = "ppo"
+EXPERT_AGENT = "search"
+"""The default of an experts job, wherever it has no obstacle."""
 
 
 @cache

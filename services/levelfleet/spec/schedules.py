@@ -10,12 +10,16 @@ from levelfleet.spec.values import NonNegative, Real, Section, one_of, real_numb
 
 
 class Schedule(Section):
-    """Moves from `start` to `end` over the first `over` of the budget. A number is constant."""
+    """A value that changes as a job's steps are spent. A plain number stays constant."""
 
     start: NonNegative
+    """The value at the first step."""
     end: NonNegative
+    """The value from the end of the change on."""
     shape: Annotated[str, one_of("linear", "cosine")] = "linear"
+    """The curve between the two."""
     over: Annotated[Real, Field(gt=0, le=1)] = 1.0
+    """The share of the budget that the change takes. A resume with more steps stretches it."""
 
     @model_validator(mode="wrap")
     @classmethod

@@ -5,12 +5,13 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from levelfleet.spec.agents import AgentSpec, agent_section
+from levelfleet.spec.agents import AgentSpec, BaseAgentSpec, agent_section
 from levelfleet.spec.base import JobSpec, job_kind
 from levelfleet.spec.catalogue import catalogue, plain_defaults
 from levelfleet.spec.curriculum import SAMPLERS, SamplerSpec
 from levelfleet.spec.envs import EnvSpec, env_family
 from levelfleet.spec.networks import NetworkSpec, network_section
+from levelfleet.spec.parts import part_section
 from levelfleet.spec.playing import Suite
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.values import Section
@@ -72,19 +73,25 @@ def spec_schema() -> Schema:
     choices: dict[type[Section], dict[str, type[Section]]] = {
         JobSpec: working("jobs", job_kind),
         EnvSpec: working("envs", env_family),
-        AgentSpec: working("agents", agent_section),
+        BaseAgentSpec: working("agents", agent_section),
         NetworkSpec: working("networks", network_section),
         SamplerSpec: dict(SAMPLERS),
     }
     sections: list[Any] = [Suite, *choices]
     sections += [each for named in choices.values() for each in named.values()]
+    parts = working("parts", part_section)
     references, made = models_json_schema(
-        [(section, "validation") for section in sections],
+        [(section, "validation") for section in (*sections, *parts.values())],
         ref_template="#/definitions/{model}",
         schema_generator=_AsWritten,
     )
     keys = {each: references[each, "validation"]["$ref"].rpartition("/")[2] for each in sections}
     alone = {section: made["$defs"].pop(key) for section, key in keys.items()}
+    for agent in (each for each in alone if issubclass(each, AgentSpec)):
+        alone[agent]["properties"] |= {
+            name: {"anyOf": [references[part, "validation"], {"type": "null"}]}
+            for name, part in parts.items()
+        }
 
     def form(section: type[Section], **changes: Schema) -> Schema:
         fields = alone[section]["properties"]

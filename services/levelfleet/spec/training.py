@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from levelfleet.core.levels import NO_LEVELS, LevelSet
-from levelfleet.spec.agents import AgentSpec
+from levelfleet.spec.agents import BaseAgentSpec
 from levelfleet.spec.base import JobSpec, Label, Seed, SpecOf
 from levelfleet.spec.curriculum import CurriculumPhase, SamplerSpec
 from levelfleet.spec.envs import EnvSpec
@@ -34,48 +34,88 @@ _RECIPE = {"env", "algorithm", "network", "steps", "sampler", "phases", "init_fr
 
 
 class Resources(Section):
+    """Where a job runs, and how its work is cut up."""
+
     actors: CountOrAuto = None
+    """How many processes play, at most one for each shard. `auto` is one on a host with a GPU or
+    for each expert, and else one for each shard. It never changes a synchronous job's result."""
     device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
+    """Where the learner runs. `auto` takes a GPU if a learner's node has one."""
     actor_device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
+    """Where actors choose actions. `auto` uses their host's GPU if the job trains on a GPU."""
     inference: Annotated[str, one_of("auto", "actor", "learner")] = "auto"
+    """Who chooses the actions of an actor without a GPU. `auto` takes the quicker of the two."""
     learners: Annotated[Whole, Field(ge=1, le=256)] = 1
+    """How many learners share each update, each with a GPU or a core. `--serial` uses one."""
     threads: CountOrAuto = None
+    """The learner's threads; `auto` is its share of its node's cores. They change no result."""
     shard_size: Count
+    """How many envs are stepped together: by default up to 16, or 32 for experts. It must divide
+    `algorithm.envs`, and it changes the result."""
     micro_batch: Count
+    """Observations in one pass of a thread: 256 for `nature`, 64 for `impala`, else 128.
+    A GPU starts from at least 4096. It is halved when memory runs out."""
 
 
 class WandbSpec(Section):
     """Copies the job's metrics to Weights & Biases."""
 
     project: Label = "levelfleet"
+    """The project that the run goes to."""
     entity: Label | None = None
+    """The user or team that owns the project. By default, that of your login."""
     mode: Annotated[str, one_of("online", "offline")] | None = None
-    """By default, as $WANDB_MODE says."""
+    """Whether the run is sent or only stored. By default, as $WANDB_MODE says."""
 
 
 class TrainingSpec(JobSpec):
+    """The fields of any job that trains."""
+
     is_per_level: ClassVar[bool] = False
     """Whether each level gets a task and a policy of its own."""
 
     method: Label
-    """What a comparison calls it. Jobs of one method differ only in their game and seed."""
+    """What a comparison groups it under. By default, its agent, parts and sampler."""
     env: SerializeAsAny[EnvSpec]
-    algorithm: SerializeAsAny[AgentSpec]
+    """What is played: an id such as `procgen/maze`, or a mapping with `id` and options."""
+    algorithm: SerializeAsAny[BaseAgentSpec]
+    """The agent: its name, or a mapping with `name`, options and parts. By default `ppo`, and
+    `search` for Procgen experts."""
     network: SerializeAsAny[NetworkSpec]
+    """A name, or a mapping with `name` and options. By default `impala` for Procgen, `nature` for
+    other images and for experts, and `mlp` for vectors and for `search`."""
     steps: Steps
+    """How many agent steps it trains on, rounded up to an update; for experts, on each level. By
+    default 25M on easy Procgen, 200M on hard, 10M on Atari, and 500k elsewhere and for experts;
+    100M for `search`, and 1M for `bc`."""
     time_limit: Seconds | None = None
+    """A cap in CPU seconds, or a time such as `5m`; for experts, per level. `search` has 120."""
     stop_when_solved: bool = True
+    """Whether an expert that is trained by RL stops once it solves its level."""
     reuse: JobId | None = None
+    """The id of an experts job whose levels this one takes over."""
     init_from: JobId | None = None
+    """The id of a job whose policy training starts from. The network, the frame stack and the
+    actions must be the same, and for experts the game."""
     sampler: SerializeAsAny[SamplerSpec]
+    """How each episode's level is chosen: `uniform` (the default), `round_robin` or `plr`."""
     phases: tuple[CurriculumPhase, ...] = ()
+    """A curriculum: changes to the env, each from a given step on."""
     evaluation: EvaluationSpec | None = None
+    """Levels to evaluate the policy on while it trains."""
     seed: Seed = 0
+    """Decides all of the job's chance."""
     checkpoint_every: Seconds = 60.0
+    """Seconds between checkpoints. The newest two are kept."""
     milestones: Annotated[tuple[Steps, ...], Field(max_length=1000)] = ()
+    """Steps, such as `[1M, 5M]`, at which a checkpoint and a policy are kept for good."""
     precision: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"
+    """That of the encoder; weights and heads stay float32. `auto` is bfloat16 where the hardware
+    has it. The default is float32 for `mlp`, `trpo` and `search`."""
     resources: Resources
+    """Where the job runs, and how its work is cut up."""
     wandb: Annotated[WandbSpec | None, BeforeValidator(switched)] = None
+    """Copies the metrics to Weights & Biases: `true`, or a mapping of options."""
 
     @property
     def env_id(self) -> str:

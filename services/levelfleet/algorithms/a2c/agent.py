@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from levelfleet.algorithms.a2c.spec import A2CSpec
 from levelfleet.algorithms.agent import Agent
+from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Metrics
 from levelfleet.algorithms.samples import Columns
@@ -16,7 +17,7 @@ class A2C(Agent[A2CSpec]):
     def make_optimizers(self) -> dict[str, Optimizer]:
         return {"optimizer": torch.optim.RMSprop(self.trained().values(), alpha=0.99, eps=1e-5)}
 
-    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
+    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Report:
         spec, network = self.spec, self.network
 
         def loss(old: Columns, features: Tensor) -> tuple[Tensor, Metrics]:

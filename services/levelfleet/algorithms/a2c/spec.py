@@ -5,11 +5,8 @@ from typing import ClassVar
 from levelfleet.spec.agents import (
     ONE_LEVEL,
     AgentSpec,
-    Presets,
 )
-from levelfleet.spec.values import (
-    Fraction,
-)
+from levelfleet.spec.values import Fraction
 
 _A2C = {
     "envs": 16, "rollout": 5, "learning_rate": {"start": 7e-4, "end": 0}, "entropy": 0.01,
@@ -20,8 +17,8 @@ _A2C = {
 class A2CSpec(AgentSpec):
     """Synchronous advantage actor-critic (Mnih et al., 2016)."""
 
-    implementation: ClassVar[str] = "levelfleet.algorithms.a2c.agent:A2C"
-    presets: ClassVar[Presets] = {
+    implementation = "levelfleet.algorithms.a2c.agent:A2C"
+    presets: ClassVar = {
         "procgen": _A2C | {"envs": 64},
         "atari": _A2C | {"reward": "sign"},
         "gym": _A2C | {"entropy": 0},
@@ -29,3 +26,4 @@ class A2CSpec(AgentSpec):
     }
 
     gae_lambda: Fraction = 1.0
+    """The λ of generalised advantage estimation: 0 trusts the values, and 1 the rewards."""

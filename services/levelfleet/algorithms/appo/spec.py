@@ -4,14 +4,14 @@ from typing import ClassVar
 
 from levelfleet.algorithms.impala.spec import ASYNC_SHAPE
 from levelfleet.algorithms.ppo.spec import PPO_PROCGEN, PPOSpec
-from levelfleet.spec.agents import AsyncSpec, Presets
+from levelfleet.spec.agents import AsyncSpec
 
 
 class APPOSpec(AsyncSpec, PPOSpec):
     """Asynchronous PPO, as in Sample Factory (Petrenko et al., 2020)."""
 
-    implementation: ClassVar[str] = "levelfleet.algorithms.appo.agent:APPO"
-    presets: ClassVar[Presets] = {
+    implementation = "levelfleet.algorithms.appo.agent:APPO"
+    presets: ClassVar = {
         "procgen": PPO_PROCGEN | {
             "batch_envs": 32, "minibatches": 8, "learning_rate": {"start": 5e-4, "end": 1e-4},
         },

@@ -3,11 +3,11 @@
 import numpy as np
 
 from levelfleet.algorithms.agent import Agent, averaged
+from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.bc.spec import BCSpec
-from levelfleet.algorithms.engine import Metrics
 
 
 class BehaviourCloning(Agent[BCSpec]):
-    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
+    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Report:
         return averaged([self.descend([], progress, rng) for _ in range(self.spec.minibatches)])

@@ -4,8 +4,9 @@ from typing import ClassVar
 
 from pydantic import model_validator
 
-from levelfleet.spec.agents import BONUSES, AgentSpec, Needs, Presets, Size
-from levelfleet.spec.parts import CloningSpec, Samples
+from levelfleet.algorithms.parts.bc.spec import CloningSpec
+from levelfleet.spec.agents import NO_PLR, AgentSpec, Size
+from levelfleet.spec.parts import BatchSize, PartSpec
 from levelfleet.spec.references import ReplaysSource
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.values import FieldProblem
@@ -19,32 +20,39 @@ _CLONING = {
 class BCSpec(AgentSpec):
     """Behaviour cloning. Its steps are samples of replays; its envs only show the return."""
 
-    implementation: ClassVar[str] = "levelfleet.algorithms.bc.agent:BehaviourCloning"
-    presets: ClassVar[Presets] = {
-        "procgen": _CLONING, "atari": _CLONING, "gym": _CLONING, "expert": {},
-    }  # fmt: skip
-
-    needs: ClassVar[Needs] = {
-        "sampler.name": (("uniform", "round_robin"), "plr scores levels by a value function")
-    }
-    refuses: ClassVar[dict[str, str]] = dict.fromkeys(BONUSES, "it does not learn from rewards")
-    never_uses: ClassVar[dict[str, str]] = dict.fromkeys(
+    implementation = "levelfleet.algorithms.bc.agent:BehaviourCloning"
+    presets = dict.fromkeys(("procgen", "atari", "gym"), _CLONING)
+    job_defaults: ClassVar = {"steps": 1_000_000}
+    needs = NO_PLR
+    fixed = ("replays",)
+    refuses: ClassVar = {"bonuses": "it does not learn from rewards"}
+    never_uses = dict.fromkeys(
         ("value_coef", "reward", "reward_scale", "novelty", "bootstrap_time_limits"),
         "it does not learn from rewards",
     )
-    learns_from_its_envs: ClassVar[bool] = False
+    learns_from_its_envs = False
 
     replays: ReplaysSource
-    batch: Samples = 256
+    """The episodes to imitate: the id of a replays job, or the path of a replay file."""
+    batch: BatchSize = 256
+    """How many recorded steps each optimiser step learns from."""
     minibatches: Size = 32
+    """How many optimiser steps an update takes."""
+
+    @property
+    def parts(self) -> dict[str, PartSpec]:
+        weight = Schedule(start=1, end=1)
+        cloning = CloningSpec(replays=self.replays, weight=weight, batch=self.batch)
+        return {"bc": cloning, **super().parts}
 
     @property
     def unused(self) -> dict[str, str]:
-        return super().unused | ({} if self.bisimulation else {"gamma": "it discounts nothing"})
+        discounts = "bisimulation" in self.parts
+        return super().unused | ({} if discounts else {"gamma": "it discounts nothing"})
 
     @property
-    def cloning(self) -> CloningSpec:
-        return CloningSpec(replays=self.replays, weight=Schedule(start=1, end=1), batch=self.batch)
+    def minibatch_size(self) -> int:
+        return self.batch
 
     @property
     def steps_per_update(self) -> int:
@@ -52,6 +60,6 @@ class BCSpec(AgentSpec):
 
     @model_validator(mode="after")
     def _check_parts(self) -> "BCSpec":
-        if self.bc:
+        if "bc" in super().parts:
             raise FieldProblem("bc", "is how another agent clones; here, write replays and batch")
         return self

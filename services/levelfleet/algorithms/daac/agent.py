@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from levelfleet.algorithms import losses
 from levelfleet.algorithms.agent import averaged
+from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.daac.spec import DAACSpec
 from levelfleet.algorithms.engine import Metrics, Term
@@ -34,20 +35,16 @@ class DAAC(PPO[DAACSpec]):
         others = [p for p in self.trained().values() if p not in set(critic)]
         return {"optimizer": adam(others), "value_optimizer": adam(critic)}
 
-    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
+    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Report:
         spec, samples = self.spec, self.samples(batch, self.spec.gae_lambda)
         samples = samples.adding(advantages=losses.standardise(samples["advantages"]))
-        history = [
-            self.minimise(self.objective, minibatch, progress, rng)
-            for minibatch in samples.minibatches(spec.minibatches, rng, spec.epochs)
-        ]
+        history = self.epochs(samples, progress, rng)
         value_epochs = 0 if self.updates % spec.value_every else spec.value_epochs
         history += [
             self.minimise(self.value_objective, minibatch, progress, rng, "value_optimizer")
             for minibatch in samples.minibatches(spec.minibatches, rng, value_epochs)
         ]
-        fit = losses.explained_variance(samples["values"], samples["targets"])
-        return averaged(history) | {"explained_variance": fit}
+        return averaged(history)
 
     def objective(self, minibatch: Samples, progress: Progress) -> Term:
         return minibatch.term(partial(self.loss, progress), "policy")

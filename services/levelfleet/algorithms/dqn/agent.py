@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from levelfleet.algorithms.agent import Agent, averaged
+from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.dqn.buffer import ReplayBuffer
 from levelfleet.algorithms.dqn.grammar import BestEpisodes, mine
@@ -33,11 +34,11 @@ class DQN(Agent[DQNSpec]):
 
     def make_layers(self) -> dict[str, nn.Module]:
         spec, network = self.spec, self.network
-        self.memory = self._new_memory()
+        self.buffer = self._new_buffer()
         self._best = BestEpisodes()
         if spec.macros:
             self._define_macros(0, spec.macros.given)
-            if replays := self.replays.get(spec.macros.replays or ""):
+            if replays := self.setup.replays.get(spec.macros.replays or ""):
                 for index, episode in enumerate(replays.episodes):
                     self._best.add(episode.raw_return, replays.actions(index).tolist())
                 self._mine_macros()
@@ -63,18 +64,18 @@ class DQN(Agent[DQNSpec]):
 
     def experience(self) -> Iterator[Arrays]:
         """As it is when read. Transitions of an update that was cut short are as good as any."""
-        return self.memory.blocks()
+        return self.buffer.blocks()
 
-    def load_experience(self, pieces: Iterable[Arrays]) -> None:
-        memory = self._new_memory()
-        memory.load_blocks(pieces)
-        self.memory = memory
+    def load_experience(self, chunks: Iterable[Arrays]) -> None:
+        buffer = self._new_buffer()
+        buffer.load_blocks(chunks)
+        self.buffer = buffer
 
-    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
+    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Report:
         spec, history = self.spec, []
         self._remember(batch)
-        if self.memory.added >= spec.warm_up:
-            slots, chances = self.memory.draw((spec.minibatches, spec.batch), rng)
+        if self.buffer.added >= spec.warm_up:
+            slots, chances = self.buffer.draw((spec.minibatches, spec.batch), rng)
             drawn = map(self.transitions, slots, chances)
             for step, minibatch in enumerate(drawn, self.updates * spec.minibatches):
                 # The first copy also brings over what the input's statistics have become.
@@ -82,28 +83,25 @@ class DQN(Agent[DQNSpec]):
                     self._target.load_state_dict(self.network.state_dict())
                 history.append(self.minimise(self.objective, minibatch, progress, rng))
             errors = torch.cat([metrics.pop("errors") for metrics in history])
-            self.memory.prioritise(slots.ravel(), errors.nan_to_num().cpu().numpy())
+            self.buffer.prioritise(slots.ravel(), errors.nan_to_num().cpu().numpy())
         if (macros := spec.macros) and macros.mined and not macros.replays:
             self._best.observe(batch)
             if (self.updates + 1) * spec.minibatches % macros.every < spec.minibatches:
                 self._mine_macros()
-        sizes = {"replay_size": len(self.memory), "replay_megabytes": self.memory.frame_bytes / 1e6}
-        device = self.engine.device
-        return averaged(history) | {
-            n: torch.tensor(float(v), device=device) for n, v in sizes.items()
-        }
+        sizes = {"replay_size": len(self.buffer), "replay_megabytes": self.buffer.frame_bytes / 1e6}
+        return {**averaged(history), **sizes}
 
     def transitions(self, slots: np.ndarray, chances: np.ndarray) -> Samples:
         """Each has two observations: where it begins, and where it ends."""
-        memory = self.memory
-        arrays = {n: getattr(memory, n)[slots] for n in ("choices", "returns", "discounts")}
+        buffer = self.buffer
+        arrays = {n: getattr(buffer, n)[slots] for n in ("choices", "returns", "discounts")}
         arrays["rarities"] = (chances.min() / chances).astype(np.float32)
         columns = {name: self.engine.tensor(array) for name, array in arrays.items()}
-        return Samples(self.engine, 2 * slots[:, None] + np.arange(2), columns, memory)
+        return Samples(self.engine, 2 * slots[:, None] + np.arange(2), columns, buffer)
 
     def targets(self, transitions: Samples) -> Tensor:
         def next_q(network: ActorCritic) -> Tensor:
-            def head(members: Tensor, features: Tensor) -> Tensor:
+            def head(indices: Tensor, features: Tensor) -> Tensor:
                 return q_values(network, features, self.spec.dueling)
 
             ends = transitions.observations[:, 1]
@@ -118,18 +116,18 @@ class DQN(Agent[DQNSpec]):
         weights = transitions["rarities"] ** at(self.spec.importance_exponent, progress)
         size = len(targets)
 
-        def loss(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+        def loss(indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
             q = q_values(self.network, features, self.spec.dueling)
-            taken = q.gather(1, choices[members, None])[:, 0]
-            errors = targets[members] - taken
-            share = (weights[members] * 0.5 * errors.square()).sum() / size
+            taken = q.gather(1, choices[indices, None])[:, 0]
+            errors = targets[indices] - taken
+            share = (weights[indices] * 0.5 * errors.square()).sum() / size
             # As a metric, each error is gathered from whichever thread or learner met it.
-            placed = errors.new_zeros(size).index_put((members,), errors.detach())
+            placed = errors.new_zeros(size).index_put((indices,), errors.detach())
             return share, {"q_loss": share, "q": taken.sum() / size, "errors": placed}
 
         return Term(transitions.observations[:, 0], loss, transitions.source)
 
-    def _new_memory(self) -> ReplayBuffer:
+    def _new_buffer(self) -> ReplayBuffer:
         spec, network = self.spec, self.network
         return ReplayBuffer(
             spec.capacity, network.spaces, network.frame_stack, spec.priority_exponent
@@ -154,7 +152,7 @@ class DQN(Agent[DQNSpec]):
         beyond = batch["values"][envs, (times + spans).clip(max=actions.shape[1] - 1)]
         errors = returns + discounts * beyond - batch["choice_values"][envs, times]
         observations = np.stack([batch.observations[envs, times], after[last]], axis=1)
-        self.memory.add(
+        self.buffer.add(
             batch, observations, choices, returns, discounts, errors, self.engine.spread
         )
 
@@ -184,7 +182,7 @@ class DQN(Agent[DQNSpec]):
         free.sort(key=lambda number: bool(runs[number]))
         for number, run in zip(free, (run for run in found if run not in runs), strict=False):
             self._define_macros(number, [run])
-            self.memory.forget(self.network.spaces.actions + number)
+            self.buffer.forget(self.network.spaces.actions + number)
             if target := getattr(self, "_target", None):
                 target.macros.define(number, run)
 

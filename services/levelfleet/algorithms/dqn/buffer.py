@@ -1,4 +1,4 @@
-"""Prioritised replay. A frame is stored once, compressed, however many stacks it is in."""
+"""Transitions, drawn by priority. A frame is stored once, compressed, for all of its stacks."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -76,7 +76,7 @@ class ReplayBuffer:
             begin = end
 
     def load_blocks(self, blocks: Iterable[Arrays]) -> None:
-        """Into an empty memory. If its capacity is the same, so is each transition's slot."""
+        """Into an empty buffer. If its capacity is the same, so is each transition's slot."""
         for block in blocks:
             begin, capacity = block["place"].tolist()
             if capacity == self._capacity:

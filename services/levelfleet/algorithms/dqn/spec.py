@@ -2,20 +2,14 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from levelfleet.spec.agents import BONUSES, AsyncSpec, KeptSteps, Needs, Presets, Size
+from levelfleet.spec.agents import NO_PLR, AgentSpec, AsyncSpec, KeptSteps, Size
 from levelfleet.spec.networks import Heads
-from levelfleet.spec.parts import Samples
+from levelfleet.spec.parts import BatchSize
 from levelfleet.spec.references import ReplaysSource
 from levelfleet.spec.schedules import Schedule
-from levelfleet.spec.values import (
-    FieldProblem,
-    Fraction,
-    Section,
-    Whole,
-    one_of,
-)
+from levelfleet.spec.values import FieldProblem, Fraction, Section, Whole, one_of, switched
 
 Steps = Annotated[Whole, Field(ge=0, le=10**9)]
 Macro = Annotated[tuple[Annotated[Whole, Field(ge=0)], ...], Field(min_length=2, max_length=64)]
@@ -25,10 +19,15 @@ class MacrosSpec(Section):
     """Runs of actions that count as one."""
 
     given: Annotated[tuple[Macro, ...], Field(max_length=64)] = ()
+    """Macros written by hand, such as `[[1, 1, 2], [4, 4]]`. A bare list is short for this."""
     mined: Annotated[Whole, Field(ge=0, le=64)] = 0
+    """How many more are mined from the ten best episodes; 2 if none is given or with `replays`."""
     replays: ReplaysSource | None = None
+    """Mines once from this replays job or file, in place of the agent's own episodes."""
     longest: Annotated[Whole, Field(ge=2, le=64)] = 8
+    """The most actions that a mined macro has."""
     every: Size = 1000
+    """Optimiser steps between minings. A macro that is replaced loses its stored transitions."""
 
     @model_validator(mode="before")
     @classmethod
@@ -59,12 +58,12 @@ _SMALL_DQN = _APE_X | {
 }  # fmt: skip
 
 
-class DQNSpec(AsyncSpec):
-    """DQN with prioritised n-step replay, as Ape-X (Horgan et al., 2018)."""
+class DQNSpec(AsyncSpec, AgentSpec):
+    """DQN with a prioritised buffer and n-step returns, as Ape-X (Horgan et al., 2018)."""
 
-    implementation: ClassVar[str] = "levelfleet.algorithms.dqn.agent:DQN"
-    policy: ClassVar[str] = "levelfleet.policies.q_learning:QPolicy"
-    presets: ClassVar[Presets] = {
+    implementation = "levelfleet.algorithms.dqn.agent:DQN"
+    policy = "levelfleet.policies.q_learning:QPolicy"
+    presets: ClassVar = {
         "procgen": _APE_X | {
             "optimizer": "adam", "learning_rate": 2.5e-4, "reward": "raw", "capacity": 500_000,
             "warm_up": 20_000, "target_every": 500,
@@ -73,32 +72,44 @@ class DQNSpec(AsyncSpec):
         "gym": _SMALL_DQN | {"n_step": 10, "gamma": 0.995},
         "expert": _SMALL_DQN | {"n_step": 3, "gamma": 0.95, "learning_rate": 5e-4},
     }  # fmt: skip
-    needs: ClassVar[Needs] = {
-        "network.core": (None, "it replays single steps, which carry no memory"),
-        "sampler.name": (("uniform", "round_robin"), "level replay scores levels by advantages"),
-    }
-    refuses: ClassVar[dict[str, str]] = {
-        **dict.fromkeys(BONUSES, "a bonus is added to advantages, which it does not use"),
+    needs = {"network.core": (None, "it learns from single steps, which carry no memory")} | NO_PLR
+    refuses: ClassVar = {
+        "bonuses": "a bonus is added to advantages, which it does not use",
         **dict.fromkeys(("bc", "drac"), "its outputs are values, and not probabilities"),
     }
-    never_uses: ClassVar[dict[str, str]] = {
+    never_uses: ClassVar = {
         "entropy": "it explores by epsilon",
         "value_coef": "the error of Q is its whole loss",
     }
-    is_discrete_only: ClassVar[bool] = True
+    fixed = ("optimizer", "macros", "dueling")
+    is_discrete_only = True
 
+    epsilon: Schedule | None = None
+    """The chance of a random action. By default, env i of M has 0.4^(1 + 7i / (M - 1))."""
     minibatches: Size
-    batch: Samples
+    """How many optimiser steps each batch of new steps is followed by."""
+    batch: BatchSize
+    """How many stored transitions each optimiser step learns from."""
     optimizer: Annotated[str, one_of("adam", "rmsprop")]
+    """Adam, or centred RMSProp."""
     capacity: Annotated[Steps, Field(ge=1)]
+    """How many transitions the buffer holds. The oldest give way."""
     warm_up: Steps
+    """How many transitions are gathered before it begins to learn."""
     target_every: Size
+    """Optimiser steps between copies of the network to the target network."""
     n_step: Annotated[Whole, Field(ge=1, le=64)] = 3
+    """How many rewards a target sums before it bootstraps. It stops at the end of a rollout."""
     double: bool = True
+    """Double Q-learning: the network picks the next action, and the target network values it."""
     dueling: bool = True
+    """Makes Q the sum of the state's value and the action's advantage."""
     priority_exponent: Fraction = 0.6
+    """Transitions are drawn in proportion to their error to this power; 0 is uniform."""
     importance_exponent: Schedule = Schedule(start=0.4, end=0.4)
-    macros: MacrosSpec | None = None
+    """How fully the loss makes up for that uneven drawing, from 0 to 1."""
+    macros: Annotated[MacrosSpec | None, BeforeValidator(switched)] = None
+    """Runs of actions that it can choose as if they were one action."""
 
     @property
     def unused(self) -> dict[str, str]:
@@ -111,6 +122,16 @@ class DQNSpec(AsyncSpec):
 
     def kept_steps(self, frame_stack: int) -> KeptSteps:
         return KeptSteps("capacity", self.capacity, self.capacity * (16 * frame_stack + 24))
+
+    def check_job(self, job: Any) -> None:
+        given, count = self.macros.given if self.macros else (), job.env.spaces.actions
+        if not job.env.is_continuous and any(max(macro) >= count for macro in given):
+            problem = f"{job.env.id} has no action {count} or above"
+            raise FieldProblem("algorithm.macros.given", problem)
+
+    @property
+    def minibatch_size(self) -> int:
+        return self.batch
 
     @property
     def steps_before_learning(self) -> int:
@@ -128,7 +149,6 @@ class DQNSpec(AsyncSpec):
         return {"choices": "int32", "choice_values": "float32"}
 
     def epsilons(self, progress: float) -> list[float]:
-        """By default each env explores at a rate of its own, from 0.4 down to 0.4 ** 8."""
         if self.epsilon:
             return super().epsilons(progress)
         return [0.4 ** (1 + 7 * env / max(self.envs - 1, 1)) for env in range(self.envs)]

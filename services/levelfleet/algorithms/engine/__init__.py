@@ -4,8 +4,8 @@ The encoder runs once per distinct observation, in micro-batches that fit the CP
 run side by side on single-threaded torch, and their gradients are added in a fixed order. So the
 result is the exact minibatch gradient, and its bits do not depend on the number of threads.
 
-On the captured path, which a GPU takes, no shape depends on the data: pieces are cut by position,
-and repeats are encoded again. Frames stay on the device as uint8, and nothing waits for a result.
+On the captured path, which a GPU takes, no shape depends on the data: cuts go by position, and
+repeats are encoded again. Frames stay on the device as uint8, and nothing waits for a result.
 """
 
 import math
@@ -21,14 +21,14 @@ from torch import Tensor
 
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine.device_frames import gather, send_frames
-from levelfleet.algorithms.engine.micro_batches import MicroBatch, Numbers, micro_batches_in_a_piece
+from levelfleet.algorithms.engine.micro_batches import MicroBatch, Numbers, passes_per_micro_batch
 from levelfleet.policies.cuda.capture import captures, needs_fixed_shapes, release_memory
 from levelfleet.policies.devices import autocast, upload, uses_bfloat16
 from levelfleet.policies.networks.actor_critic import ActorCritic
 
 Metrics = dict[str, Tensor]
 Loss = Callable[[Tensor, Tensor], tuple[Tensor, Metrics]]
-"""(members, their features) to the members' share of the loss and of each metric."""
+"""(a micro-batch's indices, its features) to its share of the loss and of each metric."""
 Encode = Callable[[Tensor], Tensor]
 """From stacks to a row of features for each."""
 
@@ -59,8 +59,8 @@ class Term(NamedTuple):
     def times(self, weight: float) -> "Term":
         """Its metrics stay as they are."""
 
-        def loss(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
-            share, metrics = self.loss(members, features)
+        def loss(indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+            share, metrics = self.loss(indices, features)
             return weight * share, metrics
 
         return self._replace(loss=loss)
@@ -69,7 +69,7 @@ class Term(NamedTuple):
 _Job = tuple[Term, MicroBatch]
 
 
-class Team(Protocol):
+class ProcessGroup(Protocol):
     """Learners that hold the same batch, and each take a share of every minibatch."""
 
     rank: int
@@ -88,7 +88,7 @@ class Engine:
         micro_batch: int,
         threads: int = 1,
         precision: str = "auto",
-        team: Team | None = None,
+        group: ProcessGroup | None = None,
         check_stop: Callable[[], None] = lambda: None,
         warn: Callable[[str], None] = lambda message: None,
     ) -> None:
@@ -97,8 +97,8 @@ class Engine:
         self.captures = captures(device)
         self._on_cpu = device.type == "cpu"
         self._micro_batch = micro_batch if self._on_cpu else max(micro_batch, _CUDA_MICRO_BATCH)
-        self._in_a_piece = 1 if self.captures else micro_batches_in_a_piece(network)
-        self.team, self.check_stop, self.warn = team, check_stop, warn
+        self._passes = 1 if self.captures else passes_per_micro_batch(network)
+        self.group, self.check_stop, self.warn = group, check_stop, warn
         self.frames: Tensor | None = None
         """The batch's, pooled and on the device. It is one buffer for as long as they fit in it."""
         self._holds_frames = self.captures or not self._on_cpu or network.spec.pool > 1
@@ -123,9 +123,6 @@ class Engine:
                 self.frames = send_frames(batch.frames, self.frames, self.network, self.spread)
         except torch.OutOfMemoryError:
             self.frames = None  # so each micro-batch brings its own
-
-    def unload(self) -> None:
-        vars(self).pop("batch", None)
 
     def send_stacks(self, observations: np.ndarray, source: Observations | None) -> Tensor:
         """A flat row of them. A source may have to unpack them, so all threads take part."""
@@ -158,23 +155,24 @@ class Engine:
     def evaluate(
         self,
         observations: Numbers,
-        head: Callable[[Tensor, Tensor], Tensor],
+        head: Callable[[Tensor, Tensor], Tensor] = lambda indices, features: features,
         source: Observations | None = None,
         encode: Encode | None = None,
     ) -> Tensor:
-        """`head(members, their features)` of them all, in their order, with no gradient."""
+        """`head(indices, their features)` of them all, in their order, with no gradient."""
 
         @torch.no_grad()
-        def of_piece(piece: MicroBatch, index: int) -> Tensor:
-            features = self._features(source, piece.observations, encode)
-            return head(self.tensor(piece.members), features)
+        def of_one(micro_batch: MicroBatch, index: int) -> Tensor:
+            features = self._features(source, micro_batch.observations, encode)
+            return head(self.tensor(micro_batch.indices), features)
 
         def of_all() -> Tensor:
-            pieces = self._cut(MicroBatch.whole(observations), encode)
-            results = torch.cat(list(self._map(of_piece, pieces)))
+            micro_batches = self._cut(MicroBatch.whole(observations), encode)
+            results = torch.cat(list(self._map(of_one, micro_batches)))
             if self.captures:
                 return results
-            return results[self.tensor(np.concatenate([each.members for each in pieces]).argsort())]
+            order = np.concatenate([each.indices for each in micro_batches]).argsort()
+            return results[self.tensor(order)]
 
         return self._with_fallbacks(of_all)
 
@@ -187,14 +185,14 @@ class Engine:
         return set_gradients(parameters, self.all_reduce(sums))
 
     def dropout_seed(self, rng: np.random.Generator) -> int:
-        return int(rng.integers(2**62)) + ((self.team.rank if self.team else 0) << 32)
+        return int(rng.integers(2**62)) + ((self.group.rank if self.group else 0) << 32)
 
     def all_reduce(self, shares: Metrics) -> Metrics:
-        """Sums them over the team, in one exchange."""
-        if not self.team:
+        """Sums them over the group, in one exchange."""
+        if not self.group:
             return shares
         flat = torch.cat([share.flatten() for share in shares.values()])
-        self.team.all_reduce(flat)
+        self.group.all_reduce(flat)
         sums = zip(shares.items(), flat.split([s.numel() for s in shares.values()]), strict=True)
         return {name: total.view(share.shape) for (name, share), total in sums}
 
@@ -202,19 +200,19 @@ class Engine:
         self, terms: Sequence[Term], parameters: Sequence[Tensor], noise: int | Tensor
     ) -> Metrics:
         """This learner's part of each gradient and metric. Dropout takes a seed, or its draws."""
-        rank, size = (self.team.rank, self.team.size) if self.team else (0, 1)
+        rank, size = (self.group.rank, self.group.size) if self.group else (0, 1)
         dropout = self.network.spec.dropout
 
         def differentiate(job: _Job, index: int) -> tuple[Sequence[Tensor], Metrics]:
-            term, piece = job
-            features = self._features(term.source, piece.observations, term.encode)
+            term, (indices, observations) = job
+            features = self._features(term.source, observations, term.encode)
             if dropout and term.drops_out:
                 if isinstance(noise, Tensor):
-                    draws = noise[piece.members].flatten()[: features.numel()].view(features.shape)
+                    draws = noise[indices].flatten()[: features.numel()].view(features.shape)
                 else:
                     draws = self.noise(features.shape, noise + index)
                 features = features * (draws >= dropout) / (1 - dropout)
-            share, metrics = term.loss(self.tensor(piece.members), features)
+            share, metrics = term.loss(self.tensor(indices), features)
             gradients = torch.autograd.grad(share, parameters, materialize_grads=True)
             return gradients, {name: value.detach() for name, value in metrics.items()}
 
@@ -224,7 +222,7 @@ class Engine:
             shares = whole.split(size) if self.captures else whole.cut(size)
             # Where there are fewer shares than learners, the spare ones add zeros.
             ours = term if rank < len(shares) else _zeroed(term)
-            jobs += [(ours, piece) for piece in self._cut(shares[rank % len(shares)], term.encode)]
+            jobs += [(ours, each) for each in self._cut(shares[rank % len(shares)], term.encode)]
         results = self._map(differentiate, jobs)
         totals, metrics = next(results)
         totals = [total.detach() for total in totals]
@@ -236,10 +234,10 @@ class Engine:
     def _cut(self, whole: MicroBatch, encode: Encode | None) -> list[MicroBatch]:
         if self.captures:
             return whole.split(-(-math.prod(whole.observations.shape) // self._micro_batch))
-        return whole.cut_to(self._micro_batch * (1 if encode else self._in_a_piece))
+        return whole.cut_to(self._micro_batch * (1 if encode else self._passes))
 
     def _with_fallbacks(self, work: Callable[[], _T]) -> _T:
-        """Tries again with smaller pieces when memory runs out."""
+        """Tries again with smaller micro-batches when memory runs out."""
         while True:
             try:
                 return work()
@@ -261,7 +259,7 @@ class Engine:
                 needed, places = np.unique(needed, return_inverse=True)
             step = min(_CPU_SIZE_STEP if self._on_cpu else _CUDA_SIZE_STEP, self._micro_batch)
             needed = np.resize(needed, -(-len(needed) // step) * step)
-        size = self._micro_batch if self._in_a_piece > 1 else len(needed)
+        size = self._micro_batch if self._passes > 1 else len(needed)
         parts = [
             self._encode(source, needed[begin : begin + size], encode)
             for begin in range(0, len(needed), size)
@@ -283,14 +281,14 @@ class Engine:
         with autocast(self.device, self.bfloat16):
             return (encode or self.network.encode)(stacks).float()
 
-    def _map(self, work: Callable[[_P, int], _T], pieces: Sequence[_P]) -> Iterator[_T]:
+    def _map(self, work: Callable[[_P, int], _T], items: Sequence[_P]) -> Iterator[_T]:
         def checked(index: int) -> _T:
             if not needs_fixed_shapes():  # a stop must not fall within a capture
                 self.check_stop()
-            return work(pieces[index], index)
+            return work(items[index], index)
 
         is_spread = self._on_cpu and not self.captures
-        return (self.spread if is_spread else map)(checked, range(len(pieces)))
+        return (self.spread if is_spread else map)(checked, range(len(items)))
 
 
 def set_gradients(parameters: Sequence[Tensor], sums: Metrics) -> Metrics:
@@ -304,8 +302,8 @@ def set_gradients(parameters: Sequence[Tensor], sums: Metrics) -> Metrics:
 
 
 def _zeroed(term: Term) -> Term:
-    def loss(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
-        share, metrics = term.loss(members, features)
+    def loss(indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+        share, metrics = term.loss(indices, features)
         return 0 * share, {name: 0 * value for name, value in metrics.items()}
 
     return term._replace(loss=loss)

@@ -28,8 +28,8 @@ def at(schedule: Schedule, progress: Progress) -> float | Tensor:
 class CapturedStep:
     """The batch's samples stay in buffers for an update, and a step sends only its row numbers.
 
-    Samples from elsewhere, such as a replay memory, are sent whole. A team adds up its gradients
-    between two graphs.
+    Samples from elsewhere, such as a `ReplayBuffer`, are sent whole. Several learners add up their
+    gradients between two graphs. Among a graph's inputs, those that are no column begin with _.
     """
 
     def __init__(
@@ -50,12 +50,12 @@ class CapturedStep:
         capture = partial(
             Captured, name="the update", device=engine.device, warn=engine.warn, state=self._state
         )
-        steps = (self._differentiate, self._team_step) if engine.team else (self._whole_step,)
+        steps = (self._differentiate, self._group_step) if engine.group else (self._whole_step,)
         self._graphs = [capture(step) for step in steps]
 
     @property
-    def is_replaying(self) -> bool:
-        return all(graph.is_replaying for graph in self._graphs)
+    def is_captured(self) -> bool:
+        return all(graph.is_captured for graph in self._graphs)
 
     def __call__(self, minibatch: Samples, progress: float, seed: int) -> Metrics | None:
         """None if memory ran out, in which case no step has been taken."""
@@ -63,13 +63,13 @@ class CapturedStep:
         values = np.array([each.at(progress) for each in self._schedules], np.float32)
         try:
             start_moments(self._optimizer)
-            schedules = {"schedules": engine.tensor(values)}
+            schedules = {"_schedules": engine.tensor(values)}
             outputs = self._graphs[0](self._inputs(minibatch, seed) | schedules)
         except torch.OutOfMemoryError:
             return None
-        if engine.team:
+        if engine.group:
             outputs = self._graphs[1](engine.all_reduce(outputs) | schedules)
-        # The next replay overwrites them.
+        # The next launch overwrites them.
         parts = outputs["metrics"].clone().split([each.numel() for each in self._metrics.values()])
         shapes = self._metrics.items()
         return {name: part.view(shape) for (name, shape), part in zip(shapes, parts, strict=True)}
@@ -85,23 +85,23 @@ class CapturedStep:
             if not isinstance(minibatch, Minibatch):
                 minibatch = minibatch.take(np.arange(len(observations)))
             self._hold(minibatch.whole)
-            inputs = {"rows": engine.tensor(minibatch.rows)}
+            inputs = {"_rows": engine.tensor(minibatch.rows)}
         else:
-            inputs = _prefixed("column/", minibatch.columns)
-            inputs["stacks"] = engine.send_stacks(observations, minibatch.source)
-            inputs["numbers"] = engine.tensor(_numbered(observations))
+            inputs = dict(minibatch.columns)
+            inputs["_stacks"] = engine.send_stacks(observations, minibatch.source)
+            inputs["_numbers"] = engine.tensor(_numbered(observations))
         if (network := engine.network.spec).dropout:
             width = network.hidden * (1 + (network.critic == "separate"))
-            inputs["noise"] = engine.noise((*observations.shape, width), seed)
+            inputs["_noise"] = engine.noise((*observations.shape, width), seed)
         return inputs
 
     def _hold(self, whole: Samples) -> None:
         if whole is self._whole:
             return
         engine = self._engine
-        given = _prefixed("column/", whole.columns)
-        given["numbers"] = engine.tensor(_numbered(whole.observations))
-        given["frame_rows"] = engine.tensor(engine.batch.stacks[whole.observations.ravel()])
+        given = dict(whole.columns)
+        given["_numbers"] = engine.tensor(_numbered(whole.observations))
+        given["_frame_rows"] = engine.tensor(engine.batch.stacks[whole.observations.ravel()])
         if engine.frames is not self._frames or _layout(given) != _layout(self._held):
             self.release()
             self._frames = engine.frames
@@ -118,26 +118,29 @@ class CapturedStep:
             yield from (each for each in moments.values() if each.device == parameter.device)
 
     def _whole_step(self, inputs: Tensors) -> Tensors:
-        return self._descend(self._differentiate(inputs) | {"schedules": inputs["schedules"]})
+        return self._descend(self._differentiate(inputs) | {"_schedules": inputs["_schedules"]})
 
-    def _team_step(self, sums: Tensors) -> Tensors:
+    def _group_step(self, sums: Tensors) -> Tensors:
         # Clipping works in place, and a captured step must leave its inputs as they are.
         return self._descend({name: each.clone() for name, each in sums.items()})
 
     def _differentiate(self, inputs: Tensors) -> Tensors:
-        if "rows" in inputs:
+        if "_rows" in inputs:
             assert self._frames is not None
-            source = DeviceFrames(self._frames, self._held["frame_rows"])
-            given = {n: each[inputs["rows"]] for n, each in self._held.items() if n != "frame_rows"}
+            source = DeviceFrames(self._frames, self._held["_frame_rows"])
+            given = {
+                n: each[inputs["_rows"]] for n, each in self._held.items() if n != "_frame_rows"
+            }
         else:
-            source, given = DeviceFrames(inputs["stacks"]), inputs
-        minibatch = Samples(self._engine, given["numbers"], _under("column/", given), source)
+            source, given = DeviceFrames(inputs["_stacks"]), inputs
+        columns = {name: each for name, each in given.items() if not name.startswith("_")}
+        minibatch = Samples(self._engine, given["_numbers"], columns, source)
         term = self._objective(minibatch, self._progress(inputs))
         parameters = self._optimizer.param_groups[0]["params"]
-        return self._engine.own_share([term], parameters, inputs.get("noise", 0))
+        return self._engine.own_share([term], parameters, inputs.get("_noise", 0))
 
     def _descend(self, inputs: Tensors) -> Tensors:
-        sums = {name: each for name, each in inputs.items() if name != "schedules"}
+        sums = {name: each for name, each in inputs.items() if name != "_schedules"}
         metrics = set_gradients(self._optimizer.param_groups[0]["params"], sums)
         rate = at(self._spec.learning_rate, self._progress(inputs))
         metrics["grad_norm"] = clip_and_step(self._optimizer, self._spec.max_grad_norm, rate)
@@ -146,7 +149,7 @@ class CapturedStep:
         return {"metrics": torch.cat([each.flatten() for each in metrics.values()])}
 
     def _progress(self, inputs: Tensors) -> Progress:
-        return dict(zip(self._schedules, inputs["schedules"].unbind(), strict=True))
+        return dict(zip(self._schedules, inputs["_schedules"].unbind(), strict=True))
 
 
 def _numbered(observations: np.ndarray) -> np.ndarray:
@@ -155,11 +158,3 @@ def _numbered(observations: np.ndarray) -> np.ndarray:
 
 def _layout(tensors: Tensors) -> dict[str, object]:
     return {name: (each.shape, each.dtype) for name, each in tensors.items()}
-
-
-def _prefixed(prefix: str, tensors: Tensors) -> Tensors:
-    return {prefix + name: each for name, each in tensors.items()}
-
-
-def _under(prefix: str, tensors: Tensors) -> Tensors:
-    return {n.removeprefix(prefix): each for n, each in tensors.items() if n.startswith(prefix)}

@@ -2,9 +2,8 @@
 
 import math
 from copy import deepcopy
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +15,11 @@ Numbers = Any
 """An array of integers. Within a captured step it is a tensor, whose values nothing may read."""
 
 _SMALLEST_WORTH_HALVING = 32
-_LIGHT_BYTES, _MOST_MICRO_BATCHES = 32_768, 8
+_LIGHT_BYTES, _MOST_PASSES = 32_768, 8
 
 
-@dataclass(frozen=True)
-class MicroBatch:
-    members: Numbers
+class MicroBatch(NamedTuple):
+    indices: Numbers
     """Which samples, or which trajectories, of the minibatch it holds."""
     observations: Numbers
 
@@ -32,14 +30,14 @@ class MicroBatch:
         return cls(np.arange(len(observations)), observations)
 
     def split(self, count: int) -> list["MicroBatch"]:
-        """Up to `count` even pieces, by position alone."""
-        size = len(self.members)
+        """Up to `count` even parts, by position alone."""
+        size = len(self.indices)
         count = min(count, size)
         edges = pairwise(size * number // count for number in range(count + 1))
-        return [MicroBatch(self.members[a:b], self.observations[a:b]) for a, b in edges]
+        return [MicroBatch(self.indices[a:b], self.observations[a:b]) for a, b in edges]
 
     def cut(self, count: int) -> list["MicroBatch"]:
-        """Up to `count` even pieces. Equal samples stay together, and trajectories stay whole."""
+        """Up to `count` even parts. Equal samples stay together, and trajectories stay whole."""
         if count == 1:
             return [self]
         if self.observations.ndim > 1:
@@ -48,10 +46,10 @@ class MicroBatch:
         starts = np.flatnonzero(np.diff(self.observations[order], prepend=-1))
         size = math.ceil(len(starts) / count)
         parts = np.split(order, starts[size::size])
-        return [MicroBatch(self.members[part], self.observations[part]) for part in parts]
+        return [MicroBatch(self.indices[part], self.observations[part]) for part in parts]
 
     def cut_to(self, size: int) -> list["MicroBatch"]:
-        """Pieces of about `size` distinct observations. Pairs keep two threads equally busy."""
+        """Parts of about `size` distinct observations. Pairs keep two threads equally busy."""
         distinct = len(np.unique(self.observations))
         count = math.ceil(distinct / size)
         if distinct >= _SMALLEST_WORTH_HALVING:
@@ -59,8 +57,8 @@ class MicroBatch:
         return self.cut(count)
 
 
-def micro_batches_in_a_piece(network: ActorCritic) -> int:
-    """Several where the encoder keeps little for its backward pass, to spread the loss's cost."""
+def passes_per_micro_batch(network: ActorCritic) -> int:
+    """Of the encoder. Several where it keeps little for its gradient, to spread the loss's cost."""
     if any(isinstance(layer, nn.Conv2d) for layer in network.modules()):
         return 1
     probe, spaces = deepcopy(network).cpu(), network.spaces
@@ -78,4 +76,4 @@ def micro_batches_in_a_piece(network: ActorCritic) -> int:
         return sum(sizes.values())
 
     each = max((kept_for(8) - kept_for(4)) // 4, 1)
-    return min(max(_LIGHT_BYTES // each, 1), _MOST_MICRO_BATCHES)
+    return min(max(_LIGHT_BYTES // each, 1), _MOST_PASSES)

@@ -4,18 +4,19 @@ Each shard plays the published weights plus noise of its own; its neighbour take
 with the other sign. The learner gets seeds and rewards, and makes the noise again from the seeds.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from levelfleet.algorithms.agent import Agent
+from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import Metrics
 from levelfleet.algorithms.es.spec import ESSpec
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.policies.policy import Policy
-from levelfleet.training.task import Task
 
 
 def noise(network: nn.Module, seed: int) -> Arrays:
@@ -35,11 +36,12 @@ def centred_ranks(scores: np.ndarray) -> np.ndarray:
     return np.sign(scores[:, None] - scores).sum(axis=1) / (2 * (len(scores) - 1))
 
 
-def perturb(task: Task, shard: int, round: int, policy: Policy) -> dict[str, int]:
+def perturb(
+    spec: ESSpec, shard: int, rng: Callable[[int], np.random.Generator], policy: Policy
+) -> dict[str, int]:
     """Moves the policy to where this shard's member is, and returns what its unroll records."""
-    spec, (pair, is_mirror) = task.spec.algorithm, divmod(shard, 2)
-    assert isinstance(spec, ESSpec)
-    seed = int(task.rng("agent", round, pair).integers(2**62))
+    pair, is_mirror = divmod(shard, 2)
+    seed = int(rng(pair).integers(2**62))
     size, offsets = -spec.sigma if is_mirror else spec.sigma, noise(policy, seed).values()
     for parameter, offset in zip(policy.parameters(), offsets, strict=True):
         parameter.detach().add_(torch.from_numpy(size * offset).to(parameter.device))
@@ -51,7 +53,7 @@ class EvolutionStrategies(Agent[ESSpec]):
         parameters, decay = self.trained().values(), self.spec.weight_decay
         return {"optimizer": torch.optim.AdamW(parameters, weight_decay=decay)}
 
-    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
+    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Report:
         spec, slots = self.spec, self.spec.episodes
         scores = fitness(self.rewards(batch), batch["first"][:, 1:]).reshape(-1, slots).mean(axis=1)
         ranks, seeds = centred_ranks(scores), batch["seeds"][:: 2 * slots, 0]
@@ -65,5 +67,4 @@ class EvolutionStrategies(Agent[ESSpec]):
         optimizer = self.optimizers["optimizer"]
         optimizer.param_groups[0]["lr"] = spec.learning_rate.at(progress)
         optimizer.step()
-        found = {"fitness": scores.mean(), "best_fitness": scores.max()}
-        return {n: torch.tensor(float(v), device=self.engine.device) for n, v in found.items()}
+        return {"fitness": scores.mean(), "best_fitness": scores.max()}

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from pydantic import model_validator
 
-from levelfleet.spec.agents import CHOOSES_LEVELS, PARTS, AgentSpec, Focus, Needs, Presets, Size
+from levelfleet.spec.agents import CHOOSES_LEVELS, AgentSpec, LevelBatch, Size
 from levelfleet.spec.networks import Heads
 from levelfleet.spec.values import FieldProblem, NonNegative, Positive
 
@@ -17,39 +17,41 @@ _EVOLUTION = {
 class ESSpec(AgentSpec):
     """Evolution strategies (Salimans et al., 2017). Each shard is one member of the population."""
 
-    implementation: ClassVar[str] = "levelfleet.algorithms.es.agent:EvolutionStrategies"
-    perturbation: ClassVar[str | None] = "levelfleet.algorithms.es.agent:perturb"
-    presets: ClassVar[Presets] = {
+    implementation = "levelfleet.algorithms.es.agent:EvolutionStrategies"
+    perturbation = "levelfleet.algorithms.es.agent:perturb"
+    presets: ClassVar = {
         "procgen": _EVOLUTION,
         "atari": _EVOLUTION | {"rollout": 2000},
         "gym": _EVOLUTION | {"envs": 32, "learning_rate": 0.02},
         "expert": {},
     }
-    needs: ClassVar[Needs] = CHOOSES_LEVELS | {
+    needs = CHOOSES_LEVELS | {
         "resources.learners": (1, "its update is one weighted sum"),
         "network.center": (False, "its learner sees no frames"),
         "network.normalize": (False, "its learner sees no frames"),
         "network.dropout": (0, "it has no backward pass"),
     }
-    refuses: ClassVar[dict[str, str]] = dict.fromkeys(
-        (*PARTS, "epsilon", "novelty"), "its learner sees only seeds and returns"
+    refuses = dict.fromkeys(
+        ("parts", "epsilon", "novelty"), "its learner sees only seeds and returns"
     )
-    never_uses: ClassVar[dict[str, str]] = dict.fromkeys(
-        (
-            "entropy", "value_coef", "max_grad_norm", "gamma", "reward_scale",
-            "bootstrap_time_limits",
-        ),
+    never_uses = dict.fromkeys(
+        ("entropy", "value_coef", "max_grad_norm", "gamma", "reward_scale",
+         "bootstrap_time_limits"),
         "it follows only the ranks of its members' undiscounted returns",
     )  # fmt: skip
-    sends_frames: ClassVar[bool] = False
+    fixed = ("episodes",)
+    sends_frames = False
 
     sigma: Positive = 0.02
+    """The deviation of the noise that each member adds to the weights."""
     weight_decay: NonNegative = 0.005
+    """AdamW's weight decay."""
     episodes: Size = 1
+    """How many envs each member plays, so the population is `envs` / `episodes`."""
 
     @property
-    def focus(self) -> Focus:
-        return Focus(self.episodes, 1)
+    def focus(self) -> LevelBatch:
+        return LevelBatch(self.episodes, 1)
 
     @property
     def shard_size(self) -> int:

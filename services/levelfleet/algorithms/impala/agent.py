@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from levelfleet.algorithms.agent import Agent
+from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.algorithms.engine.captured_step import Progress, at
@@ -26,7 +27,7 @@ class Impala(Agent[ImpalaSpec]):
             return {"optimizer": RMSprop(self.trained().values(), alpha=0.99, eps=0.1)}
         return super().make_optimizers()
 
-    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
+    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Report:
         tensor, (rewards, discounts) = self.engine.tensor, self.rewards_and_discounts(batch)
         if self.scores_levels:
             self.advantages(batch, rewards, discounts, gae_lambda=0.95)
@@ -42,6 +43,7 @@ class Impala(Agent[ImpalaSpec]):
     def objective(self, rollouts: Samples, progress: Progress) -> Term:
         """Each rollout has one more observation than it has steps."""
         spec, network = self.spec, self.network
+        limits = spec.rho_limit, spec.trace_limit
 
         def loss(rows: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
             old = {name: column[rows] for name, column in rollouts.columns.items()}
@@ -53,13 +55,7 @@ class Impala(Agent[ImpalaSpec]):
             )
             log_ratios = log_probs - old["log_probs"]
             targets, advantages = vtrace(
-                old["rewards"],
-                old["discounts"],
-                values,
-                next_values,
-                log_ratios,
-                spec.rho_limit,
-                spec.trace_limit,
+                old["rewards"], old["discounts"], values, next_values, log_ratios, *limits
             )
             advantages += log_ratios.detach().exp().clamp(max=spec.rho_limit) * old["bonuses"]
             sums = {

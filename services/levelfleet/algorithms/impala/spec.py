@@ -4,13 +4,10 @@ from typing import Annotated, ClassVar
 
 from levelfleet.spec.agents import (
     ONE_LEVEL,
+    AgentSpec,
     AsyncSpec,
-    Presets,
 )
-from levelfleet.spec.values import (
-    Positive,
-    one_of,
-)
+from levelfleet.spec.values import Positive, one_of
 
 ASYNC_SHAPE = {"envs": 64, "batch_envs": 32, "rollout": 32}
 
@@ -20,11 +17,11 @@ _IMPALA_ADAM = ASYNC_SHAPE | {
 }  # fmt: skip
 
 
-class ImpalaSpec(AsyncSpec):
+class ImpalaSpec(AsyncSpec, AgentSpec):
     """An asynchronous actor-critic with V-trace (Espeholt et al., 2018)."""
 
-    implementation: ClassVar[str] = "levelfleet.algorithms.impala.agent:Impala"
-    presets: ClassVar[Presets] = {
+    implementation = "levelfleet.algorithms.impala.agent:Impala"
+    presets: ClassVar = {
         "procgen": _IMPALA_ADAM,
         "atari": _IMPALA_ADAM | {
             "rollout": 100, "optimizer": "rmsprop", "learning_rate": {"start": 4.8e-4, "end": 0},
@@ -33,11 +30,14 @@ class ImpalaSpec(AsyncSpec):
         "gym": _IMPALA_ADAM | {"envs": 16, "batch_envs": 8, "learning_rate": 1e-3},
         "expert": ONE_LEVEL | {"rollout": 32, "batch_envs": 16},
     }  # fmt: skip
-
-    refuses: ClassVar[dict[str, str]] = {
+    fixed = ("optimizer",)
+    refuses: ClassVar = {
         "diayn": "it weighs standardised advantages, and V-trace's are not known beforehand"
     }
 
     optimizer: Annotated[str, one_of("adam", "rmsprop")]
+    """Adam, or RMSProp as torch has it, with an ε of 0.1 outside the root."""
     rho_limit: Positive = 1.0
+    """V-trace's rho-bar: the most that a step's own error is weighted by."""
     trace_limit: Positive = 1.0
+    """V-trace's c-bar: the most that later errors are weighted by as they are passed back."""

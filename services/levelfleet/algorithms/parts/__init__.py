@@ -1,1 +1,1 @@
-"""Auxiliary losses and bonuses. Each is one file, and any agent can take several."""
+"""Auxiliary losses and bonuses. Each is one folder, and any agent can take several."""

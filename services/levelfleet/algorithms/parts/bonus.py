@@ -1,60 +1,48 @@
 """What bonuses share: a running scale, and a value head that predicts their own returns."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import Engine, Metrics, Term
+from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.algorithms.parts.base import Part
-from levelfleet.algorithms.returns import discounted_sums, gae
+from levelfleet.algorithms.returns import gae, running_returns
 from levelfleet.policies.networks.encoders import orthogonal
 from levelfleet.policies.networks.moments import Moments
-from levelfleet.spec.parts import DIAYNSpec, RNDSpec
+from levelfleet.spec.parts import BonusSpec
 
+SpecT = TypeVar("SpecT", bound=BonusSpec)
 _LAMBDA = 0.95
 
 
-class Bonus(Part):
+class Bonus(Part[SpecT]):
     """Its returns run on across episodes, so that ending one neither pays nor costs.
 
     A batch's bonuses are centred, and divided by the running deviation of their discounted returns.
     Its losses carry its weight, so that at 0 they leave the agent's gradient alone.
     """
 
+    label: ClassVar[str]
+    """Its metrics' names begin with it."""
     returns: Tensor
     """Each env's discounted sum of its bonuses so far."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        name: str,
-        spec: RNDSpec | DIAYNSpec,
-        envs: int,
-        heads: int = 1,
-    ) -> None:
-        """Each skill has one of the `heads`."""
-        super().__init__(engine)
-        self._name, self._gamma, self._samples = name, spec.gamma, spec.batch
-        self._weight = spec.weight
-        self.value = nn.Linear(engine.network.spec.hidden, heads)
+    def build(self) -> None:
+        self.value = nn.Linear(self.engine.network.spec.hidden, self.spec.skill_count or 1)
         orthogonal(self.value, gain=0.01)
-        self.register_buffer("returns", torch.zeros(envs))
+        self.register_buffer("returns", torch.zeros(self.setup.job.algorithm.envs))
         self.return_moments = Moments()
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
         """A checkpoint may hold the variance of single bonuses, in place of that of returns."""
         if (variance := state.get(f"{prefix}sizes.variance")) is not None:
-            self.return_moments.variance.copy_(variance / max(1 - self._gamma**2, 1e-4))
+            self.return_moments.variance.copy_(variance / max(1 - self.spec.gamma**2, 1e-4))
             self.return_moments.count.copy_(state[f"{prefix}sizes.count"])
         super()._load_from_state_dict(state, prefix, *others)
-
-    @property
-    def weight(self) -> float:
-        return self._weight.at(self.progress)
 
     @abstractmethod
     def measure(self, features: Tensor) -> Tensor:
@@ -63,10 +51,9 @@ class Bonus(Part):
     def begin_update(self, batch: Batch, progress: float, rng: np.random.Generator) -> None:
         super().begin_update(batch, progress, rng)
         engine, observations = self.engine, batch.observations
-        features = engine.evaluate(observations.ravel(), lambda _, f: f, None, engine.network.embed)
+        features = engine.evaluate(observations.ravel(), encode=engine.network.embed)
         features = features.view(*observations.shape, -1)
-        has_skills = self.value.out_features > 1
-        heads = batch["skills"] if has_skills else np.zeros_like(observations[:, 1:])
+        heads = batch["skills"] if self.spec.skill_count else np.zeros_like(observations[:, 1:])
         self.heads = engine.tensor(heads).long()
         with torch.no_grad():
             bonuses = self.measure(features)
@@ -74,30 +61,29 @@ class Bonus(Part):
             rewards = self._scaled(bonuses - self._mean)
             ahead = torch.cat([self.heads, self.heads[:, -1:]], dim=1)
             values = self.value(features).gather(2, ahead[..., None])[..., 0]
-        discounts = torch.full_like(rewards, self._gamma)
+        discounts = torch.full_like(rewards, self.spec.gamma)
         self.advantages = gae(rewards, discounts, values[:, :-1], values[:, 1:], _LAMBDA)
         self._targets = (values[:, :-1] + self.advantages).flatten()
 
     def _scaled(self, bonuses: Tensor) -> Tensor:
-        envs, terms = self.engine.tensor(self.batch.envs), bonuses.clone()
-        terms[:, 0] += self._gamma * self.returns[envs]
-        returns = discounted_sums(terms.flip(1), torch.full_like(terms, self._gamma)).flip(1)
+        envs, gamma = self.engine.tensor(self.batch.envs), self.spec.gamma
+        returns = running_returns(self.returns[envs], bonuses, torch.full_like(bonuses, gamma))
         self.returns[envs] = returns[:, -1]
         self.return_moments.observe(returns.flatten())
         return (bonuses / self.return_moments.deviation).clamp(-10, 10)
 
     def draw_steps(self, rng: np.random.Generator) -> np.ndarray:
-        return rng.permutation(self._targets.numel())[: self._samples]
+        return rng.permutation(self._targets.numel())[: self.spec.batch]
 
     def value_term(self, steps: np.ndarray) -> Term:
         chosen = self.engine.tensor(steps)
         heads, targets = self.heads.flatten()[chosen], self._targets[chosen]
 
-        def loss(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
-            values = self.value(features).gather(1, heads[members, None])[:, 0]
-            share = 0.5 * (values - targets[members]).square().sum() / len(steps)
-            mean = self._mean * len(members) / len(steps)
-            return share, {f"{self._name}_value_loss": share, f"{self._name}_bonus": mean}
+        def loss(indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+            values = self.value(features).gather(1, heads[indices, None])[:, 0]
+            share = 0.5 * (values - targets[indices]).square().sum() / len(steps)
+            mean = self._mean * len(indices) / len(steps)
+            return share, {f"{self.label}_value_loss": share, f"{self.label}_bonus": mean}
 
         observations = self.batch.observations[:, :-1].ravel()[steps]
         return Term(observations, loss, encode=self.engine.network.embed)

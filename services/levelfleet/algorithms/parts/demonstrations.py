@@ -7,10 +7,7 @@ import numpy as np
 
 from levelfleet.algorithms.frames import Frames
 from levelfleet.core.formats.layout import INPUTS_INDEX, inputs_folder
-from levelfleet.envs.replays import Replays, Trajectory
-
-ReadFile = Callable[[str], bytes]
-"""From a path in the job's folder."""
+from levelfleet.envs.replays import Trajectory
 
 
 class Demonstrations:
@@ -34,10 +31,6 @@ class Demonstrations:
         return self.frames.gather(self.stacks[observations])
 
 
-def input_paths(job_id: str, read: ReadFile) -> Iterator[str]:
+def input_paths(job_id: str, read: Callable[[str], bytes]) -> Iterator[str]:
     folder = inputs_folder(job_id)
     return (f"{folder}/{name}" for name in json.loads(read(f"{folder}/{INPUTS_INDEX}")))
-
-
-def read_replays(job_id: str, read: ReadFile) -> Replays:
-    return Replays(map(read, input_paths(job_id, read)))

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from levelfleet.algorithms import losses
 from levelfleet.algorithms.agent import averaged
+from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch, HeldFrames, distinct_rows
 from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.algorithms.engine.captured_step import Progress
@@ -63,32 +64,26 @@ class PPG(PPO[PPGSpec]):
     def experience(self) -> Iterator[Arrays]:
         return map(StoredRollout.arrays, self.store.copy())
 
-    def load_experience(self, pieces: Iterable[Arrays]) -> None:
-        def rollout(piece: Arrays) -> StoredRollout:
-            columns = {n: self.engine.tensor(a) for n, a in under("columns", piece).items()}
-            return StoredRollout(piece["packed"].tobytes(), piece["stacks"], columns)
+    def load_experience(self, chunks: Iterable[Arrays]) -> None:
+        def rollout(chunk: Arrays) -> StoredRollout:
+            columns = {n: self.engine.tensor(a) for n, a in under("columns", chunk).items()}
+            return StoredRollout(chunk["packed"].tobytes(), chunk["stacks"], columns)
 
-        self.store = list(map(rollout, pieces))
+        self.store = list(map(rollout, chunks))
 
-    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
+    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Report:
         spec, columns = self.spec, self.columns(batch, self.spec.gae_lambda)
         columns["advantages"] = losses.standardise(columns["advantages"])
         samples = Samples.of_rollouts(self.engine, batch.observations[:, :-1], columns)
-        history = [
-            self.minimise(self.objective, minibatch, progress, rng)
-            for minibatch in samples.minibatches(spec.minibatches, rng, spec.epochs)
-        ]
+        history = self.epochs(samples, progress, rng)
         kept = self.context(batch) | {"targets": columns["targets"]}
         self.store += self.engine.spread(
             lambda row: StoredRollout.of(batch, row, kept), range(len(batch.envs))
         )
-        megabytes = torch.tensor(sum(len(rollout.packed) for rollout in self.store) / 1e6)
+        megabytes = sum(len(rollout.packed) for rollout in self.store) / 1e6
         if (self.updates + 1) % spec.policy_updates == 0:
-            history += self._auxiliary_phase(progress, rng)
-        return averaged(history) | {
-            "explained_variance": losses.explained_variance(samples["values"], samples["targets"]),
-            "store_megabytes": megabytes.to(self.engine.device),
-        }
+            history += self._auxiliary_epochs(progress, rng)
+        return {**averaged(history), "store_megabytes": megabytes}
 
     def objective(self, minibatch: Samples, progress: Progress) -> Term:
         return minibatch.term(partial(self.loss, progress))
@@ -107,7 +102,7 @@ class PPG(PPO[PPGSpec]):
         total = aux_loss + value_loss + self.spec.clone_coef * kl
         return total, {"aux_value_loss": aux_loss, "aux_kl": kl}
 
-    def _auxiliary_phase(self, progress: float, rng: np.random.Generator) -> list[Metrics]:
+    def _auxiliary_epochs(self, progress: float, rng: np.random.Generator) -> list[Metrics]:
         store, self.store, history = self.store, [], []
         size = self.spec.aux_rollouts
         for begin in range(0, len(store) if self.spec.aux_epochs else 0, size):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from levelfleet.algorithms import losses
 from levelfleet.algorithms.agent import Agent, averaged
+from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.algorithms.engine.captured_step import Progress, at
@@ -21,20 +22,22 @@ SpecT = TypeVar("SpecT", bound=PPOSpec)
 class PPO(Agent[SpecT]):
     is_capturable = True
 
-    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
-        samples = self.samples(batch, self.spec.gae_lambda)
-        history = [
-            self.minimise(self.objective, minibatch, progress, rng)
-            for minibatch in samples.minibatches(self.spec.minibatches, rng, self.spec.epochs)
-        ]
+    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Report:
+        return averaged(self.epochs(self.samples(batch, self.spec.gae_lambda), progress, rng))
+
+    def epochs(self, samples: Samples, progress: float, rng: np.random.Generator) -> list[Metrics]:
+        """Algorithm 1: K epochs of optimiser steps on the objective, a minibatch at a time."""
+        minibatches = samples.minibatches(self.spec.minibatches, rng, self.spec.epochs)
+        history = [self.minimise(self.objective, each, progress, rng) for each in minibatches]
         fit = losses.explained_variance(samples["values"], samples["targets"])
-        return averaged(history) | {"explained_variance": fit}
+        return [*history, {"explained_variance": fit}]
 
     def objective(self, minibatch: Samples, progress: Progress) -> Term:
         minibatch = minibatch.adding(advantages=losses.standardise(minibatch["advantages"]))
         return minibatch.term(partial(self.loss, progress))
 
     def loss(self, progress: Progress, old: Columns, features: Tensor) -> tuple[Tensor, Metrics]:
+        """Equation 9, negated, for each step. `old` is what the rollout recorded."""
         outputs, values = self.network.heads(features)
         loss, metrics = self.policy_loss(progress, old, outputs)
         value_loss = self.value_loss(progress, old, values)
@@ -43,6 +46,7 @@ class PPO(Agent[SpecT]):
     def policy_loss(
         self, progress: Progress, old: Columns, outputs: Tensor
     ) -> tuple[Tensor, Metrics]:
+        """The clipped surrogate of equation 7, less the entropy bonus."""
         log_probs, entropy = self.network.distribution.log_prob_and_entropy(outputs, old["actions"])
         log_ratios = log_probs - old["log_probs"]
         ratios, low, high = self.ratios_and_bounds(log_ratios, at(self.spec.clip_range, progress))

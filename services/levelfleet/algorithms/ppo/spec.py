@@ -7,12 +7,9 @@ from pydantic import BeforeValidator
 from levelfleet.spec.agents import (
     ONE_LEVEL,
     MinibatchSpec,
-    Presets,
 )
 from levelfleet.spec.schedules import Schedule
-from levelfleet.spec.values import (
-    flag,
-)
+from levelfleet.spec.values import flag
 
 PPO_PROCGEN = {
     "envs": 64, "rollout": 256, "epochs": 3, "minibatches": 8, "learning_rate": 5e-4,
@@ -27,8 +24,8 @@ def _off_as_zero(value: Any) -> Any:
 class PPOSpec(MinibatchSpec):
     """Proximal policy optimisation (Schulman et al., 2017)."""
 
-    implementation: ClassVar[str] = "levelfleet.algorithms.ppo.agent:PPO"
-    presets: ClassVar[Presets] = {
+    implementation = "levelfleet.algorithms.ppo.agent:PPO"
+    presets: ClassVar = {
         "procgen": PPO_PROCGEN,
         "atari": PPO_PROCGEN | {
             "envs": 8, "rollout": 128, "epochs": 4, "minibatches": 4, "gamma": 0.99,
@@ -43,8 +40,9 @@ class PPOSpec(MinibatchSpec):
     }  # fmt: skip
 
     clip_range: Schedule
+    """How far from 1 the ratio of an action's new and old probability may usefully move."""
     value_clip: Annotated[Schedule | None, BeforeValidator(_off_as_zero)] = None
-    """Follows `clip_range` unless given. At 0, values are not clipped."""
+    """How far an update may move a value. It follows `clip_range`; false or 0 is no limit."""
 
     @property
     def clips_values(self) -> bool:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import Metrics
 from levelfleet.algorithms.ppo.agent import PPO
 from levelfleet.algorithms.reptile.spec import ReptileSpec
 from levelfleet.core.formats.tensors import Arrays, prefixed, under
@@ -24,7 +24,7 @@ class Reptile(PPO[ReptileSpec]):
         self._shared = nn.ParameterList(deepcopy(list(self.network.parameters())))
         return {"shared": self._shared.requires_grad_(False)}
 
-    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
+    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Report:
         metrics = super().update(batch, progress, rng)
         if (self.updates + 1) % self.spec.inner_updates == 0:
             with torch.no_grad():

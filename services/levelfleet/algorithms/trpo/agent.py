@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from levelfleet.algorithms import losses
 from levelfleet.algorithms.agent import Agent, averaged
+from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Metrics
 from levelfleet.algorithms.engine.optimizers import adam
@@ -40,7 +41,7 @@ class TRPO(Agent[TRPOSpec]):
         self._policy, critic = self.network.policy_and_value_parameters()
         return {"optimizer": adam(critic)}
 
-    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Metrics:
+    def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Report:
         spec, samples = self.spec, self.samples(batch, self.spec.gae_lambda)
         advantages = losses.standardise(samples["advantages"])
         with without_tf32():  # it would round the probe away

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from levelfleet.spec.agents import PARTS
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.training import TrainingSpec
 
@@ -15,7 +14,7 @@ _ASSET_BYTES = 350e6
 _LARGEST_PASS = 4096
 # The weights, their gradient, Adam's two moments, and a copy.
 _BYTES_PER_TRAINED_WEIGHT = 5 * 4
-_REPLAY_COMPRESSION = 4
+_USUAL_COMPRESSION = 4
 
 
 class Footprint(NamedTuple):
@@ -31,14 +30,14 @@ class Footprint(NamedTuple):
 def learner_footprint(spec: TrainingSpec, has_bfloat16: bool) -> Footprint:
     agent, size = spec.algorithm, network_size(spec, has_bfloat16)
     frames = agent.steps_per_update * frame_bytes(spec.env) * agent.sends_frames
-    samples = getattr(agent, "batch", agent.steps_per_update // getattr(agent, "minibatches", 1))
-    samples = min(samples, max(_LARGEST_PASS, spec.resources.micro_batch)) * agent.sends_frames
-    passes = 1 + sum(bool(getattr(agent, part)) for part in PARTS)
-    trained = size.weights * _BYTES_PER_TRAINED_WEIGHT
-    replay = getattr(agent, "capacity", 0) * frame_bytes(spec.env) / _REPLAY_COMPRESSION
+    samples = min(agent.minibatch_size, max(_LARGEST_PASS, spec.resources.micro_batch))
+    passes = (1 + len(agent.parts)) * samples * size.sample_bytes * agent.sends_frames
+    trained = size.weights * _BYTES_PER_TRAINED_WEIGHT + 2 * agent.policy_bytes(spec)
+    kept = agent.kept_steps(spec.env.frame_stack)
+    experience = kept.steps * frame_bytes(spec.env) / _USUAL_COMPRESSION if kept else 0
     return Footprint(
-        CONTEXT_BYTES + 2 * frames + trained + passes * samples * size.sample_bytes,
-        CUDA_PROCESS_BYTES + frames + trained + replay,
+        CONTEXT_BYTES + 2 * frames + trained + passes,
+        CUDA_PROCESS_BYTES + frames + trained + experience,
     )
 
 
@@ -47,7 +46,10 @@ def actor_footprint(spec: TrainingSpec, has_bfloat16: bool) -> Footprint:
     agent, size = spec.algorithm, network_size(spec, has_bfloat16)
     frames = agent.envs * agent.rollout * frame_bytes(spec.env) * agent.sends_frames
     return Footprint(
-        CONTEXT_BYTES + 8 * size.weights + agent.envs * size.sample_bytes,
+        CONTEXT_BYTES
+        + 8 * size.weights
+        + agent.policy_bytes(spec)
+        + agent.envs * size.sample_bytes,
         CUDA_PROCESS_BYTES + _ASSET_BYTES + 2 * frames,
     )
 
@@ -64,7 +66,7 @@ def network_size(spec: TrainingSpec, has_bfloat16: bool) -> NetworkSize:
     is_half = has_bfloat16 if spec.precision == "auto" else spec.precision == "bfloat16"
     number, hidden = 2 if is_half else 4, network.hidden
     inputs, pixels = values * spec.env.frame_stack // network.pool**2, pixels // network.pool**2
-    if network.name == "mlp" or not pixels:
+    if network.name == "mlp" or not (pixels and hidden):
         layers = getattr(network, "layers", 2)
         weights, kept = (inputs + layers * hidden) * hidden, 2 * layers * hidden * number
     elif network.name == "nature":

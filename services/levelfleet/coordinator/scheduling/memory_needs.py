@@ -41,6 +41,8 @@ def needs_of(spec: TrainingSpec) -> Iterator[Need]:
     weights = network_size(spec, has_bfloat16=False).weights
     copies = 4 * weights * _COPIES_IN_LEARNER, 4 * weights * _COPIES_IN_ACTOR
     yield Need("network", f"about {weights / 1e6:,.1f}M weights", *copies)
+    if tables := agent.policy_bytes(spec):  # each side has the policy's, and a copy on its way
+        yield Need("algorithm", "the policy's tables", 2 * tables, 2 * tables)
     if "train" not in agent.stages:
         return
     yield Need("algorithm.envs", f"{agent.envs:,} envs", 0, agent.envs * env.slot_bytes)

@@ -18,6 +18,6 @@ def policy_weights(agent: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def levels_trained_on(header: dict[str, Any]) -> dict[str, LevelSet]:
-    """By game. A file that does not list them was trained on its env's levels alone."""
+    """By game. An expert's file lists none, as it was trained on its env's one level."""
     written = header.get("trained_levels") or {header["env"]["id"]: header["env"]["levels"]}
     return {game: LevelSet.parse(levels) for game, levels in written.items()}

@@ -11,7 +11,6 @@ from levelfleet.core.unroll import ShardPosition
 from levelfleet.policies.actor_critic import ActorCriticPolicy
 from levelfleet.policies.file import policy_from_bytes
 from levelfleet.policies.policy import Policy
-from levelfleet.spec.agents import PARTS
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.job import load_spec
 from levelfleet.spec.networks import Heads
@@ -35,10 +34,8 @@ def adapt(
             "adapt: PPO cannot train a policy that has skills, is always greedy or acts in a way "
             "of its own"
         )
-    network, trained = policy.network, policy.metadata.get("options", {})
-    names = (
-        PPOSpec.model_fields.keys() - {"name", "overlap", *PARTS} if "clip_range" in trained else ()
-    )
+    network, trained = policy.network, policy.metadata["options"]
+    names = PPOSpec.model_fields.keys() - {"name", "overlap"} if "clip_range" in trained else ()
     own = {"frame_stack": network.frame_stack}
     own |= {"fit_spaces": policy.spaces.is_fitted} if env.family == "gym" else {}
     spec = load_spec({
@@ -54,9 +51,9 @@ def adapt(
         actor.open(shard, ShardPosition())
     trainer = Trainer(task, None, check_stop, device="cpu", threads=1)
     with closing(actor), closing(trainer):
-        trainer.agent.network.load_weights(network.weights())
+        trainer.agent.start_from(network.weights())
         for update in range(1, settings.adapt + 1):
-            actor.adopt(update, trainer.agent.network.weights())
+            actor.adopt(update, trainer.agent.acting_weights())
             trainer.learn(actor.roll_out(shards), update, progress=0.0)
-        policy.load_weights(trainer.agent.network.weights())
+        policy.load_weights(trainer.agent.acting_weights())
     return policy

@@ -3,91 +3,79 @@
 import math
 from typing import Any
 
-from levelfleet.algorithms.bc.spec import BCSpec
+from levelfleet.core.errors import SpecError
 from levelfleet.core.spaces import UNBOUNDED, Spaces
-from levelfleet.envs.procgen.spec import ProcgenSpec
-from levelfleet.jobs.experts.search.spec import SEARCH_FRAME_STACK, SearchSpec
-from levelfleet.spec.agents import PARTS, WITH_PARTS, AgentSpec, resolve_agent
+from levelfleet.spec import registry
+from levelfleet.spec.agents import BaseAgentSpec, agent_section, resolve_agent
 from levelfleet.spec.curriculum import resolve_phases, resolve_sampler
 from levelfleet.spec.envs import EnvSpec, resolve_env
-from levelfleet.spec.networks import resolve_network
+from levelfleet.spec.networks import NetworkSpec, NoNetwork, resolve_network
 from levelfleet.spec.playing import resolve_evaluation
-
-_MICRO_BATCHES = {"nature": 256, "impala": 64}
-_DISTILLED_NETWORKS = {"mlp": {"pool": 4, "hidden": 128, "activation": "relu"}}
 
 
 def with_defaults(written: dict[str, Any], expert: bool) -> dict[str, Any]:
     """A spec's fields, with its sections resolved."""
     env = resolve_env(written.get("env"))
     agent = resolve_agent(written.get("algorithm"), env, expert)
-    preset: dict[str, Any] = {
+    own = agent.job_defaults
+    if expert and "init_from" in written:  # it must have the shape of the experts it starts from
+        source = agent_section(registry.EXPERT_AGENT)
+        shape = source.job_defaults if env.family in source.presets else {}
+        own = {key: shape[key] for key in ("env", "network") if key in shape} | own
+    if "env" in own:
+        env = resolve_env(written.get("env"), own["env"])
+    network = _network(written.get("network"), own.get("network"), env, agent, expert)
+    sampler = resolve_sampler(written.get("sampler"))
+    preset = {
         "name": f"{env.game}-{'experts' if expert else agent.name}",
-        "steps": 1_000_000
-        if isinstance(agent, BCSpec)
-        else 500_000
-        if expert
-        else env.default_steps,
+        "method": "+".join([agent.label, *{sampler.name} - {"uniform"}]),
+        "steps": 500_000 if expert else env.default_steps,
+        "precision": _needed(agent, "").get("precision", network.default_precision),
     }
-    searches = isinstance(agent, SearchSpec)
-    if searches:
-        preset |= {"steps": 100_000_000, "time_limit": 120}
-    if searches or (expert and "init_from" in written and isinstance(env, ProcgenSpec)):
-        env = resolve_env(written.get("env"), {"frame_stack": SEARCH_FRAME_STACK})
-        options = _network_options(env, agent, expert)
-        network = resolve_network(written.get("network"), "mlp", options, _DISTILLED_NETWORKS)
-    else:
-        default, options = _default_network(env, expert), _network_options(env, agent, expert)
-        network = resolve_network(written.get("network"), default, options)
-    if searches or network.name == "mlp" or "precision" in agent.needs:
-        # Telling steps apart by a few pixels takes more digits than bfloat16 has, and a small
-        # network gains nothing by it.
-        preset["precision"] = "float32"
-    resources = written.get("resources", {})
-    if isinstance(resources, dict):
+    if isinstance(resources := written.get("resources", {}), dict):
         resources = {
             "shard_size": agent.shard_size or _default_shard_size(agent, expert),
-            "micro_batch": _MICRO_BATCHES.get(network.name, 128),
-        } | resources
-    sections: dict[str, Any] = {
-        "env": env,
-        "algorithm": agent,
-        "network": network,
-        "resources": resources,
-    }
-    sections["sampler"] = sampler = resolve_sampler(written.get("sampler"))
-    sections["phases"] = resolve_phases(written.get("phases", []), env)
+            "micro_batch": network.default_micro_batch,
+            "device": "auto" if agent.has_network else "cpu",
+            **own.get("resources", {}),
+            **resources,
+        }
+    sections = {"env": env, "algorithm": agent, "network": network, "resources": resources}
+    sections |= {"sampler": sampler, "phases": resolve_phases(written.get("phases", []), env)}
     if "evaluation" in written:
         sections["evaluation"] = resolve_evaluation(written["evaluation"], env, agent.gamma)
-    implied = WITH_PARTS[agent.name][1] if agent.name in WITH_PARTS else ""
-    added = [part for part in PARTS if getattr(agent, part) and part != implied]
-    preset["method"] = "+".join([agent.name, *added, *{sampler.name} - {"uniform"}])
-    return preset | written | sections
+    return preset | own | written | sections
 
 
-def _default_network(env: EnvSpec, expert: bool) -> str:
-    if not env.has_images:
-        return "mlp"
-    return "nature" if expert else env.image_network
-
-
-def _network_options(env: EnvSpec, agent: AgentSpec, expert: bool) -> dict[str, Any]:
+def _network(
+    written: Any, default: Any, env: EnvSpec, agent: BaseAgentSpec, expert: bool
+) -> NetworkSpec:
+    if not agent.has_network:
+        if written is not None:
+            raise SpecError(f"network: {agent.name} has none; leave it out")
+        return NoNetwork()
     options: dict[str, Any] = {"center": expert}
     if not (expert or env.has_images):
         options["normalize"] = env.is_continuous or bool(env.spaces.fields) or _is_loose(env.spaces)
     if env.is_continuous:
         options["critic"] = "separate"
-    needs = (need for need in agent.needs.items() if need[0].startswith("network."))
-    return options | {field.removeprefix("network."): value for field, (value, _) in needs}
+    name = "mlp" if not env.has_images else "nature" if expert else env.image_network
+    return resolve_network(written, default or {"name": name}, options | _needed(agent, "network."))
+
+
+def _needed(agent: BaseAgentSpec, prefix: str) -> dict[str, Any]:
+    """The fields under the prefix that can have only one value."""
+    needs = {field: value for field, (value, _) in agent.needs.items() if field.startswith(prefix)}
+    return {f.removeprefix(prefix): v for f, v in needs.items() if not isinstance(v, tuple)}
 
 
 def _is_loose(spaces: Spaces) -> bool:
     """Wide bounds are often a guess, and say little of the values' size."""
-    ends = ((end for each in bounds for end in each) for bounds in spaces.ranges)
-    return any(255 < abs(end) < UNBOUNDED for each in ends for end in each)
+    ends = (end for bounds in spaces.ranges for each in bounds for end in each)
+    return any(255 < abs(end) < UNBOUNDED for end in ends)
 
 
-def _default_shard_size(agent: AgentSpec, expert: bool) -> int:
+def _default_shard_size(agent: BaseAgentSpec, expert: bool) -> int:
     """Large enough to batch inference; a train job keeps two shards, so that actors can share."""
     largest = min(32, agent.envs) if expert else min(16, max(agent.envs // 2, 1))
     common = math.gcd(agent.envs, agent.envs_per_update)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
-from levelfleet.jobs.experts.search.spec import SearchSpec
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.training import TrainingSpec
 
@@ -27,8 +26,9 @@ def unused_values(spec: TrainingSpec) -> Iterator[tuple[str, str]]:
             yield "network.pool", "the observation is not an image"
     if not spec.stop_when_solved and not expert:
         yield "stop_when_solved", "only an experts job solves levels"
-    if not spec.stop_when_solved and isinstance(agent, SearchSpec):
-        yield "stop_when_solved", "refine_steps says how long it goes on"
+    for field, reason in agent.ignores.items():
+        if getattr(spec, field) != type(spec).model_fields[field].default:
+            yield field, reason
 
 
 def _equal(value: Any, default: Any) -> bool:

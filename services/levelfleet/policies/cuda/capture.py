@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from levelfleet.core.errors import TaskError
 from levelfleet.policies.cuda.recorder import CaptureError, Recorder, Rules
-from levelfleet.policies.cuda.streams import Lane, is_urgent
+from levelfleet.policies.cuda.streams import PrivateStream, is_urgent
 
 Tensors = dict[str, Tensor]
 
@@ -71,16 +71,16 @@ def release_memory(device: torch.device) -> None:
 class _Graph:
     inputs: Tensors
     outputs: Tensors
-    replay: Callable[[], None]
+    launch: Callable[[], None]
     calls: int = 0
 
 
 class Captured:
-    """`step`, replayed where the device allows and run eagerly elsewhere. One thread calls it.
+    """`step` as a graph where the device allows, and eagerly elsewhere. One thread calls it.
 
     `state` gives every tensor that the step changes in place. It changes none of its inputs, and
     draws no random numbers. Work goes to the caller's stream, so where other threads use the GPU,
-    call it inside a `Lane`. A pinned input must stay as it is until that stream has read it.
+    call it in a `PrivateStream`. A pinned input must stay as it is until that stream has read it.
     """
 
     def __init__(
@@ -98,10 +98,10 @@ class Captured:
         self._tries = self._has_fixed_shapes and os.environ.get(_VARIABLE) != "eager"
         self._graphs: dict[Hashable, _Graph] = {}
         self._addresses: list[int] = []
-        self._lane: Lane | None = None
+        self._private: PrivateStream | None = None
 
     @property
-    def is_replaying(self) -> bool:
+    def is_captured(self) -> bool:
         return bool(self._graphs)
 
     def give_up(self, reason: str) -> None:
@@ -117,7 +117,7 @@ class Captured:
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:
         """The outputs are valid until the next call."""
-        if self._tries and (outputs := self._replayed(inputs)) is not None:
+        if self._tries and (outputs := self._launched(inputs)) is not None:
             return outputs
         return self._run(
             {n: each.to(self._device, non_blocking=True) for n, each in inputs.items()}
@@ -132,7 +132,7 @@ class Captured:
         finally:
             _fixed_shapes.reset(token)
 
-    def _replayed(self, inputs: Mapping[str, Tensor]) -> Tensors | None:
+    def _launched(self, inputs: Mapping[str, Tensor]) -> Tensors | None:
         state = list(self._state())
         if (addresses := _addresses(state)) != self._addresses:
             self._graphs.clear()  # they would go on with the old memory
@@ -145,12 +145,12 @@ class Captured:
                 graph.inputs[name].copy_(each, non_blocking=True)
             if graph.calls not in _CHECKED_CALLS:
                 graph.calls += 1
-                graph.replay()
+                graph.launch()
                 return graph.outputs
         before = [each.detach().clone() for each in state]
         try:
             graph = graph or self._capture(inputs, state, before)
-            self._replay_and_check(graph, state, before)
+            self._launch_and_check(graph, state, before)
         except torch.OutOfMemoryError:
             _restore(state, before)
             self._graphs.clear()
@@ -159,7 +159,7 @@ class Captured:
             _restore(state, before)
             self.give_up(str(error)[:300])
             return None
-        release_memory(self._device)  # what the eager step took, which replays never use
+        release_memory(self._device)  # what the eager step took, which a graph never uses
         self._graphs[signature] = graph
         graph.calls += 1
         return graph.outputs
@@ -169,8 +169,8 @@ class Captured:
     ) -> _Graph:
         inputs = {name: each.to(self._device, copy=True) for name, each in given.items()}
         # A stream has one cuBLAS workspace, which its graphs share and which goes with any one.
-        self._lane = self._lane or Lane(self._device, urgent=is_urgent(self._device))
-        with self._lane.entered():
+        self._private = self._private or PrivateStream(self._device, urgent=is_urgent(self._device))
+        with self._private.entered():
             # Libraries set themselves up at first use, which must not fall within the capture.
             for _ in range(_WARM_UPS):
                 self._run(inputs)
@@ -181,24 +181,24 @@ class Captured:
             with rules.applied():
                 outputs = self._run(inputs)
             if isinstance(rules, Recorder):
-                replay = rules.replay
-            elif self._lane.stream is None:
+                launch = rules.launch
+            elif self._private.stream is None:
                 raise CaptureError("every CUDA stream is taken")
             else:
                 graph = torch.cuda.CUDAGraph()
                 with _capturing(graph):
                     outputs = self._run(inputs)
-                replay = graph.replay
+                launch = graph.replay
             _restore(state, before)
-        return _Graph(inputs, {name: each.detach() for name, each in outputs.items()}, replay)
+        return _Graph(inputs, {name: each.detach() for name, each in outputs.items()}, launch)
 
-    def _replay_and_check(
+    def _launch_and_check(
         self, graph: _Graph, state: Sequence[Tensor], before: Sequence[Tensor]
     ) -> None:
         expected = {name: each.detach().clone() for name, each in self._run(graph.inputs).items()}
         after = [each.detach().clone() for each in state]
         _restore(state, before)
-        graph.replay()
+        graph.launch()
         if expected.keys() != graph.outputs.keys():
             raise CaptureError("its outputs are no longer those that were captured")
         agree = {name: _agrees(graph.outputs[name], each) for name, each in expected.items()}
@@ -206,7 +206,7 @@ class Captured:
             agree[f"state {number}"] = _agrees(*versions)
         verdicts = torch.stack(list(agree.values())).tolist() if agree else []
         if wrong := [name for name, verdict in zip(agree, verdicts, strict=True) if not verdict]:
-            raise CaptureError(f"its replay differs from the eager step, in {', '.join(wrong)}")
+            raise CaptureError(f"its graph differs from the eager step, in {', '.join(wrong)}")
 
 
 @contextmanager

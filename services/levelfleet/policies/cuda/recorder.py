@@ -16,7 +16,7 @@ _HOST_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
 
 class CaptureError(RuntimeError):
-    """A step does something that a replay could not repeat."""
+    """A step does something that a graph could not repeat."""
 
 
 class Rules(TorchDispatchMode):
@@ -67,7 +67,7 @@ class Recorder(Rules):
             self._tape.append((op, frozen[0], frozen[1], torch.is_grad_enabled(), made))
         return result
 
-    def replay(self) -> None:
+    def launch(self) -> None:
         with torch.autocast(self._device.type, enabled=False):
             for op, args, kwargs, grad_mode, made in self._tape:
                 with torch.set_grad_enabled(grad_mode):  # oneDNN's LSTM goes by it

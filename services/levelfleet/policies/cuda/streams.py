@@ -8,12 +8,12 @@ from weakref import WeakValueDictionary
 import torch
 
 _STREAMS_OF_A_PRIORITY = 32
-_holders: "WeakValueDictionary[int, Lane]" = WeakValueDictionary()
+_holders: "WeakValueDictionary[int, PrivateStream]" = WeakValueDictionary()
 _choosing = threading.Lock()
 
 
-class Lane:
-    """A stream that no other lane has. On a CPU it does nothing.
+class PrivateStream:
+    """A stream that nothing else uses. On a CPU it does nothing.
 
     torch deals out a few streams in turn, and a capture takes in whatever is sent to its stream.
     """

@@ -1,10 +1,22 @@
-"""A running mean and variance that are saved with the module that holds them."""
+"""A running mean and variance."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
+def pooled(old: Any, count: Any, mean: Any, variance: Any) -> tuple[Any, Any, Any]:
+    """The `old` count, mean and variance with those of new samples, as tensors or as arrays."""
+    old_count, old_mean, old_variance = old
+    share, shift = count / (total := old_count + count), mean - old_mean
+    earlier = (1 - share) * (old_variance + share * shift**2)
+    return total, old_mean + share * shift, earlier + share * variance
+
+
 class Moments(nn.Module):
+    """They are saved with the module that holds them."""
+
     count: Tensor
     mean: Tensor
     variance: Tensor
@@ -17,11 +29,8 @@ class Moments(nn.Module):
 
     @torch.no_grad()
     def observe(self, samples: Tensor) -> None:
-        self.count += len(samples)
-        share, shift = len(samples) / self.count, samples.mean(dim=0) - self.mean
-        earlier = (1 - share) * (self.variance + share * shift**2)
-        self.variance.copy_(earlier + share * samples.var(dim=0, correction=0))
-        self.mean += share * shift
+        ours, theirs = list(self.buffers()), (samples.mean(dim=0), samples.var(dim=0, correction=0))
+        torch._foreach_copy_(ours, pooled(ours, len(samples), *theirs))
 
     @property
     def deviation(self) -> Tensor:

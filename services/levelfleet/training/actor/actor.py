@@ -96,8 +96,9 @@ class Actor:
     def _play_perturbed(self, shard: Shard, perturbation: str, allocate: Allocate) -> Unroll:
         self._inference.load(self._weights)
         perturb, policy = registry.implementation(perturbation), self._inference.policy
-        with self._inference.lane.entered():
-            constants = perturb(self.task, shard.index, self._assignment.round, policy)
+        rng = partial(self.task.rng, "agent", self._assignment.round)
+        with self._inference.stream.entered():
+            constants = perturb(self._agent, shard.index, rng, policy)
         (unroll,) = self._play([shard], allocate)
         shape = unroll.arrays["rewards"].shape
         unroll.arrays.update({name: np.full(shape, value) for name, value in constants.items()})
@@ -135,7 +136,7 @@ class Actor:
         # An actor that waits for nothing reports CPU time, whose clock is too slow for every step.
         waits = cores > 1 or self._inference.is_captured or self._is_remote
         share = 1 if waits else (time.thread_time() - cpu_began) / spent["rollout"]
-        timings = {phase: share * seconds / len(shards) for phase, seconds in spent.items()}
+        timings = {timer: share * seconds / len(shards) for timer, seconds in spent.items()}
         return [replace(u, timings=timings, remote_inference=self._is_remote) for u in unrolls]
 
     def _chooser(self, group: Sequence[Shard]) -> Callable[[Sequence[Inputs]], list[Arrays]]:

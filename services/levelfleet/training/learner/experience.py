@@ -1,4 +1,4 @@
-"""An agent's experience, such as a replay memory, in files beside the checkpoint of a stop.
+"""An agent's experience, such as a `ReplayBuffer`, in files beside the checkpoint of a stop.
 
 It can take gigabytes, so it goes in several files, and only one of them is in memory at a time.
 """
@@ -19,10 +19,10 @@ _HEADER_BYTES_OF_AN_ARRAY = 128
 
 
 def save_experience(
-    records: Records, steps: int, attempt: int, options: dict[str, Any], pieces: Iterable[Arrays]
+    records: Records, steps: int, attempt: int, options: dict[str, Any], chunks: Iterable[Arrays]
 ) -> None:
-    """`options` are those that the pieces depend on."""
-    for number, (arrays, is_last) in enumerate(_in_files(pieces)):
+    """`options` are those that the chunks depend on."""
+    for number, (arrays, is_last) in enumerate(_in_files(chunks)):
         header = {"attempt": attempt, "number": number, "is_last": is_last, "options": options}
         files = TaskFiles(experience=_FORMAT.dumps(header, arrays), experience_number=number)
         records.save(steps, files)
@@ -31,7 +31,7 @@ def save_experience(
 def read_experience(
     records: Records, level: int | None, attempt: int, options: dict[str, Any]
 ) -> Iterator[Arrays]:
-    """The pieces that this attempt saved, in their order."""
+    """The chunks that this attempt saved, in their order."""
     for number in count():
         path = task_folder_name(level) + experience_name(number)
         header, arrays = _FORMAT.loads(records.read_file(path))
@@ -39,23 +39,23 @@ def read_experience(
             raise BadInput(f"{path} belongs to another checkpoint")
         if changed := [name for name in options if options[name] != header["options"].get(name)]:
             raise BadInput(f"algorithm.{changed[0]} has changed")
-        pieces: dict[int, Arrays] = defaultdict(dict)
+        chunks: dict[int, Arrays] = defaultdict(dict)
         for name, array in arrays.items():
             index, _, key = name.partition("/")
-            pieces[int(index)][key] = array
-        yield from (pieces[index] for index in sorted(pieces))
+            chunks[int(index)][key] = array
+        yield from (chunks[index] for index in sorted(chunks))
         if header["is_last"]:
             return
 
 
-def _in_files(pieces: Iterable[Arrays]) -> Iterator[tuple[Arrays, bool]]:
+def _in_files(chunks: Iterable[Arrays]) -> Iterator[tuple[Arrays, bool]]:
     """Each file's arrays, and whether it is the last."""
     arrays: Arrays = {}
     size = 0
-    for index, piece in enumerate(pieces):
+    for index, chunk in enumerate(chunks):
         if size >= _FILE_BYTES:
             yield arrays, False
             arrays, size = {}, 0
-        arrays |= prefixed(str(index), piece)
-        size += sum(array.nbytes + _HEADER_BYTES_OF_AN_ARRAY for array in piece.values())
+        arrays |= prefixed(str(index), chunk)
+        size += sum(array.nbytes + _HEADER_BYTES_OF_AN_ARRAY for array in chunk.values())
     yield arrays, True

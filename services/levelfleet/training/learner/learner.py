@@ -51,7 +51,7 @@ class Learner:
         spec = task.spec
         self._task, self._spec, self._feed, self._records = task, spec, feed, records
         self._check_stop = check_stop
-        self._trainer, self._engine, self._agent = trainer, trainer.engine, trainer.agent
+        self._trainer, self._agent = trainer, trainer.agent
         self._curriculum = Curriculum(task)
         self._state = Checkpoint(
             updates=0,
@@ -77,8 +77,7 @@ class Learner:
     def run(self) -> Ending:
         with closing(self._trainer):
             self._restore()
-            precision = "bfloat16" if self._engine.bfloat16 else "float32"
-            hardware = {"device": self._engine.device.type, "precision": precision}
+            hardware = {"device": self._trainer.device.type, "precision": self._agent.precision}
             self._records.begin(self._steps, library_versions() | hardware)
             self._feed.start(self._state.positions)
             try:
@@ -110,11 +109,8 @@ class Learner:
     def _round(self) -> Ending | None:
         """One update, unless the task is at its end."""
         self._check_stop()
-        began, overlaps, updates = (
-            time.monotonic(),
-            self._spec.algorithm.overlap,
-            self._state.updates,
-        )
+        began, updates = time.monotonic(), self._state.updates
+        overlaps = self._spec.algorithm.overlap
         newest = self._weights | self._curriculum.assignment(self._steps, updates).arrays()
         version = self._task.weight_version(updates + overlaps)
         if overlaps:
@@ -207,12 +203,11 @@ class Learner:
         self._charge(sum(unroll.cpu_seconds for unroll in unrolls))
         row |= played
         row |= info_means(unrolls, self._spec.env.logged_info)
-        row |= {f"{p}_seconds": sum(u.timings.get(p, 0.0) for u in unrolls) for p in TIMERS}
+        row |= {f"{t}_seconds": sum(u.timings.get(t, 0.0) for u in unrolls) for t in TIMERS}
         # With overlap, the first rollout's weights are the first update's, under another version.
         lags = [min(version - unroll.version, state.updates) for unroll in unrolls]
         seconds = time.monotonic() - began
         row |= collected.metrics | {
-            "learning_rate": options.learning_rate.at(progress),
             "policy_lag": fmean(lags),
             "policy_lag_max": max(lags),
             "weight_version": version,
@@ -225,13 +220,14 @@ class Learner:
 
     def _check_finite(self, found: Mapping[str, Any]) -> None:
         if broken := next((n for n, value in found.items() if not np.isfinite(value).all()), None):
-            saved = self._steps - self._spec.algorithm.steps_per_update * (
-                self._state.updates - self._settled.updates
-            )
+            agent, unsaved = self._spec.algorithm, self._state.updates - self._settled.updates
+            options = [
+                f"algorithm.{n}" for n in ("learning_rate", "reward_scale") if hasattr(agent, n)
+            ]
             raise _Diverged(
                 f"training diverged after step {self._steps:,}: {broken} is NaN or infinite. "
-                f"The state at step {saved:,} is saved; resume with a lower "
-                "algorithm.learning_rate or algorithm.reward_scale"
+                f"The state at step {self._steps - unsaved * agent.steps_per_update:,} is saved; "
+                f"resume with a lower {' or '.join(options)}"
             )
 
     def _restore(self) -> None:
@@ -253,9 +249,9 @@ class Learner:
         """That of `_settled`, unless it is in the task's folder already."""
 
     def _restore_experience(self, attempt: int) -> None:
-        pieces = read_experience(self._records, self._task.level, attempt, self._experience_options)
+        chunks = read_experience(self._records, self._task.level, attempt, self._experience_options)
         try:
-            self._agent.load_experience(pieces)
+            self._agent.load_experience(chunks)
         except (BadInput, TaskError, OSError) as error:
             self._records.log("warning", f"the agent gathers its experience afresh: {error}")
 
@@ -282,7 +278,7 @@ class Learner:
 
     def _charge(self, others: float) -> None:
         """Adds the CPU time of this task's threads since the last call, and that of its actors."""
-        before, self._clock = self._clock, time.thread_time() + self._engine.pool_seconds
+        before, self._clock = self._clock, time.thread_time() + self._agent.pool_seconds
         seconds = self._state.cpu_seconds + self._clock - before + others
         self._state = replace(self._state, cpu_seconds=seconds)
 

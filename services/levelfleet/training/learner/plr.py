@@ -35,7 +35,7 @@ class PLR:
     ) -> None:
         """Takes one update's [rows, steps] arrays; `first` has one more step.
 
-        An episode's pieces are joined across updates, and it is scored when it ends. Episodes of
+        An episode may span updates, and is scored when it ends. Episodes of
         one level that end in the same update merge, weighted by their steps.
         """
         sums, counts = np.zeros((2, len(self.levels)))
@@ -59,7 +59,7 @@ class PLR:
         self.scores[counts > 0] = sums[counts > 0] / counts[counts > 0]
 
     def probabilities(self, temperature: float, staleness: float, max_share: float) -> np.ndarray:
-        """Of replaying each level. Until one has a score, all are equally likely."""
+        """Of playing each level again. Until one has a score, all are equally likely."""
         seen = np.flatnonzero(~np.isnan(self.scores))
         if not len(seen):
             return np.full(len(self.levels), 1 / len(self.levels))

@@ -27,7 +27,7 @@ from levelfleet.training.task import Task
 from levelfleet.transport.codec import decode_unroll
 from levelfleet.transport.v1 import unrolls_pb2
 
-_LESSON = TensorFormat("lesson", 1)
+_MESSAGE = TensorFormat("lesson", 1)
 # A leader may wait long for its actors. It is the coordinator that notices a lost learner.
 _NO_TIMEOUT = timedelta(days=20)
 
@@ -100,17 +100,17 @@ class Learners:
 
 class TeamTrainer(Trainer):
     def __init__(self, task: Task, *arguments: Any, team: Learners, **options: Any) -> None:
-        super().__init__(task, *arguments, team=team, **options)
+        super().__init__(task, *arguments, group=team, **options)
         self._team, self._has_shared_state = team, False
 
     def learn(self, unrolls: Sequence[Unroll], updates: int, progress: float) -> dict[str, float]:
         packed = {str(i): np.frombuffer(unroll.wire, np.uint8) for i, unroll in enumerate(unrolls)}
         state = {} if self._has_shared_state else self.agent.state()
         arrays = prefixed("unrolls", packed) | prefixed("agent", state)
-        self._team.broadcast(_LESSON.dumps({"updates": updates, "progress": progress}, arrays))
-        if state and (pieces := self.agent.experience()) is not None:
-            for piece in chain(pieces, [{}]):
-                self._team.broadcast(_LESSON.dumps({}, piece))
+        self._team.broadcast(_MESSAGE.dumps({"updates": updates, "progress": progress}, arrays))
+        if state and (chunks := self.agent.experience()) is not None:
+            for chunk in chain(chunks, [{}]):
+                self._team.broadcast(_MESSAGE.dumps({}, chunk))
         self._has_shared_state = True
         return super().learn(unrolls, updates, progress)
 
@@ -123,7 +123,7 @@ class TeamTrainer(Trainer):
 
         with closing(self), ThreadPoolExecutor(thread_name_prefix="decode") as pool:
             while True:
-                header, arrays = _LESSON.loads(self._team.broadcast())
+                header, arrays = _MESSAGE.loads(self._team.broadcast())
                 if state := under("agent", arrays):
                     self.agent.load_state(state)
                     if self.agent.experience() is not None:
@@ -133,5 +133,5 @@ class TeamTrainer(Trainer):
                 super().learn(unrolls, header["updates"], header["progress"])
 
     def _leaders_experience(self) -> Iterator[Arrays]:
-        while piece := _LESSON.loads(self._team.broadcast())[1]:
-            yield piece
+        while chunk := _MESSAGE.loads(self._team.broadcast())[1]:
+            yield chunk

@@ -12,6 +12,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from levelfleet.algorithms.appo.spec import APPOSpec
 from levelfleet.algorithms.impala.spec import ImpalaSpec
 from levelfleet.algorithms.ppo.spec import PPOSpec
+from levelfleet.spec.agents import AgentSpec
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.worker.rllib.env import RawEpisodes, TrainingEnv
@@ -30,6 +31,7 @@ def configure(
 ) -> Any:
     """It goes on from `policy`, which has trained for `steps`. `placement` is for env runners."""
     agent = spec.algorithm
+    assert isinstance(agent, AgentSpec)
     runners = max(
         n for n in range(1, (spec.resources.actors or 1) + 1) if agent.envs_per_update % n == 0
     )

@@ -1,13 +1,13 @@
 """RLlib's own algorithms. They take the options and presets of our agents of the same names."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import model_validator
 
 from levelfleet.algorithms.appo.spec import APPOSpec
 from levelfleet.algorithms.impala.spec import ImpalaSpec
 from levelfleet.algorithms.ppo.spec import PPOSpec
-from levelfleet.spec.agents import PARTS, AgentSpec, Needs
+from levelfleet.spec.agents import AgentSpec
 from levelfleet.spec.stages import Stage
 from levelfleet.spec.values import FieldProblem
 
@@ -16,7 +16,9 @@ _OURS = "RLlib's implementation has no such thing"
 
 
 class RLlibSpec(AgentSpec):
-    needs: ClassVar[Needs] = {
+    """What RLlib's algorithms cannot do."""
+
+    needs: ClassVar = {
         "kind": ("train", "it trains one policy"),
         "network.core": (None, "its module has no memory"),
         "network.center": (False, _OURS),
@@ -28,9 +30,7 @@ class RLlibSpec(AgentSpec):
         "resources.actor_device": (("auto", "cpu"), "its env runners take no GPU"),
         "resources.inference": (("auto", "actor"), "its env runners act by themselves"),
     }
-    refuses: ClassVar[dict[str, str]] = dict.fromkeys(
-        (*PARTS, "epsilon", "novelty", "overlap"), _OURS
-    )
+    refuses = dict.fromkeys(("parts", "epsilon", "novelty", "overlap"), _OURS)
 
     @property
     def unused(self) -> dict[str, str]:
@@ -41,6 +41,10 @@ class RLlibSpec(AgentSpec):
     @property
     def stages(self) -> dict[str, Stage]:
         return {RLLIB_STAGE: Stage("levelfleet.worker.rllib.training:train", "device", True)}
+
+    def check_job(self, job: Any) -> None:
+        if job.phases:
+            raise FieldProblem("phases", f"{self.name} keeps one env for the whole job")
 
     @model_validator(mode="after")
     def _check_clipping(self) -> "RLlibSpec":
@@ -59,7 +63,7 @@ class RLlibAPPOSpec(RLlibSpec, APPOSpec):
     """RLlib's APPO, with our envs and networks."""
 
     presets = APPOSpec.presets | {"atari": APPOSpec.presets["atari"] | {"value_clip": None}}
-    never_uses: ClassVar[dict[str, str]] = {
+    never_uses: ClassVar = {
         "max_lag": _OURS,
         "gae_lambda": "its advantages are V-trace's",
     }
@@ -69,7 +73,7 @@ class RLlibImpalaSpec(RLlibSpec, ImpalaSpec):
     """RLlib's IMPALA, with our envs and networks."""
 
     presets = ImpalaSpec.presets | {"atari": ImpalaSpec.presets["atari"] | {"optimizer": "adam"}}
-    never_uses: ClassVar[dict[str, str]] = {"max_lag": _OURS}
+    never_uses: ClassVar = {"max_lag": _OURS}
 
     @model_validator(mode="after")
     def _check_options(self) -> "RLlibImpalaSpec":

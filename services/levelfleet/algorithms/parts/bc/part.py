@@ -1,48 +1,44 @@
 """The behaviour-cloning loss: cross-entropy with the choices in replays."""
 
 import os
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from levelfleet.algorithms.engine import Engine, Metrics, Term
+from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.algorithms.parts.base import Part
+from levelfleet.algorithms.parts.bc.spec import CloningSpec
 from levelfleet.algorithms.parts.demonstrations import Demonstrations
 from levelfleet.core.errors import TaskError
 from levelfleet.envs.replays import Replays
-from levelfleet.spec.parts import CloningSpec
-from levelfleet.spec.schedules import Schedule
 
 _SHARE_OF_MEMORY = 0.6
 
 
-class Cloning(Part):
-    def __init__(
-        self, spec: CloningSpec, engine: Engine, replays: Replays, entropy: Schedule | None
-    ) -> None:
-        """`entropy` is the weight of a bonus, for an agent with no loss of its own."""
-        super().__init__(engine)
-        self._spec, self._entropy = spec, entropy
-        _check_fits_memory(replays)
+class Cloning(Part[CloningSpec]):
+    def build(self) -> None:
+        _check_fits_memory(replays := self.setup.replays[self.spec.replays])
         trajectories = (replays[index] for index in range(len(replays)))
-        self._shown = Demonstrations(trajectories, engine.network.frame_stack)
+        self._shown = Demonstrations(trajectories, self.engine.network.frame_stack)
 
     def terms(self, rng: np.random.Generator) -> list[Term]:
-        network, progress = self.engine.network, self.progress
-        size, weight = self._spec.batch, self._spec.weight.at(progress)
-        bonus = self._entropy.at(progress) if self._entropy else 0.0
+        network, size = self.engine.network, self.spec.batch
+        # An agent with no loss of its own has its entropy bonus here.
+        agent: Any = self.setup.job.algorithm
+        bonus = 0.0 if agent.learns_from_its_envs else agent.entropy.at(self.progress)
         steps = rng.integers(len(self._shown.choices), size=size)
         choices = self.engine.tensor(self._shown.choices[steps])
 
-        def loss(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+        def loss(indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
             outputs = network.policy(features)
             log_probs, entropy = network.distribution.log_prob_and_entropy(
-                outputs, choices[members]
+                outputs, choices[indices]
             )
             shares = {"bc_loss": -log_probs.sum() / size}
             if not network.spaces.bounds:
-                shares["bc_accuracy"] = (outputs.argmax(dim=1) == choices[members]).sum() / size
-            return weight * (shares["bc_loss"] - bonus * entropy.sum() / size), shares
+                shares["bc_accuracy"] = (outputs.argmax(dim=1) == choices[indices]).sum() / size
+            return self.weight * (shares["bc_loss"] - bonus * entropy.sum() / size), shares
 
         return [Term(steps, loss, self._shown, network.embed)]
 

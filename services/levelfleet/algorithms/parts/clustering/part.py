@@ -5,9 +5,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from levelfleet.algorithms.engine import Engine, Metrics, Term
+from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.algorithms.parts.base import Part
-from levelfleet.spec.parts import ClusteringSpec
+from levelfleet.algorithms.parts.clustering.spec import ClusteringSpec
 
 _WIDTH = 128
 
@@ -24,26 +24,25 @@ def prediction_loss(predictions: Tensor, targets: Tensor) -> Tensor:
     return 2 - 2 * torch.cosine_similarity(predictions, targets.detach(), dim=-1)
 
 
-class Clustering(Part):
-    def __init__(self, spec: ClusteringSpec, engine: Engine) -> None:
-        super().__init__(engine)
-        self._spec, hidden = spec, engine.network.spec.hidden
+class Clustering(Part[ClusteringSpec]):
+    def build(self) -> None:
+        spec, hidden = self.spec, self.engine.network.spec.hidden
         if spec.mixing == "actions":
-            self.mix: nn.Module = nn.Linear(engine.network.spaces.actions, 2 * hidden)
+            self.mix: nn.Module = nn.Linear(self.engine.network.spaces.actions, 2 * hidden)
         else:
             self.mix = nn.Conv1d(hidden, hidden, 3, padding=1)
         self.project, self.predict = _head(spec.window * hidden), _head(_WIDTH)
         self.prototypes = nn.Parameter(torch.randn(spec.prototypes, _WIDTH))
 
     def terms(self, rng: np.random.Generator) -> list[Term]:
-        spec, weight = self._spec, self._spec.weight.at(self.progress)
+        spec, weight = self.spec, self.weight
         starts = rng.permutation(self.batch.clip_starts(spec.window))[: spec.clips]
         if len(starts) < 2:
             return []
         steps = starts[:, :1], starts[:, 1:] + np.arange(spec.window)
         actions = self.engine.tensor(self.batch["actions"][steps])
 
-        def loss(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+        def loss(indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
             metrics = self.losses(self.embed(features.view(*steps[1].shape, -1), actions))
             return weight * torch.stack(list(metrics.values())).sum(), metrics
 
@@ -53,19 +52,18 @@ class Clustering(Part):
 
     def embed(self, features: Tensor, actions: Tensor) -> Tensor:
         """From [clips, window, width] to a unit vector for each clip."""
-        if self._spec.mixing == "convolution":
+        if self.spec.mixing == "convolution":
             mixed = self.mix(features.transpose(1, 2)).relu()
-        elif self._spec.window > 1:
-            gain, shift = self.mix(self.engine.network.distribution.as_vectors(actions)).chunk(
-                2, dim=2
-            )
+        elif self.spec.window > 1:
+            vectors = self.engine.network.distribution.as_vectors(actions)
+            gain, shift = self.mix(vectors).chunk(2, dim=2)
             mixed = (1 + gain) * features + shift
         else:  # with its one action, a clip could be clustered by that alone
             mixed = features
         return normalize(self.project(mixed.flatten(1)), dim=1)
 
     def losses(self, clips: Tensor) -> Metrics:
-        spec, prototypes = self._spec, normalize(self.prototypes, dim=1)
+        spec, prototypes = self.spec, normalize(self.prototypes, dim=1)
         scores = clips @ prototypes.T / spec.temperature
         codes = sinkhorn(scores, spec.iterations)
         found = {"cluster_loss": nn.functional.cross_entropy(scores, codes)}

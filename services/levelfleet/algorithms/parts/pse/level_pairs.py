@@ -1,15 +1,16 @@
-"""Where the episodes that `similarity` compares come from: replays, experts or random actions."""
+"""Where the episodes that PSE compares come from: replays, experts or random actions."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import PurePath
 
 import numpy as np
 
-from levelfleet.algorithms.parts.demonstrations import ReadFile, input_paths
-from levelfleet.algorithms.parts.pse.part import DrawPair
+from levelfleet.algorithms.base import Setup
+from levelfleet.algorithms.parts.demonstrations import input_paths
+from levelfleet.algorithms.parts.pse.spec import PSESpec
 from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.core.errors import TaskError
 from levelfleet.core.levels import LevelSet
@@ -17,24 +18,18 @@ from levelfleet.envs.replays import Replays, Trajectory, unpack_trajectory
 from levelfleet.policies.file import policy_from_bytes
 from levelfleet.policies.playing import play
 from levelfleet.policies.policy import Policy
-from levelfleet.spec.envs import EnvSpec
-from levelfleet.spec.parts import PSESpec
 
+DrawPair = Callable[[np.random.Generator], list[Trajectory]]
+"""Gives an episode of each of two different levels."""
 _EXPERTS_IN_MEMORY = 256
 
 
-def level_pairs(
-    spec: PSESpec,
-    env: EnvSpec,
-    replays: Mapping[str, Replays],
-    read: ReadFile,
-    warn: Callable[[str], None],
-) -> DrawPair:
+def level_pairs(spec: PSESpec, setup: Setup) -> DrawPair:
     if spec.replays:
-        return _stored(replays[spec.replays], spec.max_steps, warn)
-    paths = (
-        {int(PurePath(p).stem): p for p in input_paths(spec.experts, read)} if spec.experts else {}
-    )
+        return _stored(setup.replays[spec.replays], spec.max_steps, setup.warn)
+    env, read = setup.job.env, setup.read_file
+    files = input_paths(spec.experts, read) if spec.experts else ()
+    paths = {int(PurePath(path).stem): path for path in files}
     levels = LevelSet.parse(list(paths)) if paths else env.levels
     short = env.model_copy(update={"max_episode_steps": spec.max_steps})
 

@@ -3,7 +3,6 @@
 States of two levels are drawn together where the experts go on to act alike from them.
 """
 
-from collections.abc import Callable, Sequence
 from itertools import cycle
 
 import numpy as np
@@ -11,14 +10,11 @@ import torch
 from torch import Tensor
 
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import Engine, Metrics, Term
+from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.algorithms.parts.base import Part
 from levelfleet.algorithms.parts.demonstrations import Demonstrations
-from levelfleet.envs.replays import Trajectory
-from levelfleet.spec.parts import PSESpec
-
-DrawPair = Callable[[np.random.Generator], Sequence[Trajectory]]
-"""Gives an episode of each of two different levels."""
+from levelfleet.algorithms.parts.pse.level_pairs import level_pairs
+from levelfleet.algorithms.parts.pse.spec import PSESpec
 
 
 def policy_distances(ours: np.ndarray, theirs: np.ndarray, gamma: float) -> np.ndarray:
@@ -48,32 +44,31 @@ def contrastive_loss(
     return torch.nn.functional.cross_entropy(similarities + log_weights, nearest[:, 0])
 
 
-class PSE(Part):
-    def __init__(self, spec: PSESpec, engine: Engine, draw_pair: DrawPair) -> None:
-        super().__init__(engine)
-        self._spec, self._draw_pair = spec, draw_pair
+class PSE(Part[PSESpec]):
+    def build(self) -> None:
+        self.draw_pair = level_pairs(self.spec, self.setup)
 
     def begin_update(self, batch: Batch, progress: float, rng: np.random.Generator) -> None:
         super().begin_update(batch, progress, rng)
         pairs = []
-        for _ in range(self._spec.pairs):
-            ours, theirs = pair = self._draw_pair(rng)
-            distances = policy_distances(ours.choices, theirs.choices, self._spec.gamma)
+        for _ in range(self.spec.pairs):
+            ours, theirs = pair = self.draw_pair(rng)
+            distances = policy_distances(ours.choices, theirs.choices, self.spec.gamma)
             pairs.append((Demonstrations(pair, self.engine.network.frame_stack), distances))
         self._pairs = cycle(pairs)
 
     def terms(self, rng: np.random.Generator) -> list[Term]:
-        spec, (shown, every_distance) = self._spec, next(self._pairs)
+        spec, (shown, every_distance) = self.spec, next(self._pairs)
         # Steps are picked only after the metric is known, and its rows and columns go with them.
         rows, columns = (rng.permutation(len(span))[: spec.anchors] for span in shown.spans)
         distances = self.engine.tensor(every_distance[np.ix_(rows, columns)].astype(np.float32))
         steps = np.concatenate([shown.spans[0][rows], shown.spans[1][columns]])
 
-        def loss(members: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+        def loss(indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
             ours, theirs = features[0].split([len(rows), len(columns)])
             value = contrastive_loss(ours, theirs, distances, spec.beta, spec.temperature)
             value = value + contrastive_loss(theirs, ours, distances.T, spec.beta, spec.temperature)
-            return spec.weight.at(self.progress) * value / 2, {"pse_loss": value / 2}
+            return self.weight * value / 2, {"pse_loss": value / 2}
 
         # One row, so that it is never cut apart.
         return [Term(steps[None], loss, shown, self.engine.network.embed)]

@@ -3,22 +3,24 @@
 import numpy as np
 from torch import Tensor, nn
 
-from levelfleet.algorithms.engine import Engine, Metrics, Term
+from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.algorithms.parts.bonus import Bonus
+from levelfleet.algorithms.parts.rnd.spec import RNDSpec
 from levelfleet.policies.networks.encoders import make_encoder, orthogonal
 from levelfleet.policies.networks.moments import Moments
 from levelfleet.spec.networks import resolve_network
-from levelfleet.spec.parts import RNDSpec
 
 _OUTPUTS, _MAX_INPUT, _FRAMES_FOR_WHITENING = 128, 5.0, 256
 
 
-class RND(Bonus):
+class RND(Bonus[RNDSpec]):
     """Both networks see whitened frames, and not the policy's features, which would drift."""
 
-    def __init__(self, spec: RNDSpec, engine: Engine, envs: int) -> None:
-        super().__init__(engine, "rnd", spec, envs)
-        network = engine.network
+    label = "rnd"
+
+    def build(self) -> None:
+        super().build()
+        network = self.engine.network
         shape, spaces = network.input_shape, network.spaces
         is_convolutional = spaces.has_images and network.spec.pool == 1
         kind = {"name": "nature"} if is_convolutional else {"name": "mlp", "activation": "relu"}
@@ -41,8 +43,7 @@ class RND(Bonus):
         engine, reached = self.engine, self.batch.observations[:, 1:]
         some = reached.ravel()[:: -(-reached.size // _FRAMES_FOR_WHITENING)]
         self.whiten.observe(engine.network.scaled(engine.tensor(self.batch.stacks_of(some))))
-        errors = engine.evaluate(reached.ravel(), lambda _, each: each, None, self.errors)
-        return errors.view(reached.shape)
+        return engine.evaluate(reached.ravel(), encode=self.errors).view(reached.shape)
 
     def reshape(self, advantages: Tensor) -> Tensor:
         return advantages + self.weight * self.advantages
@@ -50,7 +51,7 @@ class RND(Bonus):
     def terms(self, rng: np.random.Generator) -> list[Term]:
         steps = self.draw_steps(rng)
 
-        def loss(members: Tensor, errors: Tensor) -> tuple[Tensor, Metrics]:
+        def loss(indices: Tensor, errors: Tensor) -> tuple[Tensor, Metrics]:
             share = errors.sum() / len(steps)
             return share, {"rnd_loss": share}
 

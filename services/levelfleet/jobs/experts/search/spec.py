@@ -6,7 +6,7 @@ from pydantic import Field
 
 from levelfleet.algorithms.ppo.spec import PPO_PROCGEN, PPOSpec
 from levelfleet.envs.procgen.spec import ProcgenSpec
-from levelfleet.spec.agents import PARTS, Needs, Practice, Presets
+from levelfleet.spec.agents import Robustification
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.stages import TRAIN_STAGE, Stage
 from levelfleet.spec.training import TrainingSpec
@@ -20,7 +20,7 @@ _STAGES = {"search": Stage(_SOLVE), "distil": Stage(_SOLVE, "device")}
 class SearchSpec(PPOSpec):
     """Finds a route, and distils it. The options of PPO are for robustifying."""
 
-    presets: ClassVar[Presets] = {
+    presets: ClassVar = {
         "procgen": PPO_PROCGEN,
         "expert": {
             "envs": 32, "rollout": 32, "epochs": 3, "minibatches": 4, "learning_rate": 2e-4,
@@ -28,19 +28,29 @@ class SearchSpec(PPOSpec):
             "reward_scale": 0.1,
         },
     }  # fmt: skip
-
-    needs: ClassVar[Needs] = {
+    job_defaults: ClassVar = {
+        "steps": 100_000_000,
+        "time_limit": 120,
+        "precision": "float32",  # telling steps apart by a few pixels takes its digits
+        "env": {"frame_stack": SEARCH_FRAME_STACK},
+        "network": {"name": "mlp", "pool": 4, "hidden": 128, "activation": "relu"},
+    }
+    ignores: ClassVar = {"stop_when_solved": "refine_steps says how long it goes on"}
+    needs: ClassVar = {
         "network.core": (None, "a route is distilled step by step"),
         "network.normalize": (False, "a distilled policy's input must not move"),
     }
-    refuses: ClassVar[dict[str, str]] = dict.fromkeys(
-        (*PARTS, "epsilon"), "it learns one route; use ppo"
-    )
+    refuses = dict.fromkeys(("parts", "epsilon"), "it learns one route; use ppo")
 
     refine_steps: Annotated[Whole, Field(ge=0, le=10**15)] = 100_000
+    """Steps spent on a better route after the first completion. Where only completing pays, at
+    most 100 for each step of the route."""
     robustify: bool = False
+    """Then trains the expert by PPO to complete its level in spite of random actions."""
     noise: Fraction = 0.05
+    """The chance of a random action while it is robustified."""
     target: Fraction = 0.97
+    """Robustifying ends once it completes this share of such episodes."""
 
     @property
     def unused(self) -> dict[str, str]:
@@ -48,8 +58,13 @@ class SearchSpec(PPOSpec):
         return {option: "robustify is off" for option in options if option != "name"}
 
     @property
-    def practice(self) -> Practice | None:
-        return Practice(self.noise, self.target) if self.robustify else None
+    def practice(self) -> Robustification | None:
+        return Robustification(self.noise, self.target) if self.robustify else None
+
+    @property
+    def fixed_options(self) -> list[str]:
+        """Scores of robustness hold for one level of noise."""
+        return super().fixed_options + ["algorithm.noise"] * self.robustify
 
     @property
     def stages(self) -> dict[str, Stage]:
