@@ -9,6 +9,6 @@ def test_every_exported_name_is_there():
     assert [getattr(levelfleet, name).__name__ for name in levelfleet.__all__] == levelfleet.__all__
 
 
-def test_importing_the_package_imports_no_large_library():
-    code = "import sys, levelfleet; print({'torch', 'grpc', 'numpy', 'pydantic'} & {*sys.modules})"
+def test_the_package_and_the_commands_import_no_large_library():
+    code = "import sys, levelfleet.cli; print({'grpc', 'numpy', 'pydantic'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

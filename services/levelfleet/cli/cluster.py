@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -10,9 +10,7 @@ from levelfleet.cli.options import Address, AsJson, Cpus, Gpus, HomeDir, RedisUr
 from levelfleet.cli.output import print_json, print_table, print_warnings, say
 from levelfleet.cli.stdout import tell
 from levelfleet.core.errors import BadInput, ClusterError, require
-
-if TYPE_CHECKING:
-    from levelfleet.store.home import ClusterInfo
+from levelfleet.store.home import ClusterInfo, Home
 
 
 def up(
@@ -38,12 +36,11 @@ def up(
     """Run a cluster in the foreground. Ctrl-C saves every job and stops it."""
     require("ray")
     from levelfleet.cluster.launch import ClusterOptions, run_cluster
-    from levelfleet.store.home import Home
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     folder = Home(home)
 
-    def on_ready(info: "ClusterInfo") -> None:
+    def on_ready(info: ClusterInfo) -> None:
         print_warnings(info.notes)
         if as_json:
             print_json(asdict(info) | {"home": str(folder.path)})
@@ -105,7 +102,6 @@ def join(
 
 def token(home: HomeDir = None, as_json: AsJson = False) -> None:
     """Print the token for the cluster's API, its live page and its Ray dashboard."""
-    from levelfleet.store.home import Home
     from levelfleet.transport.rpc import token_from_environment
 
     folder = Home(home)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import levelfleet
 from levelfleet.cli.options import Address, AsJson, HomeDir
 from levelfleet.cli.output import print_comparison, print_json, print_warnings
 
@@ -27,12 +28,12 @@ def compare(
 ) -> None:
     """Compare methods over seeds and games: IQM, optimality gap, probability of improvement."""
     from levelfleet.client.comparing import compare_jobs
-    from levelfleet.client.offline import open_job
 
     named = []
     for argument in jobs:
         name, _, listed = argument.rpartition("=")
-        named += [(name or None, open_job(job, home, address)) for job in listed.split(",")]
+        for job in listed.split(","):
+            named.append((name or None, levelfleet.open_job(job, home, address)))
     comparison = compare_jobs(named, suite, interval)
     print_warnings(comparison.warnings)
     if as_json:

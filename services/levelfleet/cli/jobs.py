@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
+import levelfleet
 from levelfleet.cli.options import (
     Address,
     AsJson,
@@ -26,6 +27,7 @@ from levelfleet.cli.output import (
 )
 from levelfleet.cli.stdout import tell
 from levelfleet.core.errors import ClusterError, SpecError
+from levelfleet.store.home import Home
 
 if TYPE_CHECKING:
     from levelfleet import Client, Job, JobStatus
@@ -35,9 +37,8 @@ Wait = Annotated[bool, Option("--wait", help="Shows progress until the job ends.
 
 
 def connect(home: str | None, address: str | None) -> "Client":
-    from levelfleet import Client
 
-    return Client(address, home=home)
+    return levelfleet.Client(address, home=home)
 
 
 def follow(job: "Job", timeout: float | None = None) -> "JobStatus":
@@ -114,7 +115,6 @@ def jobs(
     """List the jobs, and the space that each takes."""
     from levelfleet.client.offline import stored_jobs
     from levelfleet.jobs.status import DETAILS
-    from levelfleet.store.home import Home
 
     found = stored_jobs(Home(home)) if offline else connect(home, address).jobs()
     if as_json:
@@ -143,9 +143,7 @@ def status(
     offline: Offline = False,
 ) -> None:
     """Show one job."""
-    from levelfleet.client.offline import open_job
-
-    job = open_job(job_id, home) if offline else connect(home, address).job(job_id)
+    job = levelfleet.open_job(job_id, home) if offline else connect(home, address).job(job_id)
     print_job(job.status(), as_json)
 
 
@@ -243,7 +241,6 @@ def download(
 ) -> None:
     """Copy a job's policies, metrics and spec. The job may still be running."""
     from levelfleet.client.offline import stored_job
-    from levelfleet.store.home import Home
 
     is_served = address or Home(home).cluster()
     known = job_id.encode(errors="replace").decode()
@@ -263,7 +260,6 @@ def delete(
 ) -> None:
     """Remove jobs that have ended, and all their files, for good. It needs no cluster."""
     from levelfleet.client.offline import delete_stored_job
-    from levelfleet.store.home import Home
 
     client = connect(home, address) if address or Home(home).cluster() else None
     for job_id in (ids := list(dict.fromkeys(job_ids))):

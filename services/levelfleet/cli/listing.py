@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument
 
+import levelfleet
 from levelfleet.cli.options import AsJson, HomeDir
 from levelfleet.cli.output import print_json
 from levelfleet.cli.stdout import tell
@@ -24,10 +25,9 @@ def list_catalogue(
     as_json: AsJson = False,
 ) -> None:
     """Show all that a spec can name here. Given one name, describe each of its options."""
-    from levelfleet import catalogue
     from levelfleet.spec.values import suggest
 
-    shown = every = catalogue()
+    shown = every = levelfleet.catalogue()
     if word := (wanted or "").lower():
         matches = {k: [e for e in es if word in (k, e.name)] for k, es in every.items()}
         if not (shown := {kind: entries for kind, entries in matches.items() if entries}):

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
+from levelfleet.store.home import Home
+
 
 def complete_job_id(ctx: Context, incomplete: str) -> list[str]:
-    from levelfleet.store.home import Home
-
     folders = Home(ctx.params.get("home")).path.glob("jobs/j*")
     return sorted(folder.name for folder in folders if folder.name.startswith(incomplete))
 

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
+import levelfleet
 from levelfleet.cli.jobs import conclude, follow
 from levelfleet.cli.options import AsJson, Cpus, Gpus, HomeDir, Overrides, RedisUrl
 from levelfleet.cli.output import print_job, print_warnings, say
 from levelfleet.core.errors import BadInput
 from levelfleet.core.formats.layout import SPEC_NAME
-from levelfleet.spec.job import amend
+from levelfleet.store.home import Home
 
 if TYPE_CHECKING:
     from levelfleet import JobSpec, JobStatus
-    from levelfleet.store.home import Home
 
 
 class _Signals:
@@ -62,7 +62,6 @@ def run(
     from levelfleet.coordinator.scheduling.memory_needs import check_fits_here
     from levelfleet.core.memory_limits import memory_limits
     from levelfleet.spec.reading import read_overrides
-    from levelfleet.store.home import Home
 
     if (spec is None) == (resume is None):
         raise BadInput("give either a spec or --resume ID")
@@ -86,19 +85,19 @@ def run(
 
 
 def _run_on_cluster(
-    home: "Home",
+    home: Home,
     work: "JobSpec | str",
     changes: dict[str, Any],
     signals: _Signals,
     sizes: dict[str, Any],
 ) -> "JobStatus":
-    from levelfleet import Client
     from levelfleet.client.offline import stored_status
     from levelfleet.jobs.files import spec_of
+    from levelfleet.spec.job import amend
 
     say(f"starting a cluster in {home.path}")
     with warnings.catch_warnings(record=True) as notes:
-        client = Client.local(home.path, **sizes)
+        client = levelfleet.Client.local(home.path, **sizes)
     with client:
         print_warnings(str(note.message) for note in notes)
         say(f"live page: {client.page}")
@@ -137,7 +136,7 @@ def _choose_gpu(wanted: int | None) -> None:
 
 
 def _run_serially(
-    home: "Home", work: "JobSpec | str", changes: dict[str, Any], signals: _Signals
+    home: Home, work: "JobSpec | str", changes: dict[str, Any], signals: _Signals
 ) -> "JobStatus":
     from levelfleet.cli.progress import live_progress
     from levelfleet.client.serial import SerialRunner

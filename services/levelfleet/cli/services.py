@@ -8,6 +8,7 @@ from typer import Argument, Option, Typer
 
 from levelfleet.cli.options import HomeDir
 from levelfleet.core.errors import require
+from levelfleet.store.home import Home
 
 service = Typer(
     help="Run one part of a cluster, as a container does.",
@@ -58,7 +59,6 @@ def coordinator(
 ) -> None:
     """Run the coordinator, which others reach at $LEVELFLEET_ADDRESS."""
     from levelfleet.cluster.containers import run_coordinator
-    from levelfleet.store.home import Home
 
     run_coordinator(Home(home), page, dashboard_url)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+import levelfleet
 from levelfleet.cli.options import Address, AsJson, HomeDir, complete_job_id
 from levelfleet.cli.output import print_json, print_warnings, say
 from levelfleet.cli.stdout import tell
@@ -60,11 +61,9 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write a self-contained page on some jobs, or their plots."""
-    from levelfleet.client.offline import open_job
-    from levelfleet.web.report import write_report
-
     out = _or_default(out, "report.html")
-    _announce(write_report([open_job(job, home, address) for job in jobs], out), as_json)
+    opened = [levelfleet.open_job(job, home, address) for job in jobs]
+    _announce(levelfleet.write_report(opened, out), as_json)
 
 
 def video(
@@ -163,12 +162,10 @@ def play(
 
 def schema(out: Annotated[str | None, _out(".json [default: stdout]")] = None) -> None:
     """Print the JSON Schema of specs, for an editor."""
-    from levelfleet.spec.schema import spec_schema
-
     if out is None:
-        return print_json(spec_schema())
+        return print_json(levelfleet.spec_schema())
     with output_writer(output_path(out, (".json",))) as file:
-        file.write(json.dumps(spec_schema(), indent=2).encode())
+        file.write(json.dumps(levelfleet.spec_schema(), indent=2).encode())
 
 
 def _or_default(out: str | None, name: str) -> str:
@@ -180,13 +177,12 @@ def _is_file(source: str) -> bool:
 
 
 def _subject(source: str, home: str | None, address: str | None) -> "Subject":
-    from levelfleet.client.offline import open_job
     from levelfleet.exporting.subjects import subject_in
     from levelfleet.jobs.files import subject_of
 
     if _is_file(source):
         return subject_in(user_path(source))
-    return subject_of(open_job(source, home, address))
+    return subject_of(levelfleet.open_job(source, home, address))
 
 
 @contextmanager
