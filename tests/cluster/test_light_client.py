@@ -115,7 +115,6 @@ def test_the_client_uploads_a_policy_and_submits_each_family(client, laptop):
     [
         "run examples/starpilot-ppo.yaml",
         "run examples/starpilot-ppo.yaml --serial",
-        "validate examples/lava-densities.yaml",
         "up",
         "join",
         "benchmark",
@@ -131,6 +130,14 @@ def test_any_other_command_says_what_to_install(laptop, finished, line):
     result = command(*(finished.train.folder if w == "JOB" else w for w in words), **laptop)
     assert result.returncode and "Traceback" not in result.stderr
     assert "pip install '.[cluster]'" in result.stderr.splitlines()[-1]
+
+
+def test_specs_are_explained_without_minigrid(laptop):
+    assert "clip_range" in command("list", "ppo", **laptop).stdout
+    for env, words in (("gym/MiniGrid-Empty-5x5-v0", "minigrid"), ("maze", "'procgen/maze'")):
+        spec = write_spec(laptop["cwd"], {"env": env})
+        refusal = command("validate", spec, **laptop)
+        assert refusal.returncode == 2 and words in refusal.stderr
 
 
 def test_the_clients_distribution_is_the_whole_one_less_its_extra():
