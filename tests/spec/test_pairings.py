@@ -70,6 +70,14 @@ def test_a_name_stands_for_a_part_whose_options_can_be_changed_one_by_one():
     assert part().window == 10 and part(clustering=False) is None
 
 
+def test_every_option_has_a_description():
+    known = catalogue()
+    entries = [entry for kind in ("agents", "parts", "networks") for entry in known[kind]]
+    built_in = {name for group in registry.BUILT_IN.values() for name in group}
+    for entry in (entry for entry in entries if entry.name in built_in):
+        assert entry.summary and all(map(entry.descriptions.get, entry.options)), entry.name
+
+
 def test_a_file_can_switch_parts_and_give_a_constructor_typed_options(tmp_path):
     gymnasium.register("Anything-v0", lambda **options: gymnasium.make("CartPole-v1").unwrapped)
     (path := tmp_path / "spec.yaml").write_text(

@@ -1,7 +1,7 @@
 """The agent that learns by gradients: from rollouts to advantages, and from a loss to a step.
 
-`learn` calls `load_batch`, a subclass's `update` and `finish_batch`. An update takes its `samples`
-from the batch, and gives a loss over each minibatch of them to `minimise` or `descend`.
+Rollouts go through `load_batch`, a subclass's `update` and `finish_batch`. An update takes its
+`samples` from the batch, and gives a loss over each minibatch of them to `minimise` or `descend`.
 """
 
 from collections.abc import Sequence
@@ -100,9 +100,8 @@ class Agent(BaseAgent[SpecT]):
         next_values = torch.cat([values[:, 1:], last[:, None]], dim=1)
         advantages = gae(rewards, discounts, values, next_values, gae_lambda)
         if self.scores_levels:
-            self.value_errors = ValueErrors(
-                batch.envs, batch["levels"], batch["first"], advantages.abs()
-            )
+            steps = batch.envs, batch["levels"], batch["first"]
+            self.value_errors = ValueErrors(*steps, advantages.abs())
         return advantages
 
     def columns(self, batch: Batch, gae_lambda: float) -> Columns:
@@ -238,12 +237,11 @@ class Agent(BaseAgent[SpecT]):
         """A graph would silently freeze any of Python's numbers, so unknown code is left out."""
         if getattr(objective, "__self__", None) is not self:
             raise TypeError("an objective must be a method of its agent")
+        is_known = is_safe_to_capture(self.network)
         obstacles = {
             "its parts draw their own samples": has_parts,
             "its agent does not set is_capturable": not vars(type(self)).get("is_capturable"),
-            "a layer of its network does not set is_capturable": not is_safe_to_capture(
-                self.network
-            ),
+            "a layer of its network does not set is_capturable": not is_known,
             "its optimiser needs Python's numbers": not is_capturable(optimizer),
         }
         if found := [reason for reason, applies in obstacles.items() if applies]:

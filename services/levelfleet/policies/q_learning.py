@@ -49,10 +49,8 @@ class QPolicy(ActorCriticPolicy):
             is_busy = (memory[:, 0] > 0) & ~first
             plan = torch.where(is_busy[:, None], memory, macros.expand(choices) + 1)
             actions, memory = plan[:, 0].long() - 1, nn.functional.pad(plan[:, 1:], (0, 1))
-            choices, chances = (
-                choices.masked_fill(is_busy, UNDER_WAY),
-                chances.masked_fill(is_busy, 1),
-            )
+            choices = choices.masked_fill(is_busy, UNDER_WAY)
+            chances = chances.masked_fill(is_busy, 1)
         columns = {
             "choices": choices.int(),
             "log_probs": chances.log(),

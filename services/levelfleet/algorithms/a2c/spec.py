@@ -2,10 +2,7 @@
 
 from typing import ClassVar
 
-from levelfleet.spec.agents import (
-    ONE_LEVEL,
-    AgentSpec,
-)
+from levelfleet.spec.agents import ONE_LEVEL, AgentSpec
 from levelfleet.spec.values import Fraction
 
 _A2C = {

@@ -164,10 +164,8 @@ class DQN(Agent[DQNSpec]):
         actions, choices = batch["actions"], np.pad(batch["choices"], ((0, 0), (0, 1)))
         for env, time in np.argwhere((choices >= count) & (choices < count + len(runs))).tolist():
             length = 1 + int((choices[env, time + 1 :] != UNDER_WAY).argmax())
-            if (
-                actions[env, time : time + length].tolist()
-                == runs[choices[env, time] - count][:length]
-            ):
+            played = actions[env, time : time + length].tolist()
+            if played == runs[choices[env, time] - count][:length]:
                 found.append((env, time, choices[env, time], length))
         return found
 

@@ -59,10 +59,8 @@ class ReplayBuffer:
         """What is left of each batch that was added, oldest first."""
         begin = self.added - len(self)
         for end, numbers in self._blocks:
-            slots, frames = (
-                np.arange(begin, end) % self._capacity,
-                [self._frames[n] for n in numbers],
-            )
+            slots = np.arange(begin, end) % self._capacity
+            frames = [self._frames[number] for number in numbers]
             yield {
                 "place": np.array([begin, self._capacity]),
                 "frames": np.frombuffer(b"".join(frames), np.uint8),

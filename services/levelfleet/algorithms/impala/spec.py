@@ -2,11 +2,7 @@
 
 from typing import Annotated, ClassVar
 
-from levelfleet.spec.agents import (
-    ONE_LEVEL,
-    AgentSpec,
-    AsyncSpec,
-)
+from levelfleet.spec.agents import ONE_LEVEL, AgentSpec, AsyncSpec
 from levelfleet.spec.values import Positive, one_of
 
 ASYNC_SHAPE = {"envs": 64, "batch_envs": 32, "rollout": 32}

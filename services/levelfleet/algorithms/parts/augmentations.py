@@ -38,11 +38,8 @@ def zoom(stacks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
     def lines(side: int) -> np.ndarray:
         large = round(_ENLARGEMENT * side)
-        return (
-            (np.arange(side) + rng.integers(large - side + 1, size=(len(stacks), 1)))
-            * side
-            // large
-        )
+        shifts = rng.integers(large - side + 1, size=(len(stacks), 1))
+        return (np.arange(side) + shifts) * side // large
 
     return _resampled(stacks, *map(lines, stacks.shape[2:4]))
 

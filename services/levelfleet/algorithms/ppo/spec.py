@@ -4,10 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 
-from levelfleet.spec.agents import (
-    ONE_LEVEL,
-    MinibatchSpec,
-)
+from levelfleet.spec.agents import ONE_LEVEL, MinibatchSpec
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.values import flag
 

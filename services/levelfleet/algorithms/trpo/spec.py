@@ -4,11 +4,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from levelfleet.spec.agents import (
-    ONE_LEVEL,
-    OWN_OPTIMISER,
-    MinibatchSpec,
-)
+from levelfleet.spec.agents import ONE_LEVEL, OWN_OPTIMISER, MinibatchSpec
 from levelfleet.spec.values import NonNegative, Positive, Real, Whole
 
 _TRPO = {

@@ -1,1 +1,1 @@
-"""A learner's end of the unroll streams, and teams of learners."""
+"""A learner's end of the unroll streams, and data-parallel learners."""

@@ -123,7 +123,7 @@ class _Servicer(unrolls_pb2_grpc.UnrollsServicer):
 
 
 def _hand_over(hello: unrolls_pb2.Hello, exchange: Exchange) -> "Grant.HandOver.ValueType":
-    """A team's first learner passes unrolls on as they came, and the others may be far away."""
+    """The first of several learners passes unrolls on as they came, to others far away."""
     if hello.machine != machine_id() or exchange.task.spec.resources.learners > 1:
         return Grant.COMPRESSED
     return Grant.SHARED if can_open(hello.probe) else Grant.RAW

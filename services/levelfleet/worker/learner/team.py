@@ -33,7 +33,7 @@ _NO_TIMEOUT = timedelta(days=20)
 
 
 class Learners:
-    """One learner's end of its team. Making it waits for all the others."""
+    """One learner's end of the `ProcessGroup`. Making it waits for all the others."""
 
     def __init__(
         self,
@@ -101,16 +101,16 @@ class Learners:
 class TeamTrainer(Trainer):
     def __init__(self, task: Task, *arguments: Any, team: Learners, **options: Any) -> None:
         super().__init__(task, *arguments, group=team, **options)
-        self._team, self._has_shared_state = team, False
+        self._group, self._has_shared_state = team, False
 
     def learn(self, unrolls: Sequence[Unroll], updates: int, progress: float) -> dict[str, float]:
         packed = {str(i): np.frombuffer(unroll.wire, np.uint8) for i, unroll in enumerate(unrolls)}
         state = {} if self._has_shared_state else self.agent.state()
         arrays = prefixed("unrolls", packed) | prefixed("agent", state)
-        self._team.broadcast(_MESSAGE.dumps({"updates": updates, "progress": progress}, arrays))
+        self._group.broadcast(_MESSAGE.dumps({"updates": updates, "progress": progress}, arrays))
         if state and (chunks := self.agent.experience()) is not None:
             for chunk in chain(chunks, [{}]):
-                self._team.broadcast(_MESSAGE.dumps({}, chunk))
+                self._group.broadcast(_MESSAGE.dumps({}, chunk))
         self._has_shared_state = True
         return super().learn(unrolls, updates, progress)
 
@@ -123,7 +123,7 @@ class TeamTrainer(Trainer):
 
         with closing(self), ThreadPoolExecutor(thread_name_prefix="decode") as pool:
             while True:
-                header, arrays = _MESSAGE.loads(self._team.broadcast())
+                header, arrays = _MESSAGE.loads(self._group.broadcast())
                 if state := under("agent", arrays):
                     self.agent.load_state(state)
                     if self.agent.experience() is not None:
@@ -133,5 +133,5 @@ class TeamTrainer(Trainer):
                 super().learn(unrolls, header["updates"], header["progress"])
 
     def _leaders_experience(self) -> Iterator[Arrays]:
-        while chunk := _MESSAGE.loads(self._team.broadcast())[1]:
+        while chunk := _MESSAGE.loads(self._group.broadcast())[1]:
             yield chunk

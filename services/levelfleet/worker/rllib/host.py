@@ -49,10 +49,8 @@ class LevelfleetRLlib:
         from levelfleet.worker.rllib.env import EPISODES_KEY
 
         results = self._algorithm.train()
-        played, learnt = (
-            results["env_runners"],
-            results.get("learners", {}).get("default_policy", {}),
-        )
+        played = results["env_runners"]
+        learnt = results.get("learners", {}).get("default_policy", {})
         metrics = {ours: float(learnt[name]) for name, ours in _METRICS.items() if name in learnt}
         episodes = played.get(EPISODES_KEY, [])  # RLlib unwraps a list of one
         moments = list(self._optimiser.state_dict()["state"].items())
