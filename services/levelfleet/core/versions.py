@@ -13,18 +13,14 @@ _LIBRARIES = (
 
 @cache
 def library_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for name in _LIBRARIES:
-        for distribution in metadata.distributions(name=name):
-            versions.setdefault(name, distribution.version)
-    return versions
+    return {"python": platform.python_version()} | {n: v for n in _LIBRARIES if (v := _version(n))}
 
 
 def build_of(libraries: Sequence[str]) -> str:
     """Those of them that are installed, with their versions."""
-    return ", ".join(filter(None, map(_named_version, libraries)))
+    return ", ".join(f"{name} {version}" for name in libraries if (version := _version(name)))
 
 
 @cache
-def _named_version(name: str) -> str:
-    return next((f"{name} {found.version}" for found in metadata.distributions(name=name)), "")
+def _version(name: str) -> str:
+    return next((found.version for found in metadata.distributions(name=name)), "")

@@ -128,10 +128,8 @@ def _pictures_of(
     for action in take.actions:
         check_stop()
         image = Image.fromarray(camera.render())
-        is_enlarged = size[0] > image.width
-        image = image.resize(
-            size, Image.Resampling.NEAREST if is_enlarged else Image.Resampling.BOX
-        )
+        filters = Image.Resampling
+        image = image.resize(size, filters.NEAREST if size[0] > image.width else filters.BOX)
         if is_labelled:
             ImageDraw.Draw(image).text(
                 (6, 4), str(take.level), "white", font, stroke_width=2, stroke_fill="black"

@@ -66,9 +66,7 @@ def play(
         check_stop()
         moves = runner.act([each for lane in lanes for each in lane.in_play()])
         for lane in lanes:
-            results |= {
-                played[:2]: (played, replay) for played, replay in lane.step(moves, settings)
-            }
+            results |= {ended[0][:2]: ended for ended in lane.step(moves, settings)}
     return [results[start] for start in starts]
 
 
@@ -137,12 +135,9 @@ class _Lane:
     ) -> list[tuple[EpisodeResult, Arrays]]:
         """Takes a move for each slot in play, and returns the episodes that end."""
         playing = [(slot, episode) for slot, episode in enumerate(self.episodes) if episode]
-        spaces, shape = self.env.spaces, (2, self.env.slots)
-        choices, actions = (
-            np.zeros((*shape, spaces.actions), np.float32)
-            if spaces.bounds
-            else np.zeros(shape, np.int32)
-        )
+        spaces = self.env.spaces
+        action_type = (np.float32, (spaces.actions,)) if spaces.bounds else np.int32
+        choices, actions = np.zeros((2, self.env.slots), action_type)
         for slot, _ in playing:
             choices[slot], actions[slot] = next(moves)
         frames, step, ended = self.env.frames, self.env.step(actions), []

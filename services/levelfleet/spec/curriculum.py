@@ -72,12 +72,8 @@ def resolve_phases(written: Any, env: EnvSpec) -> list[CurriculumPhase]:
         env = vary_env(before := env, changes, f"{path}.env")
         if env.logged_info != before.logged_info:
             raise SpecError(f"{path}.env.info: must be the same in all phases")
-        if (
-            levels
-            and before.has_fixed_level
-            and not env.has_fixed_level
-            and "levels" not in changes
-        ):
+        is_freed = before.has_fixed_level and not env.has_fixed_level
+        if levels and is_freed and "levels" not in changes:
             env = vary_env(env, {"levels": levels}, f"{path}.env")
         phases.append(check(CurriculumPhase, phase | {"env": env}, path))
         if number and phases[-1].at <= phases[-2].at:

@@ -18,11 +18,8 @@ class ReplayFile:
         self._header, self._episodes = replay_header(env, env.spaces), []
         if self.path.exists():
             stored = load_replays(self.path)
-            theirs = (
-                stored_env(stored.metadata["env"]).without_levels(),
-                stored.metadata["env_build"],
-            )
-            if theirs != (env.without_levels(), self._header["env_build"]):
+            theirs = stored_env(stored.metadata["env"]).without_levels()
+            if (theirs, stored.metadata["env_build"]) != (env.without_levels(), env.build):
                 raise BadInput(f"{self.path} was recorded in another env; choose another file")
             self._episodes = stored.packed()
 

@@ -93,9 +93,8 @@ class AtariCamera(AtariEnv):
 
 def fire_action(spec: AtariSpec, actions: Sequence[Action]) -> int | None:
     """What is played in place of the first action of each new life, if anything."""
-    return (
-        list(actions).index(Action.FIRE) if spec.fire_on_life and Action.FIRE in actions else None
-    )
+    fires = spec.fire_on_life and Action.FIRE in actions
+    return list(actions).index(Action.FIRE) if fires else None
 
 
 def joystick_keys(actions: Sequence[Action]) -> KeyBindings:

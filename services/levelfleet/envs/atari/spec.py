@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from importlib.util import find_spec
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, model_validator
 
@@ -38,6 +38,8 @@ class AtariSpec(EnvSpec):
     libraries = ("ale-py",)
     accepts_unseeded = gives_stacks = True
     reseeds_episodes = True  # a seed fixes all chance, so they would otherwise be one episode
+    has_unseen_starts: ClassVar[bool] = False  # a seed only picks no-ops, and which actions stick
+    default_steps: ClassVar[int] = 10_000_000
     off_unless_stored = ("fire_on_life",)
     unscored_fields = ("protocol", "life_signal")
     slot_bytes = 1e6
@@ -77,10 +79,6 @@ class AtariSpec(EnvSpec):
         return SCORE_RANGES.get(game)
 
     @property
-    def has_unseen_starts(self) -> bool:
-        return False  # a seed only picks the number of no-ops, and which actions stick
-
-    @property
     def variant(self) -> object:
         return self.mode, self.difficulty
 
@@ -92,10 +90,6 @@ class AtariSpec(EnvSpec):
     def spaces(self) -> Spaces:
         actions = (FULL_ACTIONS if self.full_action_space else ATARI_GAMES).get(self.game, 18)
         return Spaces(FRAME_SHAPE, "uint8", actions)
-
-    @property
-    def default_steps(self) -> int:
-        return 10_000_000
 
     def score_warning(self) -> str | None:
         usual = {"sticky_actions": 0, "noop_max": 30, "frame_skip": 4, "max_episode_steps": None}
@@ -155,14 +149,8 @@ class AtariSpec(EnvSpec):
         # Only the ROM knows its variants. A client without ale-py leaves this check to the cluster.
         if not (self.is_variant and find_spec("ale_py")):
             return self
-        modes, difficulties = implementation(f"{__package__}.variant:variants_of")(self.game)
-        for field, value, known in (
-            ("mode", self.mode, modes),
-            ("difficulty", self.difficulty, difficulties),
-        ):
-            if value is not None and value not in known:
-                choices = ", ".join(map(str, known))
-                raise FieldProblem(
-                    field, f"{self.game} has no {field} {value}; choose from {choices}"
-                )
+        for field, known in implementation(f"{__package__}.variant:variants_of")(self.game).items():
+            if (value := getattr(self, field)) not in (None, *known):
+                choices = f"choose from {', '.join(map(str, known))}"
+                raise FieldProblem(field, f"{self.game} has no {field} {value}; {choices}")
         return self

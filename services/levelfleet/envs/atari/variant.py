@@ -3,7 +3,7 @@
 One emulator per slot, preprocessed as the vector env does it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,10 @@ from levelfleet.envs.processes.groups import GroupedEnv, SlotGroup
 from levelfleet.envs.processes.pool import open_group
 
 
-def variants_of(game: str) -> tuple[list[int], list[int]]:
-    """Its modes, and its difficulties."""
+def variants_of(game: str) -> dict[str, list[int]]:
     ale = ALEInterface()
     ale.loadROM(str(roms.get_rom_path(game)))
-    return ale.getAvailableModes(), ale.getAvailableDifficulties()
+    return {"mode": ale.getAvailableModes(), "difficulty": ale.getAvailableDifficulties()}
 
 
 def _area_weights(source: int, target: int) -> np.ndarray:
@@ -67,7 +66,8 @@ class _Console:
         self._lives = self.ale.lives()
         return self._shrink(self.ale.getScreenGrayscale())
 
-    def step(self, action: int) -> tuple[np.ndarray, float]:
+    def step(self, action: int) -> tuple[Any, ...]:
+        """Its row of a `RawStep`."""
         if self._fire is not None and self.ale.lives() < self._lives:
             action = self._fire
         reward, screens, self._lives = 0.0, [], self.ale.lives()
@@ -77,7 +77,10 @@ class _Console:
                 screens.append(self.ale.getScreenGrayscale())
             if self.ale.game_over():
                 break
-        return self._shrink(np.maximum.reduce(screens)), reward
+        frame, truncated = self._shrink(np.maximum.reduce(screens)), self.ale.game_truncated()
+        terminated = self.ale.game_over(with_truncation=False)
+        life_lost = self.ale.lives() < self._lives and not (terminated or truncated)
+        return frame, reward, terminated, truncated, False, life_lost and self._spec.life_signal
 
     def _shrink(self, screen: np.ndarray) -> np.ndarray:
         return np.rint(self._rows @ screen @ self._columns).astype(np.uint8)[..., None]
@@ -85,7 +88,6 @@ class _Console:
 
 class ConsoleGroup(SlotGroup):
     def __init__(self, spec: AtariSpec, seeds: Sequence[int]) -> None:
-        self._spec = spec
         self.consoles = [_Console(spec, seed) for seed in seeds]
 
     def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
@@ -95,17 +97,8 @@ class ConsoleGroup(SlotGroup):
         return np.array([self.consoles[slot].reset() for slot in slots])
 
     def step(self, actions: np.ndarray) -> RawStep:
-        lives = self._ask(lambda ale: ale.lives())
-        steps = [c.step(action) for c, action in zip(self.consoles, actions, strict=True)]
-        frames, rewards = (np.array(column) for column in zip(*steps, strict=True))
-        terminated = self._ask(lambda ale: ale.game_over(with_truncation=False))
-        truncated = self._ask(lambda ale: ale.game_truncated())
-        life_lost = (self._ask(lambda ale: ale.lives()) < lives) & ~(terminated | truncated)
-        life_lost &= self._spec.life_signal
-        return RawStep(frames, rewards, terminated, truncated, None, life_lost)
-
-    def _ask(self, question: Callable[[Any], Any]) -> np.ndarray:
-        return np.array([question(console.ale) for console in self.consoles])
+        steps = map(_Console.step, self.consoles, actions)
+        return RawStep(*map(np.array, zip(*steps, strict=True)))
 
     def close(self) -> None:
         self.consoles.clear()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from levelfleet.core.errors import TaskError
+from levelfleet.core.levels import MAX_LEVEL
 
 NO_LEVEL = -1
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -43,19 +44,12 @@ class CheckedEnv:
 
     def step(self, action: Any) -> Transition:
         result = self._call(None, lambda: self.env.step(action))
-        observation, reward, terminated, truncated, info = self._parts(
-            "step", result, *Transition._fields
-        )
-        info = self._info(info)
-        if info and self.level == NO_LEVEL:
+        observation, reward, *ends, info = self._parts("step", result, *Transition._fields)
+        if (info := self._info(info)) and self.level == NO_LEVEL:
             self.level = _level_in(info, _LEVEL_KEYS_OF_A_STEP)
-        return Transition(
-            observation,
-            self._number("the reward", reward),
-            self._flag("terminated", terminated),
-            self._flag("truncated", truncated),
-            info,
-        )
+        reward = self._number("the reward", reward)
+        terminated, truncated = map(self._flag, ("terminated", "truncated"), ends)
+        return Transition(observation, reward, terminated, truncated, info)
 
     def _call(self, seed: int | None, work: Callable[[], Any]) -> Any:
         outer_bits, outer_state = np.random.get_bit_generator(), random.getstate()
@@ -101,11 +95,8 @@ class CheckedEnv:
 
 def _level_in(info: Mapping[str, Any], keys: tuple[str, ...]) -> int:
     for key in keys:
-        level = info.get(key)
-        if (
-            isinstance(level, Integral)
-            and not isinstance(level, bool)
-            and 0 <= int(level) < 2**31 - 1
-        ):
+        level: Any = info.get(key)
+        is_whole = isinstance(level, Integral) and not isinstance(level, bool)
+        if is_whole and 0 <= level <= MAX_LEVEL:
             return int(level)
     return NO_LEVEL

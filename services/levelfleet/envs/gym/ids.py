@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from functools import cache, lru_cache
@@ -53,9 +54,7 @@ def known_ids(with_minigrid: bool = True) -> list[str]:
         import minigrid  # noqa: F401
     # Importing ale-py registers its ids, which a worker that has not imported it would lack.
     makers = {i: str(entry.entry_point) for i, entry in gymnasium.registry.items()}
-    return [
-        i for i, maker in makers.items() if "ale_py" not in maker and "as_gymnasium" not in maker
-    ]
+    return [i for i, maker in makers.items() if not re.search("ale_py|as_gymnasium", maker)]
 
 
 def find_id(name: str) -> str:

@@ -35,10 +35,8 @@ def probe(name: str, make: Callable[[], Any], is_minigrid: bool) -> Probe:
         except TaskError as error:
             raise ValueError(str(error)) from None
         except Exception as error:
-            kind = type(error).__name__
-            raise ValueError(
-                f"{name}: its first {method} raised {kind}: {_reason(error)}"
-            ) from None
+            reason = f"{type(error).__name__}: {_reason(error)}"
+            raise ValueError(f"{name}: its first {method} raised {reason}") from None
     try:
         to_frames(found.spaces, observations)
     except ValueError as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -21,6 +21,8 @@ class GymSpec(EnvSpec):
     """
 
     family = "gym"
+    simulator: ClassVar[str] = f"{__package__}.env:GymEnv"
+    camera: ClassVar[str] = f"{__package__}.env:GymCamera"
     libraries = ("gymnasium",)
     accepts_unseeded = reports_levels = True
     off_unless_stored = ("fit_spaces",)
@@ -39,14 +41,6 @@ class GymSpec(EnvSpec):
     fit_spaces: bool = True
     """Whether the network follows the spaces' bounds, and finds images in any layout. If false,
     bytes are divided by 255, and an image must be (height, width, channels)."""
-
-    @property
-    def simulator(self) -> str:
-        return f"{__package__}.env:GymEnv"
-
-    @property
-    def camera(self) -> str:
-        return f"{__package__}.env:GymCamera"
 
     @property
     def score_mode(self) -> str:

@@ -87,9 +87,8 @@ class RobustifyEnv(ProcgenEnv):
         slots, guided, raw = self._slots, self._guided, super()._step(actions)
         place, progress = self._locate(self._returns + raw.rewards)
         continues = ~self._games.ended
-        self._gains = np.where(continues & ~guided, progress - slots["progress"], 0).astype(
-            np.float32
-        )
+        gains = np.where(continues & ~guided, progress - slots["progress"], 0)
+        self._gains = gains.astype(np.float32)
         slots["idle"] = np.where(progress > slots["record"], 0, slots["idle"] + 1)
         slots["record"] = np.maximum(slots["record"], progress)
         slots["place"], slots["progress"] = place, progress
@@ -103,9 +102,8 @@ class RobustifyEnv(ProcgenEnv):
         offsets = trace.scenes[near] - scenes[:, None]
         detours = np.hypot(offsets[..., 1], offsets[..., 2]) / trace.stride
         # Passing by a reward or a key does not count as getting past it.
-        detours += 2 * (
-            trace.scores[near] > (trace.scores[slots["start"]] + returns)[:, None] + 1e-3
-        )
+        scores = trace.scores[slots["start"]] + returns
+        detours += 2 * (trace.scores[near] > scores[:, None] + 1e-3)
         detours += 2 * (offsets[..., 0] < 0) * (trace.scenes[near, 0] < trace.scenes[0, 0])
         progress = near - _DETOUR_COST * detours
         return near[np.arange(self.slots), progress.argmax(axis=1)], progress.max(axis=1)

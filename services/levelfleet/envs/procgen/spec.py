@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import model_validator
 
-from levelfleet.core.levels import LevelSet
 from levelfleet.core.spaces import Spaces
 from levelfleet.envs.procgen.games import (
     EXPLORATION_LEVELS,
@@ -27,6 +26,9 @@ class ProcgenSpec(EnvSpec):
     """
 
     family = "procgen"
+    spaces: ClassVar[Spaces] = SPACES
+    has_levels: ClassVar[bool] = True
+    camera: ClassVar[str] = f"{__package__}.env:ProcgenCamera"
     libraries = ("procgen", "procgen-mirror")
     install_hint = (
         "apt-get install libgl1 libglib2.0-0; Procgen also needs x86-64 and NumPy below 2"
@@ -61,10 +63,6 @@ class ProcgenSpec(EnvSpec):
         return f"{__package__}.env:{name}"
 
     @property
-    def camera(self) -> str:
-        return f"{__package__}.env:ProcgenCamera"
-
-    @property
     def score_mode(self) -> str:
         return self.mode
 
@@ -79,14 +77,6 @@ class ProcgenSpec(EnvSpec):
             if isinstance(observations, Mapping)
             else observations
         )
-
-    @property
-    def has_levels(self) -> bool:
-        return True
-
-    @property
-    def spaces(self) -> Spaces:
-        return SPACES
 
     @property
     def title(self) -> str:
@@ -134,8 +124,6 @@ class ProcgenSpec(EnvSpec):
         if self.game not in PROCGEN_MODES[self.mode]:
             modes = ", ".join(mode for mode, games in PROCGEN_MODES.items() if self.game in games)
             raise FieldProblem("mode", f"{self.game} has no {self.mode} mode; choose from {modes}")
-        if self.mode == "exploration" and self.levels != LevelSet.parse(
-            [EXPLORATION_LEVELS[self.game]]
-        ):
+        if self.has_fixed_level and str(self.levels) != str(EXPLORATION_LEVELS[self.game]):
             raise FieldProblem("levels", "exploration mode is one fixed level; leave levels out")
         return self

@@ -78,9 +78,7 @@ class UnrollBuilder:
         arrays = dict.fromkeys(("log_probs", "values"), np.zeros(first[:, 1:].shape, np.float32))
         arrays |= {name: _by_slot([c[name] for c in self._choices]) for name in self._choices[0]}
         arrays |= {name: _by_slot(column) for name, column in self._columns.items()}
-        arrays["actions"] = arrays["actions"].astype(
-            np.float32 if layout.spaces.bounds else np.int32
-        )
+        arrays["actions"] = arrays["actions"].astype("float32" if layout.spaces.bounds else "int32")
         ended, cut = first[:, 1:], arrays["truncated"]
         arrays["episode_levels"] = arrays["levels"][ended]
         for name in ("returns", "lengths", "completed"):

@@ -53,11 +53,8 @@ class Shard:
             self._restore(state, cores)
         is_open = self._cores > 0
         keeps_levels = spec.algorithm.focus and is_open and assignment.round == self._round
-        if (
-            assignment.shard_levels is not None
-            and assignment is not self._assignment
-            and not keeps_levels
-        ):
+        is_new_deal = assignment.shard_levels is not None and assignment is not self._assignment
+        if is_new_deal and not keeps_levels:
             self._turn = 0
         before, after = (self._envs[p].without_levels() for p in (self._phase, assignment.phase))
         continues = is_open and before == after and self._round == assignment.round
@@ -100,9 +97,8 @@ class Shard:
         arrays = self._builder.arrays()
         del self._builder
         self.sequence += 1
-        return Unroll(
-            self.index, self.sequence - 1, version, arrays, pack_state(state) if state else b""
-        )
+        packed = pack_state(state) if state else b""
+        return Unroll(self.index, self.sequence - 1, version, arrays, packed)
 
     def _next_level(self, slot: int) -> int:
         spec, env, turn = self._task.spec, self._envs[self._phase], self._turn

@@ -11,7 +11,7 @@ import torch
 from levelfleet.core.errors import Interrupted
 from levelfleet.core.formats.solution import Solution
 from levelfleet.core.records import Ending, Progress, Records, TaskFiles
-from levelfleet.core.versions import build_of, library_versions
+from levelfleet.core.versions import library_versions
 from levelfleet.envs.procgen.simulator import Simulator
 from levelfleet.envs.procgen.spec import ProcgenSpec
 from levelfleet.jobs.experts.search.checkpoint import SearchCheckpoint
@@ -70,7 +70,7 @@ class Solver:
         self._records, self._check_stop = records, check_stop
         self._device, self._slice_seconds, self._hand_over = device, slice_seconds, hand_over
         self._simulator = Simulator(spec.env, task.level)
-        self._state = SearchCheckpoint(build_of(ProcgenSpec.libraries))
+        self._state = SearchCheckpoint(spec.env.build)
         # A process's first env and first optimiser take seconds to load. No level is charged that.
         torch.optim.Adam([torch.zeros(1)])
         self._clock = time.thread_time()
@@ -99,11 +99,11 @@ class Solver:
             except _Capped as cap:
                 if not (state.search and state.search.best.completed):
                     return self._give_up(*cap.args)
-            route = state.route or self._tidy()
+            route = state.route or self._polish()
             if self._hand_over:
                 self._save()
                 return Ending("advanced", stage="distil")
-            policy, proof = self._teach(route)
+            policy, proof = self._distil(route)
             if proof.solved:
                 return self._succeed(route, policy, proof)
             self._go_back(route, proof)
@@ -142,7 +142,7 @@ class Solver:
     def _has_time(self) -> bool:
         return self._seconds() < _SEARCH_SHARE * (self._task.spec.time_limit or math.inf)
 
-    def _tidy(self) -> Route:
+    def _polish(self) -> Route:
         state = self._state
         assert state.search
         found, before = state.search.best, self._simulator.steps
@@ -154,7 +154,7 @@ class Solver:
         state.search = state.refine_until = None
         return state.route
 
-    def _teach(self, route: Route) -> tuple[bytes, Proof]:
+    def _distil(self, route: Route) -> tuple[bytes, Proof]:
         network = self._task.new_network()
         if route.actions:
             stacks = observations_along(self._simulator, route.actions, network.frame_stack)
@@ -192,10 +192,10 @@ class Solver:
     def _give_up(self, cap: str, spent: str) -> Ending:
         """The best attempt is distilled all the same, so that every level has a policy."""
         route = canonical(self._simulator, self._best)
-        policy, proof = self._teach(route)
+        policy, proof = self._distil(route)
         if proof.completed and not proof.solved:  # by luck, and with no margin yet
             route = self._route_of(proof)
-            policy, proof = self._teach(route)
+            policy, proof = self._distil(route)
         if proof.solved:
             return self._succeed(route, policy, proof)
         self._save(policy, route)
