@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from functools import cache, lru_cache
+from importlib.util import find_spec
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator
@@ -45,7 +46,7 @@ def is_minigrid(gym_id: str) -> bool:
     return gym_id.lower().startswith(("minigrid-", "babyai-"))
 
 
-def known_ids(with_minigrid: bool = True) -> list[str]:
+def known_ids(with_minigrid: bool) -> list[str]:
     import gymnasium
 
     _register_added_envs()
@@ -59,13 +60,9 @@ def known_ids(with_minigrid: bool = True) -> list[str]:
 
 def find_id(name: str) -> str:
     """Registered ids only: Gymnasium would import the module in `module:Id`."""
-    try:
-        known = {i.lower(): i for i in known_ids(is_minigrid(name))}
-    except ModuleNotFoundError as error:
-        raise ValueError(
-            f"a gym/ env is checked by making one, and {error.name} is not installed here; "
-            f"pip install {error.name}"
-        ) from None
+    if not find_spec("gymnasium"):
+        raise ValueError("gymnasium is not installed here, and checking a gym/ env needs it")
+    known = {i.lower(): i for i in known_ids(is_minigrid(name))}
     return known[choose(name, known, "Gymnasium env")]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -87,10 +88,9 @@ class GymSpec(EnvSpec):
 
     @classmethod
     def games(cls) -> Collection[str]:
-        try:
-            return ids.known_ids()
-        except ModuleNotFoundError:  # only the client is installed
+        if not find_spec("gymnasium"):
             return registry.BUILT_IN["envs"]
+        return ids.known_ids(with_minigrid=bool(find_spec("minigrid")))
 
     @classmethod
     def find_game(cls, name: str) -> str:
