@@ -27,12 +27,7 @@ _ATARI_BY_LETTERS = {game.replace("_", ""): game for game in ATARI_GAMES}
 
 
 class AtariSpec(EnvSpec):
-    """The Arcade Learning Environment.
-
-    Frames are 84x84 and grey. An episode is a whole game of at most 108,000 frames, a level is a
-    reset seed, and reported returns are never clipped. `PongNoFrameskip-v4` means `atari/pong`, and
-    `-v0` adds `sticky_actions: 0.25`. `ALE/Pong-v5` means `machado` without `full_action_space`.
-    """
+    """The Arcade Learning Environment."""
 
     family = "atari"
     libraries = ("ale-py",)

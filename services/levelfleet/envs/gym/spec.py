@@ -15,11 +15,7 @@ from levelfleet.spec.values import FieldProblem, as_list
 
 
 class GymSpec(EnvSpec):
-    """Any registered Gymnasium env, MiniGrid included.
-
-    A level is a reset seed. An episode is completed if `info["is_success"]` is true, or in MiniGrid
-    if it ends with a reward.
-    """
+    """Any registered Gymnasium env, MiniGrid included."""
 
     family = "gym"
     simulator: ClassVar[str] = f"{__package__}.env:GymEnv"

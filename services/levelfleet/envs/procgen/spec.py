@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import model_validator
 
+from levelfleet.core.levels import LevelSet
 from levelfleet.core.spaces import Spaces
 from levelfleet.envs.procgen.games import (
     EXPLORATION_LEVELS,
@@ -20,10 +21,7 @@ from levelfleet.spec.values import FieldProblem, one_of
 
 
 class ProcgenSpec(EnvSpec):
-    """Sixteen games with generated levels.
-
-    The id `procgen-coinrun-v0` means `procgen/coinrun` with `mode: hard` and `levels: all`.
-    """
+    """Sixteen games with generated levels."""
 
     family = "procgen"
     spaces: ClassVar[Spaces] = SPACES
@@ -124,6 +122,6 @@ class ProcgenSpec(EnvSpec):
         if self.game not in PROCGEN_MODES[self.mode]:
             modes = ", ".join(mode for mode, games in PROCGEN_MODES.items() if self.game in games)
             raise FieldProblem("mode", f"{self.game} has no {self.mode} mode; choose from {modes}")
-        if self.has_fixed_level and str(self.levels) != str(EXPLORATION_LEVELS[self.game]):
+        if self.has_fixed_level and self.levels != LevelSet.parse([EXPLORATION_LEVELS[self.game]]):
             raise FieldProblem("levels", "exploration mode is one fixed level; leave levels out")
         return self
