@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from levelfleet import run_serial
 from levelfleet.transport.rendezvous import Rendezvous
-from levelfleet.worker.learner.team import Learners
+from levelfleet.worker.learner.team import DistributedGroup
 from tests.cluster.helpers import TINY, UPDATE, log_of, metrics, once
 
 ALONE = TINY | {"precision": "float32", "resources": {"device": "cpu"}}
@@ -53,7 +53,7 @@ def test_a_team_of_one_forms_through_the_weights_folder(device, tmp_path, monkey
         pytest.skip("needs a CUDA device")
     monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
     store, tensor = Rendezvous(tmp_path.as_uri(), "key", lambda: None), torch.ones(3, device=device)
-    team = Learners(store, 0, 1, host="127.0.0.1", check_stop=lambda: None, patience=0)
+    team = DistributedGroup(store, 0, 1, host="127.0.0.1", check_stop=lambda: None, patience=0)
     team.all_reduce(tensor)
     assert tensor.tolist() == [1, 1, 1] and team.broadcast(b"lesson") == b"lesson"
     assert os.environ["NCCL_SOCKET_IFNAME"] == "=lo"

@@ -9,7 +9,7 @@ from procgen import ProcgenGym3Env
 
 from levelfleet import load_replays, run_serial
 from levelfleet.envs.making import make_camera, make_env
-from levelfleet.exporting.video import Take, film
+from levelfleet.exporting.video import Clip, film
 from levelfleet.spec.envs import resolve_env
 from tests.commands import refusal, succeeds
 from tests.toys import SMALLEST
@@ -127,7 +127,7 @@ def test_a_camera_plays_the_same_episode(written):
 
 def test_an_episode_that_does_not_repeat_is_pointed_out(tmp_path):
     with warnings.catch_warnings(record=True) as found, (tmp_path / "a.mp4").open("wb") as file:
-        film(resolve_env("procgen/maze"), [Take(0, 0, [4], 10.0)], file, ".mp4")
+        film(resolve_env("procgen/maze"), [Clip(0, 0, [4], 10.0)], file, ".mp4")
     assert any("returned 10, but 0" in str(each.message) for each in found)
 
 

@@ -54,9 +54,9 @@ def replay(game, level, actions):
 @pytest.mark.parametrize("game", PROCGEN_GAMES)
 def test_saved_states_show_the_agent_and_rewinding_changes_nothing(game):
     _, simulator = level_of(game, 3)
-    start, ends = scene_of(simulator.opening), []
+    start, ends = scene_of(simulator.initial_state), []
     for action in (LEFT, RIGHT, 3, 5):
-        simulator.restore(simulator.opening)
+        simulator.restore(simulator.initial_state)
         route = extend(simulator, Route(), bytes([action] * 2))
         assert replay(game, 3, route.actions)[0][-1] == simulator.frame.tobytes()
         ends.append(scene_of(simulator.save()))
@@ -96,7 +96,7 @@ def test_a_tidied_route_is_shorter_smoother_and_canonical(game, level):
 def test_a_polished_maze_route_is_a_shortest_one():
     _, simulator = level_of("maze", 3)
     route = polish(simulator, found_route(simulator), 40_000)
-    frontier, seen, depth = [simulator.opening], set(), 0
+    frontier, seen, depth = [simulator.initial_state], set(), 0
     while depth := depth + 1:
         states, frontier = frontier, []
         for state, action in ((state, action) for state in states for action in (1, 3, 5, 7)):

@@ -65,7 +65,9 @@ def test_search_takes_ppos_options_only_to_robustify():
     for changes in ({"noise": 0.2}, {"learning_rate": 1e-3}):
         with pytest.raises(SpecError, match="robustify is off"):
             load_spec(SEARCH | {"algorithm": changes})
-        assert load_spec(SEARCH | {"algorithm": changes | {"robustify": True}}).algorithm.practice
+        assert load_spec(
+            SEARCH | {"algorithm": changes | {"robustify": True}}
+        ).algorithm.robustification
     for spec in (SEARCH, {"env": MAZE}):
         with pytest.raises(SpecError, match=r"^stop_when_solved: has no effect"):
             load_spec(spec | {"stop_when_solved": False})

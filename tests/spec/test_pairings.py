@@ -140,7 +140,7 @@ def test_no_shared_file_names_an_agent_or_a_part():
         for path in source.rglob("*.py")
         if not homes & set(path.parents) and pattern.search(path.read_text())
     }
-    assert found - {"jobs/train/spec.py"} == {
+    assert found == {
         "spec/registry.py",
         "algorithms/combinations.py",
         "client/benchmark.py",  # the job that it times by default

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from levelfleet.algorithms.base import BaseAgent, Report, Setup, ValueErrors
 from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.captured_step import CapturedStep, Objective
 from levelfleet.algorithms.engine import Engine, Metrics, Term
-from levelfleet.algorithms.engine.captured_step import CapturedStep, Objective
 from levelfleet.algorithms.engine.optimizers import adam, clip_and_step, is_capturable
 from levelfleet.algorithms.parts.base import Part
 from levelfleet.algorithms.returns import gae

@@ -91,9 +91,9 @@ def print_job(job: "JobStatus", as_json: bool) -> None:
         tell()
         _print_scores(job.scores)
     if job.jobs:
-        members = [(m.id, m.state, m.kind, score(m.mean_return), m.name) for m in job.jobs]
+        children = [(m.id, m.state, m.kind, score(m.mean_return), m.name) for m in job.jobs]
         tell()
-        print_table([("ID", "STATE", "KIND", "RETURN", "NAME"), *members])
+        print_table([("ID", "STATE", "KIND", "RETURN", "NAME"), *children])
     for comparison in filter(None, (each.comparison for each in (job, *job.jobs))):
         tell()
         print_comparison(comparison)

@@ -14,7 +14,7 @@ from levelfleet.cli.jobs import conclude, follow
 from levelfleet.cli.options import AsJson, Cpus, Gpus, HomeDir, Overrides, RedisUrl
 from levelfleet.cli.output import print_job, print_warnings, say
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.layout import SPEC_NAME
+from levelfleet.core.layout import SPEC_NAME
 from levelfleet.store.home import Home
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from levelfleet.cli.output import print_json, print_warnings, say
 from levelfleet.cli.stdout import tell
 from levelfleet.core.errors import BadInput
 from levelfleet.core.files import output_path, output_writer, unused_path, user_path
-from levelfleet.core.formats.layout import JOB_ID
+from levelfleet.core.layout import JOB_ID
 from levelfleet.exporting import MAX_VIDEO_STEPS
 
 if TYPE_CHECKING:

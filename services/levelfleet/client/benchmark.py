@@ -12,7 +12,7 @@ from levelfleet.client.uploads import load_for_cluster
 from levelfleet.cluster.gpu_check import usable_gpus
 from levelfleet.cluster.programs import usable_cpus
 from levelfleet.core.errors import BadInput, JobFailed, SpecError
-from levelfleet.core.formats.layout import METRICS_NAME
+from levelfleet.core.layout import METRICS_NAME
 from levelfleet.jobs.status import Phase, Worker
 from levelfleet.spec.agents import MinibatchSpec
 from levelfleet.spec.job import load_spec

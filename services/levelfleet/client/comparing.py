@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import partial
 
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.layout import SPEC_NAME
 from levelfleet.core.formats.results import Comparison
+from levelfleet.core.layout import SPEC_NAME
 from levelfleet.jobs.compare.comparison import compare
 from levelfleet.jobs.compare.runs import UNREADABLE, read_run
 from levelfleet.jobs.files import JobFiles, read_if_there
@@ -18,8 +18,8 @@ def compare_jobs(
     """Each job comes with the name of its method, or None for the one that it was trained under."""
     runs = []
     for method, job in jobs:
-        members = [job.member(member.id) for member in job.status().jobs] or [job]
-        if not (scored := list(filter(_evaluates, members))):
+        children = [job.member(child.id) for child in job.status().jobs] or [job]
+        if not (scored := list(filter(_evaluates, children))):
             raise BadInput(f"{job.id} has no scores; name a job that evaluates, or its folder")
         runs += [read_run(each.id, partial(read_if_there, each), suite, method) for each in scored]
     if not runs:

@@ -4,33 +4,38 @@ import hashlib
 import json
 import os
 import re
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING
 
 from levelfleet.core.errors import BadInput, ClusterError
 from levelfleet.core.files import output_path, output_writer, refuse_to_replace_stored, user_path
-from levelfleet.core.formats.layout import (
+from levelfleet.core.formats.tensors import DamagedFile, check_whole
+from levelfleet.core.layout import (
     JOB_ID,
     POLICY_NAME,
     SPEC_NAME,
     STATUS_NAME,
     task_folder_name,
 )
-from levelfleet.core.formats.tensors import DamagedFile, check_whole
 from levelfleet.exporting.policy_file import write_policy
+from levelfleet.jobs.files import JobFiles
 from levelfleet.transport.status import dump_status
-
-if TYPE_CHECKING:
-    from levelfleet.client.handle import JobHandle
+from levelfleet.transport.v1 import jobs_pb2
 
 _RECEIPTS_NAME = ".levelfleet-download"
 _TENSORS = ".safetensors"
 
 
+class Downloadable(JobFiles):
+    @abstractmethod
+    def _message(self) -> jobs_pb2.Job:
+        """Its status, as the coordinator sends it."""
+
+
 def download(
-    job: "JobHandle", out: str | os.PathLike[str], level: int | None, checkpoints: bool
+    job: Downloadable, out: str | os.PathLike[str], level: int | None, checkpoints: bool
 ) -> list[Path]:
     if user_path(out).suffix == _TENSORS:
         return [_download_policy(job, output_path(out, (_TENSORS,)), level)]
@@ -44,7 +49,7 @@ def download(
     return copies
 
 
-def _download_policy(job: "JobHandle", target: Path, level: int | None) -> Path:
+def _download_policy(job: Downloadable, target: Path, level: int | None) -> Path:
     if (name := task_folder_name(level) + POLICY_NAME) not in job.files():
         hint = "; for an experts job, name a level" if level is None else " for that level"
         raise BadInput(f"job {job.id} has no policy yet{hint}")
@@ -53,7 +58,7 @@ def _download_policy(job: "JobHandle", target: Path, level: int | None) -> Path:
 
 
 def _download_folder(
-    job: "JobHandle", folder: Path, level: int | None, checkpoints: bool, damaged: list[str]
+    job: Downloadable, folder: Path, level: int | None, checkpoints: bool, damaged: list[str]
 ) -> Iterator[Path]:
     message, prefix = job._message(), task_folder_name(level)
     skipped = {_RECEIPTS_NAME, "inputs"} | (set() if checkpoints else {"checkpoints"})
@@ -62,8 +67,8 @@ def _download_folder(
         raise BadInput(f"job {job.id} has no files for level {level}")
     if any(PurePath(name).is_absolute() or ".." in PurePath(name).parts for name in listed):
         raise ClusterError("the coordinator listed a path outside the job's folder")
-    members = [member.id for member in message.jobs] if level is None else []
-    if not all(re.fullmatch(JOB_ID, member) for member in members):
+    children = [child.id for child in message.jobs] if level is None else []
+    if not all(re.fullmatch(JOB_ID, child) for child in children):
         raise ClusterError("the coordinator listed a job whose id is no folder's name")
     names = {name for name in listed if skipped.isdisjoint(PurePath(name).parts)}
     names |= {STATUS_NAME} if level is None else set()  # so that a report can be made of the copy
@@ -83,8 +88,8 @@ def _download_folder(
         else:
             yield copy.write(name, data)
     copy.remove_outdated(prefix, names)
-    for member in members:
-        yield from _download_folder(job.member(member), folder / member, None, checkpoints, damaged)
+    for child in children:
+        yield from _download_folder(job.member(child), folder / child, None, checkpoints, damaged)
 
 
 class _Copy:

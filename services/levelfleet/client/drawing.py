@@ -24,10 +24,10 @@ def _subject(folder: str) -> Subject:
 
 
 def _film(folder: str, level: int) -> bytes:
-    from levelfleet.exporting.video import film, take_of
+    from levelfleet.exporting.video import clip_of, film
 
     subject, file = subject_of(JobFolder(folder)), io.BytesIO()
-    film(subject.env, [take_of(subject, level, max_steps=_MOST_STEPS)], file, ".mp4")
+    film(subject.env, [clip_of(subject, level, max_steps=_MOST_STEPS)], file, ".mp4")
     return file.getvalue()
 
 

@@ -1,31 +1,26 @@
 """What can be done with any job, whether a cluster serves it or it is only a folder."""
 
 import html
-from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, fields
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from levelfleet.client.downloading import Downloadable, download
 from levelfleet.core.errors import explain_missing_libraries
-from levelfleet.core.formats.layout import EPISODES_STEM, LEVELS_FOLDER, METRICS_NAME
 from levelfleet.core.formats.results import Score
-from levelfleet.jobs.files import JobFiles, metrics_of, read_if_there
+from levelfleet.core.layout import EPISODES_STEM, LEVELS_FOLDER, METRICS_NAME
+from levelfleet.jobs.files import metrics_of, read_if_there
 from levelfleet.jobs.status import JobStatus
 from levelfleet.store.home import PathLike
 from levelfleet.transport.status import job_status
-from levelfleet.transport.v1 import jobs_pb2
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-class JobHandle(JobFiles):
-    @abstractmethod
-    def _message(self) -> jobs_pb2.Job:
-        """Its status, as the coordinator sends it."""
-
+class JobHandle(Downloadable):
     def status(self) -> JobStatus:
         return job_status(self._message())
 
@@ -36,8 +31,6 @@ class JobHandle(JobFiles):
 
         If `out` ends in .safetensors, copies just the policy to that file.
         """
-        from levelfleet.client.downloading import download
-
         return download(self, out or self.id, level, checkpoints)
 
     @explain_missing_libraries()
@@ -45,8 +38,8 @@ class JobHandle(JobFiles):
         """A row for each update. Experts have a `level` column, and a pipeline's jobs a `job`."""
         import pandas
 
-        if members := self.status().jobs:
-            return _joined((job, self.member(job.id).metrics()) for job in members)
+        if children := self.status().jobs:
+            return _joined((job, self.member(job.id).metrics()) for job in children)
         rows = metrics_of(self)
         for folder, *rest in (path.split("/") for path in self.files()):
             if folder == LEVELS_FOLDER and rest[1:] == [METRICS_NAME]:

@@ -10,7 +10,10 @@ from pathlib import Path
 from levelfleet.client.handle import JobHandle
 from levelfleet.core.errors import BadInput, TaskError
 from levelfleet.core.files import user_path
-from levelfleet.core.formats.layout import (
+from levelfleet.core.formats.metrics import MetricsFile
+from levelfleet.core.formats.results import Summary
+from levelfleet.core.formats.solution import Solution
+from levelfleet.core.layout import (
     COMPARISON_NAME,
     JOB_ID,
     LEVELS_FOLDER,
@@ -19,9 +22,6 @@ from levelfleet.core.formats.layout import (
     STATUS_NAME,
     SUMMARY_NAME,
 )
-from levelfleet.core.formats.metrics import MetricsFile
-from levelfleet.core.formats.results import Summary
-from levelfleet.core.formats.solution import Solution
 from levelfleet.jobs.files import read_if_there, spec_of
 from levelfleet.store.folders import file_in, files_in
 from levelfleet.store.home import PathLike

@@ -15,7 +15,7 @@ from levelfleet.coordinator.deleting import delete_job, folders_to_delete, remov
 from levelfleet.coordinator.disk_use import DiskUse
 from levelfleet.coordinator.views import describe_job, describe_jobs
 from levelfleet.core.errors import BadInput, ClusterError
-from levelfleet.core.formats.layout import JOB_ID
+from levelfleet.core.layout import JOB_ID
 from levelfleet.jobs.status import JobStatus
 from levelfleet.store.home import Home, PathLike
 from levelfleet.store.jobs import STORE_NAME, Store

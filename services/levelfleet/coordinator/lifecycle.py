@@ -16,7 +16,7 @@ from levelfleet.coordinator.views import describe_job
 from levelfleet.core.errors import BadInput, cause_of
 from levelfleet.core.files import write_atomically, write_json
 from levelfleet.core.formats.changes import changes_between
-from levelfleet.core.formats.layout import SPEC_NAME, STATUS_NAME, VERSIONS_NAME
+from levelfleet.core.layout import SPEC_NAME, STATUS_NAME, VERSIONS_NAME
 from levelfleet.core.records import Ending, Progress, TaskFiles
 from levelfleet.core.settings import Settings
 from levelfleet.jobs.attempt import Attempt

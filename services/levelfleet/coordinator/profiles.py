@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from levelfleet.coordinator.scheduling.actor_seats import acts_on_gpu
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.layout import VERSIONS_NAME
+from levelfleet.core.layout import VERSIONS_NAME
 from levelfleet.jobs.train.pairings import obstacle_to_overlap
 from levelfleet.spec.stages import TRAIN
 from levelfleet.spec.training import TrainingSpec

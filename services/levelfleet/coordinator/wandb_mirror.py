@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from levelfleet.core.files import write_json
-from levelfleet.core.formats.layout import SPEC_NAME, STATUS_NAME, SUMMARY_NAME
 from levelfleet.core.formats.metrics import MetricsFile
 from levelfleet.core.formats.results import Summary
+from levelfleet.core.layout import SPEC_NAME, STATUS_NAME, SUMMARY_NAME
 from levelfleet.exporting.metric_names import tagged, tagged_scores
 from levelfleet.transport.status import job_status, load_status
 

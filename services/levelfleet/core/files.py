@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.layout import JOB_ID
+from levelfleet.core.layout import JOB_ID
 
 PARTIAL_SUFFIX = ".partial"
 

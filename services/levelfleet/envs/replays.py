@@ -12,8 +12,8 @@ import zstandard
 
 from levelfleet.core.episodes import EpisodeResult
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.layout import REPLAYS_FOLDER
 from levelfleet.core.formats.tensors import TensorFormat, prefixed, under
+from levelfleet.core.layout import REPLAYS_FOLDER
 from levelfleet.core.spaces import Spaces
 from levelfleet.spec.envs import EnvSpec
 

@@ -26,7 +26,7 @@ _GRID_WIDTH = 2048
 _GAP = 4
 
 
-class Take(NamedTuple):
+class Clip(NamedTuple):
     """An episode to film: all that a camera needs to play it again."""
 
     level: int
@@ -53,65 +53,65 @@ def write_video(
     if max_steps < 1:
         raise BadInput("max_steps: must be at least 1")
     with output_writer(path) as file:
-        takes = [take_of(subject, level, episode, greedy, seed, max_steps) for level in chosen]
-        film(subject.env, takes, file, path.suffix.lower(), grid)
+        clips = [clip_of(subject, level, episode, greedy, seed, max_steps) for level in chosen]
+        film(subject.env, clips, file, path.suffix.lower(), grid)
     return path
 
 
-def take_of(
+def clip_of(
     subject: Subject,
     level: int,
     episode: int = 0,
     greedy: bool | None = None,
     seed: int = 0,
     max_steps: int = MAX_VIDEO_STEPS,
-) -> Take:
+) -> Clip:
     """A stored episode; or else the policy's; or else the best route that search has found."""
     if subject.replays:
         replays = subject.replays()
         for index, played in enumerate(replays.episodes):
             if played[:2] == (level, episode):
                 known = played.raw_return if played.length <= max_steps else None
-                return Take(level, played.env_seed, replays.actions(index)[:max_steps], known)
+                return Clip(level, played.env_seed, replays.actions(index)[:max_steps], known)
         raise BadInput(f"{subject.name} has no episode {episode} of level {level}")
     policy = subject.policy(level)
     if not policy and (route := subject.route(level)):
-        return Take(level, level, list(route[:max_steps]), None)
+        return Clip(level, level, list(route[:max_steps]), None)
     if not (policy or subject.is_random):
         raise subject.lacks_policy(level)
     settings = PlaySettings(seed, subject.is_expert if greedy is None else greedy)
-    return play_take(policy, subject.env, Start(level, episode), settings, max_steps)
+    return play_clip(policy, subject.env, Start(level, episode), settings, max_steps)
 
 
-def play_take(
+def play_clip(
     policy: bytes,
     env: EnvSpec,
     start: Start,
     settings: PlaySettings,
     max_steps: int,
     check_stop: Callable[[], None] = lambda: None,
-) -> Take:
+) -> Clip:
     cap = min(env.max_episode_steps or max_steps, max_steps)
     env = env.model_copy(update={"max_episode_steps": cap})
     player = policy_in(policy) if policy else None
     ((played, recorded),) = play(player, env, [start], settings, check_stop, record=True)
-    return Take(start.level, played.env_seed, recorded["actions"], played.raw_return)
+    return Clip(start.level, played.env_seed, recorded["actions"], played.raw_return)
 
 
 def film(
     env: EnvSpec,
-    takes: Sequence[Take],
+    clips: Sequence[Clip],
     file: BinaryIO,
     extension: str,
     grid: bool = True,
     check_stop: Callable[[], None] = lambda: None,
 ) -> None:
-    camera = make_camera(env, takes[0].env_seed)
+    camera = make_camera(env, clips[0].env_seed)
     rate, (height, width) = camera.render_fps, camera.render().shape[:2]
-    columns = math.ceil(math.sqrt(len(takes))) if grid else 1
+    columns = math.ceil(math.sqrt(len(clips))) if grid else 1
     scale = min(max(512 // max(height, width), 1), _GRID_WIDTH / (columns * width))
     size = (int(width * scale) // 2 * 2, int(height * scale) // 2 * 2)
-    episodes = [_pictures_of(env, take, size, len(takes) > 1, check_stop) for take in takes]
+    episodes = [_pictures_of(env, clip, size, len(clips) > 1, check_stop) for clip in clips]
     scenes = [_side_by_side(episodes, columns)] if grid else episodes
     pause = math.ceil(rate / 2)
     encode(chain.from_iterable(_held(scene, pause) for scene in scenes), rate, file, extension)
@@ -119,28 +119,28 @@ def film(
 
 def _pictures_of(
     env: EnvSpec,
-    take: Take,
+    clip: Clip,
     size: tuple[int, int],
     is_labelled: bool,
     check_stop: Callable[[], None],
 ) -> Iterator[np.ndarray]:
-    camera, font = make_camera(env, take.env_seed), ImageFont.load_default(max(size[0] // 18, 11))
-    for action in take.actions:
+    camera, font = make_camera(env, clip.env_seed), ImageFont.load_default(max(size[0] // 18, 11))
+    for action in clip.actions:
         check_stop()
         image = Image.fromarray(camera.render())
         filters = Image.Resampling
         image = image.resize(size, filters.NEAREST if size[0] > image.width else filters.BOX)
         if is_labelled:
             ImageDraw.Draw(image).text(
-                (6, 4), str(take.level), "white", font, stroke_width=2, stroke_fill="black"
+                (6, 4), str(clip.level), "white", font, stroke_width=2, stroke_fill="black"
             )
         yield np.asarray(image)
         if (step := camera.step(np.array([action]))).ended[0]:
             break
     seen = float(step.returns[0])
-    if take.raw_return is not None and not math.isclose(seen, take.raw_return, abs_tol=1e-3):
+    if clip.raw_return is not None and not math.isclose(seen, clip.raw_return, abs_tol=1e-3):
         warnings.warn(
-            f"level {take.level} returned {take.raw_return:g}, but {seen:g} when it was filmed: "
+            f"level {clip.level} returned {clip.raw_return:g}, but {seen:g} when it was filmed: "
             "this build of the env does not repeat that episode",
             stacklevel=1,
         )

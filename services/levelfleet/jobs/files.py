@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.layout import (
+from levelfleet.core.formats.metrics import Row, read_rows
+from levelfleet.core.layout import (
     METRICS_NAME,
     SPEC_NAME,
     task_folder_name,
 )
-from levelfleet.core.formats.metrics import Row, read_rows
 from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import stored_spec

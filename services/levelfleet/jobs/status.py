@@ -148,7 +148,7 @@ class JobStatus:
         document["results"] = [dict(vars(result)) for result in self.results]
         document["scores"] = [asdict(score) for score in self.scores]
         document["comparison"] = asdict(self.comparison) if self.comparison else None
-        document["jobs"] = [member.to_dict() for member in self.jobs]
+        document["jobs"] = [child.to_dict() for child in self.jobs]
         unused = _KEYS_OF_SOME_KINDS - set(self._section.status_keys)
         unused |= {"disk_bytes"} if self.disk_bytes is None else set()
         return {key: value for key, value in document.items() if key not in unused}

@@ -183,11 +183,11 @@ class BaseAgentSpec(Section):
         return [self.epsilon.at(progress) if self.epsilon else 0.0] * self.envs
 
     @property
-    def focus(self) -> LevelBatch | None:
+    def level_batch(self) -> LevelBatch | None:
         return None
 
     @property
-    def practice(self) -> Robustification | None:
+    def robustification(self) -> Robustification | None:
         return None
 
     @property

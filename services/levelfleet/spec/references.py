@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator
 
-from levelfleet.core.formats.layout import JOB_ID
+from levelfleet.core.layout import JOB_ID
 from levelfleet.spec.values import whole_number
 
 RANDOM = "random"

@@ -7,7 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from levelfleet.core.files import PARTIAL_SUFFIX, write_atomically
-from levelfleet.core.formats.layout import (
+from levelfleet.core.formats.metrics import MetricsFile, Row
+from levelfleet.core.formats.policy import CHECKPOINT_FORMAT, SEARCH_FORMAT
+from levelfleet.core.formats.tensors import DamagedFile
+from levelfleet.core.layout import (
     EXPERIENCE_FOLDER,
     METRICS_NAME,
     POLICY_NAME,
@@ -19,9 +22,6 @@ from levelfleet.core.formats.layout import (
     experience_name,
     task_folder_name,
 )
-from levelfleet.core.formats.metrics import MetricsFile, Row
-from levelfleet.core.formats.policy import CHECKPOINT_FORMAT, SEARCH_FORMAT
-from levelfleet.core.formats.tensors import DamagedFile
 from levelfleet.core.records import TaskFiles
 from levelfleet.exporting.metric_names import tagged
 from levelfleet.exporting.tensorboard import Events

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from levelfleet.core.files import write_atomically
 from levelfleet.core.formats.changes import Change, dump_changes, load_changes
-from levelfleet.core.formats.layout import CHANGES_NAME
 from levelfleet.core.formats.policy import POLICY_FORMAT
+from levelfleet.core.layout import CHANGES_NAME
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.training import TrainingSpec
 

@@ -13,7 +13,6 @@ from typing import Any
 from levelfleet.core.episodes import EpisodeResult
 from levelfleet.core.errors import BadInput
 from levelfleet.core.files import write_atomically, write_json
-from levelfleet.core.formats.layout import INPUTS_INDEX, inputs_folder
 from levelfleet.core.formats.policy import (
     CHECKPOINT_FORMAT,
     POLICY_FORMAT,
@@ -21,6 +20,7 @@ from levelfleet.core.formats.policy import (
     policy_weights,
 )
 from levelfleet.core.formats.tensors import under
+from levelfleet.core.layout import INPUTS_INDEX, inputs_folder
 from levelfleet.core.levels import UNSEEDED
 from levelfleet.envs.replays import REPLAY_FORMAT
 from levelfleet.spec.base import JobSpec

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.layout import JOB_ID
+from levelfleet.core.layout import JOB_ID
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import stored_spec
 from levelfleet.spec.references import UPLOAD, UPLOAD_PREFIX

@@ -77,7 +77,7 @@ def try_expert(policy: Policy, task: Task, check_stop: Callable[[], None]) -> Tr
     if not (episode.completed and spec.env.stock_simulator):
         return Trial(episode.raw_return, episode.completed)
     proof = prove(task.policy_file(policy.weights(), 0), spec.env, level, check_stop)
-    if not (proof.solved and (practice := spec.algorithm.practice)):
+    if not (proof.solved and (practice := spec.algorithm.robustification)):
         return Trial(proof.raw_return, proof.solved)
 
     trials = _noisy_trials(policy, task, len(proof.actions), task.rng("trial"), check_stop)
@@ -103,7 +103,7 @@ def _noisy_trials(
     rng: np.random.Generator,
     check_stop: Callable[[], None],
 ) -> Iterator[float]:
-    env, practice = task.spec.env, task.spec.algorithm.practice
+    env, practice = task.spec.env, task.spec.algorithm.robustification
     assert practice and task.level is not None
     steps = 3 * route_length + 100  # beyond this, it counts as stuck
     simulators = [_stock_simulator(env, task.level) for _ in range(_NOISY_EPISODES)]
@@ -121,7 +121,7 @@ def _completion_rate(
 ) -> float:
     """Of greedy episodes in which each action is replaced, with chance `noise`, by a random one."""
     for simulator in simulators:
-        simulator.restore(simulator.opening)
+        simulator.restore(simulator.initial_state)
     spaces, completed = policy.spaces, 0
     runner = PolicyRunner(policy, spaces, PlaySettings(greedy=True, epsilon=noise))
     playing = [(s, runner.begin(Start(0, 0), random.Random(rng.random()))) for s in simulators]

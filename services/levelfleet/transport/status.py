@@ -26,7 +26,7 @@ def job_status(message: Any) -> JobStatus:
         results=[from_message(LevelResult, r, returns=list(r.returns)) for r in message.results],
         scores=[from_message(Score, score) for score in message.scores],
         comparison=Comparison.loads(message.comparison) if message.comparison else None,
-        jobs=[job_status(member) for member in message.jobs],
+        jobs=[job_status(child) for child in message.jobs],
     )
 
 

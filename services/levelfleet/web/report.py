@@ -15,8 +15,8 @@ import yaml
 
 from levelfleet.core.errors import BadInput
 from levelfleet.core.files import output_path, output_writer
-from levelfleet.core.formats.layout import EPISODES_STEM
 from levelfleet.core.formats.metrics import Row
+from levelfleet.core.layout import EPISODES_STEM
 from levelfleet.jobs.evaluate.spec import PlaySpec
 from levelfleet.jobs.files import JobFiles, metrics_of, read_if_there, spec_of
 from levelfleet.jobs.status import JobStatus

@@ -19,7 +19,7 @@ from levelfleet.worker.actor.stream import ActorStream
 from levelfleet.worker.learner.exchange import Exchange
 from levelfleet.worker.learner.inference import InferenceServer, offers_inference
 from levelfleet.worker.learner.server import UnrollServer
-from levelfleet.worker.learner.team import Learners, TeamTrainer
+from levelfleet.worker.learner.team import DistributedGroup, TeamTrainer
 from levelfleet.worker.worker import Assignment, Worker
 
 
@@ -101,7 +101,7 @@ class LearnerWorker(Worker):
         orders, records, stop = assignment.orders, assignment.records, assignment.check_stop
         if orders.learners <= 1:
             return Trainer(task, records, stop, device=orders.device, threads=orders.threads)
-        team = Learners(
+        team = DistributedGroup(
             Rendezvous(orders.weights_url, orders.weights_key, stop),
             orders.rank,
             orders.learners,

@@ -14,9 +14,9 @@ from levelfleet.algorithms import losses
 from levelfleet.algorithms.agent import averaged
 from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.captured_step import Progress
 from levelfleet.algorithms.daac.spec import DAACSpec
 from levelfleet.algorithms.engine import Metrics, Term
-from levelfleet.algorithms.engine.captured_step import Progress
 from levelfleet.algorithms.engine.optimizers import adam
 from levelfleet.algorithms.ppo.agent import PPO
 from levelfleet.algorithms.samples import Columns, Samples

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from levelfleet.algorithms.agent import Agent, averaged
 from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.captured_step import Progress, at
 from levelfleet.algorithms.dqn.buffer import ReplayBuffer
 from levelfleet.algorithms.dqn.grammar import BestEpisodes, mine
 from levelfleet.algorithms.dqn.spec import DQNSpec
 from levelfleet.algorithms.engine import Metrics, Term
-from levelfleet.algorithms.engine.captured_step import Progress, at
 from levelfleet.algorithms.engine.optimizers import RMSprop, adam
 from levelfleet.algorithms.returns import n_step_returns
 from levelfleet.algorithms.samples import Samples

@@ -50,7 +50,7 @@ class ESSpec(AgentSpec):
     """How many envs each member plays, so the population is `envs` / `episodes`."""
 
     @property
-    def focus(self) -> LevelBatch:
+    def level_batch(self) -> LevelBatch:
         return LevelBatch(self.episodes, 1)
 
     @property

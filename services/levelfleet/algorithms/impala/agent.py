@@ -7,8 +7,8 @@ from torch import Tensor
 from levelfleet.algorithms.agent import Agent
 from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.captured_step import Progress, at
 from levelfleet.algorithms.engine import Metrics, Term
-from levelfleet.algorithms.engine.captured_step import Progress, at
 from levelfleet.algorithms.engine.optimizers import RMSprop
 from levelfleet.algorithms.impala.spec import ImpalaSpec
 from levelfleet.algorithms.returns import vtrace

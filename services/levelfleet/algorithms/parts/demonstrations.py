@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from levelfleet.algorithms.frames import Frames
-from levelfleet.core.formats.layout import INPUTS_INDEX, inputs_folder
+from levelfleet.core.layout import INPUTS_INDEX, inputs_folder
 from levelfleet.envs.replays import Trajectory
 
 

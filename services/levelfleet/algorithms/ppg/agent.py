@@ -18,8 +18,8 @@ from levelfleet.algorithms import losses
 from levelfleet.algorithms.agent import averaged
 from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch, HeldFrames, distinct_rows
+from levelfleet.algorithms.captured_step import Progress
 from levelfleet.algorithms.engine import Metrics, Term
-from levelfleet.algorithms.engine.captured_step import Progress
 from levelfleet.algorithms.engine.optimizers import adam
 from levelfleet.algorithms.ppg.spec import PPGSpec
 from levelfleet.algorithms.ppo.agent import PPO

@@ -10,8 +10,8 @@ from levelfleet.algorithms import losses
 from levelfleet.algorithms.agent import Agent, averaged
 from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.captured_step import Progress, at
 from levelfleet.algorithms.engine import Metrics, Term
-from levelfleet.algorithms.engine.captured_step import Progress, at
 from levelfleet.algorithms.losses import Scalar
 from levelfleet.algorithms.ppo.spec import PPOSpec
 from levelfleet.algorithms.samples import Columns, Samples

@@ -23,7 +23,7 @@ class ReptileSpec(PPOSpec):
     """The share of the way to the adapted weights that the shared ones, the job's policy, go."""
 
     @property
-    def focus(self) -> LevelBatch:
+    def level_batch(self) -> LevelBatch:
         return LevelBatch(self.inner_levels, self.inner_updates)
 
     @property

@@ -10,7 +10,6 @@ from levelfleet.coordinator.scheduling.footprints import frame_bytes, network_si
 from levelfleet.coordinator.scheduling.machines import Node
 from levelfleet.core.errors import SpecError
 from levelfleet.core.memory_limits import MemoryLimits
-from levelfleet.jobs.pipeline.spec import PipelineSpec
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.spec.values import blame_job
@@ -59,7 +58,7 @@ def needs_of(spec: TrainingSpec) -> Iterator[Need]:
 
 def describe_need(spec: JobSpec) -> str | None:
     """Of a pipeline's largest job. Jobs that do not train take little."""
-    jobs = spec.jobs.values() if isinstance(spec, PipelineSpec) else [spec]
+    jobs = (spec, *spec.children.values())
     every = ([(n.on_one_host, n) for n in needs_of(j)] for j in jobs if isinstance(j, TrainingSpec))
     largest = max(every, key=_total, default=None)
     return _in_words(largest, "of memory") if largest else None
@@ -72,9 +71,9 @@ def check_fits_here(spec: JobSpec, limits: MemoryLimits) -> None:
 
 def check_fits(spec: JobSpec, nodes: Sequence[Node]) -> None:
     """A role that has no node yet is not judged."""
-    for key, member in spec.jobs.items() if isinstance(spec, PipelineSpec) else ():
+    for key, child in spec.children.items():
         with blame_job(key):
-            check_fits(member, nodes)
+            check_fits(child, nodes)
     if not isinstance(spec, TrainingSpec):
         return
     needs = list(needs_of(spec))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from levelfleet.core.files import atomic_writer
-from levelfleet.core.formats.layout import METRICS_NAME
+from levelfleet.core.layout import METRICS_NAME
 
 Row = dict[str, float]
 

@@ -21,7 +21,7 @@ class Simulator:
         self.max_length = spec.max_episode_steps or 2**31
         self.frame: np.ndarray = env._ob["rgb"][0]
         """A view, which the next step overwrites."""
-        self.opening = b"" if spec.use_generated_assets else self.save()  # Procgen would die
+        self.initial_state = b"" if spec.use_generated_assets else self.save()  # Procgen would die
         self.steps = 0
         """All that it has ever taken."""
 

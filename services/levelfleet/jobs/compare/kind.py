@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from levelfleet.core.errors import SpecError
-from levelfleet.core.formats.layout import COMPARISON_NAME, SUMMARY_NAME
+from levelfleet.core.layout import COMPARISON_NAME, SUMMARY_NAME
 from levelfleet.jobs.compare.runs import RUN_FILES
 from levelfleet.jobs.compare.spec import CompareSpec
 from levelfleet.jobs.kind import JobKind

@@ -37,7 +37,7 @@ def adapt(
     network, trained = policy.network, policy.metadata["options"]
     names = PPOSpec.model_fields.keys() - {"name", "overlap"} if "clip_range" in trained else ()
     own = {"frame_stack": network.frame_stack}
-    own |= {"fit_spaces": policy.spaces.is_fitted} if env.family == "gym" else {}
+    own |= {"fit_spaces": policy.spaces.is_fitted} if "fit_spaces" in dict(env) else {}
     spec = load_spec({
         "env": env.model_dump(mode="json") | own,
         "algorithm": {"name": "ppo"} | {name: trained[name] for name in names if name in trained},

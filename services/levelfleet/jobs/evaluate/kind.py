@@ -9,9 +9,9 @@ from typing import Any
 
 from levelfleet.core.errors import BadInput, SpecError
 from levelfleet.core.files import write_atomically, write_json
-from levelfleet.core.formats.layout import POLICY_NAME, VERSIONS_NAME, inputs_folder
 from levelfleet.core.formats.policy import levels_trained_on
 from levelfleet.core.formats.results import Score, Summary
+from levelfleet.core.layout import POLICY_NAME, VERSIONS_NAME, inputs_folder
 from levelfleet.core.levels import ALL_LEVELS, NO_LEVELS, LevelSet
 from levelfleet.core.records import Ending
 from levelfleet.core.versions import library_versions

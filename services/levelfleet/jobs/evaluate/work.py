@@ -1,19 +1,16 @@
 """The task that plays episodes. It has no checkpoint, and starts over after a fault."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from itertools import groupby
 from operator import attrgetter
 
-from levelfleet.core.errors import BadInput, TaskError
+from levelfleet.core.errors import TaskError
 from levelfleet.core.records import Ending, Records, TaskFiles
 from levelfleet.envs.replays import dump_replay, replay_header
 from levelfleet.jobs.evaluate.adapting import adapt
 from levelfleet.jobs.evaluate.held_out import with_held_out
 from levelfleet.jobs.evaluate.plan import PlayPlan
-from levelfleet.policies.file import policy_from_bytes
-from levelfleet.policies.playing import play
-from levelfleet.policies.policy import Policy
+from levelfleet.policies.playing import play, policy_in
 from levelfleet.spec.envs import stored_env
 from levelfleet.spec.stages import Order
 
@@ -36,11 +33,3 @@ def play_episodes(order: Order, records: Records, check_stop: Callable[[], None]
         records.save(0, TaskFiles(output=dump_replay(header, episodes)))
     results = with_held_out([played for played, _ in episodes], plan, policy and policy.metadata)
     return Ending("finished", episodes=results)
-
-
-@lru_cache(maxsize=2)
-def policy_in(policy_file: bytes) -> Policy:
-    try:
-        return policy_from_bytes(policy_file)
-    except BadInput as error:
-        raise TaskError(f"cannot open the policy: {error}") from None

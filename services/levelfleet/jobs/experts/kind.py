@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from levelfleet.core.errors import BadInput, TaskError
-from levelfleet.core.formats.layout import (
+from levelfleet.core.formats.solution import Solution
+from levelfleet.core.layout import (
     POLICY_NAME,
     SOLUTION_NAME,
     TENSORBOARD_FOLDER,
     task_folder_name,
 )
-from levelfleet.core.formats.solution import Solution
 from levelfleet.core.levels import LevelSet
 from levelfleet.core.records import Ending
 from levelfleet.exporting.subjects import Subject
@@ -98,7 +98,7 @@ class Experts(Training):
 
     def has_more_to_do(self, task: Any, amended: TrainingSpec) -> bool:
         if _is_distilled(task):  # asking for robustifying adds a stage, and not asking removes it
-            if not (practice := amended.algorithm.practice):
+            if not (practice := amended.algorithm.robustification):
                 return False
             if task["stage"] != TRAIN:
                 return True

@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.layout import REPLAYS_FOLDER
+from levelfleet.core.layout import REPLAYS_FOLDER
 from levelfleet.envs.replays import Replays
 from levelfleet.exporting.subjects import Subject
 from levelfleet.jobs.evaluate.kind import Evaluate

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from levelfleet.core.formats.layout import VIDEOS_FOLDER
 from levelfleet.core.formats.results import Score, Summary
+from levelfleet.core.layout import VIDEOS_FOLDER
 from levelfleet.core.levels import NO_LEVELS
 from levelfleet.jobs.evaluate.plan import PlayPlan
 from levelfleet.jobs.evaluate.planning import levels_to_play, play_plans, settings_of, starts_of

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.layout import POLICY_NAME
+from levelfleet.core.layout import POLICY_NAME
 from levelfleet.core.records import Ending, TaskFiles
 from levelfleet.exporting.subjects import Subject
 from levelfleet.jobs.attempt import Attempt

@@ -45,7 +45,7 @@ def obstacle_to_overlap(spec: TrainingSpec) -> str | None:
     agent = spec.algorithm
     obstacles = {
         f"{agent.name} is asynchronous, so it always overlaps": agent.lag_limit,
-        f"{agent.name} needs each rollout to follow the update before it": agent.focus,
+        f"{agent.name} needs each rollout to follow the update before it": agent.level_batch,
         "an expert is tried with its newest weights": spec.is_per_level,
     }
     return next(filter(obstacles.get, obstacles), agent.refuses.get("overlap"))

@@ -33,12 +33,8 @@ MAX_STEPS_PER_UPDATE = 2**22
 MAX_EVALUATIONS = 1000
 
 _FIXED_FIELDS = (
-    "kind", "env", "network", "seed", "algorithm.name", "algorithm.envs", "algorithm.rollout",
-    "algorithm.batch_envs", "algorithm.optimizer", "resources.shard_size", "reuse", "init_from",
-    "sampler.name", "phases", "algorithm.replays", "algorithm.bc.replays", "algorithm.pse.replays",
-    "algorithm.pse.experts", "algorithm.macros", "algorithm.dueling", "algorithm.episodes",
-    "algorithm.diayn.skills", "algorithm.clustering.window", "algorithm.clustering.mixing",
-    "algorithm.clustering.prototypes", "algorithm.inner_updates", "algorithm.overlap",
+    "kind", "env", "network", "seed", "resources.shard_size", "reuse", "init_from", "sampler.name",
+    "phases",
 )  # fmt: skip
 _FILM_STAGE = {"film": Stage("levelfleet.jobs.train.film:film_episode")}
 
@@ -170,6 +166,5 @@ class TrainSpec(TrainingSpec):
 
     @property
     def fixed_fields(self) -> tuple[str, ...]:
-        # Scores of robustness hold for one level of noise.
-        fields = (*_FIXED_FIELDS, "algorithm.noise") if self.algorithm.practice else _FIXED_FIELDS
+        fields = (*_FIXED_FIELDS, *self.algorithm.fixed_options)
         return (*fields, "evaluation.suites") if self.evaluation else fields

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from levelfleet.core.errors import BadInput, SpecError
-from levelfleet.core.formats.layout import REPLAYS_FOLDER
+from levelfleet.core.layout import REPLAYS_FOLDER
 from levelfleet.core.levels import ALL_LEVELS
 from levelfleet.core.records import TaskFiles
 from levelfleet.jobs.attempt import Attempt

@@ -52,7 +52,7 @@ class Shard:
         elif self._cores not in (0, cores) and (state := self._state()):
             self._restore(state, cores)
         is_open = self._cores > 0
-        keeps_levels = spec.algorithm.focus and is_open and assignment.round == self._round
+        keeps_levels = spec.algorithm.level_batch and is_open and assignment.round == self._round
         is_new_deal = assignment.shard_levels is not None and assignment is not self._assignment
         if is_new_deal and not keeps_levels:
             self._turn = 0
@@ -120,7 +120,7 @@ class Shard:
         if task.solution is None:
             self._env = make_env(env, slots, self._next_level, seed, cores)
         else:
-            practice = task.spec.algorithm.practice
+            practice = task.spec.algorithm.robustification
             assert practice and env.robustify_simulator
             self._env = implementation(env.robustify_simulator)(
                 env, slots, task.solution, practice.noise, self._rng, self.sequence, cores

@@ -24,7 +24,7 @@ class Curriculum:
         spec, options = self._task.spec, self._task.spec.sampler
         self._enter(spec.phase_at(steps))
         assignment = LevelAssignment(self._phase, progress=steps / spec.budget)
-        if focus := spec.algorithm.focus:
+        if focus := spec.algorithm.level_batch:
             levels, number = spec.envs[self._phase].levels, updates // focus.updates
             places = self._task.rng("levels", number).integers(len(levels), size=focus.levels)
             chosen, slots = [levels[place] for place in places.tolist()], spec.resources.shard_size

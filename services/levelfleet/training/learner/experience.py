@@ -9,8 +9,8 @@ from itertools import count
 from typing import Any
 
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.layout import experience_name, task_folder_name
 from levelfleet.core.formats.tensors import Arrays, TensorFormat, prefixed
+from levelfleet.core.layout import experience_name, task_folder_name
 from levelfleet.core.records import Records, TaskFiles
 
 _FORMAT = TensorFormat("experience", 1)

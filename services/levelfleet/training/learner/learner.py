@@ -154,7 +154,7 @@ class Learner:
             capped = Ending.at_cap("time_limit", f"all {spec.time_limit:g} CPU seconds are spent")
         if self._task.level is None:
             return capped
-        if practice := spec.algorithm.practice:
+        if practice := spec.algorithm.robustification:
             due = capped or state.updates % _UPDATES_PER_TRIAL == 0
             return self._judge_robustness(practice.target, capped) if due else None
         if not (capped or (state.promising and spec.stop_when_solved)):

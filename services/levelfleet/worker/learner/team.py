@@ -32,7 +32,7 @@ _MESSAGE = TensorFormat("lesson", 1)
 _NO_TIMEOUT = timedelta(days=20)
 
 
-class Learners:
+class DistributedGroup:
     """One learner's end of the `ProcessGroup`. Making it waits for all the others."""
 
     def __init__(
@@ -99,7 +99,7 @@ class Learners:
 
 
 class TeamTrainer(Trainer):
-    def __init__(self, task: Task, *arguments: Any, team: Learners, **options: Any) -> None:
+    def __init__(self, task: Task, *arguments: Any, team: DistributedGroup, **options: Any) -> None:
         super().__init__(task, *arguments, group=team, **options)
         self._group, self._has_shared_state = team, False
 

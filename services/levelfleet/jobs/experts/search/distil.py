@@ -21,7 +21,7 @@ _RIDGES = (1e-2, 1e-4, 1e-6)
 
 def observations_along(simulator: Simulator, actions: bytes, depth: int) -> np.ndarray:
     """The stack of frames on which each action is played."""
-    simulator.restore(simulator.opening)
+    simulator.restore(simulator.initial_state)
     stack = np.zeros((1, depth, *simulator.frame.shape), np.uint8)
     stacks = np.empty((len(actions), *stack.shape[1:]), np.uint8)
     for step, action in enumerate(actions):

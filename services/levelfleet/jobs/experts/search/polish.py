@@ -35,7 +35,7 @@ def polish(
 
 def canonical(simulator: Simulator, route: Route) -> Route:
     """Each action becomes the first in `PREFERENCE` that leads to the same state."""
-    chosen, state = bytearray(), simulator.opening
+    chosen, state = bytearray(), simulator.initial_state
     simulator.restore(state)
     for action in route.actions:
         outcome = simulator.step(action), simulator.completed
@@ -78,7 +78,7 @@ class _Polisher:
         if self._traced == self.route:
             return
         self._traced, self._states, rewards = self.route, [], []
-        self._simulator.restore(self._simulator.opening)
+        self._simulator.restore(self._simulator.initial_state)
         for action in self.route.actions:
             self._states.append(self._simulator.save())
             rewards.append(self._simulator.step(action)[0])

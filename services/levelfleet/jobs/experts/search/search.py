@@ -62,8 +62,8 @@ class Search:
     ) -> None:
         """Routes begin with `origin`. `check_caps` gets the round's steps so far, and may raise."""
         self._simulator, self._seed, self._check_caps = simulator, seed, check_caps
-        self._packer = StatePacker(simulator.opening)
-        simulator.restore(simulator.opening)
+        self._packer = StatePacker(simulator.initial_state)
+        simulator.restore(simulator.initial_state)
         extend(simulator, Route(), origin.actions)
         self._start = Waypoint(origin, self._packer.pack(opening := simulator.save()))
         self.state = state or SearchState()

@@ -172,7 +172,7 @@ class Solver:
         self._records.log("info", f"the network strayed at step {followed}; searching again")
         state.searches, state.route = state.searches + 1, None
         back = int(self._task.rng("distil", state.searches, 0).integers(4, 12 * state.searches))
-        self._simulator.restore(self._simulator.opening)
+        self._simulator.restore(self._simulator.initial_state)
         state.origin = extend(self._simulator, Route(), route.actions[: max(followed - back, 0)])
 
     def _route_of(self, proof: Proof) -> Route:

@@ -58,7 +58,7 @@ class SearchSpec(PPOSpec):
         return {option: "robustify is off" for option in options if option != "name"}
 
     @property
-    def practice(self) -> Robustification | None:
+    def robustification(self) -> Robustification | None:
         return Robustification(self.noise, self.target) if self.robustify else None
 
     @property
