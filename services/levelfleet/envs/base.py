@@ -220,7 +220,7 @@ class StockSimulator(Protocol):
     """One level in the library's own, unmodified env. It is made from a spec and the level."""
 
     frame: np.ndarray
-    opening: bytes
+    initial_state: bytes
     """Its state before the first step."""
     max_length: int
 
