@@ -45,9 +45,9 @@ def test_stored_transitions_equal_naive_n_step_ones():
             end += 1
         has_fallen = batch["first"][env, end] and (env, end - 1) not in finals
         after = finals.get((env, end - 1), batch.observations[env, end])
-        assert memory.returns[slot] == sum(0.5**k for k in range(end - start))
-        assert memory.discounts[slot] == (0 if has_fallen else 0.5 ** (end - start))
-        assert memory.choices[slot] == batch["actions"][env, start]
+        assert memory.columns["returns"][slot] == sum(0.5**k for k in range(end - start))
+        assert memory.columns["discounts"][slot] == (0 if has_fallen else 0.5 ** (end - start))
+        assert memory.columns["choices"][slot] == batch["actions"][env, start]
         expected = batch.stacks_of(np.array([batch.observations[env, start], after]))
         assert np.array_equal(memory.stacks_of(2 * slot + np.arange(2)), expected)
 
@@ -68,7 +68,7 @@ def test_targets_by_hand(double, dueling, beyond):
             torch.tensor([10.0]),
         )
     slots = np.arange(128)
-    expected = memory.returns[slots] + memory.discounts[slots] * beyond
+    expected = memory.columns["returns"][slots] + memory.columns["discounts"][slots] * beyond
     transitions = training.agent.transitions(slots, np.ones(128))
     np.testing.assert_allclose(training.agent.targets(transitions), expected, rtol=1e-6)
 
@@ -81,7 +81,9 @@ def test_draws_follow_priorities_and_the_loss_corrects_for_them():
     assert chances[slots == 0][0] == pytest.approx(0.75, abs=0.01)
 
     pair = np.arange(2)
-    q = training.network(torch.tensor(memory.stacks_of(2 * pair)))[0][pair, memory.choices[pair]]
+    q = training.network(torch.tensor(memory.stacks_of(2 * pair)))[0][
+        pair, memory.columns["choices"][pair]
+    ]
     agent, drawn = training.agent, (pair[None], np.array([[0.75, 0.25]]))
     errors = (agent.targets(agent.transitions(pair, np.ones(2))) - q).detach().numpy()
     agent.layers["target"].load_state_dict = lambda state: None
@@ -132,7 +134,10 @@ def test_a_macro_is_stored_with_the_length_that_it_ran_beside_its_steps():
     for slot, (env, start) in enumerate(starts, 128):
         length = min(4, 32 - start, 1 + np.r_[batch["first"][env, start + 1 :], True].argmax())
         assert batch["actions"][env, start : start + length].tolist() == [1, 0, 0, 1][:length]
-        assert (memory.choices[slot], memory.returns[slot]) == (2, 2 - 2 * 0.5**length)
+        assert (memory.columns["choices"][slot], memory.columns["returns"][slot]) == (
+            2,
+            2 - 2 * 0.5**length,
+        )
         lengths.add(length)
     assert 4 in lengths and len(lengths) > 1
 

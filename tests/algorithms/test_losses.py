@@ -74,7 +74,7 @@ def test_a_part_that_repeats_dqns_loss_doubles_its_gradient():
     class Again(Part):
         def terms(self, rng):
             def loss(indices, features):
-                q = agent.network.heads(features)[0][:, agent.buffer.choices[0]]
+                q = agent.network.heads(features)[0][:, agent.buffer.columns["choices"][0]]
                 return 0.5 * (q - target).square().mean(), {}
 
             target = agent.targets(agent.transitions(np.zeros(1, int), np.ones(1)))

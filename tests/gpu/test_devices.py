@@ -13,8 +13,7 @@ import torch
 from benchmarks.synthetic import synthetic_unrolls
 from levelfleet.algorithms.batch import Batch
 from levelfleet.policies import devices
-from levelfleet.policies.eager import Inputs
-from levelfleet.policies.inference import Inference
+from levelfleet.policies.inference import Inference, Inputs
 from levelfleet.spec.job import load_spec
 from levelfleet.training.learner.trainer import Trainer
 from levelfleet.training.task import Task

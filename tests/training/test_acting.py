@@ -15,14 +15,14 @@ from levelfleet.client.serial import SerialRunner
 from levelfleet.core.episodes import PlaySettings, Start
 from levelfleet.exporting.onnx_model import onnx_model
 from levelfleet.policies.actor_critic import ActorCriticPolicy
-from levelfleet.policies.eager import EagerStep, Inputs
 from levelfleet.policies.file import policy_from_bytes
+from levelfleet.policies.inference import EagerStep, Inputs
 from levelfleet.policies.playing import play
 from levelfleet.policies.policy import Decision, Policy
 from levelfleet.spec.job import amend
 from levelfleet.spec.registry import BUILT_IN
 from levelfleet.store.home import Home
-from levelfleet.training.actor.batching import Batching
+from levelfleet.training.actor.actor import Batching
 from tests.helpers import (
     assert_same_arrays,
     make_network,

@@ -92,7 +92,7 @@ def test_a_loaded_memory_holds_the_newest_transitions_that_fit(capacity):
 
     def newest(memory, size):
         slots = np.arange(memory.added - kept, memory.added) % size
-        columns = memory.choices, memory.returns, memory.discounts, memory._weights
+        columns = memory.columns.values()
         return [each[slots] for each in columns] + [memory.stacks_of(2 * slots + n) for n in (0, 1)]
 
     assert len(ours) == kept

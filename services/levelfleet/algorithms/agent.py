@@ -38,11 +38,7 @@ class Agent(BaseAgent[SpecT]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.network = setup.new_network()
-        self.engine = engine = Engine(
-            self.network, setup.device, micro_batch=setup.job.resources.micro_batch,
-            threads=setup.threads, precision=setup.job.precision, group=setup.group,
-            check_stop=setup.check_stop, warn=setup.warn,
-        )  # fmt: skip
+        self.engine = engine = Engine(self.network, setup)
         self.precision = "bfloat16" if engine.bfloat16 else "float32"
         parts: dict[str, Part] = {
             name: registry.implementation(spec.implementation)(spec, engine, setup)
@@ -117,7 +113,7 @@ class Agent(BaseAgent[SpecT]):
     def samples(self, batch: Batch, gae_lambda: float) -> Samples:
         """With the columns actions, log_probs, values, advantages and targets."""
         columns = self.columns(batch, gae_lambda)
-        return Samples.of_rollouts(self.engine, batch.observations[:, :-1], columns)
+        return Samples(self.engine, batch.observations[:, :-1], columns).as_steps()
 
     def context(self, batch: Batch) -> Columns:
         """What `ActorCritic.unroll_core` needs for the batch's steps."""
@@ -185,6 +181,7 @@ class Agent(BaseAgent[SpecT]):
             stride = -(-seen.size * moments.mean.numel() // _MOST_VALUES_OBSERVED)
             stacks = self.engine.tensor(batch.stacks_of(seen[::stride]))
             moments.observe(self.network.scaled(stacks))
+        self.pool_seconds = self.engine.pool_seconds
         return {"value": value, "learning_rate": self.spec.learning_rate.at(progress)}
 
     def drop_batch(self) -> None:
@@ -222,10 +219,6 @@ class Agent(BaseAgent[SpecT]):
                 if saved := under(f"{label}/{names[parameter]}", state):
                     moments[index] = {key: _laid_out_like(parameter, a) for key, a in saved.items()}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-
-    @property
-    def pool_seconds(self) -> float:
-        return self.engine.pool_seconds
 
     def close(self) -> None:
         self.release_graphs()

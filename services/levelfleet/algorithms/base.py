@@ -5,14 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import ProcessGroup
 from levelfleet.algorithms.rewards import RewardShaper, novelty
 from levelfleet.core.formats.tensors import Arrays, prefixed, under
 from levelfleet.core.unroll import Unroll
@@ -25,6 +24,16 @@ from levelfleet.spec.training import TrainingSpec
 SpecT = TypeVar("SpecT", bound=BaseAgentSpec)
 Report = Mapping[str, Tensor | float]
 """An update's metrics. Tensors may stay on their device."""
+
+
+class ProcessGroup(Protocol):
+    """Learners that hold the same batch, and each take a share of every minibatch."""
+
+    rank: int
+    size: int
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Replaces the tensor with the sum of every learner's."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,8 @@ class BaseAgent(ABC, Generic[SpecT]):
     )  # fmt: skip
     """Saved experience is dropped if a resume changes one of these options."""
     precision = "float32"
+    pool_seconds = 0.0
+    """The CPU time that threads of its own have spent."""
     value_errors: ValueErrors | None = None
     """Those of the last update, which the `plr` sampler needs."""
     updates = 0
@@ -140,11 +151,6 @@ class BaseAgent(ABC, Generic[SpecT]):
     def load_experience(self, chunks: Iterable[Arrays]) -> None:
         """It must keep none of them if reading one fails."""
         raise NotImplementedError
-
-    @property
-    def pool_seconds(self) -> float:
-        """The CPU time that threads of its own have spent."""
-        return 0.0
 
     def close(self) -> None:
         """Frees its threads, and its memory on a GPU."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -16,32 +17,21 @@ SampleLoss = Callable[[Columns, Tensor], tuple[Tensor, Metrics]]
 """(columns, the features that heads read) to a loss and metrics, each with a value per step."""
 
 
+@dataclass(eq=False)
 class Samples:
     """They are single steps, or for a network with memory whole rollouts of [rows, steps]."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        observations: Numbers,
-        columns: Columns,
-        source: Observations | None = None,
-    ) -> None:
-        self.engine, self.observations, self.source = engine, observations, source
-        self.columns = columns
+    engine: Engine
+    observations: Numbers
+    columns: Columns
+    source: Observations | None = None
 
-    @classmethod
-    def of_rollouts(
-        cls,
-        engine: Engine,
-        observations: np.ndarray,
-        columns: Columns,
-        source: Observations | None = None,
-    ) -> "Samples":
-        """From [envs, steps]. The columns include the network's context."""
-        if not engine.network.memory_size:
-            columns = {name: column.flatten(0, 1) for name, column in columns.items()}
-            observations = observations.ravel()
-        return cls(engine, observations, columns, source)
+    def as_steps(self) -> "Samples":
+        """From [envs, steps]. A network with memory keeps its rollouts whole."""
+        if self.engine.network.memory_size:
+            return self
+        columns = {name: column.flatten(0, 1) for name, column in self.columns.items()}
+        return Samples(self.engine, self.observations.ravel(), columns, self.source)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.columns[name]
@@ -60,9 +50,8 @@ class Samples:
         self, count: int, rng: np.random.Generator, epochs: int = 1
     ) -> Iterator["Samples"]:
         for _ in range(epochs):
-            yield from map(
-                self.take, np.array_split(rng.permutation(len(self.observations)), count)
-            )
+            order = rng.permutation(len(self.observations))
+            yield from map(self.take, np.array_split(order, count))
 
     def term(self, loss: SampleLoss, only: str | None = None) -> Term:
         """The loss's mean. `only` the policy's encoder may be run, or the value's."""

@@ -91,6 +91,8 @@ class BaseAgentSpec(Section):
     """Likewise for the job's other fields."""
     fixed: ClassVar[tuple[str, ...]] = ("name", "envs", "rollout", "overlap")
     """Options that a resume cannot change. A subclass names only those that it adds."""
+    columns: ClassVar[dict[str, str]] = {}
+    """What else its actors record at each step, by name, with the dtype."""
     has_network: ClassVar[bool] = False
     """Whether its jobs have a `network` section."""
     is_discrete_only: ClassVar[bool] = False
@@ -172,11 +174,6 @@ class BaseAgentSpec(Section):
     @property
     def heads(self) -> Heads:
         return Heads(skills=sum(part.skill_count for part in self.parts.values()))
-
-    @property
-    def columns(self) -> dict[str, str]:
-        """What else its actors record at each step, by name, with the dtype."""
-        return {}
 
     def epsilons(self, progress: float) -> list[float]:
         """Each env's chance of a random action, once this share of the budget is spent."""

@@ -8,9 +8,8 @@ from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.records import Ending, Records
 from levelfleet.core.unroll import ShardPosition, Trial
 from levelfleet.spec.stages import Order
-from levelfleet.training.actor.actor import Actor, Log
-from levelfleet.training.learner.learner import Learner
-from levelfleet.training.learner.ports import Collected
+from levelfleet.training.actor.actor import Actor
+from levelfleet.training.learner.learner import Collected, Learner
 from levelfleet.training.learner.trainer import Trainer
 from levelfleet.training.task import Task
 
@@ -20,22 +19,16 @@ def train(order: Order, records: Records, check_stop: Callable[[], None]) -> End
     trainer = Trainer(task, records, check_stop, device=order.device, threads=order.threads)
     if (device := task.spec.resources.actor_device) == "auto":
         device = "cpu" if task.spec.algorithm.perturbation else trainer.device.type
-    with closing(SerialFeed(task, check_stop, device, order.threads, records.log)) as feed:
-        return Learner(task, trainer, feed, records, check_stop).run()
+    with closing(Actor(task, check_stop, device, records.log)) as actor:
+        actor.cores = order.threads
+        return Learner(task, trainer, SerialFeed(actor), records, check_stop).run()
 
 
 class SerialFeed:
-    def __init__(
-        self, task: Task, check_stop: Callable[[], None], device: str, cores: int, log: Log
-    ) -> None:
-        spec = task.spec
-        self._actor = Actor(task, check_stop, device, log)
-        self._actor.cores = cores
+    def __init__(self, actor: Actor) -> None:
+        self._actor, spec = actor, actor.task.spec
         self._turns = cycle(range(spec.shards))
         self._unrolls_per_update = spec.algorithm.envs_per_update // spec.resources.shard_size
-
-    def close(self) -> None:
-        self._actor.close()
 
     def start(self, positions: Sequence[ShardPosition]) -> None:
         for shard, position in enumerate(positions):

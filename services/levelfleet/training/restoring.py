@@ -1,11 +1,12 @@
-"""Finds the checkpoint from which a task goes on."""
+"""Finds the checkpoint, or else the policy, from which a task goes on."""
 
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from levelfleet.core.errors import BadInput, TaskError
-from levelfleet.core.formats.tensors import DamagedFile
+from levelfleet.core.formats.tensors import Arrays, DamagedFile
 from levelfleet.core.records import Records
+from levelfleet.policies.file import policy_from_bytes
 
 
 class _State(Protocol):
@@ -36,3 +37,13 @@ def newest_checkpoint(
         records.log("info", f"restored the checkpoint of step {steps:,}")
         return state
     return None
+
+
+def start_from_initial_policy(records: Records, load: Callable[[Arrays], None]) -> bool:
+    """Whether the task has one."""
+    if policy := records.initial_policy():
+        try:
+            load(policy_from_bytes(policy).weights())
+        except (BadInput, RuntimeError) as error:
+            raise TaskError(f"cannot open the policy to start from: {error}") from None
+    return bool(policy)

@@ -15,9 +15,8 @@ from levelfleet.core.stacking import push
 from levelfleet.core.unroll import Trial
 from levelfleet.envs.base import StockSimulator
 from levelfleet.policies.file import policy_from_bytes
-from levelfleet.policies.playing import play
+from levelfleet.policies.playing import PolicyRunner, play
 from levelfleet.policies.policy import Policy
-from levelfleet.policies.runner import PolicyRunner
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.registry import implementation
 from levelfleet.training.task import Task
@@ -103,38 +102,28 @@ def _noisy_trials(
     rng: np.random.Generator,
     check_stop: Callable[[], None],
 ) -> Iterator[float]:
+    """Shares of greedy episodes that complete the level, though some actions are random ones."""
     env, practice = task.spec.env, task.spec.algorithm.robustification
     assert practice and task.level is not None
-    steps = 3 * route_length + 100  # beyond this, it counts as stuck
     simulators = [_stock_simulator(env, task.level) for _ in range(_NOISY_EPISODES)]
+    steps = min(3 * route_length + 100, simulators[0].max_length)  # beyond this, it counts as stuck
+    spaces, settings = policy.spaces, PlaySettings(greedy=True, epsilon=practice.noise)
+    shape = (len(simulators), policy.frame_stack, *spaces.frame_shape)
     while True:
-        yield _completion_rate(policy, simulators, practice.noise, rng, steps, check_stop)
-
-
-def _completion_rate(
-    policy: Policy,
-    simulators: list[StockSimulator],
-    noise: float,
-    rng: np.random.Generator,
-    steps: int,
-    check_stop: Callable[[], None],
-) -> float:
-    """Of greedy episodes in which each action is replaced, with chance `noise`, by a random one."""
-    for simulator in simulators:
-        simulator.restore(simulator.initial_state)
-    spaces, completed = policy.spaces, 0
-    runner = PolicyRunner(policy, spaces, PlaySettings(greedy=True, epsilon=noise))
-    playing = [(s, runner.begin(Start(0, 0), random.Random(rng.random()))) for s in simulators]
-    stacks = np.zeros((len(playing), policy.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
-    for _ in range(min(steps, simulators[0].max_length)):
-        check_stop()
-        games, states = zip(*playing, strict=True)
-        stacks = push(stacks, np.stack([game.frame for game in games]), np.zeros(len(games), bool))
-        moves = runner.act(list(zip(states, stacks, strict=True)))
-        ended = np.array([game.step(move[1])[1] for game, move in zip(games, moves, strict=True)])
-        if ended.any():
-            completed += sum(game.completed for game in compress(games, ended))
-            playing, stacks = list(compress(playing, ~ended)), stacks[~ended]
-            if not playing:
-                break
-    return completed / len(simulators)
+        for simulator in simulators:
+            simulator.restore(simulator.initial_state)
+        runner, completed = PolicyRunner(policy, spaces, settings), 0
+        playing = [(s, runner.begin(Start(0, 0), random.Random(rng.random()))) for s in simulators]
+        stacks = np.zeros(shape, spaces.frame_dtype)
+        for _ in range(steps):
+            check_stop()
+            games, states = zip(*playing, strict=True)
+            stacks = push(stacks, np.stack([g.frame for g in games]), np.zeros(len(games), bool))
+            moves = runner.act(list(zip(states, stacks, strict=True)))
+            ended = np.array([g.step(move[1])[1] for g, move in zip(games, moves, strict=True)])
+            if ended.any():
+                completed += sum(game.completed for game in compress(games, ended))
+                playing, stacks = list(compress(playing, ~ended)), stacks[~ended]
+                if not playing:
+                    break
+        yield completed / len(simulators)

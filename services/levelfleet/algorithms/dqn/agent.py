@@ -94,7 +94,7 @@ class DQN(Agent[DQNSpec]):
     def transitions(self, slots: np.ndarray, chances: np.ndarray) -> Samples:
         """Each has two observations: where it begins, and where it ends."""
         buffer = self.buffer
-        arrays = {n: getattr(buffer, n)[slots] for n in ("choices", "returns", "discounts")}
+        arrays = {n: buffer.columns[n][slots] for n in ("choices", "returns", "discounts")}
         arrays["rarities"] = (chances.min() / chances).astype(np.float32)
         columns = {name: self.engine.tensor(array) for name, array in arrays.items()}
         return Samples(self.engine, 2 * slots[:, None] + np.arange(2), columns, buffer)

@@ -16,6 +16,7 @@ from levelfleet.core.spaces import Spaces
 _SMALLEST_PRIORITY = 1e-4
 _SMALLEST_WORTH_COMPRESSING = 128
 _PACKED_AT_ONCE = 256
+_COLUMNS = {"choices": "int64", "returns": "float32", "discounts": "float32", "weights": "float64"}
 
 
 class ReplayBuffer:
@@ -30,9 +31,8 @@ class ReplayBuffer:
         self._blocks: deque[tuple[int, range]] = deque()
         """For each batch: `added` after it, and the numbers of its frames."""
         self._stacks = np.zeros((capacity, 2, frame_stack), np.int64)
-        self._weights = np.zeros(capacity)
-        self.choices = np.zeros(capacity, np.int64)
-        self.returns, self.discounts = np.zeros((2, capacity), np.float32)
+        self.columns = {name: np.zeros(capacity, dtype) for name, dtype in _COLUMNS.items()}
+        self._weights = self.columns["weights"]
         self.frame_bytes = 0
 
     def __len__(self) -> int:
@@ -52,8 +52,9 @@ class ReplayBuffer:
         rows = range(len(batch.frames))
         parts = [rows[start : start + _PACKED_AT_ONCE] for start in rows[::_PACKED_AT_ONCE]]
         packed = list(chain.from_iterable(spread(partial(self._pack, batch), parts)))
-        weights = self._weights_of(errors)
-        self._append(packed, batch.stacks[observations], choices, returns, discounts, weights)
+        columns = {"choices": choices, "returns": returns, "discounts": discounts}
+        columns["weights"] = self._weights_of(errors)
+        self._append(packed, batch.stacks[observations], columns)
 
     def blocks(self) -> Iterator[Arrays]:
         """What is left of each batch that was added, oldest first."""
@@ -66,10 +67,7 @@ class ReplayBuffer:
                 "frames": np.frombuffer(b"".join(frames), np.uint8),
                 "edges": np.cumsum([0, *map(len, frames)]),
                 "stacks": (self._stacks[slots] - numbers.start).astype(np.int32),
-                "choices": self.choices[slots],
-                "returns": self.returns[slots],
-                "discounts": self.discounts[slots],
-                "weights": self._weights[slots],
+                **{name: column[slots] for name, column in self.columns.items()},
             }
             begin = end
 
@@ -81,27 +79,18 @@ class ReplayBuffer:
                 self.added = begin
             data = block["frames"].tobytes()
             packed = [data[start:end] for start, end in pairwise(block["edges"].tolist())]
-            columns = ("stacks", "choices", "returns", "discounts", "weights")
-            self._append(packed, *(block[name] for name in columns))
+            self._append(packed, block["stacks"], block)
 
-    def _append(
-        self,
-        packed: list[bytes],
-        stacks: np.ndarray,
-        choices: np.ndarray,
-        returns: np.ndarray,
-        discounts: np.ndarray,
-        weights: np.ndarray,
-    ) -> None:
+    def _append(self, packed: list[bytes], stacks: np.ndarray, columns: Arrays) -> None:
         begin = self._blocks[-1][1].stop if self._blocks else 0
         numbers = range(begin, begin + len(packed))
         self._frames.update(zip(numbers, packed, strict=True))
         self.frame_bytes += sum(map(len, packed))
-        slots = np.arange(self.added, self.added + len(choices)) % self._capacity
-        self._stacks[slots], self.choices[slots] = begin + stacks.astype(np.int64), choices
-        self.returns[slots], self.discounts[slots] = returns, discounts
-        self._weights[slots] = weights
-        self.added += len(choices)
+        slots = np.arange(self.added, self.added + len(stacks)) % self._capacity
+        self._stacks[slots] = begin + stacks.astype(np.int64)
+        for name, column in self.columns.items():
+            column[slots] = columns[name]
+        self.added += len(stacks)
         self._blocks.append((self.added, numbers))
         while self._blocks[0][0] <= self.added - self._capacity:
             self.frame_bytes -= sum(len(self._frames.pop(n)) for n in self._blocks.popleft()[1])
@@ -118,7 +107,7 @@ class ReplayBuffer:
         self._weights[slots] = self._weights_of(errors)
 
     def forget(self, choice: int) -> None:
-        self._weights[self.choices == choice] = 0
+        self._weights[self.columns["choices"] == choice] = 0
 
     def stacks_of(self, observations: np.ndarray) -> np.ndarray:
         numbers = self._stacks[observations // 2, observations % 2]

@@ -82,6 +82,7 @@ class DQNSpec(AsyncSpec, AgentSpec):
         "value_coef": "the error of Q is its whole loss",
     }
     fixed = ("optimizer", "macros", "dueling")
+    columns: ClassVar = {"choices": "int32", "choice_values": "float32"}
     is_discrete_only = True
 
     epsilon: Schedule | None = None
@@ -143,10 +144,6 @@ class DQNSpec(AsyncSpec, AgentSpec):
             return Heads(is_greedy=True)
         longest = max([macros.longest, *map(len, macros.given)])
         return Heads(0, len(macros.given) + macros.mined, longest, is_greedy=True)
-
-    @property
-    def columns(self) -> dict[str, str]:
-        return {"choices": "int32", "choice_values": "float32"}
 
     def epsilons(self, progress: float) -> list[float]:
         if self.epsilon:

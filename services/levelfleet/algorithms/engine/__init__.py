@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from levelfleet.algorithms.base import Setup
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine.device_frames import gather, send_frames
 from levelfleet.algorithms.engine.micro_batches import MicroBatch, Numbers, passes_per_micro_batch
@@ -36,6 +37,7 @@ _CUDA_MICRO_BATCH = 4096
 # Each new batch size costs oneDNN or cuDNN a kernel set-up, and memory to keep it.
 _CPU_SIZE_STEP, _CUDA_SIZE_STEP = 4, 256
 _GRADIENT = "gradient/"
+_Job = tuple["Term", MicroBatch]
 _P = TypeVar("_P")
 _T = TypeVar("_T")
 
@@ -56,49 +58,24 @@ class Term(NamedTuple):
     """By default, the network's."""
     drops_out: bool = True
 
-    def times(self, weight: float) -> "Term":
-        """Its metrics stay as they are."""
-
+    def times(self, weight: float, metrics_too: bool = False) -> "Term":
         def loss(indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
             share, metrics = self.loss(indices, features)
-            return weight * share, metrics
+            return weight * share, {n: weight * m if metrics_too else m for n, m in metrics.items()}
 
         return self._replace(loss=loss)
 
 
-_Job = tuple[Term, MicroBatch]
-
-
-class ProcessGroup(Protocol):
-    """Learners that hold the same batch, and each take a share of every minibatch."""
-
-    rank: int
-    size: int
-
-    def all_reduce(self, tensor: Tensor) -> None:
-        """Replaces the tensor with the sum of every learner's."""
-
-
 class Engine:
-    def __init__(
-        self,
-        network: ActorCritic,
-        device: torch.device,
-        *,
-        micro_batch: int,
-        threads: int = 1,
-        precision: str = "auto",
-        group: ProcessGroup | None = None,
-        check_stop: Callable[[], None] = lambda: None,
-        warn: Callable[[str], None] = lambda message: None,
-    ) -> None:
+    def __init__(self, network: ActorCritic, setup: Setup) -> None:
+        device, threads, micro_batch = setup.device, setup.threads, setup.job.resources.micro_batch
         self.network, self.device = network.to(device), device
-        self.bfloat16 = uses_bfloat16(precision, device)
+        self.bfloat16 = uses_bfloat16(setup.job.precision, device)
         self.captures = captures(device)
         self._on_cpu = device.type == "cpu"
         self._micro_batch = micro_batch if self._on_cpu else max(micro_batch, _CUDA_MICRO_BATCH)
         self._passes = 1 if self.captures else passes_per_micro_batch(network)
-        self.group, self.check_stop, self.warn = group, check_stop, warn
+        self.group, self.check_stop, self.warn = setup.group, setup.check_stop, setup.warn
         self.frames: Tensor | None = None
         """The batch's, pooled and on the device. It is one buffer for as long as they fit in it."""
         self._holds_frames = self.captures or not self._on_cpu or network.spec.pool > 1
@@ -221,7 +198,7 @@ class Engine:
             whole = MicroBatch.whole(term.observations)
             shares = whole.split(size) if self.captures else whole.cut(size)
             # Where there are fewer shares than learners, the spare ones add zeros.
-            ours = term if rank < len(shares) else _zeroed(term)
+            ours = term if rank < len(shares) else term.times(0, metrics_too=True)
             jobs += [(ours, each) for each in self._cut(shares[rank % len(shares)], term.encode)]
         results = self._map(differentiate, jobs)
         totals, metrics = next(results)
@@ -299,11 +276,3 @@ def set_gradients(parameters: Sequence[Tensor], sums: Metrics) -> Metrics:
         same_layout = total.stride() == parameter.stride()
         parameter.grad = total if same_layout else torch.empty_like(parameter).copy_(total)
     return {name: each for name, each in sums.items() if not name.startswith(_GRADIENT)}
-
-
-def _zeroed(term: Term) -> Term:
-    def loss(indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
-        share, metrics = term.loss(indices, features)
-        return 0 * share, {name: 0 * value for name, value in metrics.items()}
-
-    return term._replace(loss=loss)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from levelfleet.algorithms.frames import Frames
+from levelfleet.algorithms.batch import Frames
 from levelfleet.policies.devices import staging
 from levelfleet.policies.networks.actor_critic import ActorCritic
 

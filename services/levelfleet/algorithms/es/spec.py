@@ -40,6 +40,8 @@ class ESSpec(AgentSpec):
         "it follows only the ranks of its members' undiscounted returns",
     )  # fmt: skip
     fixed = ("episodes",)
+    heads: ClassVar = Heads(is_greedy=True)
+    columns: ClassVar = {"seeds": "int64"}
     sends_frames = False
 
     sigma: Positive = 0.02
@@ -56,14 +58,6 @@ class ESSpec(AgentSpec):
     @property
     def shard_size(self) -> int:
         return self.episodes
-
-    @property
-    def heads(self) -> Heads:
-        return Heads(is_greedy=True)
-
-    @property
-    def columns(self) -> dict[str, str]:
-        return {"seeds": "int64"}
 
     @model_validator(mode="after")
     def _check_pairs(self) -> "ESSpec":

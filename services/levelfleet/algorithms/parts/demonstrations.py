@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from levelfleet.algorithms.frames import Frames
+from levelfleet.algorithms.batch import Frames
 from levelfleet.core.layout import INPUTS_INDEX, inputs_folder
 from levelfleet.envs.replays import Trajectory
 

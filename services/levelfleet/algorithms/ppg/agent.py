@@ -57,9 +57,8 @@ class PPG(PPO[PPGSpec]):
         return {"aux_value": orthogonal(nn.Linear(self.network.spec.hidden, 1), gain=0.1)}
 
     def make_optimizers(self) -> dict[str, Optimizer]:
-        return {
-            name: adam(self.trained().values(), 1e-8) for name in ("optimizer", "aux_optimizer")
-        }
+        parameters = self.trained().values()
+        return {name: adam(parameters, 1e-8) for name in ("optimizer", "aux_optimizer")}
 
     def experience(self) -> Iterator[Arrays]:
         return map(StoredRollout.arrays, self.store.copy())
@@ -74,7 +73,7 @@ class PPG(PPO[PPGSpec]):
     def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Report:
         spec, columns = self.spec, self.columns(batch, self.spec.gae_lambda)
         columns["advantages"] = losses.standardise(columns["advantages"])
-        samples = Samples.of_rollouts(self.engine, batch.observations[:, :-1], columns)
+        samples = Samples(self.engine, batch.observations[:, :-1], columns).as_steps()
         history = self.epochs(samples, progress, rng)
         kept = self.context(batch) | {"targets": columns["targets"]}
         self.store += self.engine.spread(
@@ -131,4 +130,4 @@ class PPG(PPO[PPGSpec]):
         distinct, numbers = distinct_rows(stacks)
         columns = {n: torch.stack([r.columns[n] for r in rollouts]) for n in rollouts[0].columns}
         source = HeldFrames(np.concatenate(blocks), distinct)
-        return Samples.of_rollouts(self.engine, numbers.reshape(len(rollouts), -1), columns, source)
+        return Samples(self.engine, numbers.reshape(len(rollouts), -1), columns, source).as_steps()

@@ -10,7 +10,6 @@ from levelfleet.spec.values import FieldProblem
 
 def check_pairings(spec: TrainingSpec) -> None:
     _check_agent(spec)
-    _check_acting(spec)
     _check_parts(spec)
     _check_network(spec)
 
@@ -39,6 +38,10 @@ def _check_agent(spec: TrainingSpec) -> None:
         raise FieldProblem("algorithm.epsilon", "is a chance, so it must be at most 1")
     if agent.epsilon and env.is_continuous:
         raise FieldProblem("algorithm.epsilon", f"needs discrete actions, unlike {env.id}'s")
+    if agent.overlap and (reason := obstacle_to_overlap(spec)):
+        raise FieldProblem("algorithm.overlap", f"{reason}; leave it out")
+    if agent.perturbation and spec.resources.inference == "learner":
+        raise FieldProblem("resources.inference", f"each shard of {agent.name} has its own weights")
 
 
 def obstacle_to_overlap(spec: TrainingSpec) -> str | None:
@@ -49,14 +52,6 @@ def obstacle_to_overlap(spec: TrainingSpec) -> str | None:
         "an expert is tried with its newest weights": spec.is_per_level,
     }
     return next(filter(obstacles.get, obstacles), agent.refuses.get("overlap"))
-
-
-def _check_acting(spec: TrainingSpec) -> None:
-    agent = spec.algorithm
-    if agent.overlap and (reason := obstacle_to_overlap(spec)):
-        raise FieldProblem("algorithm.overlap", f"{reason}; leave it out")
-    if agent.perturbation and spec.resources.inference == "learner":
-        raise FieldProblem("resources.inference", f"each shard of {agent.name} has its own weights")
 
 
 def _check_parts(spec: TrainingSpec) -> None:

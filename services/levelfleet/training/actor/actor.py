@@ -12,17 +12,16 @@ import numpy as np
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.unroll import ShardPosition, Trial, Unroll
 from levelfleet.policies.devices import pick_device
-from levelfleet.policies.eager import Inputs
-from levelfleet.policies.inference import Infer, Inference, split
+from levelfleet.policies.inference import Infer, Inference, Inputs, split
 from levelfleet.policies.policy import Policy
 from levelfleet.spec import registry
-from levelfleet.training.actor.batching import Batching
 from levelfleet.training.actor.recording import Allocate
 from levelfleet.training.actor.shard import Shard
 from levelfleet.training.level_assignment import LevelAssignment
 from levelfleet.training.task import Task
 from levelfleet.training.trials import try_expert
 
+_ROLLOUTS_BETWEEN_TRIES = 32
 Log = Callable[[str, str], None]
 """Takes a severity and a message."""
 _PROBE_WARM_UP, _PROBE_STEPS = 2, 5
@@ -165,3 +164,24 @@ class Actor:
             f"inference runs on the {'learner' if there < here else 'actor'}: a step takes "
             f"{here:.2f} ms on the actor, and {there:.2f} ms by way of the learner",
         )
+
+
+class Batching:
+    """Shards that step together cost the fewest passes of the policy. Halves in turn hide the envs'
+    time behind those. Which is quicker depends on the machine and the game, so both are tried."""
+
+    def __init__(self) -> None:
+        self._seconds = {1: 0.0, 2: 0.0}
+        self._rollouts = 0
+
+    def groups(self, shards: Sequence[Shard]) -> list[Sequence[Shard]]:
+        if len(shards) < 2:
+            return [shards]
+        self._rollouts += 1
+        best, other = sorted(self._seconds, key=self._seconds.__getitem__)
+        count = best if self._rollouts % _ROLLOUTS_BETWEEN_TRIES else other
+        return [shards[start::count] for start in range(count)]
+
+    def observe(self, groups: int, seconds: float) -> None:
+        """Of a typical step of one shard, in a rollout with so many groups."""
+        self._seconds[groups] = seconds

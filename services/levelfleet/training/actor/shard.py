@@ -7,7 +7,7 @@ from levelfleet.core.stacking import push
 from levelfleet.core.unroll import ShardPosition, Unroll, pack_state, unpack_state
 from levelfleet.envs.base import BatchedEnv
 from levelfleet.envs.making import draw_level, make_env
-from levelfleet.policies.eager import Inputs
+from levelfleet.policies.inference import Inputs
 from levelfleet.policies.policy import Exploration, Policy
 from levelfleet.spec.registry import implementation
 from levelfleet.training.actor.recording import Allocate, UnrollBuilder

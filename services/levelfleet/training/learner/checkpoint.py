@@ -15,6 +15,8 @@ Ended = tuple[float, int, bool]
 
 _MEANS = ("episode_return", "episode_length", "episode_completed")
 _RECENT_EPISODES = 100
+_GROUPS_OF_ARRAYS = ("agent", "curriculum", "acting")
+_IN_HEADER = ("updates", "episodes", "recent_returns", "promising", "env_build", "cpu_seconds")
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,14 @@ class BestPolicy:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    updates: int
-    episodes: int
-    recent_returns: tuple[float, ...]
-    promising: bool
-    """The last update saw the level completed, so an expert's greedy policy is worth a try."""
     env_build: str
-    positions: tuple[ShardPosition, ...]
-    agent: Arrays
+    positions: tuple[ShardPosition, ...] = ()
+    updates: int = 0
+    episodes: int = 0
+    recent_returns: tuple[float, ...] = ()
+    promising: bool = False
+    """The last update saw the level completed, so an expert's greedy policy is worth a try."""
+    agent: Arrays = field(default_factory=dict)
     cpu_seconds: float = 0.0
     best_policy: BestPolicy | None = None
     curriculum: Arrays = field(default_factory=dict)
@@ -56,19 +58,12 @@ class Checkpoint:
         return state, row
 
     def dumps(self) -> bytes:
-        header = {
-            "updates": self.updates,
-            "episodes": self.episodes,
-            "recent_returns": self.recent_returns,
-            "promising": self.promising,
-            "env_build": self.env_build,
-            "cpu_seconds": self.cpu_seconds,
-            "experience_of": self.experience_of,
-            "sequences": [position.sequence for position in self.positions],
-        }
+        header = {name: getattr(self, name) for name in (*_IN_HEADER, "experience_of")}
+        header["sequences"] = [position.sequence for position in self.positions]
         states = {str(i): np.frombuffer(p.state, np.uint8) for i, p in enumerate(self.positions)}
-        arrays = prefixed("agent", self.agent) | prefixed("shards", states)
-        arrays |= prefixed("curriculum", self.curriculum) | prefixed("acting", self.acting)
+        arrays = prefixed("shards", states)
+        for name in _GROUPS_OF_ARRAYS:
+            arrays |= prefixed(name, getattr(self, name))
         if self.reported_levels is not None:
             arrays["reported_levels"] = self.reported_levels
         if best_policy := self.best_policy:
@@ -83,21 +78,10 @@ class Checkpoint:
             ShardPosition(sequence, arrays[f"shards/{shard}"].tobytes())
             for shard, sequence in enumerate(header["sequences"])
         )
-        best_policy = None
+        found = {name: header[name] for name in _IN_HEADER}
+        found |= {name: under(name, arrays) for name in _GROUPS_OF_ARRAYS}
         if scores := header.get("champion"):
-            best_policy = BestPolicy(scores[0], scores[1], under("champion", arrays))
-        return cls(
-            updates=header["updates"],
-            episodes=header["episodes"],
-            recent_returns=tuple(header["recent_returns"]),
-            promising=header["promising"],
-            env_build=header["env_build"],
-            positions=positions,
-            agent=under("agent", arrays),
-            cpu_seconds=header["cpu_seconds"],
-            best_policy=best_policy,
-            curriculum=under("curriculum", arrays),
-            acting=under("acting", arrays),
-            experience_of=header.get("experience_of"),
-            reported_levels=arrays.get("reported_levels"),
-        )
+            found["best_policy"] = BestPolicy(scores[0], scores[1], under("champion", arrays))
+        found["recent_returns"] = tuple(header["recent_returns"])
+        found["experience_of"] = header.get("experience_of")
+        return cls(positions=positions, reported_levels=arrays.get("reported_levels"), **found)

@@ -1,12 +1,12 @@
-"""The training loop of one task."""
+"""The training loop of one task, and what it needs of its actors."""
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,15 +14,20 @@ from levelfleet.core.errors import BadInput, Interrupted, TaskError
 from levelfleet.core.formats.policy import policy_weights
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.records import Ending, Progress, Records, TaskFiles
-from levelfleet.core.unroll import TIMERS, ShardPosition, Trial, info_means, with_reported_levels
+from levelfleet.core.unroll import (
+    TIMERS,
+    ShardPosition,
+    Trial,
+    Unroll,
+    info_means,
+    with_reported_levels,
+)
 from levelfleet.core.versions import library_versions
-from levelfleet.policies.file import policy_from_bytes
 from levelfleet.training.learner.checkpoint import BestPolicy, Checkpoint
 from levelfleet.training.learner.curriculum import Curriculum
 from levelfleet.training.learner.experience import read_experience, save_experience
-from levelfleet.training.learner.ports import Collected, Feed
 from levelfleet.training.learner.trainer import Trainer
-from levelfleet.training.restoring import newest_checkpoint
+from levelfleet.training.restoring import newest_checkpoint, start_from_initial_policy
 from levelfleet.training.task import Task
 from levelfleet.training.trials import fresh_robustness
 
@@ -30,6 +35,29 @@ _REPORT_SECONDS = 0.5
 _UPDATES_PER_TRIAL = 15
 _TRAINING_SHARE = 0.97
 """Of `time_limit`. The rest is for the update that is under way, and a last trial."""
+
+
+@dataclass(frozen=True)
+class Collected:
+    unrolls: list[Unroll]
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class Feed(Protocol):
+    """The actors. A call that waits for them raises `Interrupted` once the task must stop."""
+
+    def start(self, positions: Sequence[ShardPosition]) -> None: ...
+
+    def publish(self, version: int, weights: Arrays) -> None: ...
+
+    def play_ahead(self) -> None:
+        """Has the next rollout played with the weights last published, without waiting for it."""
+
+    def collect(self) -> Collected:
+        """One update's unrolls, in the order of their shards."""
+
+    def try_level(self) -> Trial:
+        """Tries an expert on its level, with the weights last published."""
 
 
 class Learner:
@@ -54,13 +82,8 @@ class Learner:
         self._trainer, self._agent = trainer, trainer.agent
         self._curriculum = Curriculum(task)
         self._state = Checkpoint(
-            updates=0,
-            episodes=0,
-            recent_returns=(),
-            promising=False,
             env_build=spec.env.build,
             positions=(ShardPosition(),) * spec.shards,
-            agent={},
             cpu_seconds=task.solution.cpu_seconds if task.solution else 0.0,
             reported_levels=None if spec.references() else np.zeros(0, np.int32),
         )
@@ -238,12 +261,8 @@ class Learner:
             if state.experience_of is not None:
                 self._restore_experience(state.experience_of)
         else:
-            if policy := self._records.initial_policy():
-                try:
-                    self._agent.start_from(policy_from_bytes(policy).weights())
-                except BadInput as error:
-                    raise TaskError(f"cannot open the policy to start from: {error}") from None
-            self._state = replace(self._state, agent=self._agent.state(), promising=bool(policy))
+            is_pretrained = start_from_initial_policy(self._records, self._agent.start_from)
+            self._state = replace(self._state, agent=self._agent.state(), promising=is_pretrained)
         self._settled, self._weights = self._state, self._agent.acting_weights()
         self._experience: Iterator[Arrays] | None = None
         """That of `_settled`, unless it is in the task's folder already."""
@@ -289,9 +308,8 @@ class Learner:
             self._experience = self._agent.experience()
         self._settled = self._state
         if rows := self._rows:
-            rate = (
-                len(rows) * self._spec.algorithm.steps_per_update / sum(r["seconds"] for r in rows)
-            )
+            steps = len(rows) * self._spec.algorithm.steps_per_update
+            rate = steps / sum(row["seconds"] for row in rows)
             mean_return, seconds = rows[-1].get("mean_return"), self._state.cpu_seconds
             self._records.report(Progress(self._steps, mean_return, rate, rows, seconds))
         self._rows, self._reported_at = [], time.monotonic()
@@ -301,11 +319,10 @@ class Learner:
         if best_policy or not self._task.solution:  # else the distilled policy stands
             weights = best_policy.weights if best_policy else policy_weights(self._state.agent)
             policy = self._task.policy_file(weights, self._steps, self._state.reported_levels)
-        self._records.save(
-            self._steps, TaskFiles(self._state.dumps() if resumable else b"", policy)
-        )
+        checkpoint = self._state.dumps() if resumable else b""
+        self._records.save(self._steps, TaskFiles(checkpoint, policy))
         self._saved_at = time.monotonic()
 
 
 class _Diverged(Exception):
-    pass
+    """An update left a NaN or an infinity."""

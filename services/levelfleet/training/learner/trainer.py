@@ -4,8 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from levelfleet.algorithms.base import BaseAgent, Setup
-from levelfleet.algorithms.engine import ProcessGroup
+from levelfleet.algorithms.base import BaseAgent, ProcessGroup, Setup
 from levelfleet.algorithms.parts.demonstrations import input_paths
 from levelfleet.core.records import Records
 from levelfleet.core.unroll import Unroll

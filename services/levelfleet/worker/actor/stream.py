@@ -1,4 +1,4 @@
-"""An actor's stream to a learner: one answer for each grant."""
+"""An actor's streams to a learner: one answer for each grant, and inference by the learner."""
 
 import math
 import queue
@@ -6,20 +6,22 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
+from typing import Any
 
 import grpc
 import numpy as np
 
 from levelfleet.core.errors import TaskError
+from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.unroll import ShardPosition
+from levelfleet.policies.inference import Inputs
 from levelfleet.training.actor.actor import Actor
-from levelfleet.transport.codec import encode_unroll
-from levelfleet.transport.rpc import Credentials
+from levelfleet.transport.codec import decode_arrays, encode_arrays, encode_unroll
+from levelfleet.transport.rpc import MAX_UNROLL_BYTES, Credentials
 from levelfleet.transport.shared_memory import Lender, machine_id
 from levelfleet.transport.v1 import unrolls_pb2, unrolls_pb2_grpc
 from levelfleet.transport.v1.unrolls_pb2 import ActorMessage, Grant
 from levelfleet.transport.weights import UNREACHABLE, WeightSlot
-from levelfleet.worker.actor.remote import RemoteInference
 
 _RETRY_SECONDS = 0.05
 _REFUSALS = (
@@ -128,6 +130,32 @@ class ActorStream:
                 warn_at = math.inf
             self._check_stop()
             time.sleep(_RETRY_SECONDS)
+
+
+class RemoteInference:
+    """An `Infer` for an actor that has no GPU, as in SEED RL (Espeholt et al., 2020).
+
+    Its stream opens at the first step, and ends with `close`.
+    """
+
+    def __init__(self, stub: Any, credentials: Credentials, hello: unrolls_pb2.Hello) -> None:
+        self._stub, self._credentials, self._hello = stub, credentials, hello
+        self._outbox: queue.SimpleQueue[unrolls_pb2.Step | None] = queue.SimpleQueue()
+        self._call: Any = None
+
+    def __call__(self, parts: Sequence[Inputs]) -> Arrays:
+        if self._call is None:
+            requests = iter(self._outbox.get, None)
+            self._call = self._stub.Infer(requests, metadata=self._credentials.metadata)
+        request = unrolls_pb2.Step(task=self._hello.task, attempt=self._hello.attempt)
+        merged = Inputs(*map(np.concatenate, zip(*parts, strict=True)))
+        # Compressing a step's frames takes longer than sending them over any network worth using.
+        encode_arrays(merged._asdict(), request.arrays, compress=False)
+        self._outbox.put(request)
+        return decode_arrays(next(self._call).arrays, MAX_UNROLL_BYTES)
+
+    def close(self) -> None:
+        self._outbox.put(None)
 
 
 def _gathered(call: Iterable[Grant]) -> Iterator[list[Grant]]:

@@ -11,8 +11,7 @@ import torch
 
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.unroll import BadUnroll
-from levelfleet.policies.eager import Inputs
-from levelfleet.policies.inference import Inference, split
+from levelfleet.policies.inference import Inference, Inputs, split
 from levelfleet.policies.policy import Exploration
 from levelfleet.training.level_assignment import LevelAssignment
 from levelfleet.training.task import Task

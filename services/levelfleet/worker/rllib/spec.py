@@ -31,16 +31,15 @@ class RLlibSpec(AgentSpec):
         "resources.inference": (("auto", "actor"), "its env runners act by themselves"),
     }
     refuses = dict.fromkeys(("parts", "epsilon", "novelty", "overlap"), _OURS)
+    stages: ClassVar = {
+        RLLIB_STAGE: Stage("levelfleet.worker.rllib.training:train", "device", True)
+    }
 
     @property
     def unused(self) -> dict[str, str]:
         if self.envs == self.envs_per_update:
             return super().unused
         return super().unused | {"envs": "it plays batch_envs envs"}
-
-    @property
-    def stages(self) -> dict[str, Stage]:
-        return {RLLIB_STAGE: Stage("levelfleet.worker.rllib.training:train", "device", True)}
 
     def check_job(self, job: Any) -> None:
         if job.phases:
@@ -63,10 +62,7 @@ class RLlibAPPOSpec(RLlibSpec, APPOSpec):
     """RLlib's APPO, with our envs and networks."""
 
     presets = APPOSpec.presets | {"atari": APPOSpec.presets["atari"] | {"value_clip": None}}
-    never_uses: ClassVar = {
-        "max_lag": _OURS,
-        "gae_lambda": "its advantages are V-trace's",
-    }
+    never_uses: ClassVar = {"max_lag": _OURS, "gae_lambda": "its advantages are V-trace's"}
 
 
 class RLlibImpalaSpec(RLlibSpec, ImpalaSpec):

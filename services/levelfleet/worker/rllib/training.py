@@ -11,16 +11,15 @@ import numpy as np
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from levelfleet.core.errors import BadInput, Interrupted, TaskError
+from levelfleet.core.errors import Interrupted
 from levelfleet.core.formats.policy import policy_weights
 from levelfleet.core.formats.tensors import prefixed, under
 from levelfleet.core.records import Ending, Progress, Records, TaskFiles
 from levelfleet.core.versions import library_versions
 from levelfleet.policies.devices import pick_device
-from levelfleet.policies.file import policy_from_bytes
 from levelfleet.spec.stages import Order
 from levelfleet.training.learner.checkpoint import Checkpoint
-from levelfleet.training.restoring import newest_checkpoint
+from levelfleet.training.restoring import newest_checkpoint, start_from_initial_policy
 from levelfleet.training.task import Task
 from levelfleet.worker.rllib.host import Iteration, LevelfleetRLlib
 
@@ -28,24 +27,16 @@ _ON_ACTOR_NODES = {"levelfleet_actor": 0.001}  # a sliver of the resource that m
 
 
 def train(order: Order, records: Records, check_stop: Callable[[], None]) -> Ending:
-    return RLlibTraining(Task.of(order), records, check_stop, order.device, order.threads).run()
+    return RLlibTraining(order, records, check_stop).run()
 
 
 class RLlibTraining:
     """`_state` is that after the last whole iteration, so it can stop in the middle of one."""
 
-    def __init__(
-        self,
-        task: Task,
-        records: Records,
-        check_stop: Callable[[], None],
-        device: str,
-        threads: int,
-    ) -> None:
-        self._task, self._spec, self._records = task, task.spec, records
-        self._check_stop, self._device = check_stop, pick_device(device).type
-        self._threads = threads
-        self._network = task.new_network()
+    def __init__(self, order: Order, records: Records, check_stop: Callable[[], None]) -> None:
+        self._task = task = Task.of(order)
+        self._spec, self._records, self._check_stop = task.spec, records, check_stop
+        self._device, self._threads = pick_device(order.device).type, order.threads
         self._state = self._restored()
 
     @property
@@ -71,12 +62,9 @@ class RLlibTraining:
         build = self._spec.env.build
         if state := newest_checkpoint(self._records, Checkpoint.loads, build):
             return state
-        if policy := self._records.initial_policy():
-            try:
-                self._network.load_weights(policy_from_bytes(policy).weights())
-            except (BadInput, RuntimeError) as error:
-                raise TaskError(f"cannot open the policy to start from: {error}") from None
-        return Checkpoint(0, 0, (), False, build, (), prefixed("network", self._network.weights()))
+        network = self._task.new_network()
+        start_from_initial_policy(self._records, network.load_weights)
+        return Checkpoint(build, agent=prefixed("network", network.weights()))
 
     def _train(self, host: Any) -> Ending:
         spec, first_update = self._spec, self._state.updates
@@ -98,16 +86,12 @@ class RLlibTraining:
             began, before = time.monotonic(), self._steps
             done: Iteration = self._await(host.train.remote())
             if not all(np.isfinite(array).all() for array in done.weights.values()):
-                return Ending(
-                    "hopeless",
-                    f"training diverged after step {before:,}; lower algorithm.learning_rate",
-                )
+                reason = f"training diverged after step {before:,}; lower algorithm.learning_rate"
+                return Ending("hopeless", reason)
             updates = min(first_update + done.steps // size, spec.budget // size)
             self._record(done, updates, time.monotonic() - began)
             # Asynchronous runners can bring several batches at once, and so pass a milestone.
-            passed = [
-                s for s in range(before + size, self._steps + 1, size) if spec.keeps_policy(s)
-            ]
+            passed = list(filter(spec.keeps_policy, range(before + size, self._steps + 1, size)))
             for steps in passed:
                 self._records.save(steps, TaskFiles(policy=self._policy_file()))
             if passed or time.monotonic() - saved_at >= spec.checkpoint_every:
@@ -129,8 +113,7 @@ class RLlibTraining:
         rate = (self._steps - before) / seconds
         row |= done.metrics | {"steps": self._steps, "steps_per_second": rate}
         row |= {"time": time.time(), "seconds": seconds}
-        progress = Progress(self._steps, row.get("mean_return"), rate, [row], spent)
-        self._records.report(progress)
+        self._records.report(Progress(self._steps, row.get("mean_return"), rate, [row], spent))
 
     def _policy_file(self) -> bytes:
         return self._task.policy_file(policy_weights(self._state.agent), self._steps)

@@ -5,12 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from levelfleet.spec.parts import PartSpec, SmallBatchSize
-from levelfleet.spec.values import (
-    FieldProblem,
-    Real,
-    Whole,
-    one_of,
-)
+from levelfleet.spec.values import FieldProblem, Real, Whole, one_of
 
 
 class ClusteringSpec(PartSpec):

@@ -6,12 +6,7 @@ from pydantic import Field, model_validator
 
 from levelfleet.spec.parts import BatchSize, Discount, PartSpec, SmallBatchSize
 from levelfleet.spec.references import JobId, ReplaysSource
-from levelfleet.spec.values import (
-    FieldProblem,
-    Fraction,
-    Positive,
-    Whole,
-)
+from levelfleet.spec.values import FieldProblem, Fraction, Positive, Whole
 
 
 class PSESpec(PartSpec):
