@@ -65,7 +65,7 @@ def make_trainer(name, device, path=None, network=None, group=None, **options):
 
 def graphs(trainer):
     steps = trainer.agent.captured.values()
-    return sum(bool(step and step.is_captured) for step in steps)
+    return sum(bool(step and all(stage.graphs for stage in step.stages)) for step in steps)
 
 
 def assert_alike(ours, theirs, rows=((), ())):

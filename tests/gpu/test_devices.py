@@ -129,9 +129,7 @@ def test_an_update_never_waits_for_the_gpu(name):
 
 
 def test_frames_reach_the_device_in_parts_and_stay_in_one_buffer(device, monkeypatch):
-    monkeypatch.setattr(
-        "levelfleet.algorithms.engine.device_frames._BYTES_AT_ONCE", 5 * 64 * 64 * 3
-    )
+    monkeypatch.setattr("levelfleet.algorithms.engine._BYTES_SENT_AT_ONCE", 5 * 64 * 64 * 3)
     task = make_task()
     engine, addresses = make_agent(task, device, threads=2).engine, set()
     for seed in range(2):

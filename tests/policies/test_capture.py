@@ -35,7 +35,7 @@ def test_a_replay_takes_new_data_and_changes_state_once_without_running_python()
     for count in range(1, 6):
         runs.clear()
         assert run({"x": torch.full((3,), float(count))})["twice"][0] == count * (count + 1)
-    assert run.is_captured and not runs and not warnings
+    assert run.graphs and not runs and not warnings
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_what_a_graph_forbids_runs_eagerly_and_is_reported(function, cause, mode
     with mode():
         for x in (torch.tensor([1.0, 2, 3]), torch.tensor([-4.0, -4, 2])):
             assert torch.equal(run({"x": x})["y"], function(x))
-    assert calls == 2 and not run.is_captured
+    assert calls == 2 and not run.graphs
     assert len(warnings) == 1 and cause in warnings[0]
 
 
@@ -74,7 +74,7 @@ def test_a_frozen_number_is_found_though_it_moves_the_state_but_little():
     rate[0] = 2e-4
     run({"x": torch.ones(20)})
     assert weights[0].item() == pytest.approx(1.0003, abs=1e-6)
-    assert not run.is_captured and "differs from the eager step" in warnings[0]
+    assert not run.graphs and "differs from the eager step" in warnings[0]
 
 
 def test_state_that_is_replaced_between_calls_is_captured_anew():
@@ -84,7 +84,7 @@ def test_state_that_is_replaced_between_calls_is_captured_anew():
         run({"x": torch.ones(2)})
     state[0] = torch.full((2,), 10.0)
     assert run({"x": torch.ones(2)})["y"].tolist() == [11, 11]
-    assert run.is_captured and not warnings
+    assert run.graphs and not warnings
 
 
 def test_any_number_of_shapes_is_right():
@@ -113,14 +113,14 @@ def test_a_network_with_memory_replays(mode):
                 "memory": torch.randn(16, network.memory_size),
             }
             torch.testing.assert_close(run(inputs), step(inputs))
-    assert run.is_captured and not warnings
+    assert run.graphs and not warnings
 
 
 def test_a_cpu_is_eager_by_default_and_a_wrong_choice_is_named(monkeypatch):
     monkeypatch.delenv("LEVELFLEET_CAPTURE")
     run, warnings = captured(lambda inputs: {"y": inputs["x"][inputs["x"] > 0]})
     assert run({"x": torch.ones(2)})["y"].tolist() == [1, 1]
-    assert not (captures(CPU) or run.is_captured or warnings)
+    assert not (captures(CPU) or run.graphs or warnings)
     monkeypatch.setenv("LEVELFLEET_CAPTURE", "yes")
     with pytest.raises(TaskError, match="LEVELFLEET_CAPTURE is 'yes'"):
         captures(CPU)

@@ -171,7 +171,7 @@ def test_a_replayed_acting_step_equals_the_eager_one(name, monkeypatch):
             assert ours.arrays.keys() == theirs.arrays.keys()
             for key, array in ours.arrays.items():
                 np.testing.assert_allclose(theirs.arrays[key], array, atol=1e-4, err_msg=key)
-    assert replayed.actor._inference._captured.is_captured
+    assert replayed.actor._inference._captured.graphs
 
 
 def test_a_policy_that_does_not_vouch_for_itself_is_not_captured(monkeypatch):

@@ -1,1 +1,1 @@
-"""Returns and losses as pure functions, and one file per agent."""
+"""Returns and losses as pure functions, and a folder for each agent."""

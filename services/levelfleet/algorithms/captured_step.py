@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from levelfleet.algorithms.engine import Engine, Metrics, Term, set_gradients
-from levelfleet.algorithms.engine.device_frames import DeviceFrames
+from levelfleet.algorithms.engine import Engine, Metrics, Term, gather, set_gradients
 from levelfleet.algorithms.engine.optimizers import clip_and_step, start_moments
 from levelfleet.algorithms.samples import Minibatch, Samples
 from levelfleet.policies.cuda.capture import Captured, Tensors
@@ -23,6 +23,16 @@ Objective = Callable[[Samples, Progress], Term]
 
 def at(schedule: Schedule, progress: Progress) -> float | Tensor:
     return progress[schedule] if isinstance(progress, Mapping) else schedule.at(progress)
+
+
+class DeviceFrames(NamedTuple):
+    """Observations whose numbers are tensors. Without `rows`, the frames are whole stacks."""
+
+    frames: Tensor
+    rows: Tensor | None = None
+
+    def stacks_of(self, observations: Tensor) -> Tensor:
+        return gather(self.frames, observations if self.rows is None else self.rows[observations])
 
 
 class CapturedStep:
@@ -51,11 +61,7 @@ class CapturedStep:
             Captured, name="the update", device=engine.device, warn=engine.warn, state=self._state
         )
         steps = (self._differentiate, self._group_step) if engine.group else (self._whole_step,)
-        self._graphs = [capture(step) for step in steps]
-
-    @property
-    def is_captured(self) -> bool:
-        return all(graph.is_captured for graph in self._graphs)
+        self.stages = [capture(step) for step in steps]
 
     def __call__(self, minibatch: Samples, progress: float, seed: int) -> Metrics | None:
         """None if memory ran out, in which case no step has been taken."""
@@ -64,19 +70,19 @@ class CapturedStep:
         try:
             start_moments(self._optimizer)
             schedules = {"_schedules": engine.tensor(values)}
-            outputs = self._graphs[0](self._inputs(minibatch, seed) | schedules)
+            outputs = self.stages[0](self._inputs(minibatch, seed) | schedules)
         except torch.OutOfMemoryError:
             return None
         if engine.group:
-            outputs = self._graphs[1](engine.all_reduce(outputs) | schedules)
+            outputs = self.stages[1](engine.all_reduce(outputs) | schedules)
         # The next launch overwrites them.
         parts = outputs["metrics"].clone().split([each.numel() for each in self._metrics.values()])
         shapes = self._metrics.items()
         return {name: part.view(shape) for (name, shape), part in zip(shapes, parts, strict=True)}
 
     def release(self) -> None:
-        for graph in self._graphs:
-            graph.clear()
+        for stage in self.stages:
+            stage.graphs.clear()
         self._whole, self._held, self._frames = None, {}, None
 
     def _inputs(self, minibatch: Samples, seed: int) -> Tensors:
@@ -128,9 +134,8 @@ class CapturedStep:
         if "_rows" in inputs:
             assert self._frames is not None
             source = DeviceFrames(self._frames, self._held["_frame_rows"])
-            given = {
-                n: each[inputs["_rows"]] for n, each in self._held.items() if n != "_frame_rows"
-            }
+            rows = inputs["_rows"]
+            given = {n: each[rows] for n, each in self._held.items() if n != "_frame_rows"}
         else:
             source, given = DeviceFrames(inputs["_stacks"]), inputs
         columns = {name: each for name, each in given.items() if not name.startswith("_")}

@@ -181,9 +181,8 @@ def _begin(
     rng = random.Random(f"{settings.seed} {start.level} {start.episode}")
     needs_seed = start.level == UNSEEDED or (env.reseeds_episodes and start.episode > 0)
     env_seed = int(rng.random() * (2**31 - 1)) if needs_seed else start.level
-    return _Episode(
-        start, env_seed, runner.begin(start, rng), EpisodeRecorder() if record else None
-    )
+    recorder = EpisodeRecorder() if record else None
+    return _Episode(start, env_seed, runner.begin(start, rng), recorder)
 
 
 class _Lane:

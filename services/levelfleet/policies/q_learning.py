@@ -14,11 +14,8 @@ UNDER_WAY = -1
 """The choice at a step that a macro is still playing."""
 
 
-def q_values(network: ActorCritic, features: Tensor, dueling: bool) -> Tensor:
-    return _q_values(network, *network.heads(features), dueling)
-
-
-def _q_values(network: ActorCritic, q: Tensor, values: Tensor, dueling: bool) -> Tensor:
+def q_values(network: ActorCritic, q: Tensor, values: Tensor, dueling: bool) -> Tensor:
+    """From what the network's `heads` give."""
     if dueling:
         q = values[:, None] + q - q[:, : network.spaces.actions].mean(dim=1, keepdim=True)
     return network.macros(q) if network.macros else q
@@ -40,7 +37,7 @@ class QPolicy(ActorCriticPolicy):
     def choose(self, features: Tensor, memory: Tensor, first: Tensor, noise: Tensor) -> Decision:
         network, macros = self.network, self.network.macros
         logits, values = network.heads(features)
-        q, epsilon = _q_values(network, logits, values, self._dueling), noise[:, -1]
+        q, epsilon = q_values(network, logits, values, self._dueling), noise[:, -1]
         is_open, greedy = q > -1e8, q.argmax(dim=1)
         at_random = (is_open * noise[:, :-2]).argmax(dim=1)
         actions = choices = torch.where(noise[:, -2] < epsilon, at_random, greedy)

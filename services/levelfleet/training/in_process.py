@@ -9,7 +9,8 @@ from levelfleet.core.records import Ending, Records
 from levelfleet.core.unroll import ShardPosition, Trial
 from levelfleet.spec.stages import Order
 from levelfleet.training.actor.actor import Actor
-from levelfleet.training.learner.learner import Collected, Learner
+from levelfleet.training.learner.learner import Learner
+from levelfleet.training.learner.ports import Collected
 from levelfleet.training.learner.trainer import Trainer
 from levelfleet.training.task import Task
 

@@ -76,13 +76,13 @@ def try_expert(policy: Policy, task: Task, check_stop: Callable[[], None]) -> Tr
     if not (episode.completed and spec.env.stock_simulator):
         return Trial(episode.raw_return, episode.completed)
     proof = prove(task.policy_file(policy.weights(), 0), spec.env, level, check_stop)
-    if not (proof.solved and (practice := spec.algorithm.robustification)):
+    if not (proof.solved and (robust := spec.algorithm.robustification)):
         return Trial(proof.raw_return, proof.solved)
 
     trials = _noisy_trials(policy, task, len(proof.actions), task.rng("trial"), check_stop)
     shares: list[float] = []
     # A promising share is measured again, so that one lucky draw does not end the training.
-    while len(shares) < _MOST_ROUNDS and (not shares or fmean(shares) >= practice.target - 0.15):
+    while len(shares) < _MOST_ROUNDS and (not shares or fmean(shares) >= robust.target - 0.15):
         shares.append(next(trials))
     return Trial(proof.raw_return, True, fmean(shares))
 
@@ -103,11 +103,11 @@ def _noisy_trials(
     check_stop: Callable[[], None],
 ) -> Iterator[float]:
     """Shares of greedy episodes that complete the level, though some actions are random ones."""
-    env, practice = task.spec.env, task.spec.algorithm.robustification
-    assert practice and task.level is not None
+    env, robust = task.spec.env, task.spec.algorithm.robustification
+    assert robust and task.level is not None
     simulators = [_stock_simulator(env, task.level) for _ in range(_NOISY_EPISODES)]
     steps = min(3 * route_length + 100, simulators[0].max_length)  # beyond this, it counts as stuck
-    spaces, settings = policy.spaces, PlaySettings(greedy=True, epsilon=practice.noise)
+    spaces, settings = policy.spaces, PlaySettings(greedy=True, epsilon=robust.noise)
     shape = (len(simulators), policy.frame_stack, *spaces.frame_shape)
     while True:
         for simulator in simulators:

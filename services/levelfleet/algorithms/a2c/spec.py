@@ -1,5 +1,3 @@
-"""Options and presets of A2C."""
-
 from typing import ClassVar
 
 from levelfleet.spec.agents import ONE_LEVEL, AgentSpec

@@ -1,5 +1,3 @@
-"""Options and presets of APPO."""
-
 from typing import ClassVar
 
 from levelfleet.algorithms.impala.spec import ASYNC_SHAPE

@@ -1,5 +1,3 @@
-"""Options and presets of DAAC."""
-
 from typing import ClassVar
 
 from levelfleet.algorithms.ppo.spec import ONE_EPOCH, PPOSpec

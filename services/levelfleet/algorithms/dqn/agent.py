@@ -102,7 +102,7 @@ class DQN(Agent[DQNSpec]):
     def targets(self, transitions: Samples) -> Tensor:
         def next_q(network: ActorCritic) -> Tensor:
             def head(indices: Tensor, features: Tensor) -> Tensor:
-                return q_values(network, features, self.spec.dueling)
+                return q_values(network, *network.heads(features), self.spec.dueling)
 
             ends = transitions.observations[:, 1]
             return self.engine.evaluate(ends, head, transitions.source, network.encode)
@@ -117,7 +117,7 @@ class DQN(Agent[DQNSpec]):
         size = len(targets)
 
         def loss(indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
-            q = q_values(self.network, features, self.spec.dueling)
+            q = q_values(self.network, *self.network.heads(features), self.spec.dueling)
             taken = q.gather(1, choices[indices, None])[:, 0]
             errors = targets[indices] - taken
             share = (weights[indices] * 0.5 * errors.square()).sum() / size
@@ -128,10 +128,8 @@ class DQN(Agent[DQNSpec]):
         return Term(transitions.observations[:, 0], loss, transitions.source)
 
     def _new_buffer(self) -> ReplayBuffer:
-        spec, network = self.spec, self.network
-        return ReplayBuffer(
-            spec.capacity, network.spaces, network.frame_stack, spec.priority_exponent
-        )
+        spec, spaces, depth = self.spec, self.network.spaces, self.network.frame_stack
+        return ReplayBuffer(spec.capacity, spaces, depth, spec.priority_exponent)
 
     def _remember(self, batch: Batch) -> None:
         """Every step as an n-step transition, and each macro as one of the length that it ran."""

@@ -1,5 +1,3 @@
-"""Options and presets of DQN."""
-
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, model_validator

@@ -20,11 +20,10 @@ import torch
 from torch import Tensor
 
 from levelfleet.algorithms.base import Setup
-from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine.device_frames import gather, send_frames
+from levelfleet.algorithms.batch import Batch, Frames
 from levelfleet.algorithms.engine.micro_batches import MicroBatch, Numbers, passes_per_micro_batch
 from levelfleet.policies.cuda.capture import captures, needs_fixed_shapes, release_memory
-from levelfleet.policies.devices import autocast, upload, uses_bfloat16
+from levelfleet.policies.devices import autocast, staging, upload, uses_bfloat16
 from levelfleet.policies.networks.actor_critic import ActorCritic
 
 Metrics = dict[str, Tensor]
@@ -36,6 +35,9 @@ Encode = Callable[[Tensor], Tensor]
 _CUDA_MICRO_BATCH = 4096
 # Each new batch size costs oneDNN or cuDNN a kernel set-up, and memory to keep it.
 _CPU_SIZE_STEP, _CUDA_SIZE_STEP = 4, 256
+_BYTES_SENT_AT_ONCE = 4 << 20
+# Each time limit adds a frame to a batch, and a new buffer would mean a new graph.
+_HEADROOM = 1.125
 _GRADIENT = "gradient/"
 _Job = tuple["Term", MicroBatch]
 _P = TypeVar("_P")
@@ -97,7 +99,7 @@ class Engine:
         self.batch = batch
         try:
             if self._holds_frames:
-                self.frames = send_frames(batch.frames, self.frames, self.network, self.spread)
+                self._send_frames(batch.frames)
         except torch.OutOfMemoryError:
             self.frames = None  # so each micro-batch brings its own
 
@@ -208,6 +210,24 @@ class Engine:
             metrics |= {name: metrics.get(name, 0) + value for name, value in more.items()}
         return {f"{_GRADIENT}{number}": total for number, total in enumerate(totals)} | metrics
 
+    def _send_frames(self, frames: Frames) -> None:
+        """Threads copy parts to pinned memory, while those before are on their way to a GPU."""
+        size = max(_BYTES_SENT_AT_ONCE // (math.prod(frames.shape) * frames.dtype.itemsize), 1)
+
+        def stage(begin: int) -> Tensor:
+            rows = np.arange(begin, min(begin + size, len(frames)))
+            staged = staging((len(rows), *frames.shape), frames.dtype, self.device)
+            frames.gather(rows, staged.numpy())
+            return self.network.shrink(staged) if self._on_cpu else staged
+
+        begins = range(0, len(frames), size)
+        for begin, staged in zip(begins, self.spread(stage, begins), strict=True):
+            part = self.network.shrink(staged.to(self.device, non_blocking=True))
+            if self.frames is None or len(self.frames) < len(frames):
+                shape = (int(_HEADROOM * len(frames)), *part.shape[1:])
+                self.frames = torch.empty(shape, dtype=part.dtype, device=self.device)
+            self.frames[begin : begin + len(part)] = part
+
     def _cut(self, whole: MicroBatch, encode: Encode | None) -> list[MicroBatch]:
         if self.captures:
             return whole.split(-(-math.prod(whole.observations.shape) // self._micro_batch))
@@ -266,6 +286,10 @@ class Engine:
 
         is_spread = self._on_cpu and not self.captures
         return (self.spread if is_spread else map)(checked, range(len(items)))
+
+
+def gather(frames: Tensor, rows: Tensor) -> Tensor:
+    return frames.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
 def set_gradients(parameters: Sequence[Tensor], sums: Metrics) -> Metrics:

@@ -1,5 +1,3 @@
-"""Options and presets of evolution strategies."""
-
 from typing import ClassVar
 
 from pydantic import model_validator

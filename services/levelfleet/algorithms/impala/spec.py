@@ -1,5 +1,3 @@
-"""Options and presets of IMPALA."""
-
 from typing import Annotated, ClassVar
 
 from levelfleet.spec.agents import ONE_LEVEL, AgentSpec, AsyncSpec

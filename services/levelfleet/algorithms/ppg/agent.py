@@ -90,9 +90,6 @@ class PPG(PPO[PPGSpec]):
     def auxiliary_objective(self, minibatch: Samples, progress: Progress) -> Term:
         return minibatch.term(self.auxiliary_loss)
 
-    def value_loss(self, progress: Progress, old: Columns, values: Tensor) -> Tensor:
-        return 0.5 * (values - old["targets"]).square()
-
     def auxiliary_loss(self, old: Columns, features: Tensor) -> tuple[Tensor, Metrics]:
         outputs, values = self.network.heads(features)
         guesses = self.layers["aux_value"](features.chunk(2, dim=-1)[0]).squeeze(-1)

@@ -1,5 +1,3 @@
-"""Options and presets of PPG."""
-
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -16,6 +14,7 @@ class PPGSpec(PPOSpec):
     presets = ONE_EPOCH
     needs = OWN_CRITIC
     refuses: ClassVar = {"value_clip": "it does not clip values"}
+    clips_values: ClassVar = False
 
     value_coef: NonNegative = 1.0
     policy_updates: Size = 32

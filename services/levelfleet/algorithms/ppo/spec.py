@@ -1,5 +1,3 @@
-"""Options and presets of PPO."""
-
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator

@@ -1,5 +1,3 @@
-"""Options and presets of Reptile."""
-
 from levelfleet.algorithms.ppo.spec import PPOSpec
 from levelfleet.spec.agents import CHOOSES_LEVELS, LevelBatch, Size
 from levelfleet.spec.schedules import Schedule

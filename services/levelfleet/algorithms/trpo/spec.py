@@ -1,5 +1,3 @@
-"""Options and presets of TRPO."""
-
 from typing import Annotated, ClassVar
 
 from pydantic import Field

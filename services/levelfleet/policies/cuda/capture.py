@@ -96,32 +96,24 @@ class Captured:
         self._state = state
         self._has_fixed_shapes = captures(device)
         self._tries = self._has_fixed_shapes and os.environ.get(_VARIABLE) != "eager"
-        self._graphs: dict[Hashable, _Graph] = {}
+        self.graphs: dict[Hashable, _Graph] = {}
+        """By the shapes of their inputs. Once it is cleared, the next call captures anew."""
         self._addresses: list[int] = []
         self._private: PrivateStream | None = None
-
-    @property
-    def is_captured(self) -> bool:
-        return bool(self._graphs)
 
     def give_up(self, reason: str) -> None:
         """Runs eagerly from now on, and says so."""
         if self._tries:
             self._warn(f"{self._name} is not captured, so it runs more slowly: {reason}")
         self._tries = False
-        self._graphs.clear()
-
-    def clear(self) -> None:
-        """Frees the graphs. The next call captures anew."""
-        self._graphs.clear()
+        self.graphs.clear()
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:
         """The outputs are valid until the next call."""
         if self._tries and (outputs := self._launched(inputs)) is not None:
             return outputs
-        return self._run(
-            {n: each.to(self._device, non_blocking=True) for n, each in inputs.items()}
-        )
+        moved = {name: each.to(self._device, non_blocking=True) for name, each in inputs.items()}
+        return self._run(moved)
 
     def _run(self, inputs: Tensors) -> Tensors:
         token = _fixed_shapes.set(self._has_fixed_shapes)
@@ -135,10 +127,10 @@ class Captured:
     def _launched(self, inputs: Mapping[str, Tensor]) -> Tensors | None:
         state = list(self._state())
         if (addresses := _addresses(state)) != self._addresses:
-            self._graphs.clear()  # they would go on with the old memory
+            self.graphs.clear()  # they would go on with the old memory
             self._addresses = addresses
         signature = tuple((name, each.shape, each.dtype) for name, each in inputs.items())
-        if (graph := self._graphs.get(signature)) is None and len(self._graphs) == _MOST_GRAPHS:
+        if (graph := self.graphs.get(signature)) is None and len(self.graphs) == _MOST_GRAPHS:
             return None
         if graph:
             for name, each in inputs.items():
@@ -153,14 +145,14 @@ class Captured:
             self._launch_and_check(graph, state, before)
         except torch.OutOfMemoryError:
             _restore(state, before)
-            self._graphs.clear()
+            self.graphs.clear()
             raise
         except RuntimeError as error:
             _restore(state, before)
             self.give_up(str(error)[:300])
             return None
         release_memory(self._device)  # what the eager step took, which a graph never uses
-        self._graphs[signature] = graph
+        self.graphs[signature] = graph
         graph.calls += 1
         return graph.outputs
 

@@ -7,6 +7,7 @@ import numpy as np
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.unroll import UnrollLayout
 from levelfleet.envs.base import Step
+from levelfleet.policies.inference import Inputs
 
 Allocate = Callable[[tuple[int, ...], str], np.ndarray]
 """As `np.empty`."""
@@ -21,16 +22,9 @@ class UnrollBuilder:
     truncated episodes. Most of the room for those is never touched, and so takes no memory.
     """
 
-    def __init__(
-        self,
-        layout: UnrollLayout,
-        stacks: np.ndarray,
-        first: np.ndarray,
-        memory: np.ndarray,
-        allocate: Allocate | None,
-    ) -> None:
+    def __init__(self, layout: UnrollLayout, start: Inputs, allocate: Allocate | None) -> None:
         """Without `allocate`, it keeps no frames."""
-        self._layout, self._first, self._memories = layout, [first], [memory]
+        self._layout, self._first, self._memories = layout, [start.first], [start.memory]
         self._choices: list[Arrays] = []
         self._columns: dict[str, list[np.ndarray]] = {name: [] for name in _KEPT}
         self._infos: list[np.ndarray] = []
@@ -44,7 +38,7 @@ class UnrollBuilder:
         self._used = 1 + layout.slots * (layout.frame_stack + layout.steps)
         self._frames = allocate((self._used + layout.slots * layout.steps, *shape), dtype)
         self._by_slot = self._frames[1 : self._used].reshape(layout.slots, -1, *shape)
-        self._frames[_BLANK], self._by_slot[:, : layout.frame_stack] = 0, stacks
+        self._frames[_BLANK], self._by_slot[:, : layout.frame_stack] = 0, start.observation
 
     def room(self) -> np.ndarray | None:
         """Where the env should put its next frames. The last are its own, as they outlive this."""

@@ -53,8 +53,8 @@ class Shard:
             self._restore(state, cores)
         is_open = self._cores > 0
         keeps_levels = spec.algorithm.level_batch and is_open and assignment.round == self._round
-        is_new_deal = assignment.shard_levels is not None and assignment is not self._assignment
-        if is_new_deal and not keeps_levels:
+        is_reassigned = assignment.shard_levels is not None and assignment is not self._assignment
+        if is_reassigned and not keeps_levels:
             self._turn = 0
         before, after = (self._envs[p].without_levels() for p in (self._phase, assignment.phase))
         continues = is_open and before == after and self._round == assignment.round
@@ -69,8 +69,8 @@ class Shard:
         self._env.begin_rollout(self._rng, self.sequence)
         self._memory = self._policy.drop_plan(self._memory)  # a macro stays within one unroll
         keeps = allocate if spec.algorithm.sends_frames else None
-        self._builder = UnrollBuilder(layout, self._stacks, self._first, self._memory, keeps)
         self._look()
+        self._builder = UnrollBuilder(layout, self.inputs, keeps)
 
     def _look(self) -> None:
         if (noise := next(self._noise, None)) is None:
@@ -120,10 +120,10 @@ class Shard:
         if task.solution is None:
             self._env = make_env(env, slots, self._next_level, seed, cores)
         else:
-            practice = task.spec.algorithm.robustification
-            assert practice and env.robustify_simulator
+            robust = task.spec.algorithm.robustification
+            assert robust and env.robustify_simulator
             self._env = implementation(env.robustify_simulator)(
-                env, slots, task.solution, practice.noise, self._rng, self.sequence, cores
+                env, slots, task.solution, robust.noise, self._rng, self.sequence, cores
             )
         self._cores, self._first = cores, np.ones(slots, bool)
         self._memory = np.zeros((slots, self._policy.memory_size), np.float32)

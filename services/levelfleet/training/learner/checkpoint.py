@@ -66,7 +66,7 @@ class Checkpoint:
             arrays |= prefixed(name, getattr(self, name))
         if self.reported_levels is not None:
             arrays["reported_levels"] = self.reported_levels
-        if best_policy := self.best_policy:
+        if best_policy := self.best_policy:  # the format calls it the champion
             header["champion"] = best_policy.raw_return, best_policy.robustness
             arrays |= prefixed("champion", best_policy.weights)
         return CHECKPOINT_FORMAT.dumps(header, arrays)

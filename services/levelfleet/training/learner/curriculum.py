@@ -12,7 +12,7 @@ from levelfleet.training.level_assignment import LevelAssignment
 from levelfleet.training.task import Task
 
 # They travel with every copy of the weights. A shard that uses up its levels starts them again.
-_MOST_LEVELS_DEALT = 65_536
+_MOST_ASSIGNED = 65_536
 
 
 class Curriculum:
@@ -24,18 +24,16 @@ class Curriculum:
         spec, options = self._task.spec, self._task.spec.sampler
         self._enter(spec.phase_at(steps))
         assignment = LevelAssignment(self._phase, progress=steps / spec.budget)
-        if focus := spec.algorithm.level_batch:
-            levels, number = spec.envs[self._phase].levels, updates // focus.updates
-            places = self._task.rng("levels", number).integers(len(levels), size=focus.levels)
+        if batch := spec.algorithm.level_batch:
+            levels, number = spec.envs[self._phase].levels, updates // batch.updates
+            places = self._task.rng("levels", number).integers(len(levels), size=batch.levels)
             chosen, slots = [levels[place] for place in places.tolist()], spec.resources.shard_size
-            shard_levels = np.array(
-                [np.roll(chosen, -shard * slots) for shard in range(spec.shards)]
-            )
-            return replace(assignment, shard_levels=shard_levels, round=number)
+            rows = [np.roll(chosen, -shard * slots) for shard in range(spec.shards)]
+            return replace(assignment, shard_levels=np.array(rows), round=number)
         if not (self._plr and isinstance(options, PLRSpec)):
             return assignment
         slots, shards = spec.resources.shard_size, spec.shards
-        each = min(slots * (spec.algorithm.rollout + 1), max(_MOST_LEVELS_DEALT // shards, slots))
+        each = min(slots * (spec.algorithm.rollout + 1), max(_MOST_ASSIGNED // shards, slots))
         chances = self._plr.probabilities(options.temperature, options.staleness, options.max_share)
         rng = self._task.rng("levels", updates)
         drawn = self._plr.draw(each * shards, chances, options.replay_after, rng)

@@ -1,12 +1,12 @@
-"""The training loop of one task, and what it needs of its actors."""
+"""The training loop of one task."""
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -14,18 +14,12 @@ from levelfleet.core.errors import BadInput, Interrupted, TaskError
 from levelfleet.core.formats.policy import policy_weights
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.records import Ending, Progress, Records, TaskFiles
-from levelfleet.core.unroll import (
-    TIMERS,
-    ShardPosition,
-    Trial,
-    Unroll,
-    info_means,
-    with_reported_levels,
-)
+from levelfleet.core.unroll import TIMERS, ShardPosition, Trial, info_means, with_reported_levels
 from levelfleet.core.versions import library_versions
 from levelfleet.training.learner.checkpoint import BestPolicy, Checkpoint
 from levelfleet.training.learner.curriculum import Curriculum
 from levelfleet.training.learner.experience import read_experience, save_experience
+from levelfleet.training.learner.ports import Collected, Feed
 from levelfleet.training.learner.trainer import Trainer
 from levelfleet.training.restoring import newest_checkpoint, start_from_initial_policy
 from levelfleet.training.task import Task
@@ -35,29 +29,6 @@ _REPORT_SECONDS = 0.5
 _UPDATES_PER_TRIAL = 15
 _TRAINING_SHARE = 0.97
 """Of `time_limit`. The rest is for the update that is under way, and a last trial."""
-
-
-@dataclass(frozen=True)
-class Collected:
-    unrolls: list[Unroll]
-    metrics: dict[str, float] = field(default_factory=dict)
-
-
-class Feed(Protocol):
-    """The actors. A call that waits for them raises `Interrupted` once the task must stop."""
-
-    def start(self, positions: Sequence[ShardPosition]) -> None: ...
-
-    def publish(self, version: int, weights: Arrays) -> None: ...
-
-    def play_ahead(self) -> None:
-        """Has the next rollout played with the weights last published, without waiting for it."""
-
-    def collect(self) -> Collected:
-        """One update's unrolls, in the order of their shards."""
-
-    def try_level(self) -> Trial:
-        """Tries an expert on its level, with the weights last published."""
 
 
 class Learner:
@@ -177,9 +148,9 @@ class Learner:
             capped = Ending.at_cap("time_limit", f"all {spec.time_limit:g} CPU seconds are spent")
         if self._task.level is None:
             return capped
-        if practice := spec.algorithm.robustification:
+        if robust := spec.algorithm.robustification:
             due = capped or state.updates % _UPDATES_PER_TRIAL == 0
-            return self._judge_robustness(practice.target, capped) if due else None
+            return self._judge_robustness(robust.target, capped) if due else None
         if not (capped or (state.promising and spec.stop_when_solved)):
             return None
         trial = self._try_level()

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.unroll import ShardPosition, Trial, Unroll
-from levelfleet.training.learner.learner import Collected
+from levelfleet.training.learner.ports import Collected
 from levelfleet.training.task import Task
 from levelfleet.transport.v1.unrolls_pb2 import Grant
 from levelfleet.worker.learner.inference import InferenceServer

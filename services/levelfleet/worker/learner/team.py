@@ -27,7 +27,7 @@ from levelfleet.training.task import Task
 from levelfleet.transport.codec import decode_unroll
 from levelfleet.transport.v1 import unrolls_pb2
 
-_MESSAGE = TensorFormat("lesson", 1)
+_MESSAGE = TensorFormat("update", 1)
 # A leader may wait long for its actors. It is the coordinator that notices a lost learner.
 _NO_TIMEOUT = timedelta(days=20)
 

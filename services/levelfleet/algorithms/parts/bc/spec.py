@@ -1,5 +1,3 @@
-"""Options of the behaviour-cloning loss."""
-
 from levelfleet.spec.parts import BatchSize, PartSpec
 from levelfleet.spec.references import ReplaysSource
 from levelfleet.spec.schedules import Schedule

@@ -1,5 +1,3 @@
-"""Options of the bisimulation loss."""
-
 from levelfleet.spec.parts import PartSpec, SmallBatchSize
 
 

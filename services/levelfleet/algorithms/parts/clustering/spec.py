@@ -1,5 +1,3 @@
-"""Options of the clustering of clips."""
-
 from typing import Annotated, Any
 
 from pydantic import Field

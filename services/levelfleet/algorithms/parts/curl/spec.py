@@ -1,5 +1,3 @@
-"""Options of CURL."""
-
 from levelfleet.spec.parts import PartSpec, SmallBatchSize
 from levelfleet.spec.values import Fraction
 

@@ -1,5 +1,3 @@
-"""Options of DIAYN."""
-
 from typing import Annotated
 
 from pydantic import Field

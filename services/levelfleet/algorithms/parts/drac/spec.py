@@ -1,5 +1,3 @@
-"""Options of DrAC."""
-
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field

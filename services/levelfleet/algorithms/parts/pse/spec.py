@@ -1,5 +1,3 @@
-"""Options of policy similarity embeddings."""
-
 from typing import Annotated, Any
 
 from pydantic import Field, model_validator

@@ -1,5 +1,3 @@
-"""Options of random network distillation."""
-
 from levelfleet.spec.parts import BonusSpec
 from levelfleet.spec.schedules import Schedule
 
