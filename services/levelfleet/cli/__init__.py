@@ -2,13 +2,17 @@
 
 import os
 import sys
+from collections.abc import Callable
+from functools import wraps
+from inspect import Signature, signature
+from typing import Any
 
 import typer
 
-from levelfleet.cli import benchmark, cluster, comparing, doctor, jobs, listing, run, showing
-from levelfleet.cli.output import print_error
+from levelfleet.cli import cluster, jobs, machine, run, showing, specs
+from levelfleet.cli.options import Place
+from levelfleet.cli.output import print_json, reserve_stdout, say
 from levelfleet.cli.services import service
-from levelfleet.cli.stdout import with_own_stdout
 from levelfleet.core.errors import BadInput, LevelfleetError, explain_missing_libraries
 
 app = typer.Typer(
@@ -18,15 +22,38 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _add(command: Callable[..., None], name: str | None = None) -> None:
+    """Typer cannot share a group of options, so `place` is spelled out for it, before --json."""
+    parameters = list(signature(command).parameters.values())
+    names = [each.name for each in parameters]
+    if "place" in names:
+        end = names.index("as_json") if "as_json" in names else len(names)
+        parameters[end:end] = signature(Place).parameters.values()
+        del parameters[names.index("place")]
+
+    @wraps(command)
+    def call(**options: Any) -> None:
+        if "place" in names:
+            options["place"] = Place(options.pop("home"), options.pop("address"))
+        reserve_stdout()
+        command(**options)
+
+    call.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {each.name: each.annotation for each in parameters}
+    app.command(name)(call)
+
+
 for command in (
-    run.run, jobs.validate, cluster.up, cluster.join, cluster.token,
+    run.run, specs.validate, cluster.up, cluster.join, cluster.token,
     jobs.submit, jobs.jobs, jobs.status, jobs.wait, jobs.logs, jobs.cancel, jobs.resume,
-    jobs.profile, jobs.download, jobs.delete, comparing.compare,
-    showing.report, showing.video, showing.play, showing.export, showing.schema, doctor.doctor,
-    benchmark.benchmark,
+    jobs.profile, jobs.download, jobs.delete, showing.compare,
+    showing.report, showing.video, showing.play, showing.export, specs.schema, machine.doctor,
+    machine.benchmark,
 ):  # fmt: skip
-    app.command()(with_own_stdout(command))
-app.command("list")(with_own_stdout(listing.list_catalogue))
+    _add(command)
+_add(specs.list_catalogue, "list")
 app.add_typer(service, name="service")
 
 
@@ -36,7 +63,9 @@ def main() -> None:
         with explain_missing_libraries():
             app(args=_command_first(sys.argv[1:]), prog_name="levelfleet")
     except LevelfleetError as error:
-        print_error(str(error), as_json="--json" in sys.argv)
+        say("\n".join(f"error: {line}" for line in str(error).splitlines()))
+        if "--json" in sys.argv:
+            print_json({"error": str(error)})
         sys.exit(2 if isinstance(error, BadInput) else 1)
 
 

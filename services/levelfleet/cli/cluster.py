@@ -7,8 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from levelfleet.cli.options import Address, AsJson, Cpus, Gpus, HomeDir, RedisUrl
-from levelfleet.cli.output import print_json, print_table, print_warnings, say
-from levelfleet.cli.stdout import tell
+from levelfleet.cli.output import print_result, print_warnings, say, table
 from levelfleet.core.errors import BadInput, ClusterError, require
 from levelfleet.store.home import ClusterInfo, Home
 
@@ -35,29 +34,24 @@ def up(
 ) -> None:
     """Run a cluster in the foreground. Ctrl-C saves every job and stops it."""
     require("ray")
-    from levelfleet.cluster.launch import ClusterOptions, run_cluster
+    from levelfleet.cluster.launch import run_cluster
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     folder = Home(home)
 
     def on_ready(info: ClusterInfo) -> None:
         print_warnings(info.notes)
-        if as_json:
-            print_json(asdict(info) | {"home": str(folder.path)})
-        else:
-            print_table(
-                [
-                    ("coordinator", info.address),
-                    ("live page", info.page),
-                    ("dashboard", info.dashboard),
-                    ("home", folder.path),
-                    ("token", f"in {folder.token_file}; `levelfleet token` prints it"),
-                ]
-            )
+        rows = [
+            ("coordinator", info.address),
+            ("live page", info.page),
+            ("dashboard", info.dashboard),
+            ("home", folder.path),
+            ("token", f"in {folder.token_file}; `levelfleet token` prints it"),
+        ]
+        print_result(asdict(info) | {"home": str(folder.path)}, table(rows), as_json)
 
     say(f"starting a cluster in {folder.path}")
-    options = ClusterOptions(listen, dashboard_port, redis_url, cpus, gpus, page_port=page_port)
-    run_cluster(folder, options, on_ready)
+    run_cluster(folder, on_ready, cpus, gpus, redis_url, listen, dashboard_port, page_port)
 
 
 def join(
@@ -83,7 +77,7 @@ def join(
 ) -> None:
     """Add this machine to a cluster, whose token goes in $LEVELFLEET_TOKEN. Ctrl-C leaves it."""
     require("ray")
-    from levelfleet.cluster.join import NodeOptions, join_cluster
+    from levelfleet.cluster.join import join_cluster
     from levelfleet.coordinator.scheduling.pool import ROLES
     from levelfleet.spec.values import blame, choose
 
@@ -92,12 +86,8 @@ def join(
     with blame("--role"):
         roles = tuple({choose(name, ROLES, "role"): None for name in role or ROLES})
     logging.basicConfig(format="%(asctime)s %(message)s")
-    join_cluster(
-        target,
-        NodeOptions(roles, listen, cpus, gpus),
-        wait=wait,
-        on_joined=lambda: say(f"joined {target} as {' and '.join(roles)}"),
-    )
+    joined = f"joined {target} as {' and '.join(roles)}"
+    join_cluster(target, roles, listen, cpus, gpus, wait, lambda: say(joined))
 
 
 def token(home: HomeDir = None, as_json: AsJson = False) -> None:
@@ -107,7 +97,4 @@ def token(home: HomeDir = None, as_json: AsJson = False) -> None:
     folder = Home(home)
     if not (found := folder.token() or token_from_environment()):
         raise ClusterError(f"{folder.path} has no token yet; a cluster makes one when it starts")
-    if as_json:
-        print_json({"token": found})
-    else:
-        tell(found)
+    print_result({"token": found}, found, as_json)

@@ -1,9 +1,10 @@
 """Arguments and options that several commands take."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from typer import Argument, Context, Option
 
+import levelfleet
 from levelfleet.store.home import Home
 
 
@@ -12,8 +13,13 @@ def complete_job_id(ctx: Context, incomplete: str) -> list[str]:
     return sorted(folder.name for folder in folders if folder.name.startswith(incomplete))
 
 
+def out_option(formats: str) -> object:
+    return Option("--out", "-o", metavar="PATH", help=formats)
+
+
 SpecPath = Annotated[str, Argument(metavar="SPEC", help="A job spec, as a YAML or JSON file.")]
 JobId = Annotated[str, Argument(metavar="ID", help="The job's id.", autocompletion=complete_job_id)]
+JobIds = Annotated[list[str], Argument(metavar="ID...", autocompletion=complete_job_id)]
 HomeDir = Annotated[
     str | None,
     Option(
@@ -45,3 +51,17 @@ RedisUrl = Annotated[
         help="An existing Redis, as redis://:PASSWORD@HOST:PORT.",
     ),
 ]
+
+
+class Place(NamedTuple):
+    """Where jobs are. A command with a parameter `place` gets these fields as its options."""
+
+    home: HomeDir = None
+    address: Address = None
+
+    @property
+    def has_cluster(self) -> bool:
+        return bool(self.address or Home(self.home).cluster())
+
+    def connect(self) -> "levelfleet.Client":
+        return levelfleet.Client(self.address, home=self.home)

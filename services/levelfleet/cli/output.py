@@ -1,17 +1,37 @@
 """What commands print. Results go to stdout, and all else to stderr."""
 
+import io
 import json
+import os
 import sys
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
-
-from levelfleet.cli.stdout import tell
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
     from levelfleet.core.formats.results import Comparison, Estimate, Score
     from levelfleet.jobs.status import Expert, JobStatus
 
 _SHOWN_LEVELS = 50
+_results: TextIO | None = None
+
+
+def reserve_stdout() -> None:
+    """Keeps stdout for the result, whatever envs, plug-ins and their programs print.
+
+    It is never given back, since C buffers and exit handlers print after the command.
+    """
+    global _results
+    _results = stdout = sys.stdout
+    if stdout is sys.__stdout__ and isinstance(stdout, io.TextIOWrapper) and sys.stderr:
+        # A job's name may not fit the locale.
+        _results = os.fdopen(os.dup(1), "w", 1, stdout.encoding, "backslashreplace")
+        os.dup2(2, 1)
+    sys.stdout = sys.stderr
+
+
+def tell(text: object = "") -> None:
+    """Prints a line of the result."""
+    print(text, file=_results, flush=True)
 
 
 def say(message: str) -> None:
@@ -22,10 +42,8 @@ def print_json(document: Any) -> None:
     tell(json.dumps(document, indent=2))
 
 
-def print_error(message: str, as_json: bool) -> None:
-    say("\n".join(f"error: {line}" for line in message.splitlines()))
-    if as_json:
-        print_json({"error": message})
+def print_result(document: Any, text: object, as_json: bool) -> None:
+    tell(json.dumps(document, indent=2) if as_json else text)
 
 
 def print_warnings(warnings: Iterable[str]) -> None:
@@ -33,34 +51,32 @@ def print_warnings(warnings: Iterable[str]) -> None:
         say(f"warning: {warning}")
 
 
-def print_table(rows: Sequence[Sequence[object]]) -> None:
+def table(rows: Iterable[Sequence[object]]) -> str:
     cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        tell("  ".join(map(str.ljust, row, widths)).rstrip())
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def score(value: "float | Estimate | None") -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
-def size(count: int | None) -> str:
-    from rich.filesize import decimal
-
-    return "-" if count is None else decimal(count, separator="").replace("bytes", "B")
-
-
 def print_job(job: "JobStatus", as_json: bool) -> None:
     if as_json:
-        print_json(job.to_dict())
-        return
+        return print_json(job.to_dict())
+    tell("\n\n".join(_job_sections(job)))
+    for comparison in filter(None, (each.comparison for each in (job, *job.jobs))):
+        tell(f"\n{comparison_text(comparison)}")
+        print_warnings(comparison.warnings)
+
+
+def _job_sections(job: "JobStatus") -> Iterator[str]:
+    budget = f"{'at most ' * bool(job.levels)}{job.budget:,}"
     facts = {
         "job": f"{job.id} ({job.name})",
         "state": job.state + (f": {job.waiting}" if job.waiting else ""),
         "error": job.error,
-        "steps": f"{job.steps:,} of {'at most ' * bool(job.levels)}{job.budget:,}"
-        if job.budget
-        else None,
+        "steps": f"{job.steps:,} of {budget}" if job.budget else None,
         "checkpoint": f"{job.checkpoint_steps:,}" if job.progress_unit == "steps" else None,
         "speed": f"{job.steps_per_second:,.0f} steps/s" if job.steps_per_second else None,
         "return": None if job.mean_return is None else score(job.mean_return),
@@ -74,33 +90,30 @@ def print_job(job: "JobStatus", as_json: bool) -> None:
         "folder": job.folder,
     }
     shown = [(name, value) for name, value in facts.items() if value]
-    print_table(shown + [("changed", change) for change in job.changes])
+    yield table(shown + [("changed", change) for change in job.changes])
     if job.experts:
-        rows = [
-            (
-                *(e.level, _verdict(e), score(e.greedy_return), f"{e.steps:,}"),
-                *(f"{e.cpu_seconds:.1f}", e.policy),
-            )
-            for e in job.experts[:_SHOWN_LEVELS]
-        ]
-        tell()
-        print_table([("LEVEL", "RESULT", "RETURN", "STEPS", "CPU S", "POLICY"), *rows])
-        if len(job.experts) > _SHOWN_LEVELS:
-            tell(f"... and {len(job.experts) - _SHOWN_LEVELS} more; --json prints them all")
+        yield _experts_text(job.experts)
     if job.scores:
-        tell()
-        _print_scores(job.scores)
+        yield _scores_text(job.scores)
     if job.jobs:
         children = [(m.id, m.state, m.kind, score(m.mean_return), m.name) for m in job.jobs]
-        tell()
-        print_table([("ID", "STATE", "KIND", "RETURN", "NAME"), *children])
-    for comparison in filter(None, (each.comparison for each in (job, *job.jobs))):
-        tell()
-        print_comparison(comparison)
-        print_warnings(comparison.warnings)
+        yield table([("ID", "STATE", "KIND", "RETURN", "NAME"), *children])
 
 
-def _print_scores(scores: Sequence["Score"]) -> None:
+def _experts_text(experts: Sequence["Expert"]) -> str:
+    rows = [
+        (
+            *(e.level, _verdict(e), score(e.greedy_return), f"{e.steps:,}"),
+            *(f"{e.cpu_seconds:.1f}", e.policy),
+        )
+        for e in experts[:_SHOWN_LEVELS]
+    ]
+    text = table([("LEVEL", "RESULT", "RETURN", "STEPS", "CPU S", "POLICY"), *rows])
+    hidden = len(experts) - len(rows)
+    return f"{text}\n... and {hidden} more; --json prints them all" if hidden else text
+
+
+def _scores_text(scores: Sequence["Score"]) -> str:
     from levelfleet.core.formats.results import notes_on
 
     fields = ("mean", "deviation", "p10", "median", "p90", "normalised", "gap")
@@ -108,30 +121,27 @@ def _print_scores(scores: Sequence["Score"]) -> None:
         (f"{s.steps:,}", s.suite, s.split, s.episodes, *(score(getattr(s, f)) for f in fields))
         for s in scores[-_SHOWN_LEVELS:]
     ]
-    print_table([("STEPS", "SUITE", "LEVELS", "EPISODES", *map(str.upper, fields)), *rows])
-    for note in notes_on(scores):
-        tell(f"note: {note}")
+    header = ("STEPS", "SUITE", "LEVELS", "EPISODES", *map(str.upper, fields))
+    return with_notes(table([header, *rows]), notes_on(scores))
 
 
-def print_comparison(comparison: "Comparison") -> None:
-    methods = comparison.methods
-    aggregates = [
-        (m.method, m.seeds, *map(score, (m.iqm, m.mean, m.optimality_gap))) for m in methods
+def comparison_text(comparison: "Comparison") -> str:
+    methods, names = comparison.methods, [m.method for m in comparison.methods]
+    totals = [(m.method, m.seeds, *map(score, (m.iqm, m.mean, m.optimality_gap))) for m in methods]
+    returns = [(game, *(score(m.returns[game]) for m in methods)) for game in comparison.games]
+    sections = [
+        table([("METHOD", "SEEDS", "IQM", "MEAN", "OPTIMALITY GAP"), *totals]),
+        table([("RETURN ON", *names), *returns]),
     ]
-    print_table([("METHOD", "SEEDS", "IQM", "MEAN", "OPTIMALITY GAP"), *aggregates])
-    returns = [(game, *(f"{m.returns[game]:.2f}" for m in methods)) for game in comparison.games]
-    tell()
-    print_table([("RETURN ON", *(m.method for m in methods)), *returns])
     if len(methods) > 1:
-        chances = [
-            (m.method, *(None if o is m else f"{m.improves_on[o.method]:.2f}" for o in methods))
-            for m in methods
-        ]
-        tell()
-        print_table([("CHANCE TO BEAT", *(m.method for m in methods)), *chances])
-    tell(f"\nbrackets hold {comparison.interval} 95% intervals")
-    for note in comparison.notes:
-        tell(f"note: {note}")
+        chances = [(m.method, *(score(m.improves_on.get(n)) for n in names)) for m in methods]
+        sections.append(table([("CHANCE TO BEAT", *names), *chances]))
+    sections.append(f"brackets hold {comparison.interval} 95% intervals")
+    return with_notes("\n\n".join(sections), comparison.notes)
+
+
+def with_notes(text: str, notes: Iterable[str]) -> str:
+    return "\n".join([text, *(f"note: {note}" for note in notes)])
 
 
 def _verdict(expert: "Expert") -> str:

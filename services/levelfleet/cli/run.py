@@ -18,7 +18,7 @@ from levelfleet.core.layout import SPEC_NAME
 from levelfleet.store.home import Home
 
 if TYPE_CHECKING:
-    from levelfleet import JobSpec, JobStatus
+    from levelfleet import Client, JobSpec, JobStatus
 
 
 class _Signals:
@@ -30,10 +30,6 @@ class _Signals:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._handle)
-
-    @property
-    def cancels(self) -> bool:
-        return self.received == signal.SIGINT
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.received is None:  # later ones must not cut the checkpoint or the clean-up short
@@ -59,7 +55,9 @@ def run(
 ) -> None:
     """Start a private local cluster, run one job with live progress, and stop."""
     from levelfleet.client.uploads import load_for_cluster
+    from levelfleet.cluster.gpu_check import claim_gpus
     from levelfleet.coordinator.scheduling.memory_needs import check_fits_here
+    from levelfleet.core.gpus import confine_to
     from levelfleet.core.memory_limits import memory_limits
     from levelfleet.spec.reading import read_overrides
 
@@ -72,11 +70,15 @@ def run(
     folder = Home(home) if resume else Home(home).or_free_sibling()
     signals = _Signals(interrupt=not serial)
     if serial:
-        _choose_gpu(gpus)
+        if gpus is not None:
+            confine_to(0 if claim_gpus(gpus) else None)  # before torch is imported
         status = _run_serially(folder, work, changes, signals)
     else:
-        sizes = {"cpus": cpus, "gpus": gpus, "redis_url": redis_url}
-        status = _run_on_cluster(folder, work, changes, signals, sizes)
+        say(f"starting a cluster in {folder.path}")
+        with warnings.catch_warnings(record=True) as notes:
+            client = levelfleet.Client.local(folder.path, cpus=cpus, gpus=gpus, redis_url=redis_url)
+        print_warnings(str(note.message) for note in notes)
+        status = _run_on_cluster(client, work, changes, signals)
     if signals.received and status.state != "succeeded":
         print_job(status, as_json)
         say(f"to go on: levelfleet run --resume {status.id} --home {folder.path}")
@@ -85,23 +87,14 @@ def run(
 
 
 def _run_on_cluster(
-    home: Home,
-    work: "JobSpec | str",
-    changes: dict[str, Any],
-    signals: _Signals,
-    sizes: dict[str, Any],
+    client: "Client", work: "JobSpec | str", changes: dict[str, Any], signals: _Signals
 ) -> "JobStatus":
-    from levelfleet.client.offline import stored_status
     from levelfleet.jobs.files import spec_of
     from levelfleet.spec.job import amend
 
-    say(f"starting a cluster in {home.path}")
-    with warnings.catch_warnings(record=True) as notes:
-        client = levelfleet.Client.local(home.path, **sizes)
     with client:
-        print_warnings(str(note.message) for note in notes)
         say(f"live page: {client.page}")
-        say(f"Ray dashboard: {client.dashboard} (token: levelfleet token --home {home.path})")
+        say(f"Ray dashboard: {client.dashboard} (token: levelfleet token --home {client.home})")
         if isinstance(work, str):
             if (job := client.job(work)).status().done or changes:
                 amend(spec_of(job), changes)  # a refusal must not leave it cancelled
@@ -122,17 +115,9 @@ def _run_on_cluster(
             return follow(job)
         except KeyboardInterrupt:
             say("saving a checkpoint")
-            if signals.cancels:
+            if signals.received == signal.SIGINT:
                 return job.cancel()
-    return stored_status(home, job.id)
-
-
-def _choose_gpu(wanted: int | None) -> None:
-    from levelfleet.cluster.gpu_check import claim_gpus
-    from levelfleet.core.gpus import confine_to
-
-    if wanted is not None:
-        confine_to(0 if claim_gpus(wanted) else None)
+    return levelfleet.open_job(job.id, client.home).status()
 
 
 def _run_serially(
@@ -144,19 +129,17 @@ def _run_serially(
     from levelfleet.store.jobs import ENDED
 
     with SerialRunner.open(home) as runner:
-        lifecycle = runner.lifecycle
         if isinstance(work, str):
             runner.resume(job_id := work, changes)
         else:
-            folders = [
-                job.folder for job in describe_jobs(lifecycle.store, {}) if job.state not in ENDED
-            ]
+            stored = describe_jobs(runner.lifecycle.store, {})
+            folders = [job.folder for job in stored if job.state not in ENDED]
             job_id = _unfinished(runner.prepare(work), folders) or runner.submit(work)
         say(f"job {job_id}")
         with live_progress() as show:
             show(runner.run(job_id, show, should_stop=lambda: signals.received is not None))
-        if signals.cancels:
-            lifecycle.cancel(job_id)
+        if signals.received == signal.SIGINT:
+            runner.lifecycle.cancel(job_id)
         return runner.status(job_id)
 
 

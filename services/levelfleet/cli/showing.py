@@ -1,22 +1,19 @@
 """Commands that show a job's work, or take it elsewhere. None needs a cluster."""
 
-import json
 import os
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import levelfleet
-from levelfleet.cli.options import Address, AsJson, HomeDir, complete_job_id
-from levelfleet.cli.output import print_json, print_warnings, say
-from levelfleet.cli.stdout import tell
+from levelfleet.cli.options import AsJson, Place, complete_job_id, out_option
+from levelfleet.cli.output import comparison_text, print_result, print_warnings, say, tell
 from levelfleet.core.errors import BadInput
-from levelfleet.core.files import output_path, output_writer, unused_path, user_path
+from levelfleet.core.files import unused_path, user_path
 from levelfleet.core.layout import JOB_ID
 from levelfleet.exporting import MAX_VIDEO_STEPS
 
@@ -44,31 +41,55 @@ EnvChanges = Annotated[
 ]
 
 
-def _out(formats: str) -> object:
-    return Option("--out", "-o", metavar="PATH", help=formats)
+def compare(
+    place: Place,
+    jobs: Annotated[
+        list[str],
+        Argument(
+            metavar="[NAME=]JOB[,JOB]...",
+            help="Ids of evaluated jobs or of pipelines, or their folders. NAME= names a method.",
+        ),
+    ],
+    suite: Annotated[str | None, Option(help="Which suite, where there are several.")] = None,
+    interval: Annotated[
+        str, Option(help="calibrated, or rliable: the narrower bootstrap that papers report.")
+    ] = "calibrated",
+    as_json: AsJson = False,
+) -> None:
+    """Compare methods over seeds and games: IQM, optimality gap, probability of improvement."""
+    from levelfleet.client.comparing import compare_jobs
+
+    named = []
+    for argument in jobs:
+        name, _, listed = argument.rpartition("=")
+        for job in listed.split(","):
+            named.append((name or None, levelfleet.open_job(job, *place)))
+    comparison = compare_jobs(named, suite, interval)
+    print_warnings(comparison.warnings)
+    print_result(asdict(comparison), comparison_text(comparison), as_json)
 
 
 def report(
+    place: Place,
     jobs: Annotated[
         list[str],
         Argument(metavar="ID...", help="Ids of jobs, or folders.", autocompletion=complete_job_id),
     ],
     out: Annotated[
-        str | None, _out(".html, .svg, .png, .pdf or .csv [default: report.html]")
+        str | None, out_option(".html, .svg, .png, .pdf or .csv [default: report.html]")
     ] = None,
-    home: HomeDir = None,
-    address: Address = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a self-contained page on some jobs, or their plots."""
     out = _or_default(out, "report.html")
-    opened = [levelfleet.open_job(job, home, address) for job in jobs]
+    opened = [levelfleet.open_job(job, *place) for job in jobs]
     _announce(levelfleet.write_report(opened, out), as_json)
 
 
 def video(
+    place: Place,
     source: Source,
-    out: Annotated[str | None, _out(".mp4 or .gif [default: video.mp4]")] = None,
+    out: Annotated[str | None, out_option(".mp4 or .gif [default: video.mp4]")] = None,
     levels: Levels = None,
     grid: Annotated[bool, Option("--grid/--in-turn", help="How several levels are shown.")] = True,
     greedy: Greedy = None,
@@ -76,46 +97,47 @@ def video(
     seed: Seed = 0,
     max_steps: Annotated[int, Option(min=1, help="Where an episode is cut.")] = MAX_VIDEO_STEPS,
     changes: EnvChanges = None,
-    home: HomeDir = None,
-    address: Address = None,
     as_json: AsJson = False,
 ) -> None:
     """Film a policy or a stored replay."""
     out = _or_default(out, "video.mp4")
-    subject = _subject(source, home, address).varied(changes or ())
+    subject = _subject(source, place).varied(changes or ())
 
     from levelfleet.exporting.video import write_video
 
-    with _shown_warnings():
+    with warnings.catch_warnings(record=True) as found:
         path = write_video(
             subject, out, levels,
             grid=grid, greedy=greedy, episode=episode, seed=seed, max_steps=max_steps,
         )  # fmt: skip
+    print_warnings(str(each.message) for each in found if each.category is UserWarning)
     _announce(path, as_json)
 
 
 def export(
+    place: Place,
     source: Source,
     out: Annotated[
         str | None,
-        _out(".onnx; a folder, for an RLlib module; replays as .parquet [default: policy.onnx]"),
+        out_option(
+            ".onnx; a folder, for an RLlib module; replays as .parquet [default: policy.onnx]"
+        ),
     ] = None,
     level: Annotated[int | None, Option(min=0, help="Whose expert. [default: the first]")] = None,
     skill: Annotated[int, Option(min=0, help="Of a policy that has several.")] = 0,
-    home: HomeDir = None,
-    address: Address = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a policy for ONNX or RLlib, or replays as RLlib's offline data."""
     from levelfleet.exporting.formats import export
 
-    out, subject = _or_default(out, "policy.onnx"), _subject(source, home, address)
+    out, subject = _or_default(out, "policy.onnx"), _subject(source, place)
     if level is None and subject.is_expert and len(subject.env.levels) > 1:
         say(f"exporting the expert of level {subject.env.levels[0]}; --level picks another")
     _announce(export(subject, out, level, skill), as_json)
 
 
 def play(
+    place: Place,
     source: Annotated[
         str,
         Argument(
@@ -132,8 +154,6 @@ def play(
     greedy: Greedy = None,
     seed: Seed = 0,
     changes: EnvChanges = None,
-    home: HomeDir = None,
-    address: Address = None,
 ) -> None:
     """Open a window to play a level, watch a policy, or take over from it."""
     from levelfleet.cli.play.window import open_display, run_window
@@ -147,7 +167,7 @@ def play(
     from levelfleet.spec.envs import resolve_env
 
     if re.fullmatch(JOB_ID, source) or _is_file(source) or os.path.isdir(source):  # noqa: PTH112
-        subject = _subject(source, home, address).varied(changes or ())
+        subject = _subject(source, place).varied(changes or ())
     else:
         subject = Subject(source, resolve_env(source)).varied(changes or ())
     if subject.replays:
@@ -160,14 +180,6 @@ def play(
         tell(recording.path)
 
 
-def schema(out: Annotated[str | None, _out(".json [default: stdout]")] = None) -> None:
-    """Print the JSON Schema of specs, for an editor."""
-    if out is None:
-        return print_json(levelfleet.spec_schema())
-    with output_writer(output_path(out, (".json",))) as file:
-        file.write(json.dumps(levelfleet.spec_schema(), indent=2).encode())
-
-
 def _or_default(out: str | None, name: str) -> str:
     return str(unused_path(Path(name))) if out is None else out
 
@@ -176,24 +188,14 @@ def _is_file(source: str) -> bool:
     return source.lower().endswith(".safetensors")
 
 
-def _subject(source: str, home: str | None, address: str | None) -> "Subject":
+def _subject(source: str, place: Place) -> "Subject":
     from levelfleet.exporting.subjects import subject_in
     from levelfleet.jobs.files import subject_of
 
     if _is_file(source):
         return subject_in(user_path(source))
-    return subject_of(levelfleet.open_job(source, home, address))
-
-
-@contextmanager
-def _shown_warnings() -> Iterator[None]:
-    with warnings.catch_warnings(record=True) as found:
-        yield
-    print_warnings(str(each.message) for each in found if each.category is UserWarning)
+    return subject_of(levelfleet.open_job(source, *place))
 
 
 def _announce(path: Path, as_json: bool) -> None:
-    if as_json:
-        print_json({"path": str(path)})
-    else:
-        tell(path)
+    print_result({"path": str(path)}, path, as_json)

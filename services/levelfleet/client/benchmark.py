@@ -1,20 +1,26 @@
 """Times one train job on a private cluster, beside the bare simulator."""
 
 import json
+import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
 
 from levelfleet.client.client import Client, Job
-from levelfleet.client.simulator_limit import simulator_limit
 from levelfleet.client.uploads import load_for_cluster
 from levelfleet.cluster.gpu_check import usable_gpus
 from levelfleet.cluster.programs import usable_cpus
 from levelfleet.core.errors import BadInput, JobFailed, SpecError
 from levelfleet.core.layout import METRICS_NAME
+from levelfleet.envs.making import draw_level, make_env
 from levelfleet.jobs.status import Phase, Worker
 from levelfleet.spec.agents import MinibatchSpec
+from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.job import load_spec
 from levelfleet.spec.reading import read_overrides
 from levelfleet.spec.stages import TRAIN
@@ -23,6 +29,9 @@ from levelfleet.spec.training import TrainingSpec
 _MAIN_JOB = {"name": "benchmark", "env": "procgen/starpilot", "algorithm": "ppo"}
 _PROTOCOL_STEPS = 25_000_000
 _SIMULATOR_SECONDS = 2.0
+_SLOTS, _LEVELS = 16, 4
+# For every process to make its envs.
+_HEAD_START_SECONDS = 1.0
 # The IMPALA network takes a few seconds over so many.
 _STEPS_PER_CORE = 256
 _UPDATES_WANTED = 4
@@ -64,7 +73,7 @@ def run_benchmark(
         raise BadInput("a benchmark is of a train job with actors and a learner")
     cards, cores = usable_gpus(gpus), min(cpus or usable_cpus(), usable_cpus())
     say(f"timing the bare simulator on {cores} cores")
-    limit = simulator_limit(spec.env, cores, _SIMULATOR_SECONDS)
+    limit = _simulator_limit(spec.env, cores)
     on_gpu = bool(cards) and spec.resources.device != "cpu"
     keeps_rollout = on_gpu or "algorithm.rollout" in read_overrides(overrides)
     timed = spec if keeps_rollout else _shortened(spec, _STEPS_PER_CORE * cores)
@@ -149,3 +158,31 @@ def _shortened(spec: TrainingSpec, steps: float) -> TrainingSpec:
         assert isinstance(shorter, TrainingSpec)
         spec, agent = shorter, shorter.algorithm
     return spec
+
+
+def _simulator_limit(spec: EnvSpec, cores: int) -> float:
+    """Steps a second with random actions on every core. It forks, so call it before any thread."""
+    spec.preload()  # once for all of them
+    begin = time.monotonic() + _HEAD_START_SECONDS
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as pool:
+        return sum(pool.map(partial(_rate, spec, begin), range(cores)))
+
+
+def _rate(spec: EnvSpec, begin: float, seed: int) -> float:
+    rng, spaces = np.random.default_rng(seed), spec.spaces
+    # Few levels, so that it times steps and not the making of levels.
+    levels = [draw_level(spec, spec.levels, rng) for _ in range(_LEVELS)]
+    env = make_env(spec, _SLOTS, lambda slot: levels[slot % _LEVELS])
+
+    def rate_until(end: float) -> float:
+        steps, began = 0, time.monotonic()
+        while not steps or time.monotonic() < end:
+            if bounds := spaces.bounds:
+                env.step(rng.normal(size=(_SLOTS, spaces.actions)).clip(*bounds).astype(np.float32))
+            else:
+                env.step(rng.integers(spaces.actions, size=_SLOTS))
+            steps += _SLOTS
+        return steps / (time.monotonic() - began)
+
+    rate_until(begin)
+    return rate_until(time.monotonic() + _SIMULATOR_SECONDS)

@@ -8,15 +8,13 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 from levelfleet.client.connection import Connection
 from levelfleet.client.handle import JobHandle
 from levelfleet.client.job_folder import JobFolder
-from levelfleet.client.notebook import notebook_progress
 from levelfleet.client.uploads import load_for_cluster, with_uploads
-from levelfleet.cluster.addresses import with_port
+from levelfleet.cluster.addresses import LOOPBACK, with_port
 from levelfleet.core.errors import ClusterError, JobFailed, explain_missing_libraries, require
 from levelfleet.core.formats.results import INTERVALS, Comparison
 from levelfleet.core.layout import JOB_ID
@@ -26,24 +24,27 @@ from levelfleet.spec.job import SpecSource
 from levelfleet.spec.reading import plain
 from levelfleet.store.home import Home, PathLike
 from levelfleet.transport.messages import from_message
-from levelfleet.transport.rpc import Credentials, chunks, token_from_environment
+from levelfleet.transport.rpc import Credentials, chunks
 from levelfleet.transport.status import job_status
 from levelfleet.transport.v1 import jobs_pb2 as pb
+
+
+def printable(job_id: str) -> str:
+    """An argument that is not UTF-8 holds surrogates, which gRPC and SQLite refuse."""
+    return job_id.encode(errors="replace").decode()
 
 
 class Client:
     """Talks to the cluster at `address`, or else to the one that runs in `home`."""
 
     def __init__(
-        self,
-        address: str | None = None,
-        token: str | None = None,
-        *,
-        home: PathLike | None = None,
+        self, address: str | None = None, token: str | None = None, *, home: PathLike | None = None
     ) -> None:
         self._home = Home(home)
         self._stop_cluster: Callable[[], object] = lambda: None
         self._is_running: Callable[[], bool] = lambda: True
+        self.dashboard: str | None = None
+        self.page: str | None = None
         local = self._home.cluster()
         if address:
             address = with_port(address)
@@ -53,17 +54,10 @@ class Client:
                 "give --home or --address; `levelfleet jobs --offline` lists its jobs without one"
             )
         # The home's token goes only to the home's own cluster.
-        if local and address in (
-            None,
-            local.address,
-            local.address.replace("127.0.0.1", "localhost"),
-        ):
-            self.dashboard: str | None = local.dashboard or None
-            self.page: str | None = local.page or None
-            token = token or self._home.token() or token_from_environment()
-        else:
-            self.dashboard = self.page = None
-            token = token or token_from_environment()
+        own = (None, local.address, local.address.replace(LOOPBACK, "localhost")) if local else ()
+        if local and address in own:
+            self.dashboard, self.page = local.dashboard or None, local.page or None
+            token = token or self._home.token()
         locate = (lambda: address) if address else self._locate
         credentials = Credentials.from_environment(token)
         self._connection = Connection(locate, credentials, trusted=not address)
@@ -79,12 +73,11 @@ class Client:
     ) -> "Client":
         """Starts a cluster on this machine. It ends on `close`, or with this process."""
         require("ray")
-        from levelfleet.cluster.launch import ClusterOptions
         from levelfleet.cluster.private import PrivateCluster
 
         folder = Home(home).or_free_sibling()
         redis_url = redis_url or os.environ.get("LEVELFLEET_REDIS_URL")
-        cluster = PrivateCluster(folder, ClusterOptions(cpus=cpus, gpus=gpus, redis_url=redis_url))
+        cluster = PrivateCluster(folder, cpus=cpus, gpus=gpus, redis_url=redis_url)
         try:
             for note in cluster.info.notes:
                 warnings.warn(note, stacklevel=2)
@@ -93,7 +86,7 @@ class Client:
             cluster.stop()
             raise
         client._stop_cluster = weakref.finalize(client, cluster.stop)
-        client._is_running = lambda: cluster.is_running
+        client._is_running = cluster.is_running
         return client
 
     @property
@@ -128,19 +121,14 @@ class Client:
         """Aggregates evaluated jobs, or pipelines of them. A mapping names their methods."""
         from levelfleet.client.comparing import compare_jobs
 
-        def opened(job: "JobHandle | PathLike") -> JobHandle:
-            if isinstance(job, JobHandle):
-                return job
-            return (
-                self.job(name) if re.fullmatch(JOB_ID, name := os.fspath(job)) else JobFolder(job)
-            )
-
         groups: Mapping[Any, Any] = jobs if isinstance(jobs, Mapping) else {None: jobs}
-        named = [
-            (method, opened(job))
-            for method, group in groups.items()
-            for job in ([group] if isinstance(group, JobHandle | str | os.PathLike) else group)
-        ]
+        named = []
+        for method, group in groups.items():
+            for job in [group] if isinstance(group, JobHandle | str | os.PathLike) else group:
+                if not isinstance(job, JobHandle):
+                    name = os.fspath(job)
+                    job = self.job(name) if re.fullmatch(JOB_ID, name) else JobFolder(name)
+                named.append((method, job))
         return compare_jobs(named, suite, interval)
 
     def job(self, job_id: str) -> "Job":
@@ -157,9 +145,7 @@ class Client:
     def __enter__(self) -> "Client":
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def _upload(self, data: bytes) -> str:
@@ -183,18 +169,18 @@ class Job(JobHandle):
         self.id = job_id
         self._client = client  # keeps a local cluster alive
         self._connection = client._connection
-        self._request = pb.JobRequest(job_id=job_id.encode(errors="replace").decode())
+        self._request = pb.JobRequest(job_id=printable(job_id))
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
 
     def watch(self, timeout: float | None = None) -> Iterator[JobStatus]:
         """The job whenever it changes, until it ends. Only the last has the details."""
-        return map(job_status, self._connection.stream("Watch", lambda: self._request, timeout))
+        return map(job_status, self._connection.stream("Watch", self._request, timeout))
 
     def wait(self, timeout: float | None = None, *, check: bool = True) -> JobStatus:
         """The job once it has ended. With `check`, raises `JobFailed` unless it succeeded."""
-        show = notebook_progress(self)
+        show = self._notebook_progress()
         for status in self.watch(timeout):
             show(status)
             if status.done and check and status.state != "succeeded":
@@ -204,7 +190,7 @@ class Job(JobHandle):
 
     def logs(self, follow: bool = False) -> Iterator[LogLine]:
         request = pb.LogsRequest(job_id=self._request.job_id, follow=follow)
-        for line in self._connection.stream("Logs", lambda: request):
+        for line in self._connection.stream("Logs", request):
             request.after = line.number
             yield from_message(LogLine, line)
 

@@ -6,10 +6,12 @@ from functools import partial
 
 from levelfleet.core.errors import BadInput
 from levelfleet.core.formats.results import Comparison
-from levelfleet.core.layout import SPEC_NAME
+from levelfleet.core.layout import SPEC_NAME, SUMMARY_NAME
 from levelfleet.jobs.compare.comparison import compare
 from levelfleet.jobs.compare.runs import UNREADABLE, read_run
 from levelfleet.jobs.files import JobFiles, read_if_there
+from levelfleet.spec.base import job_kind
+from levelfleet.spec.registry import names
 
 
 def compare_jobs(
@@ -31,6 +33,8 @@ def _evaluates(job: JobFiles) -> bool:
     """By its spec, so that a run that failed before its first score is not passed over."""
     try:
         spec = json.loads(job.read(SPEC_NAME))  # unresolved, as its plug-ins may not be here
-        return spec["kind"] == "evaluate" or bool(spec.get("evaluation"))
+        if spec["kind"] not in names("job_kinds", spec["kind"]):
+            return SUMMARY_NAME in job.files()
+        return job_kind(spec["kind"]).model_construct(**spec).has_scores
     except UNREADABLE:
         raise BadInput(f"cannot read the {SPEC_NAME} of job {job.id}") from None

@@ -56,15 +56,13 @@ class Connection:
                 self._trusted = True
                 return result
 
-    def stream(
-        self, method: str, request: Callable[[], Any], timeout: float | None = None
-    ) -> Iterator[Any]:
-        """Asks again, with a new `request()`, whenever the stream breaks."""
+    def stream(self, method: str, request: Any, timeout: float | None = None) -> Iterator[Any]:
+        """Asks again whenever the stream breaks, with `request` as it is by then."""
         deadline = None if timeout is None else time.monotonic() + timeout
         self._failing_since = None
         while True:
             left = None if deadline is None else max(deadline - time.monotonic(), 0.1)
-            messages = self.open_stream(method, request(), left)
+            messages = self.open_stream(method, request, left)
             try:
                 for message in messages:
                     self._trusted, self._failing_since = True, None

@@ -12,15 +12,10 @@ from pathlib import Path, PurePath
 from levelfleet.core.errors import BadInput, ClusterError
 from levelfleet.core.files import output_path, output_writer, refuse_to_replace_stored, user_path
 from levelfleet.core.formats.tensors import DamagedFile, check_whole
-from levelfleet.core.layout import (
-    JOB_ID,
-    POLICY_NAME,
-    SPEC_NAME,
-    STATUS_NAME,
-    task_folder_name,
-)
+from levelfleet.core.layout import JOB_ID, POLICY_NAME, SPEC_NAME, STATUS_NAME, task_folder_name
 from levelfleet.exporting.policy_file import write_policy
 from levelfleet.jobs.files import JobFiles
+from levelfleet.store.home import PathLike
 from levelfleet.transport.status import dump_status
 from levelfleet.transport.v1 import jobs_pb2
 
@@ -33,28 +28,28 @@ class Downloadable(JobFiles):
     def _message(self) -> jobs_pb2.Job:
         """Its status, as the coordinator sends it."""
 
+    def download(
+        self, out: PathLike | None = None, *, level: int | None = None, checkpoints: bool = False
+    ) -> list[Path]:
+        """Copies the job's files, or one level's, into the folder `out`. The job may be running.
 
-def download(
-    job: Downloadable, out: str | os.PathLike[str], level: int | None, checkpoints: bool
-) -> list[Path]:
-    if user_path(out).suffix == _TENSORS:
-        return [_download_policy(job, output_path(out, (_TENSORS,)), level)]
-    damaged: list[str] = []
-    try:
-        copies = list(_download_folder(job, user_path(out), level, checkpoints, damaged))
-    except OSError as error:
-        raise BadInput(f"cannot write in {user_path(out)}: {error.strerror}") from None
-    if damaged:
-        raise DamagedFile("\n".join([*damaged, f"all else was copied to {user_path(out)}"]))
-    return copies
-
-
-def _download_policy(job: Downloadable, target: Path, level: int | None) -> Path:
-    if (name := task_folder_name(level) + POLICY_NAME) not in job.files():
-        hint = "; for an experts job, name a level" if level is None else " for that level"
-        raise BadInput(f"job {job.id} has no policy yet{hint}")
-    write_policy(target, job.read(name), f"job {job.id}")
-    return target
+        If `out` ends in .safetensors, copies just the policy to that file.
+        """
+        if (path := user_path(out := out or self.id)).suffix == _TENSORS:
+            target = output_path(out, (_TENSORS,))
+            if (name := task_folder_name(level) + POLICY_NAME) not in self.files():
+                hint = "; for an experts job, name a level" if level is None else " for that level"
+                raise BadInput(f"job {self.id} has no policy yet{hint}")
+            write_policy(target, self.read(name), f"job {self.id}")
+            return [target]
+        damaged: list[str] = []
+        try:
+            copies = list(_download_folder(self, path, level, checkpoints, damaged))
+        except OSError as error:
+            raise BadInput(f"cannot write in {path}: {error.strerror}") from None
+        if damaged:
+            raise DamagedFile("\n".join([*damaged, f"all else was copied to {path}"]))
+        return copies
 
 
 def _download_folder(

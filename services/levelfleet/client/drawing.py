@@ -23,7 +23,10 @@ def _subject(folder: str) -> Subject:
     return subject_of(JobFolder(folder))
 
 
-def _film(folder: str, level: int) -> bytes:
+def _draw(order: str, folder: str, level: int) -> bytes:
+    if order == "frame":
+        return first_frame(_subject(folder).env, level)
+
     from levelfleet.exporting.video import clip_of, film
 
     subject, file = subject_of(JobFolder(folder)), io.BytesIO()
@@ -36,9 +39,7 @@ def main() -> None:
     os.dup2(2, 1)  # simulators print
     for order, folder, level in map(json.loads, sys.stdin):
         try:
-            is_frame = order == "frame"
-            data = first_frame(_subject(folder).env, level) if is_frame else _film(folder, level)
-            is_made = True
+            data, is_made = _draw(order, folder, level), True
         except LevelfleetError as error:
             data, is_made = str(error).encode(), False
         answers.write(json.dumps([is_made, len(data)]).encode() + b"\n" + data)

@@ -1,17 +1,21 @@
 """What can be done with any job, whether a cluster serves it or it is only a folder."""
 
 import html
-from collections.abc import Iterable, Mapping
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, fields
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from levelfleet.client.downloading import Downloadable, download
+import levelfleet
+from levelfleet.client.downloading import Downloadable
 from levelfleet.core.errors import explain_missing_libraries
 from levelfleet.core.formats.results import Score
 from levelfleet.core.layout import EPISODES_STEM, LEVELS_FOLDER, METRICS_NAME
-from levelfleet.jobs.files import metrics_of, read_if_there
+from levelfleet.jobs.files import metrics_of, read_if_there, subject_of
 from levelfleet.jobs.status import JobStatus
 from levelfleet.store.home import PathLike
 from levelfleet.transport.status import job_status
@@ -23,15 +27,6 @@ if TYPE_CHECKING:
 class JobHandle(Downloadable):
     def status(self) -> JobStatus:
         return job_status(self._message())
-
-    def download(
-        self, out: PathLike | None = None, *, level: int | None = None, checkpoints: bool = False
-    ) -> list[Path]:
-        """Copies the job's files, or one level's, into the folder `out`. The job may be running.
-
-        If `out` ends in .safetensors, copies just the policy to that file.
-        """
-        return download(self, out or self.id, level, checkpoints)
 
     @explain_missing_libraries()
     def metrics(self) -> "DataFrame":
@@ -45,9 +40,8 @@ class JobHandle(Downloadable):
             if folder == LEVELS_FOLDER and rest[1:] == [METRICS_NAME]:
                 rows += [{"level": int(rest[0])} | row for row in metrics_of(self, int(rest[0]))]
         table = pandas.DataFrame(rows, columns=None if rows else ["steps"])
-        return (
-            table.sort_values(["level", "steps"], ignore_index=True) if "level" in table else table
-        )
+        by_level = "level" in table
+        return table.sort_values(["level", "steps"], ignore_index=True) if by_level else table
 
     @explain_missing_libraries()
     def results(self) -> "DataFrame":
@@ -68,19 +62,15 @@ class JobHandle(Downloadable):
         import pandas
 
         def table(job: JobStatus) -> "DataFrame":
-            return pandas.DataFrame(
-                map(asdict, job.scores), columns=[f.name for f in fields(Score)]
-            )
+            return pandas.DataFrame(map(asdict, job.scores), columns=columns)
 
-        status = self.status()
+        status, columns = self.status(), [field.name for field in fields(Score)]
         return _joined((job, table(job)) for job in status.jobs) if status.jobs else table(status)
 
     @explain_missing_libraries()
     def report(self, out: PathLike) -> Path:
         """Writes an .html page, the plots as .svg, .png or .pdf, or a .csv summary."""
-        from levelfleet.web.report import write_report
-
-        return write_report([self], out)
+        return levelfleet.write_report([self], out)
 
     @explain_missing_libraries()
     def video(
@@ -88,7 +78,6 @@ class JobHandle(Downloadable):
     ) -> Path:
         """Writes an .mp4 or a .gif. `env` holds changes to it; `options` are `write_video`'s."""
         from levelfleet.exporting.video import write_video
-        from levelfleet.jobs.files import subject_of
 
         return write_video(subject_of(self).varied(env), out, levels, **options)
 
@@ -96,25 +85,44 @@ class JobHandle(Downloadable):
     def export(self, out: PathLike, level: int | None = None, skill: int = 0) -> Path:
         """Writes .onnx, replays as .parquet, or an RLlib module in a folder."""
         from levelfleet.exporting.formats import export
-        from levelfleet.jobs.files import subject_of
 
         return export(subject_of(self), out, level, skill)
 
     def _repr_html_(self) -> str:
-        return card_of(self, self.status())
+        return self._card(self.status())
 
+    def _card(self, job: JobStatus) -> str:
+        try:
+            from levelfleet.web.charts import job_charts
+            from levelfleet.web.rendering import render
+        except ModuleNotFoundError:  # a client alone has nothing to draw a chart with
+            return html.escape(f"{job.id} ({job.name}): {job.state}, {job.steps:,} steps")
+        return render("notebook.html", job=job, charts=job_charts(job, metrics_of(self))[:1])
 
-def card_of(job: JobHandle, status: JobStatus) -> str:
-    """For a notebook. A client alone has nothing to draw a chart with."""
-    try:
-        from levelfleet.web.notebook import job_card
-    except ModuleNotFoundError:
-        return html.escape(f"{status.id} ({status.name}): {status.state}, {status.steps:,} steps")
-    return job_card(status, metrics_of(job))
+    def _notebook_progress(self) -> Callable[[JobStatus], None]:
+        """Outside a notebook, what it returns does nothing."""
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        if shell is None or "text/html" not in shell.display_formatter.active_types:
+            return lambda status: None
+
+        from IPython.display import HTML, DisplayHandle
+
+        cell, due = DisplayHandle(), -math.inf
+
+        def show(status: JobStatus) -> None:
+            nonlocal due
+            if (began := time.monotonic()) >= due or status.done:
+                (cell.display if due == -math.inf else cell.update)(HTML(self._card(status)))
+                due = began + max(1.0, 100 * (time.monotonic() - began))
+
+        return show
 
 
 def _joined(tables: Iterable[tuple[JobStatus, "DataFrame"]]) -> "DataFrame":
     import pandas
 
     filled = [table.assign(job=job.id, name=job.name) for job, table in tables if len(table)]
-    return pandas.concat(filled, ignore_index=True) if filled else pandas.DataFrame()
+    columns = list(dict.fromkeys(name for table in filled for name in table))
+    # A column that one job left empty must have no say in that column's type.
+    known = [table.dropna(axis="columns", how="all") for table in filled] or [pandas.DataFrame()]
+    return pandas.concat(known, ignore_index=True).reindex(columns=columns)

@@ -8,20 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from levelfleet.client.handle import JobHandle
+from levelfleet.core import layout
 from levelfleet.core.errors import BadInput, TaskError
 from levelfleet.core.files import user_path
 from levelfleet.core.formats.metrics import MetricsFile
 from levelfleet.core.formats.results import Summary
 from levelfleet.core.formats.solution import Solution
-from levelfleet.core.layout import (
-    COMPARISON_NAME,
-    JOB_ID,
-    LEVELS_FOLDER,
-    SOLUTION_NAME,
-    SPEC_NAME,
-    STATUS_NAME,
-    SUMMARY_NAME,
-)
 from levelfleet.jobs.files import read_if_there, spec_of
 from levelfleet.store.folders import file_in, files_in
 from levelfleet.store.home import PathLike
@@ -36,7 +28,7 @@ class JobFolder(JobHandle):
         self, path: PathLike, describe: Callable[[str], jobs_pb2.Job] | None = None
     ) -> None:
         path = user_path(path)
-        if not os.path.isfile(path / SPEC_NAME):  # noqa: PTH113 (it never raises)
+        if not os.path.isfile(path / layout.SPEC_NAME):  # noqa: PTH113 (it never raises)
             raise BadInput(f"{str(path)[-200:]} is neither a job's id nor a job's folder")
         self.path, self.id, self._describe = path, path.name, describe
 
@@ -46,7 +38,7 @@ class JobFolder(JobHandle):
     def _message(self) -> jobs_pb2.Job:
         if self._describe:
             return self._describe(self.id)
-        stored = read_if_there(self, STATUS_NAME)
+        stored = read_if_there(self, layout.STATUS_NAME)
         try:
             job = self._moved_here(load_status(stored)) if stored else self._guess()
             job_status(job)  # its comparison is text, which may be damaged too
@@ -66,14 +58,14 @@ class JobFolder(JobHandle):
             raise BadInput(f"cannot read {found}: {error.strerror}") from None
 
     def member(self, job_id: str) -> "JobFolder":
-        if not (re.fullmatch(JOB_ID, job_id) and (path := self._place_of(job_id)).is_dir()):
+        if not (re.fullmatch(layout.JOB_ID, job_id) and (path := self._place_of(job_id)).is_dir()):
             raise BadInput(f"{self.path} lacks its job {job_id[:60]}; download the whole pipeline")
         return JobFolder(path, self._describe)
 
-    def _place_of(self, member_id: str) -> Path:
+    def _place_of(self, child_id: str) -> Path:
         """A download holds its pipeline's jobs, and a home has them side by side."""
-        inside = self.path / member_id
-        return inside if inside.is_dir() else self.path.parent / member_id
+        inside = self.path / child_id
+        return inside if inside.is_dir() else self.path.parent / child_id
 
     def _moved_here(self, job: jobs_pb2.Job) -> jobs_pb2.Job:
         """A stored status has the paths of the home that wrote it."""
@@ -94,22 +86,24 @@ class JobFolder(JobHandle):
         for row in rows:
             job.MergeFrom(jobs_pb2.Job(steps=int(row["steps"]), mean_return=row.get("mean_return")))
             job.budget = spec.budget
-        if summary := read_if_there(self, SUMMARY_NAME):
+        if summary := read_if_there(self, layout.SUMMARY_NAME):
             job.scores.extend(jobs_pb2.Score(**asdict(s)) for s in Summary.loads(summary).scores)
-        if comparison := read_if_there(self, COMPARISON_NAME):
+        if comparison := read_if_there(self, layout.COMPARISON_NAME):
             job.comparison = comparison.decode()
-        levels = (path.name for path in self.path.glob(f"{LEVELS_FOLDER}/*"))
+        levels = (path.name for path in self.path.glob(f"{layout.LEVELS_FOLDER}/*"))
         for level in sorted(int(name) for name in levels if name.isdecimal()):
             job.experts.append(self._guess_expert(level))
         job.levels = len(job.experts)
-        for spec_file in sorted(self.path.glob(f"j*/{SPEC_NAME}")):
+        for spec_file in sorted(self.path.glob(f"j*/{layout.SPEC_NAME}")):
             job.jobs.append(JobFolder(spec_file.parent)._guess())
         return job
 
     def _guess_expert(self, level: int) -> jobs_pb2.Expert:
-        expert, folder = jobs_pb2.Expert(level=level), self.path / LEVELS_FOLDER / str(level)
-        expert.state = "unknown"  # only the store knows whether its policy was proven
-        with suppress(OSError, TaskError):
-            solution = Solution.loads((folder / SOLUTION_NAME).read_bytes())
+        # Only the store knows whether its policy was proven.
+        expert = jobs_pb2.Expert(level=level, state="unknown")
+        with suppress(BadInput, TaskError):
+            solution = Solution.loads(
+                self.read(layout.task_folder_name(level) + layout.SOLUTION_NAME)
+            )
             expert.steps, expert.best_return = solution.steps, solution.raw_return
         return expert

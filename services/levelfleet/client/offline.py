@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from levelfleet.client.client import Client
+from levelfleet.client.client import Client, printable
 from levelfleet.client.handle import JobHandle
 from levelfleet.client.job_folder import JobFolder
 from levelfleet.coordinator.deleting import delete_job, folders_to_delete, remove
@@ -40,12 +40,8 @@ def open_job(job: PathLike, home: PathLike | None = None, address: str | None = 
 
 
 def stored_job(home: Home, job_id: str) -> JobFolder:
-    _describe(home, job_id)  # refuses an unknown id
+    _describe(home, job_id := printable(job_id))  # refuses an unknown id
     return JobFolder(home.path / "jobs" / job_id, partial(_describe, home))
-
-
-def stored_status(home: Home, job_id: str) -> JobStatus:
-    return job_status(_describe(home, job_id))
 
 
 def stored_jobs(home: Home) -> list[JobStatus]:
@@ -57,7 +53,7 @@ def stored_jobs(home: Home) -> list[JobStatus]:
 def delete_stored_job(home: Home, job_id: str) -> None:
     """The files go first, since a full disk has no room to record anything until they have."""
     with _store(home) as store:  # before the lock, which would make a home of any folder
-        store.job(job_id)
+        store.job(job_id := printable(job_id))
     with home.owned():
         with _store(home) as store:
             remove(folders_to_delete(store.job(job_id)))

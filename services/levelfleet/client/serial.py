@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -48,19 +48,14 @@ class SerialRunner:
     @classmethod
     @contextmanager
     def open(cls, home: Home) -> Iterator["SerialRunner"]:
-        threads = torch.get_num_threads()
-        with home.owned():
+        with home.owned(), ExitStack() as stack:
             lifecycle = Lifecycle(home.path, settings := Settings.from_environment())
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)  # as in workers, so that the bits are the same
-            try:
-                with closing(lifecycle.store):
-                    lifecycle.recover()
-                    try:
-                        yield cls(lifecycle)
-                    finally:
-                        lifecycle.mirrors.close(settings.stop_timeout)
-            finally:
-                torch.set_num_threads(threads)
+            stack.callback(lifecycle.store.close)
+            lifecycle.recover()
+            stack.callback(lifecycle.mirrors.close, settings.stop_timeout)
+            yield cls(lifecycle)
 
     def submit(self, source: SpecSource) -> str:
         check_fits_here(spec := self.prepare(source), memory_limits())
@@ -75,9 +70,8 @@ class SerialRunner:
         return self.lifecycle.submit(spec)
 
     def prepare(self, source: SpecSource) -> JobSpec:
-        return with_uploads(
-            load_for_cluster(source, ()), partial(store_upload, self.lifecycle.store.home)
-        )
+        upload = partial(store_upload, self.lifecycle.store.home)
+        return with_uploads(load_for_cluster(source, ()), upload)
 
     def resume(self, job_id: str, changes: Mapping[str, Any]) -> None:
         spec = amend((job := self.lifecycle.job(job_id)).spec, changes)
@@ -102,13 +96,17 @@ class SerialRunner:
             if should_stop():
                 raise Interrupted
 
-        while not should_stop() and (task := self._next_task(self.lifecycle.job(job_id))):
+        def show(job: StoredJob, attempt: Attempt) -> None:
+            now = {attempt.job.id: Activity([attempt])}
+            on_progress(job_status(describe_job(job, now, details=False)))
+
+        while not should_stop() and (task := self._next_task(job := self.lifecycle.job(job_id))):
             if not (attempt := self.lifecycle.start(task)):
                 continue
             try:
                 if not attempt.plan and attempt.training.resources.device == "auto":
                     attempt.job.warn(*self._idle_gpu)
-                records = _Records(self.lifecycle, attempt, job_id, on_progress)
+                records = _Records(self.lifecycle, attempt, partial(show, job, attempt))
                 ending = _order_here(attempt).perform(records, check_stop)
             except Interrupted:
                 ending = Ending("stopped")
@@ -157,45 +155,38 @@ def _order_here(attempt: Attempt) -> Order:
     return replace(attempt.order, device=resources.device, threads=threads)
 
 
+@dataclass
 class _Records:
-    def __init__(
-        self,
-        lifecycle: Lifecycle,
-        attempt: Attempt,
-        shown: str,
-        on_progress: Callable[[JobStatus], None],
-    ) -> None:
-        self._shown = lifecycle.job(shown)
-        self._lifecycle, self._attempt, self._on_progress = lifecycle, attempt, on_progress
+    """What a worker would ask of the coordinator, done here."""
+
+    lifecycle: Lifecycle
+    attempt: Attempt
+    show_progress: Callable[[], None]
 
     def checkpoint_steps(self) -> Sequence[int]:
-        return self._attempt.folder.checkpoint_steps()
+        return self.attempt.folder.checkpoint_steps()
 
     def read_checkpoint(self, steps: int) -> bytes:
-        return self._attempt.folder.checkpoint(steps).read_bytes()
+        return self.attempt.folder.checkpoint(steps).read_bytes()
 
     def initial_policy(self) -> bytes | None:
-        attempt = self._attempt
+        attempt = self.attempt
         return attempt.folder.initial_policy.read_bytes() if attempt.has_initial_policy else None
 
     def read_file(self, path: str) -> bytes:
-        return (self._attempt.job.folder / path).read_bytes()
+        return (self.attempt.job.folder / path).read_bytes()
 
     def begin(self, steps: int, versions: dict[str, str]) -> None:
-        self._lifecycle.begin(self._attempt, steps, versions)
-        self._show()
+        self.lifecycle.begin(self.attempt, steps, versions)
+        self.show_progress()
 
     def save(self, steps: int, files: TaskFiles) -> None:
-        self._lifecycle.save(self._attempt, steps, files)
+        self.lifecycle.save(self.attempt, steps, files)
 
     def report(self, progress: Progress) -> None:
-        self._lifecycle.report(self._attempt, progress)
-        self._lifecycle.mirrors.tend()
-        self._show()
+        self.lifecycle.report(self.attempt, progress)
+        self.lifecycle.mirrors.tend()
+        self.show_progress()
 
     def log(self, severity: str, message: str) -> None:
-        self._attempt.log(severity, message)
-
-    def _show(self) -> None:
-        now = {self._attempt.job.id: Activity([self._attempt])}
-        self._on_progress(job_status(describe_job(self._shown, now, details=False)))
+        self.attempt.log(severity, message)

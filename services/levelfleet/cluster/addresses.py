@@ -59,9 +59,7 @@ def free_ports(host: str, count: int) -> list[int]:
 
 
 def accepts(address: str) -> bool:
-    with (
-        suppress(OSError),
-        socket.create_connection((split_address(address)[0], port_of(address)), 1),
-    ):
+    with suppress(OSError):
+        socket.create_connection((split_address(address)[0], port_of(address)), 1).close()
         return True
     return False

@@ -18,7 +18,6 @@ from levelfleet.cluster.programs import Site
 from levelfleet.cluster.supervisor import Program, Supervisor
 from levelfleet.core.errors import BadInput, ClusterError
 from levelfleet.core.files import write_atomically
-from levelfleet.core.settings import Settings
 from levelfleet.store.home import ClusterInfo, Home, ensure_token
 from levelfleet.transport.rpc import Credentials, check_server_credentials, host_of
 
@@ -36,31 +35,34 @@ def run_redis() -> None:
     if not (executable := programs.find_redis()):
         raise ClusterError("redis-server is not installed")
     port = port_of(_variable("REDIS_ADDRESS"))
-    _run(lambda place: [programs.redis_server(place, executable, port)])
+    _run(lambda site: [programs.redis_server(site, executable, port)])
 
 
 def run_head(dashboard: str) -> None:
     port = port_of(_variable("RAY_ADDRESS"))
-    _run(lambda place: [programs.ray_head(place, port, dashboard)])
+    _run(lambda site: [programs.ray_head(site, port, dashboard)])
 
 
 def run_coordinator(home: Home, page: str, dashboard_url: str) -> None:
     address, head = with_port(_variable("ADDRESS")), _variable("RAY_ADDRESS")
 
-    def plan(place: Site) -> list[Program]:
-        own_redis = os.environ.get("LEVELFLEET_REDIS_URL")
+    def plan(site: Site) -> list[Program]:
+        if own_redis := os.environ.get("LEVELFLEET_REDIS_URL"):
+            weights_url = check_redis(own_redis, shared=True)
+        else:
+            weights_url = programs.redis_url(_variable("REDIS_ADDRESS"), site.token)
         coordinator = programs.coordinator(
-            place,
+            site,
             home.path,
             port=port_of(address),
             name=host_of(address),
             ray_address=head,
-            weights_url=check_redis(own_redis, True) if own_redis else _redis_url(place.token),
+            weights_url=weights_url,
             page=f"{host_of(page)}:{port_of(page)}",
             dashboard=dashboard_url,
         )
         # Ray lets a process start workers only from one of its nodes.
-        return [programs.ray_node(place, head), coordinator]
+        return [programs.ray_node(site, head), coordinator]
 
     with home.owned():
         _run(plan, lambda: home.announce(ClusterInfo(address, dashboard="")))
@@ -104,8 +106,7 @@ def _run(
     check_server_credentials(credentials)
     with programs.scratch_folder() as scratch:
         chosen = plan(Site(_host(), credentials.token, scratch))
-        timeout = Settings.from_environment().start_timeout
-        Supervisor(chosen, scratch, None, timeout).run(on_ready, restart=False)
+        Supervisor(chosen, scratch, None).run(on_ready, restart=False)
 
 
 def _host() -> str:
@@ -114,10 +115,6 @@ def _host() -> str:
     with suppress(BadInput):
         return own_address(socket.gethostname())
     return LOOPBACK
-
-
-def _redis_url(token: str) -> str:
-    return programs.redis_url(_variable("REDIS_ADDRESS"), token)
 
 
 def _variable(name: str) -> str:

@@ -43,17 +43,15 @@ class Addresses(NamedTuple):
 
 
 async def serve(
-    lifecycle: Lifecycle, fleet: RayFleet, settings: Settings, addresses: Addresses, weights: str
+    lifecycle: Lifecycle, fleet: RayFleet, settings: Settings, addresses: Addresses
 ) -> None:
-    scheduler, credentials = (
-        Scheduler(lifecycle, fleet, settings, weights),
-        Credentials.from_environment(),
-    )
+    credentials = Credentials.from_environment()
+    # The URL may hold a password, so it does not come as an argument.
+    scheduler = Scheduler(lifecycle, fleet, settings, os.environ["LEVELFLEET_WEIGHTS_URL"])
     server, _ = open_server(addresses.listen, credentials, MAX_CONTROL_BYTES)
     jobs_pb2_grpc.add_JobsServicer_to_server(JobsApi(lifecycle, scheduler, addresses.ray), server)
-    workers_pb2_grpc.add_WorkersServicer_to_server(
-        WorkersApi(lifecycle, scheduler, settings), server
-    )
+    workers = WorkersApi(lifecycle, scheduler, settings)
+    workers_pb2_grpc.add_WorkersServicer_to_server(workers, server)
     checks = health.aio.HealthServicer()
     await checks.set("levelfleet.v1.Jobs", health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -106,11 +104,9 @@ def main(home: str, addresses: Addresses) -> None:
         for job in lifecycle.store.open_jobs():
             text = "Ray's head was restarted; the cluster formed again"
             lifecycle.job(job["id"]).log("warning", text)
-    # The URL may hold a password, so it does not come as an argument.
-    weights = os.environ["LEVELFLEET_WEIGHTS_URL"]
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
-    loop.run_until_complete(serve(lifecycle, fleet, settings, addresses, weights))
+    loop.run_until_complete(serve(lifecycle, fleet, settings, addresses))
     with suppress(Exception):
         lifecycle.store.close()
 

@@ -3,8 +3,7 @@
 import logging
 import platform
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import grpc
 
@@ -12,9 +11,7 @@ from levelfleet.cluster import programs
 from levelfleet.cluster.addresses import address_facing, own_address, with_port
 from levelfleet.cluster.gpu_check import claim_gpus
 from levelfleet.cluster.supervisor import Supervisor
-from levelfleet.coordinator.scheduling.pool import ROLES
 from levelfleet.core.errors import BadInput, ClusterError
-from levelfleet.core.settings import Settings
 from levelfleet.core.versions import library_versions
 from levelfleet.transport.rpc import Credentials, check_server_credentials, open_channel
 from levelfleet.transport.v1 import jobs_pb2, jobs_pb2_grpc
@@ -23,15 +20,6 @@ _CALL_SECONDS = 5.0
 _RETRY_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class NodeOptions:
-    roles: tuple[str, ...] = ROLES
-    host: str | None = None
-    """The address by which the cluster reaches this machine."""
-    cpus: int | None = None
-    gpus: int | None = None
 
 
 def describe_cluster(
@@ -51,17 +39,18 @@ def describe_cluster(
 
 def join_cluster(
     address: str,
-    options: NodeOptions,
-    *,
-    wait: bool = False,
-    on_joined: Callable[[], None] = lambda: None,
+    roles: Sequence[str],
+    listen: str | None,
+    cpus: int | None,
+    gpus: int | None,
+    wait: bool,
+    on_joined: Callable[[], None],
 ) -> None:
     """Returns after a signal. Once it has joined, or with `wait`, it outlasts any outage."""
     address, credentials = with_port(address), Credentials.from_environment()
     check_server_credentials(credentials)
-    host = own_address(options.host) if options.host else None
-    settings, last_complaint = Settings.from_environment(), ""
-    gpus = claim_gpus(options.gpus)
+    host = own_address(listen) if listen else None
+    gpus, last_complaint = claim_gpus(gpus), ""
 
     def joined() -> None:
         nonlocal wait, last_complaint
@@ -74,16 +63,10 @@ def join_cluster(
             cluster = describe_cluster(address, credentials)
             _check_versions(cluster)
             with programs.scratch_folder() as scratch:
-                place = programs.Site(
-                    host or address_facing(address),
-                    credentials.token,
-                    scratch,
-                    options.roles,
-                    options.cpus,
-                    gpus,
-                )
-                node = programs.ray_node(place, cluster.ray_address)
-                Supervisor([node], scratch, None, settings.start_timeout).run(joined, restart=False)
+                own = host or address_facing(address)
+                site = programs.Site(own, credentials.token, scratch, roles, cpus, gpus)
+                node = programs.ray_node(site, cluster.ray_address)
+                Supervisor([node], scratch, None).run(joined, restart=False)
             return
         except (ClusterError, OSError) as error:
             if not wait:

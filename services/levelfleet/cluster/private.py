@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 
-from levelfleet.cluster.launch import ClusterOptions, run_cluster
+from levelfleet.cluster.launch import run_cluster
 from levelfleet.core.errors import BadInput, ClusterError, LevelfleetError
 from levelfleet.store.home import ClusterInfo, Home
 
@@ -21,7 +21,8 @@ _ENTRY = "import sys; sys.path.pop(0); from levelfleet.cluster.private import ma
 
 
 class PrivateCluster:
-    def __init__(self, home: Home, options: ClusterOptions) -> None:
+    def __init__(self, home: Home, **options: object) -> None:
+        """`options` are passed to `run_cluster`, through a pipe as they may hold a password."""
         self._process = subprocess.Popen(
             [sys.executable, "-c", _ENTRY, str(home.path), str(os.getpid())],
             stdin=subprocess.PIPE,
@@ -32,7 +33,7 @@ class PrivateCluster:
         assert self._process.stdin and self._process.stdout
         try:
             with self._process.stdin, self._process.stdout:
-                print(json.dumps(asdict(options)), file=self._process.stdin, flush=True)
+                print(json.dumps(options), file=self._process.stdin, flush=True)
                 reply = json.loads(self._process.stdout.readline() or "{}")
             if "info" not in reply:
                 kind = BadInput if reply.get("bad_input") else ClusterError
@@ -42,7 +43,6 @@ class PrivateCluster:
             raise
         self.info = ClusterInfo(**reply["info"])
 
-    @property
     def is_running(self) -> bool:
         return self._process.poll() is None
 
@@ -67,12 +67,8 @@ def main() -> None:
         _reply(info=asdict(info))
 
     try:
-        run_cluster(
-            Home(sys.argv[1]),
-            ClusterOptions(**json.loads(sys.stdin.readline())),
-            on_ready=on_ready,
-            parent=int(sys.argv[2]),
-        )
+        options = json.loads(sys.stdin.readline())
+        run_cluster(Home(sys.argv[1]), on_ready, parent=int(sys.argv[2]), **options)
     except LevelfleetError as error:
         if started:
             logging.error("%s", error)

@@ -6,13 +6,14 @@ import json
 import math
 import os
 import shutil
-import site
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from site import getuserbase
 
 from levelfleet.cluster.addresses import accepts, free_ports, is_loopback, port_of
 from levelfleet.cluster.supervisor import Program
@@ -82,9 +83,9 @@ def offline_ray_environment(scratch: Path, loopback: bool) -> dict[str, str]:
     }
 
 
-def _environment(place: Site) -> dict[str, str]:
-    settings, token_file = Settings.from_environment(), place.scratch / "token"
-    write_atomically(token_file, place.token.encode(), mode=0o600, durable=False)
+def _environment(site: Site) -> dict[str, str]:
+    settings, token_file = Settings.from_environment(), site.scratch / "token"
+    write_atomically(token_file, site.token.encode(), mode=0o600, durable=False)
     dropped = ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "LEVELFLEET_TOKEN", "LEVELFLEET_REDIS_URL")
     inherited = {
         # Programs run in another folder, where relative paths would break.
@@ -94,9 +95,9 @@ def _environment(place: Site) -> dict[str, str]:
     }
     return {
         **inherited,
-        **offline_ray_environment(place.scratch, is_loopback(place.host)),
+        **offline_ray_environment(site.scratch, is_loopback(site.host)),
         "PATH": f"{os.environ.get('PATH', '')}{os.pathsep}{os.defpath}",  # Ray needs bash
-        "PYTHONUSERBASE": site.getuserbase(),  # packages under the real HOME
+        "PYTHONUSERBASE": getuserbase(),  # packages under the real HOME
         "PYTHONUNBUFFERED": "1",
         "LEVELFLEET_TOKEN_FILE": str(token_file),
         "RAY_AUTH_MODE": "token",
@@ -134,68 +135,63 @@ def find_redis() -> str | None:
     return shutil.which("redis-server", path=path)
 
 
-def redis_server(place: Site, executable: str, port: int) -> Program:
-    config = place.scratch / "redis.conf"
+def redis_server(site: Site, executable: str, port: int) -> Program:
+    config = site.scratch / "redis.conf"
     lines = (
-        f"bind {place.host}",
+        f"bind {site.host}",
         f"port {port}",
-        f"requirepass {redis_password(place.token)}",
+        f"requirepass {redis_password(site.token)}",
         'save ""',  # learners publish lost weights again
     )
     write_atomically(config, "\n".join(lines).encode(), mode=0o600, durable=False)
-    address = f"{place.host}:{port}"
-    return Program(
-        "redis", [executable, str(config)], _environment(place), lambda: accepts(address)
-    )
+    is_ready = partial(accepts, f"{site.host}:{port}")
+    return Program("redis", [executable, str(config)], _environment(site), is_ready)
 
 
-def ray_head(place: Site, port: int, dashboard: str) -> Program:
+def ray_head(site: Site, port: int, dashboard: str) -> Program:
     options = {
         "gcs_server_port": port,
         "dashboard_host": host_of(dashboard),
         "dashboard_port": port_of(dashboard),
         "no_monitor": True,
     }
-    return _ray(place, options, ("gcs_server", "raylet"), None)
+    return _ray(site, options)
 
 
-def ray_node(place: Site, head: str) -> Program:
-    return _ray(place, {"gcs_address": head}, ("raylet",), head)
+def ray_node(site: Site, head: str) -> Program:
+    return _ray(site, {"gcs_address": head}, head)
 
 
-def _ray(
-    place: Site, options: Mapping[str, object], vital: Sequence[str], head: str | None
-) -> Program:
-    (node_port,) = free_ports(place.host, 1)
-    limits = memory_limits().as_resources() if place.roles else {}
+def _ray(site: Site, options: Mapping[str, object], head: str | None = None) -> Program:
+    (node_port,) = free_ports(site.host, 1)
+    limits = memory_limits().as_resources() if site.roles else {}
     options = {
         **options,
-        "node_ip_address": place.host,
-        "node_name": place.host,
+        "node_ip_address": site.host,
+        "node_name": site.host,
         "node_manager_port": node_port,
-        "temp_dir": str(place.scratch / "ray"),
-        "num_cpus": (place.cpus or usable_cpus()) if place.roles else 0,
-        "num_gpus": place.gpus if place.roles else 0,
-        "resources": {role_resource(role): 1 for role in place.roles} | limits,
+        "temp_dir": str(site.scratch / "ray"),
+        "num_cpus": (site.cpus or usable_cpus()) if site.roles else 0,
+        "num_gpus": site.gpus if site.roles else 0,
+        "resources": {role_resource(role): 1 for role in site.roles} | limits,
         "object_store_memory": _OBJECT_STORE_BYTES,
         "include_log_monitor": False,  # it only copies workers' output to drivers
         # Port 0 lets clusters share a machine.
         "min_worker_port": 0,
         "max_worker_port": 0,
     }
-    command = [sys.executable, "-m", "levelfleet.cluster.ray_node", json.dumps(options)]
     return Program(
         "ray",
-        command,
-        _environment(place),
-        is_ready=lambda: accepts(f"{place.host}:{node_port}"),
+        [sys.executable, "-m", "levelfleet.cluster.ray_node", json.dumps(options)],
+        _environment(site),
+        is_ready=lambda: accepts(f"{site.host}:{node_port}"),
         can_start=lambda: head is None or accepts(head),
-        vital_parts=vital,
+        vital_parts=("raylet",) if head else ("gcs_server", "raylet"),
     )
 
 
 def coordinator(
-    place: Site,
+    site: Site,
     home: Path,
     *,
     port: int,
@@ -206,12 +202,12 @@ def coordinator(
     dashboard: str,
 ) -> Program:
     """`name` is how workers address it, and so what its certificate must say."""
-    listen = f"{place.host}:{port}"
+    listen = f"{site.host}:{port}"
     arguments = [str(home), listen, f"{name}:{port}", ray_address, page, dashboard]
     return Program(
         "coordinator",
         [sys.executable, "-m", "levelfleet.cluster.coordinator", *arguments],
-        _environment(place) | user_surroundings() | {"LEVELFLEET_WEIGHTS_URL": weights_url},
+        _environment(site) | user_surroundings() | {"LEVELFLEET_WEIGHTS_URL": weights_url},
         is_ready=lambda: accepts(listen),
         needs="ray",
         stop_seconds=2 * Settings.from_environment().stop_timeout + 3,

@@ -10,6 +10,8 @@ import logging
 import os
 import socket
 import sys
+from asyncio import StreamReader, StreamWriter
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -18,10 +20,10 @@ from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from levelfleet.cluster.relay import relay
 from levelfleet.worker import fork_request, fork_server
 
 _CHECK_SECONDS = 1.0
+_CHUNK_BYTES = 256 * 1024
 _DASHBOARD = ray_constants.PROCESS_TYPE_DASHBOARD
 _AGENT_PORTS = (
     "dashboard_agent_listen_port", "metrics_agent_port", "metrics_export_port",
@@ -87,10 +89,35 @@ class Head(PromptNode):
         return self._dashboard
 
 
+async def _relay(head: Head, reader: StreamReader, writer: StreamWriter) -> None:
+    """Passes a visitor's connection on to the dashboard."""
+    with closing(writer), suppress(ConnectionError):
+        if not (opening := await reader.read(_CHUNK_BYTES)):  # it only probed the port
+            return
+        try:
+            inner_reader, inner_writer = await asyncio.open_connection(*head.open_dashboard())
+        except Exception:
+            return _log.exception("cannot pass a connection on")
+        with closing(inner_writer):
+            inner_writer.write(opening)
+            sending = asyncio.create_task(_copy(reader, inner_writer))
+            await _copy(inner_reader, writer)
+            sending.cancel()
+
+
+async def _copy(reader: StreamReader, writer: StreamWriter) -> None:
+    with suppress(OSError):
+        while data := await reader.read(_CHUNK_BYTES):
+            writer.write(data)
+            await writer.drain()
+    with suppress(OSError):
+        writer.write_eof()
+
+
 async def _watch(node: Node, dashboard: socket.socket | None) -> None:
     """Returns once a part that jobs need has died."""
     if dashboard:
-        await asyncio.start_server(partial(relay, node.open_dashboard), sock=dashboard)
+        await asyncio.start_server(partial(_relay, node), sock=dashboard)
     while True:
         await asyncio.sleep(_CHECK_SECONDS)
         for kind, process in node.dead_processes():

@@ -9,7 +9,7 @@ import subprocess
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -17,6 +17,7 @@ from types import FrameType
 import psutil
 
 from levelfleet.core.errors import ClusterError, Interrupted
+from levelfleet.core.settings import Settings
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -28,7 +29,7 @@ _MAX_BACKOFF_SECONDS = 5.0
 _MAX_EARLY_DEATHS = 12
 _EARLY_SECONDS = 3.0
 
-_prctl = ctypes.CDLL(None).prctl
+_libc = ctypes.CDLL(None)  # macOS has no prctl, and `doctor` imports this module there too
 _log = logging.getLogger(__name__)
 
 
@@ -56,8 +57,7 @@ class _Process:
         self._vital: list[psutil.Process] = []
         self.started_at = time.monotonic()
         self.ready_at: float | None = None
-        with ExitStack() as stack:
-            log = stack.enter_context((logs / f"{program.name}.log").open("ab")) if logs else None
+        with (logs / f"{program.name}.log").open("ab") if logs else nullcontext() as log:
             self.popen = subprocess.Popen(
                 program.command,
                 env={**program.environment, _OWNER_VARIABLE: self._mark},
@@ -66,7 +66,7 @@ class _Process:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,  # the terminal's Ctrl-C is for the supervisor alone
-                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+                preexec_fn=lambda: _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
             )
 
     def is_ready(self) -> bool:
@@ -112,19 +112,18 @@ class Supervisor:
         programs: Sequence[Program],
         folder: Path,
         logs: Path | None,
-        start_timeout: float,
         parent: int | None = None,
     ) -> None:
         """Without `logs`, programs share our output. With `parent`, all ends when that does."""
         self._programs, self._folder, self._logs = programs, folder, logs
-        self._start_timeout, self._parent = start_timeout, parent
+        self._start_timeout, self._parent = Settings.from_environment().start_timeout, parent
         self._running: dict[str, _Process] = {}
         self._early_deaths: Counter[str] = Counter()
         self._signals = 0
 
     def run(self, on_ready: Callable[[], None] = lambda: None, restart: bool = True) -> None:
         """Returns after SIGINT, SIGTERM or SIGHUP. Without `restart`, any death is an error."""
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
         handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
         for number, handler in handlers.items():
             if (number, handler) != (signal.SIGHUP, signal.SIG_IGN):  # nohup

@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
@@ -17,10 +17,6 @@ from levelfleet.core.files import atomic_writer, write_atomically, write_json
 PathLike = str | os.PathLike[str]
 
 _CHANGED_IN_PLACE = ("jobs.sqlite-*", "logs/*.log", "jobs/**/*.jsonl", "jobs/**/events.out.*")
-
-
-class HomeInUse(BadInput):
-    pass
 
 
 @dataclass(frozen=True)
@@ -53,28 +49,22 @@ class Home:
     @contextmanager
     def owned(self) -> Iterator[None]:
         """The kernel frees the lock when its holder dies, so a crash leaves nothing stale."""
-        try:
-            self.logs.mkdir(parents=True, exist_ok=True)
-            lock = self._lock_file.open("a")
-        except OSError as error:
-            raise self._unusable(error) from None
-        with lock:
+        with ExitStack() as stack:
             try:
+                self.logs.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(self._lock_file.open("a"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._info_file.unlink(missing_ok=True)
+                self._unshare_hard_links()
             except BlockingIOError:
-                raise HomeInUse(
+                raise BadInput(
                     f"a cluster already runs in {self.path}; give it the job with "
                     "`levelfleet submit`, or choose another --home"
                 ) from None
-            try:
-                self._info_file.unlink(missing_ok=True)
-                self._part_from_copies()
             except OSError as error:
-                raise self._unusable(error) from None
-            try:
-                yield
-            finally:
-                self._info_file.unlink(missing_ok=True)
+                raise BadInput(f"cannot use {self.path} as the home: {error.strerror}") from None
+            stack.callback(self._info_file.unlink, missing_ok=True)
+            yield
 
     def is_owned(self) -> bool:
         with suppress(OSError), self._lock_file.open() as lock:
@@ -115,15 +105,12 @@ class Home:
             return self.token_file.read_text().strip()
         return None
 
-    def _unusable(self, error: OSError) -> BadInput:
-        return BadInput(f"cannot use {self.path} as the home: {error.strerror}")
-
     def _identity(self) -> str:
         """It outlasts a move, and no copy has it."""
         facts = self.path.stat()
         return f"{facts.st_dev}:{facts.st_ino}"
 
-    def _part_from_copies(self) -> None:
+    def _unshare_hard_links(self) -> None:
         """Files that change in place must not be shared with a copy made of hard links."""
         store = self.path / "jobs.sqlite"
         if store.exists() and store.stat().st_nlink > 1:

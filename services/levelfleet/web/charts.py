@@ -65,9 +65,8 @@ def job_charts(job: JobStatus, rows: Sequence[Row]) -> list[Chart]:
         splits["experts"] = returns
     ranked = [_thinned(k, range(1, len(v) + 1), sorted(v)) for k, v in splits.items()]
     if not seconds or any(series.ys[0] < series.ys[-1] for series in ranked):
-        charts.append(
-            Chart("Return by level", "levels, worst first", _coloured(ranked), notes=notes)
-        )
+        axis = "levels, worst first"
+        charts.append(Chart("Return by level", axis, _coloured(ranked), notes=notes))
     charts += [_intervals(job.comparison)] if job.comparison else []
     return [chart for chart in charts if chart.series]
 

@@ -6,10 +6,10 @@ import io
 import os
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -33,8 +33,7 @@ _JOB_COLUMNS = ("id", "name", "kind", "env", "state", "steps", "mean_return", "l
 _SCORE_COLUMNS = ("suite", "split", "episodes", "mean", "deviation", "normalised", "gap", "note")
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     files: JobFiles
     job: JobStatus
     spec: JobSpec
@@ -60,8 +59,7 @@ def write_report(jobs: Sequence[JobFiles], out: str | os.PathLike[str]) -> Path:
 def _entries(files: JobFiles) -> Iterator[_Entry]:
     yield _Entry(files, job := files.status(), spec_of(files), metrics_of(files))
     for child in job.jobs:
-        found = files.member(child.id)
-        yield _Entry(found, found.status(), spec_of(found), metrics_of(found))
+        yield from _entries(files.member(child.id))
 
 
 def _method_charts(entries: Sequence[_Entry]) -> list[Chart]:

@@ -42,15 +42,13 @@ def job(
     rows = stored.task_folder().metrics.sample(_MOST_ROWS)
     episodes = stored.episodes.rows(status.scores[-1].steps) if status.scores else ()
     tiles = tiles_of(status, stored.spec, episodes)
-    page, colour = query.get("page", "")[:9], query.get("colour", "")
+    state, page, colour = query.get("state", ""), query.get("page", "")[:9], query.get("colour", "")
     names = {worker.name for worker in status.workers}
     return {
         "job": status,
         "charts": job_charts(status, rows) + method_charts(_runs(store, status)),
         "diagnostics": diagnostic_charts(rows),
-        "grid": grid_of(
-            tiles, query.get("state", ""), int(page) if page.isdecimal() else 1, colour
-        ),
+        "grid": grid_of(tiles, state, int(page) if page.isdecimal() else 1, colour),
         "colour": colour,
         "profile": _profile(store, status),
         "workers": [each for each in _workers(scheduler) if each[0].name in names],
@@ -68,11 +66,8 @@ def _runs(store: Store, pipeline: JobStatus) -> list[Run]:
 
 def _profile(store: Store, job: JobStatus) -> jobs_pb2.Profile | None:
     with suppress(BadInput):
-        return (
-            profile_job(stored)
-            if isinstance((stored := store.job(job.id)).spec, TrainingSpec)
-            else None
-        )
+        if isinstance((stored := store.job(job.id)).spec, TrainingSpec):
+            return profile_job(stored)
     return None
 
 

@@ -5,10 +5,9 @@ import hashlib
 import hmac
 import logging
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from levelfleet.coordinator.scheduling.scheduler import Scheduler
 from levelfleet.core.errors import BadInput
@@ -18,7 +17,6 @@ from levelfleet.web.live import contents
 from levelfleet.web.live.renderer import Renderer
 from levelfleet.web.rendering import render
 
-_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _ASSETS = {"page.css": "text/css", "page.js": "text/javascript"}
 _HEADERS = {
     "Content-Security-Policy": (
@@ -47,9 +45,9 @@ class LivePage:
     async def start(self, address: str) -> None:
         app = web.Application(middlewares=[self._guard], client_max_size=2**16)
         app.add_routes([
-            web.get("/", self._overview),
+            web.get("/", self._page),
             web.get(r"/{asset:page\.(css|js)}", self._asset),
-            web.get("/jobs/{job}", self._job),
+            web.get("/jobs/{job}", self._page),
             web.get(r"/jobs/{job}/levels/{level:[0-9]{1,10}}.{format:png|mp4}", self._level),
             web.post("/", self._log_in),
             web.post("/jobs/{job}", self._log_in),
@@ -66,7 +64,7 @@ class LivePage:
         self._films.close()
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         is_allowed = (
             "asset" in request.match_info
             or request.method == "POST"
@@ -97,16 +95,15 @@ class LivePage:
         name = request.match_info["asset"]
         return web.Response(text=render(name), content_type=_ASSETS[name])
 
-    async def _overview(self, request: web.Request) -> web.Response:
-        return self._page("overview.html", contents.overview)
-
-    async def _job(self, request: web.Request) -> web.Response:
-        return self._page("job.html", contents.job, request.match_info["job"], request.query)
-
-    def _page(self, template: str, gather: Callable[..., dict[str, Any]], *of: Any) -> web.Response:
+    async def _page(self, request: web.Request) -> web.Response:
+        """That of a job, or else the overview."""
         began, status = time.thread_time(), 200
         try:
-            values = gather(self._store, self._scheduler, *of)
+            if job_id := request.match_info.get("job"):
+                template = "job.html"
+                values = contents.job(self._store, self._scheduler, job_id, request.query)
+            else:
+                template, values = "overview.html", contents.overview(self._store, self._scheduler)
         except BadInput as error:
             template, values, status = "missing.html", {"message": str(error)}, 404
         page = render(template, dashboard=self._dashboard, **values)

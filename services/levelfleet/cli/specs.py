@@ -1,4 +1,4 @@
-"""`levelfleet list`."""
+"""Commands about specs, and what they can name. None needs a cluster."""
 
 import json
 import textwrap
@@ -8,10 +8,40 @@ from typing import Annotated
 from typer import Argument
 
 import levelfleet
-from levelfleet.cli.options import AsJson, HomeDir
-from levelfleet.cli.output import print_json
-from levelfleet.cli.stdout import tell
-from levelfleet.core.errors import BadInput
+from levelfleet.cli.options import AsJson, HomeDir, Overrides, SpecPath, out_option
+from levelfleet.cli.output import print_json, print_result, print_warnings, say, tell
+from levelfleet.core.errors import BadInput, SpecError
+from levelfleet.core.files import output_path, output_writer
+
+
+def validate(
+    spec: SpecPath, overrides: Overrides = None, home: HomeDir = None, as_json: AsJson = False
+) -> None:
+    """Print the resolved spec, and the memory that it needs. Starts nothing."""
+    import yaml
+
+    from levelfleet.client.uploads import load_for_cluster
+    from levelfleet.coordinator.scheduling.memory_needs import check_fits_here, describe_need
+    from levelfleet.core.memory_limits import memory_limits
+
+    resolved = load_for_cluster(spec, overrides or ())
+    print_warnings(resolved.warnings())
+    try:
+        check_fits_here(resolved, memory_limits())
+        if need := describe_need(resolved):
+            say(need)
+    except SpecError as error:  # it may be meant for another machine
+        print_warnings([f"{error}; it would be refused here"])
+    text = yaml.safe_dump(resolved.to_dict(), sort_keys=False, allow_unicode=True)
+    print_result(resolved.to_dict(), text.rstrip(), as_json)
+
+
+def schema(out: Annotated[str | None, out_option(".json [default: stdout]")] = None) -> None:
+    """Print the JSON Schema of specs, for an editor."""
+    if out is None:
+        return print_json(levelfleet.spec_schema())
+    with output_writer(output_path(out, (".json",))) as file:
+        file.write(json.dumps(levelfleet.spec_schema(), indent=2).encode())
 
 
 def list_catalogue(

@@ -1,17 +1,23 @@
-"""`levelfleet doctor`: checks this machine, and says how to mend what is wrong."""
+"""Commands about this machine: what is wrong with it, and how fast it trains."""
 
 import os
 import platform
 import shutil
+import signal
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import asdict
+from typing import Annotated, NamedTuple
 
-from typer import Exit
+from typer import Exit, Option
 
-from levelfleet.cli.options import AsJson, HomeDir
-from levelfleet.cli.output import print_json, print_table
+from levelfleet.cli.options import AsJson, Cpus, Gpus, HomeDir, Overrides
+from levelfleet.cli.output import print_result, say, table, with_notes
+from levelfleet.cluster.addresses import LOOPBACK, free_ports
+from levelfleet.core.errors import require
+from levelfleet.store.home import Home
 
 _REINSTALL = "reinstall: pip install -c constraints.txt ."
 _ENV_PROBE = (
@@ -21,12 +27,9 @@ _ENV_PROBE = (
 )
 # Each runs in a process of its own, since a broken native library can end the process.
 _PROBES = {
-    "ray": ("import ray, ray.dashboard.optional_deps; print(ray.__version__)", _REINSTALL),
-    "grpc": (
-        "import grpc, levelfleet.transport.v1.jobs_pb2_grpc; print(grpc.__version__)",
-        _REINSTALL,
-    ),
-    "torch": ("import torch; print(torch.__version__)", _REINSTALL),
+    "ray": "import ray, ray.dashboard.optional_deps; print(ray.__version__)",
+    "grpc": "import grpc, levelfleet.transport.v1.jobs_pb2_grpc; print(grpc.__version__)",
+    "torch": "import torch; print(torch.__version__)",
 }
 
 
@@ -42,31 +45,25 @@ def doctor(home: HomeDir = None, as_json: AsJson = False) -> None:
     """Check libraries, Redis, GPU and ports, and say how to mend each."""
     findings = [*_libraries(), *_machine(home)]
     healthy = all(finding.verdict != "error" for finding in findings)
-    if as_json:
-        print_json({"ok": healthy, "checks": [finding._asdict() for finding in findings]})
-    else:
-        print_table(
-            [
-                (f.verdict, f.name, f.detail + (f"; to mend: {f.fix}" if f.fix else ""))
-                for f in findings
-            ]
-        )
+    rows = [
+        (f.verdict, f.name, f"{f.detail}; to mend: {f.fix}" if f.fix else f.detail)
+        for f in findings
+    ]
+    print_result({"ok": healthy, "checks": [f._asdict() for f in findings]}, table(rows), as_json)
     raise Exit(0 if healthy else 1)
 
 
 def _libraries() -> Iterator[Finding]:
-    yield Finding("python", "ok", f"{platform.python_version()} on {platform.machine()}")
     from levelfleet.spec import envs, registry
 
-    families = {
-        name: (_ENV_PROBE.format(name), envs.family_of(name).install_hint or _REINSTALL)
-        for name in registry.names("env_families")
-    }
-    for name, (code, fix) in (families | _PROBES).items():
+    yield Finding("python", "ok", f"{platform.python_version()} on {platform.machine()}")
+    families = {name: _ENV_PROBE.format(name) for name in registry.names("env_families")}
+    for name, code in (families | _PROBES).items():
         probe = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
         if probe.returncode:
             lines = probe.stderr.strip().splitlines() or [f"exit status {probe.returncode}"]
-            yield Finding(name, "error", lines[-1], fix)
+            hint = envs.family_of(name).install_hint if name in families else None
+            yield Finding(name, "error", lines[-1], hint or _REINSTALL)
             continue
         yield Finding(name, "ok", probe.stdout.strip())
         if name == "torch":
@@ -84,9 +81,7 @@ def _gpu() -> Finding:
 
 
 def _machine(home: str | None) -> Iterator[Finding]:
-    from levelfleet.cluster.addresses import LOOPBACK, free_ports
     from levelfleet.cluster.programs import find_redis
-    from levelfleet.store.home import Home
 
     if path := find_redis():
         yield Finding("redis", "ok", path)
@@ -112,3 +107,35 @@ def _machine(home: str | None) -> Iterator[Finding]:
         yield Finding("home", "warning", f"{gigabytes:.1f} GB free", "make room, or move --home")
     else:
         yield Finding("home", "ok", f"{folder.path}, {gigabytes:.0f} GB free")
+
+
+def benchmark(
+    overrides: Overrides = None,
+    seconds: Annotated[
+        int, Option(min=1, max=86_400, help="How long the job is timed, after its first update.")
+    ] = 30,
+    cpus: Cpus = None,
+    gpus: Gpus = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run PPO on starpilot for about a minute, and print its speed and its bottleneck."""
+    require("ray")
+    from levelfleet.client.benchmark import run_benchmark
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its home is removed
+    found = run_benchmark(overrides or (), cpus, gpus, seconds, say)
+    workers = Counter((worker.role, worker.device or "a GPU") for worker in found.workers)
+    devices = (f"{n} {role}{'s' * (n > 1)} on {device}" for (role, device), n in workers.items())
+    timed = f"over {found.updates} update{'s' * (found.updates > 1)} in {found.seconds:.0f} s"
+    limit = f"{found.simulator_steps_per_second:,.0f} steps/s bare on all {found.cpus} cores"
+    minutes = found.seconds_for_25m_steps / 60
+    rows = [
+        ("job", f"{found.algorithm} on {found.env}, with the {found.network} network"),
+        ("machine", ", ".join([f"{found.cpus} cores", *(found.gpus or ["no GPU"])])),
+        ("devices", ", ".join(devices) or None),
+        ("speed", f"{found.steps_per_second:,.0f} steps/s, {timed}"),
+        ("simulator", f"{limit}; the job reaches {found.simulator_share:.1%} of that"),
+        ("25M steps", f"{minutes:.1f} minutes" if minutes < 120 else f"{minutes / 60:.1f} hours"),
+        ("bottleneck", f"{found.bottleneck}; to go faster, {found.advice}"),
+    ]
+    print_result(asdict(found), with_notes(table(rows), found.notes), as_json)
