@@ -12,7 +12,8 @@ from packaging.utils import canonicalize_name
 
 from levelfleet.core.errors import EXTRAS
 from levelfleet.store.home import Home
-from tests.cluster.helpers import ENDLESS, ROOT, TINY, command, once, write_spec
+from tests.cluster.helpers import ENDLESS, ROOT, TINY, once, write_spec
+from tests.commands import Outcome
 
 tomllib = pytest.importorskip("tomllib" if sys.version_info >= (3, 11) else "tomli")
 FULL, CLIENT = (
@@ -26,6 +27,14 @@ from importlib.machinery import PathFinder
 find, hidden = PathFinder.find_spec, {}
 PathFinder.find_spec = lambda name, *more: None if name in hidden else find(name, *more)
 """
+# One process runs all the commands, as each would take a second to start.
+COMMANDS = """
+import json, sys
+from tests.commands import attempt
+
+for line in sys.stdin:
+    print(json.dumps(attempt(*json.loads(line))), flush=True)
+"""
 SESSION = """
 import json, os, sys
 from levelfleet import Client, LevelfleetError
@@ -35,12 +44,12 @@ trained = client.submit(spec := json.loads(sys.argv[1]))
 statuses = [trained.wait()]
 (policy,) = trained.download("mine.safetensors")
 play = {"kind": "evaluate", "policy": "random", "episodes": 1}
-for changes in (
+envs = (
     {"policy": str(policy), "env": spec["env"] | {"levels": [0]}},
     {"env": {"id": "atari/pong", "max_episode_steps": 5}},
     {"env": "gym/CartPole-v1"},
-):
-    statuses.append(client.submit(play | changes).wait())
+)
+statuses += [job.wait() for job in [client.submit(play | changes) for changes in envs]]
 try:
     trained.metrics()
 except LevelfleetError as error:
@@ -73,7 +82,7 @@ def laptop(tmp_path_factory, owners, shared_cluster):
     folder = tmp_path_factory.mktemp("laptop")
     (folder / "sitecustomize.py").write_text(HIDING.format(hidden))
     variables = {
-        "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT / "services")]),
+        "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT / "services"), str(ROOT)]),
         "LEVELFLEET_HOME": str(folder / "home"),
         "LEVELFLEET_ADDRESS": shared_cluster.address,
         "LEVELFLEET_TOKEN": Home(shared_cluster.home).token(),
@@ -81,11 +90,29 @@ def laptop(tmp_path_factory, owners, shared_cluster):
     return {"env": os.environ | variables, "cwd": folder}
 
 
-def test_the_commands_drive_a_cluster(client, laptop, tmp_path):
+@pytest.fixture(scope="module")
+def command(laptop):
+    """Runs one on the laptop. A traceback ends the process, and so fails the test."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", COMMANDS], **pipes, **laptop) as process:
+
+        def run(*arguments):
+            print(json.dumps(list(map(str, arguments))), file=process.stdin, flush=True)
+            return Outcome(*json.loads(process.stdout.readline()))
+
+        yield run
+
+
+@pytest.fixture(scope="module")
+def trained(shared_cluster):
+    return shared_cluster.submit(TINY).wait()
+
+
+def test_the_commands_drive_a_cluster(client, command, tmp_path):
     def run(*arguments):
-        result = command(*arguments, "--json", **laptop)
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout)
+        result = command(*arguments, "--json")
+        assert result.status == 0, result.err
+        return json.loads(result.out)
 
     for example in ("breakout-appo", "maze-experts", "study"):
         assert run("validate", ROOT / f"examples/{example}.yaml")["name"]
@@ -125,25 +152,31 @@ def test_the_client_uploads_a_policy_and_submits_each_family(client, laptop):
         "export JOB",
     ],
 )
-def test_any_other_command_says_what_to_install(laptop, finished, line):
+def test_any_other_command_says_what_to_install(command, trained, line):
     words = line.replace("examples", str(ROOT / "examples")).split()
-    result = command(*(finished.train.folder if w == "JOB" else w for w in words), **laptop)
-    assert result.returncode and "Traceback" not in result.stderr
-    assert "pip install '.[cluster]'" in result.stderr.splitlines()[-1]
+    result = command(*(trained.folder if w == "JOB" else w for w in words))
+    assert result.status and "Traceback" not in result.err
+    assert "pip install '.[cluster]'" in result.err.splitlines()[-1]
 
 
-def test_specs_are_explained_without_minigrid(laptop):
-    assert "clip_range" in command("list", "ppo", **laptop).stdout
+def test_specs_are_explained_without_minigrid(command, tmp_path):
+    assert "clip_range" in command("list", "ppo").out
     for env, words in (("gym/MiniGrid-Empty-5x5-v0", "minigrid"), ("maze", "'procgen/maze'")):
-        spec = write_spec(laptop["cwd"], {"env": env})
-        refusal = command("validate", spec, **laptop)
-        assert refusal.returncode == 2 and words in refusal.stderr
+        spec = write_spec(tmp_path, {"env": env})
+        refusal = command("validate", spec)
+        assert refusal.status == 2 and words in refusal.err
+
+
+def test_the_supervisor_can_be_imported_where_libc_has_no_prctl():
+    """As `doctor` does on macOS."""
+    code = "import ctypes; ctypes.CDLL = lambda name: object; import levelfleet.cluster.supervisor"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_the_clients_distribution_is_the_whole_one_less_its_extra():
     *light, rest = FULL["project"]["dependencies"]
     assert CLIENT["project"]["dependencies"] == light
-    for key in ("version", "requires-python", "scripts"):
+    for key in ("name", "version", "requires-python", "scripts"):
         assert CLIENT["project"][key] == FULL["project"][key]
     assert (
         CLIENT["tool"]["setuptools"]["package-data"] == FULL["tool"]["setuptools"]["package-data"]

@@ -118,3 +118,13 @@ def test_a_pipeline_is_reported_with_its_comparison(tmp_path):
     assert "Optimality gap" in page and "<polygon" in page
     assert "Interquartile mean" in job.report(tmp_path / "report.svg").read_text()
     assert job.metrics().groupby("job").size().tolist() == [2, 2] and len(job.scores()) == 2
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_a_pipelines_scores_join_a_job_that_lacks_a_column_to_one_that_has_it(tmp_path):
+    play = {"kind": "evaluate", "policy": "random", "episodes": 1}
+    maze = {"id": "procgen/maze", "levels": "0", "max_episode_steps": 5}
+    jobs = {"maze": play | {"env": maze}, "pole": play | {"env": "gym/CartPole-v1"}}
+    scores = open_job(run_serial({"jobs": jobs}, tmp_path).folder).scores().set_index("name")
+    assert scores["normalised"].isna().to_dict() == {"maze": False, "pole": True}
+    assert scores["normalised"].dtype == float and scores["gap"].isna().all()
