@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -82,6 +82,7 @@ def test_seeds_are_averaged_and_other_recipes_are_not(finished):
 
 @seeded
 @given(st.lists(st.floats(-1e30, 1e30), max_size=4))
+@example([1e-313])
 def test_an_axis_holds_any_values(values):
     axis = Axis(values, 0, 100, margin=0.06)
     assert all(0 <= axis(value) <= 100 for value in values)
@@ -123,7 +124,7 @@ def test_a_pipeline_is_reported_with_its_comparison(tmp_path):
 @pytest.mark.filterwarnings("error::FutureWarning")
 def test_a_pipelines_scores_join_a_job_that_lacks_a_column_to_one_that_has_it(tmp_path):
     play = {"kind": "evaluate", "policy": "random", "episodes": 1}
-    maze = {"id": "procgen/maze", "levels": "0", "max_episode_steps": 5}
+    maze = {"id": "procgen/maze", "levels": [0], "max_episode_steps": 5}
     jobs = {"maze": play | {"env": maze}, "pole": play | {"env": "gym/CartPole-v1"}}
     scores = open_job(run_serial({"jobs": jobs}, tmp_path).folder).scores().set_index("name")
     assert scores["normalised"].isna().to_dict() == {"maze": False, "pole": True}

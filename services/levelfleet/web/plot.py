@@ -19,6 +19,8 @@ class Axis:
 
     def __init__(self, values: Sequence[float], near: float, far: float, margin: float = 0) -> None:
         low, high = min(values, default=0), max(values, default=1)
+        if max(-low, high) < 1e-100:  # too small for matplotlib to find ticks between
+            low = high = 0
         is_flat = high - low <= 1e-9 * abs(high)
         room = (abs(high) / 10 or 1) if is_flat else margin * (high - low)
         self._low, self._high, self.near, self.far = low - room, high + room, near, far
