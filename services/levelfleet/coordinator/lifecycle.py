@@ -134,14 +134,18 @@ class Lifecycle:
             job.update(cancelling=True)
             for child in reversed(job.children()):
                 self.cancel(child.id)
-            job.tasks.cancel_queued()
+            job.tasks.set_all("cancelled", among="queued")
             self._settle(job)
 
     def recover(self) -> None:
         """Queues again the tasks that were running when the last owner of this home died."""
         for task in self.store.running_tasks():
+            job = self.job(task["job_id"])
             reason = "the coordinator was restarted; going on from the last checkpoint"
-            self.end(self._attempt(task, task["attempt"]), Ending("stopped", reason))
+            with self.store.transaction():
+                job.tasks.update(task["id"], state="cancelled" if job["cancelling"] else "queued")
+                job.log("warning", reason, task["level"])
+                self._settle(job)
         for job in self.store.held_jobs():  # a migration may have one planned again
             if not job.awaited():
                 with self.store.transaction():
@@ -151,12 +155,27 @@ class Lifecycle:
     def next_tasks(self, job_id: str) -> list[Any]:
         """The next ready task of each stage. Those that have had the fewest slices come first."""
         job = self.job(job_id)
-        tasks = filter(None, map(job.tasks.next_ready, job.spec.stages))
+        try:
+            stages = job.spec.stages
+        except Exception as error:  # as when its plug-in is gone, which must stop no other job
+            with self.store.transaction():
+                job.tasks.set_all("failed", f"cannot load it: {cause_of(error)}", among="queued")
+                self._settle(job)
+            return []
+        tasks = filter(None, map(job.tasks.next_ready, stages))
         return sorted(tasks, key=lambda task: (task["slices"], task["id"]))
 
     def start(self, task: Any) -> Attempt | None:
         """None if its kind could not prepare it, which fails that task and no other."""
-        job = (attempt := self._attempt(task, task["attempt"] + 1)).job
+        spec = (job := self.job(task["job_id"])).spec
+        order = Order(
+            spec.stages[task["stage"]].work,
+            task["plan"] or "",
+            level=task["level"],
+            attempt=task["attempt"] + 1,
+            slice_seconds=self._settings.first_slice * 2 ** min(task["slices"], 20),
+        )
+        attempt = Attempt(job, spec, task["id"], task["stage"], order, task["slices"])
         try:
             kind_for(job).prepare(attempt)
         except Exception as error:
@@ -165,20 +184,9 @@ class Lifecycle:
         with self.store.transaction():
             job.tasks.update(attempt.task_id, state="running", attempt=attempt.number)
             self._settle(job)
-        if isinstance(attempt.spec, TrainingSpec) and attempt.spec.wandb:
+        if isinstance(spec, TrainingSpec) and spec.wandb:
             self.mirrors.start(job.id)
         return attempt
-
-    def _attempt(self, task: Any, number: int) -> Attempt:
-        spec = (job := self.job(task["job_id"])).spec
-        order = Order(
-            spec.stages[task["stage"]].work,
-            task["plan"] or "",
-            level=task["level"],
-            attempt=number,
-            slice_seconds=self._settings.first_slice * 2 ** min(task["slices"], 20),
-        )
-        return Attempt(job, spec, task["id"], task["stage"], order, task["slices"])
 
     def begin(self, attempt: Attempt, steps: int, versions: Mapping[str, str]) -> None:
         kind_for(attempt.job).begin(attempt, steps)
@@ -213,7 +221,7 @@ class Lifecycle:
             cause = cause if isinstance(error, BadInput) else f"cannot store its results: {cause}"
             return self._end(attempt, Ending("hopeless", cause))
         if ending.outcome == "finished":
-            with suppress(OSError):  # the files only take up room
+            with suppress(Exception):  # the files only take up room
                 kind_for(attempt.job).tidy(attempt, ending)
 
     def _end(self, attempt: Attempt, ending: Ending) -> None:
@@ -232,7 +240,7 @@ class Lifecycle:
     def _consequences(
         self, attempt: Attempt, ending: Ending
     ) -> tuple[dict[str, Any], str, str | None]:
-        """The task's new columns, and a line for the log unless the job's kind has the word."""
+        """The task's new columns, and a line for the log, or None to let its kind write one."""
         error = ending.error
         if ending.outcome == "finished":
             why = {"reason": ending.reason or None, "cap": ending.cap or None}
@@ -251,7 +259,7 @@ class Lifecycle:
         return {"state": "failed", "error": error}, "error", error
 
     def _settle(self, *jobs: StoredJob) -> None:
-        """Derives each job's state from those of its parts, and passes on any change."""
+        """Derives each job's state from its tasks or children, and passes on any change."""
         for job in jobs:
             (state, error), before = derived_state(job), job["state"]
             if state == before:

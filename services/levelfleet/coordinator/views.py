@@ -1,13 +1,15 @@
 """A job as clients see it: what the store holds, and what is happening now."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import methodcaller
 from statistics import fmean
 from typing import Any
 
+from levelfleet.core.errors import cause_of
 from levelfleet.jobs.attempt import Attempt
-from levelfleet.jobs.kind import kind_class
+from levelfleet.jobs.kind import JobKind, kind_class
 from levelfleet.store.history import History
 from levelfleet.store.jobs import Store, StoredJob
 from levelfleet.transport.v1 import jobs_pb2
@@ -30,9 +32,8 @@ def describe_job(job: StoredJob, now: Activities, details: bool) -> jobs_pb2.Job
     message, *children = _summaries(job.store, job.store.totals(job.id), now)
     if details:
         for each in (message, *children):
-            own = StoredJob(job.store, each.id)
-            found = kind_class(each.kind)(own).details(is_child=each is not message)
-            each.MergeFrom(jobs_pb2.Job(changes=map(str, History(own.folder).changes), **found))
+            each.changes.extend(map(str, History(job.store.jobs_folder / each.id).changes))
+            _ask_its_kind(job.store, each, methodcaller("details", each is not message))
         message.jobs.extend(children)
     return message
 
@@ -42,10 +43,7 @@ def describe_jobs(store: Store, now: Activities) -> list[jobs_pb2.Job]:
 
 
 def _summaries(store: Store, rows: Iterable[Any], now: Activities) -> list[jobs_pb2.Job]:
-    jobs = {
-        row["id"]: _summary(StoredJob(store, row["id"]), row, now.get(row["id"], Activity()))
-        for row in rows
-    }
+    jobs = {row["id"]: _summary(store, row, now.get(row["id"], Activity())) for row in rows}
     for job in jobs.values():
         if pipeline := jobs.get(job.pipeline):
             pipeline.tasks += 1
@@ -58,7 +56,7 @@ def _summaries(store: Store, rows: Iterable[Any], now: Activities) -> list[jobs_
     return list(jobs.values())
 
 
-def _summary(stored: StoredJob, row: Any, activity: Activity) -> jobs_pb2.Job:
+def _summary(store: Store, row: Any, activity: Activity) -> jobs_pb2.Job:
     copied = (
         "id", "name", "kind", "env", "priority", "state", "error", "steps", "checkpoint_steps",
         "mean_return", "submitted_at", "started_at", "finished_at", "tasks",
@@ -67,21 +65,30 @@ def _summary(stored: StoredJob, row: Any, activity: Activity) -> jobs_pb2.Job:
         **{name: row[name] for name in copied},
         budget=float(row["task_budget"] * max(row["tasks"], 1)),
         warnings=json.loads(row["warnings"]),
-        folder=f"{stored.store.jobs_folder}/{stored.id}",
+        folder=f"{store.jobs_folder}/{row['id']}",
         workers=activity.workers,
         waiting=activity.waiting,
         steps_per_second=sum(attempt.steps_per_second for attempt in activity.attempts),
         tasks_done=row["done"],
         pipeline=row["pipeline_id"],
     )
-    if row["held"] and job.state == "queued" and (awaited := stored.awaited()):
+    if row["held"] and job.state == "queued" and (awaited := store.job(job.id).awaited()):
         job.waiting = f"waiting for job {awaited[0].id}"
     if lags := [a.newest["policy_lag"] for a in activity.attempts if "policy_lag" in a.newest]:
         job.policy_lag = fmean(lags)
     if job.steps_per_second:
         job.seconds_left = _steps_left(row) / job.steps_per_second
-    job.MergeFrom(jobs_pb2.Job(**kind_class(job.kind)(stored).summary(row)))
+    _ask_its_kind(store, job, methodcaller("summary", row))
     return job
+
+
+def _ask_its_kind(store: Store, job: jobs_pb2.Job, ask: Callable[[JobKind[Any]], Any]) -> None:
+    """A job whose plug-in is faulty or gone is still listed, and can be cancelled and deleted."""
+    try:
+        job.MergeFrom(jobs_pb2.Job(**ask(kind_class(job.kind)(StoredJob(store, job.id)))))
+    except Exception as error:
+        if (warning := f"its status is incomplete: {cause_of(error)}") not in job.warnings:
+            job.warnings.append(warning)
 
 
 def _steps_left(row: Any) -> float:

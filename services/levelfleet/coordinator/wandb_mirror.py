@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from levelfleet.core.errors import MissingLibrary, explain_missing_libraries
 from levelfleet.core.files import write_json
 from levelfleet.core.formats.metrics import MetricsFile
 from levelfleet.core.formats.results import Summary
@@ -82,8 +83,8 @@ def _finish(run: Any, job_folder: Path) -> None:
 def _open_run(run_id: str, spec: dict[str, Any], folder: Path) -> Any:
     try:
         import wandb
-    except ImportError:
-        sys.exit("wandb is not installed; install Levelfleet with its extra, as '.[wandb]'")
+    except ImportError:  # a broken install is mended in the same way as a missing one
+        raise ModuleNotFoundError(name="wandb") from None
     # The coordinator's machine, code and console say nothing about the job.
     settings = wandb.Settings(
         x_disable_stats=True, x_disable_meta=True, disable_git=True, console="off", quiet=True
@@ -96,4 +97,8 @@ def _open_run(run_id: str, spec: dict[str, Any], folder: Path) -> Any:
 
 
 def main() -> None:
-    mirror(*map(Path, sys.argv[1:]))
+    try:
+        with explain_missing_libraries():
+            mirror(*map(Path, sys.argv[1:]))
+    except MissingLibrary as error:
+        sys.exit(str(error))

@@ -34,10 +34,6 @@ class JobKind(Generic[SpecT]):
     def prepare(self, attempt: Attempt) -> None:
         """May add to the attempt's order, just before a worker gets it."""
 
-    def outdated_tasks(self, attempt: Attempt, steps: int) -> list[int]:
-        """The ids of those that must stop before the attempt goes on from `steps`."""
-        return []
-
     def begin(self, attempt: Attempt, steps: int) -> None:
         """The attempt goes on from the checkpoint of `steps`."""
 
@@ -55,7 +51,7 @@ class JobKind(Generic[SpecT]):
         """Removes the files that a finished task no longer needs, once its end is on record."""
 
     def tasks_left(self, amended: SpecT) -> list[Any]:
-        """Those that would run again under this spec. Raises `BadInput` if any cannot."""
+        """The tasks that would run again under this spec. Raises `BadInput` if any cannot."""
         return [task for task in self.job.tasks.where() if task["state"] != "succeeded"]
 
     def resume(self, tasks: list[Any]) -> None:
@@ -66,7 +62,7 @@ class JobKind(Generic[SpecT]):
         return {}
 
     def details(self, is_child: bool) -> dict[str, Any]:
-        """Those that can be long. Within its pipeline's status, it leaves out lists by level."""
+        """The fields that can be long. In its pipeline's status, it leaves out lists by level."""
         return {}
 
     def write_outcome(self) -> None:
@@ -81,9 +77,9 @@ class JobKind(Generic[SpecT]):
 
 
 def kind_class(name: str) -> type[JobKind[Any]]:
-    """The jobs of a plug-in that is gone can still be listed, cancelled and deleted."""
-    is_known = name in names("job_kinds", name)
-    return implementation(job_kind(name).implementation) if is_known else JobKind
+    if name not in names("job_kinds", name):
+        raise BadInput(f"the plug-in of the job kind {name!r} is not installed")
+    return implementation(job_kind(name).implementation)
 
 
 def kind_for(job: StoredJob) -> JobKind[Any]:

@@ -14,6 +14,7 @@ from levelfleet.core.layout import JOB_ID
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import stored_spec
 from levelfleet.spec.references import UPLOAD, UPLOAD_PREFIX
+from levelfleet.spec.stages import TRAIN
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.store.database import Database
 from levelfleet.store.episodes import EpisodeTable
@@ -163,6 +164,10 @@ class StoredJob:
 
     def add_task(self, stage: str, plan: str, **columns: Any) -> None:
         """Queues a task for one worker, which gets the `plan` in its `Order`."""
+        if not plan or stage == TRAIN or stage not in self.spec.stages:
+            raise ValueError(
+                f"a task needs a plan, and one of its spec's stages other than {TRAIN}"
+            )
         state = "cancelled" if self["cancelling"] else "queued"
         self.tasks.add(stage, plan=plan, state=state, **columns)
 

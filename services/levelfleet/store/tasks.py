@@ -50,14 +50,10 @@ class TaskTable:
         )
         return self._db.run(sql, self._job_id, stage, count).fetchall()
 
-    def cancel_queued(self) -> None:
-        sql = "UPDATE tasks SET state = 'cancelled' WHERE job_id = ? AND state = 'queued'"
-        self._db.run(sql, self._job_id)
-
-    def set_all(self, state: str, error: str | None = None) -> None:
-        self._db.run(
-            "UPDATE tasks SET state = ?, error = ? WHERE job_id = ?", state, error, self._job_id
-        )
+    def set_all(self, state: str, error: str | None = None, among: str | None = None) -> None:
+        """`among` limits it to the tasks in that state."""
+        sql = "UPDATE tasks SET state = ?, error = ? WHERE job_id = ? AND state = IFNULL(?, state)"
+        self._db.run(sql, state, error, self._job_id, among)
 
     def clear(self) -> None:
         self._db.run("DELETE FROM tasks WHERE job_id = ?", self._job_id)

@@ -8,8 +8,8 @@ from typing import Any
 
 from grpc import StatusCode
 
-from levelfleet.coordinator.lifecycle import UnknownJob
 from levelfleet.core.errors import BadInput
+from levelfleet.store.jobs import UnknownJob
 
 STORAGE_ERRORS = (OSError, sqlite3.OperationalError)
 # gRPC carries the message in a header, and drops headers over 8 KB.

@@ -17,7 +17,6 @@ from levelfleet.coordinator.views import Activity
 from levelfleet.core.errors import SpecError
 from levelfleet.core.records import Ending
 from levelfleet.core.settings import Settings
-from levelfleet.jobs.kind import kind_for
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.stages import TRAIN
 from levelfleet.spec.training import TrainingSpec
@@ -104,8 +103,8 @@ class Scheduler:
         share_cores(self.pool.workers.values())
 
     def begin(self, group: Group, steps: int, versions: Mapping[str, str]) -> None:
-        outdated = kind_for(group.attempt.job).outdated_tasks(group.attempt, steps)
-        for task_id in self.groups.keys() & outdated:
+        """Tasks that play a policy from beyond `steps` are stopped first, as it is void."""
+        for task_id in self.groups.keys() & group.attempt.job.tasks.of_policies_after(steps):
             self.end(self.groups[task_id], Ending("stopped"))
         self._lifecycle.begin(group.attempt, steps, versions)
 
@@ -206,8 +205,8 @@ class Scheduler:
         awaited: set[str] = set()
         self._waits = {}
         for job in jobs[: len(running) + _JOBS_CONSIDERED]:
-            spec = self._lifecycle.job(job["id"]).spec
             for task in self._lifecycle.next_tasks(job["id"]):
+                spec = self._lifecycle.job(job["id"]).spec
                 needs = self._placement.needs(task, spec)
                 # Only a task that needs none of what others wait for may overtake them.
                 if shared := awaited & needs.kinds:

@@ -32,13 +32,10 @@ class Train(Training):
             levels = {game: str(levels) for game, levels in trained.items()}
             attempt.order = replace(attempt.order, trained_levels=levels)
 
-    def outdated_tasks(self, attempt: Attempt, steps: int) -> list[int]:
-        return self.job.tasks.of_policies_after(steps)
-
     def begin(self, attempt: Attempt, steps: int) -> None:
         super().begin(attempt, steps)
         History(self.job.folder).rewind(steps)
-        if outdated := self.outdated_tasks(attempt, steps):
+        if outdated := self.job.tasks.of_policies_after(steps):
             void = {"stage": "void", "state": "succeeded", "error": None, "policy_steps": None}
             with self.job.store.transaction():
                 for task_id in outdated:  # the rows stay, so that no id is handed out again
