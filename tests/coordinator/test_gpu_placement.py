@@ -70,7 +70,7 @@ def test_the_spec_changes_that(cluster, changes, learner, actors):
 
 def test_experts_learn_on_the_gpu_and_act_on_a_core_each(cluster):
     groups = run_many(cluster, 1, BOX, spec=EXPERTS | {"algorithm": "ppo"})
-    assert [group.leader.has_gpu for group in groups] == [True] * 16
+    assert [group.leader.gpu is not None for group in groups] == [True] * 16
     assert all(layout(cluster, group) == [("box", "cpu", 1, 1)] for group in groups)
 
 

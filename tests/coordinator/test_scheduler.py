@@ -39,7 +39,7 @@ def test_training_moves_to_a_gpu_that_joins(cluster):
     cluster.groups(node("cpu"), node("gpu", "learner", gpus=1))
     assert cluster.scheduler.orders(group.leader).assignments[0].stop
     cluster.scheduler.conclude(group, group.leader, Ending("stopped"))
-    assert cluster.groups()[0].leader.has_gpu
+    assert cluster.groups()[0].leader.gpu
 
 
 def test_a_job_says_when_its_gpu_is_gone(cluster):
@@ -50,9 +50,9 @@ def test_a_job_says_when_its_gpu_is_gone(cluster):
 def test_searches_fill_every_core_and_hand_their_routes_to_a_gpu(cluster):
     groups = cluster.run(EXPERTS, node("a", "actor", 3), node("b", "learner", 2, gpus=1))
     assert sorted(group.leader.node.id for group in groups) == list("aaabb")
-    assert all(group.hand_over and not group.leader.has_gpu for group in groups)
+    assert all(group.hand_over and not group.leader.gpu for group in groups)
     cluster.scheduler.conclude(groups[0], groups[0].leader, Ending("advanced", stage="distil"))
-    (distilling,) = (group for group in cluster.groups() if group.leader.has_gpu)
+    (distilling,) = (group for group in cluster.groups() if group.leader.gpu)
     assert (distilling.attempt.level, distilling.hand_over) == (groups[0].attempt.level, False)
     assert len(cluster.groups()) == 6
 

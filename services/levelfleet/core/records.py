@@ -55,6 +55,9 @@ class TaskFiles(NamedTuple):
     experience_number: int = 0
 
 
+FILE_NAMES = ("checkpoint", "policy", "solution", "output", "experience")
+
+
 class Records(Protocol):
     """A task's folder and log, as its worker sees them."""
 

@@ -81,10 +81,9 @@ class _RedisSlot(WeightSlot):
         for begin in range(_VERSION_BYTES, len(value), _PIECE_BYTES):
             filling.rpush(self._draft, view[begin : begin + _PIECE_BYTES])
         # Its own errors would quote a whole piece.
-        if refusals := [
-            r for r in filling.execute(raise_on_error=False) if isinstance(r, Exception)
-        ]:
-            raise refusals[0]
+        for reply in filling.execute(raise_on_error=False):
+            if isinstance(reply, Exception):
+                raise reply
         self._redis.rename(self._draft, self._key)
 
 

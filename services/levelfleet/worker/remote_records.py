@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
 
 from levelfleet.core.errors import TaskError, cause_of
-from levelfleet.core.records import Ending, Progress, TaskFiles
+from levelfleet.core.records import FILE_NAMES, Ending, Progress, TaskFiles
 from levelfleet.transport.rpc import TRANSIENT, Credentials, chunks
 from levelfleet.transport.v1 import workers_pb2 as pb
 
@@ -33,27 +34,25 @@ class RemoteRecords:
     ) -> None:
         self._stub, self._metadata = stub, credentials.metadata
         self._assignment, self._attempt = assignment, assignment.attempt
+        self._transfer = {"metadata": self._metadata, "timeout": _TRANSFER_SECONDS}
         self._is_abandoned = is_abandoned
 
     def checkpoint_steps(self) -> Sequence[int]:
         return self._assignment.checkpoint_steps
 
     def read_checkpoint(self, steps: int) -> bytes:
-        return self._read(pb.ReadCheckpointRequest(attempt=self._attempt, steps=steps))
+        return self._read(steps=steps)
 
     def initial_policy(self) -> bytes | None:
-        if not self._assignment.has_initial_policy:
-            return None
-        return self._read(pb.ReadCheckpointRequest(attempt=self._attempt, initial_policy=True))
+        return self._read(initial_policy=True) if self._assignment.has_initial_policy else None
 
     def read_file(self, path: str) -> bytes:
-        return self._read(pb.ReadCheckpointRequest(attempt=self._attempt, path=path))
+        return self._read(path=path)
 
-    def _read(self, request: pb.ReadCheckpointRequest) -> bytes:
-        options = {"metadata": self._metadata, "timeout": _TRANSFER_SECONDS}
-        return self._retry(
-            lambda: b"".join(part.data for part in self._stub.ReadCheckpoint(request, **options))
-        )
+    def _read(self, **which: Any) -> bytes:
+        request = pb.ReadCheckpointRequest(attempt=self._attempt, **which)
+        download = partial(self._stub.ReadCheckpoint, request, **self._transfer)
+        return self._retry(lambda: b"".join(part.data for part in download()))
 
     def begin(self, steps: int, versions: dict[str, str]) -> None:
         request = pb.BeginRequest(attempt=self._attempt, steps=steps, versions=versions)
@@ -61,31 +60,19 @@ class RemoteRecords:
 
     def save(self, steps: int, files: TaskFiles) -> None:
         def parts() -> Iterator[pb.SavePart]:
-            yield from (pb.SavePart(checkpoint=chunk) for chunk in chunks(files.checkpoint))
-            yield from (pb.SavePart(policy=chunk) for chunk in chunks(files.policy))
-            yield from (pb.SavePart(output=chunk) for chunk in chunks(files.output))
-            yield from (pb.SavePart(experience=chunk) for chunk in chunks(files.experience))
+            for name in FILE_NAMES:
+                pieces: Iterator[Any] = chunks(getattr(files, name))
+                yield from (pb.SavePart(**{name: piece}) for piece in pieces)
+            number = files.experience_number
             yield pb.SavePart(
-                attempt=self._attempt,
-                steps=steps,
-                solution=files.solution,
-                experience_number=files.experience_number,
-                last=True,
+                attempt=self._attempt, steps=steps, experience_number=number, last=True
             )
 
-        options = {"metadata": self._metadata, "timeout": _TRANSFER_SECONDS}
-        self._retry(lambda: self._stub.Save(parts(), **options))
+        self._retry(lambda: self._stub.Save(parts(), **self._transfer))
 
     def report(self, progress: Progress) -> None:
-        request = pb.ReportRequest(
-            attempt=self._attempt,
-            steps=progress.steps,
-            mean_return=progress.mean_return,
-            steps_per_second=progress.steps_per_second,
-            cpu_seconds=progress.cpu_seconds,
-            rows=[pb.MetricsRow(values=row) for row in progress.rows],
-        )
-        self._call(self._stub.Report, request)
+        fields: dict[str, Any] = vars(progress) | {"rows": [{"values": r} for r in progress.rows]}
+        self._call(self._stub.Report, pb.ReportRequest(attempt=self._attempt, **fields))
 
     def log(self, severity: str, message: str, waiting: bool = False) -> None:
         request = pb.LogRequest(
@@ -123,9 +110,10 @@ class RemoteRecords:
                     break
                 is_storage = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
                 storage_errors += is_storage
-                if storage_errors >= _STORAGE_TRIES or not (
-                    is_storage or error.code() in TRANSIENT
-                ):
+                may_pass = (
+                    storage_errors < _STORAGE_TRIES if is_storage else error.code() in TRANSIENT
+                )
+                if not may_pass:
                     raise TaskError(error.details()) from None
             time.sleep(0.2)
         raise Abandoned

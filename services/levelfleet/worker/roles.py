@@ -83,11 +83,7 @@ class LearnerWorker(Worker):
         if isinstance(trainer, TeamTrainer) and orders.rank:
             trainer.follow()
         slot = open_slot(orders.weights_url, orders.weights_key)
-        warn, device, inference = (
-            partial(assignment.records.log, "warning"),
-            trainer.device,
-            None,
-        )
+        warn, device, inference = partial(assignment.records.log, "warning"), trainer.device, None
         with ExitStack() as stack:
             publisher = stack.enter_context(closing(WeightPublisher(slot, assignment.records.log)))
             if offers_inference(task, device):

@@ -3,14 +3,15 @@
 The coordinator imports this module, so torch is imported only once a worker runs.
 """
 
+import ctypes
 import gc
 import logging
 import resource
+from pathlib import Path
 
 import ray
 
 from levelfleet.core.settings import Settings
-from levelfleet.worker.title import show_in_title
 
 
 class _Shell:
@@ -37,11 +38,9 @@ class _Shell:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         logging.getLogger("levelfleet").setLevel(logging.INFO)
         host = ray.util.get_node_ip_address()
-        worker = getattr(roles, self.role_class)(
-            self._name, host, coordinator, Settings(**settings)
-        )
-        worker.show = show_in_title
-        worker.run()
+        role = getattr(roles, self.role_class)
+        worker = role(self._name, host, coordinator, Settings(**settings))
+        worker.run(_show_in_title)
 
 
 class LevelfleetActor(_Shell):
@@ -50,3 +49,17 @@ class LevelfleetActor(_Shell):
 
 class LevelfleetLearner(_Shell):
     role_class = "LearnerWorker"
+
+
+def _show_in_title(text: str) -> None:
+    """Says what the worker is doing in its command line, as `ps` and Ray's dashboard API show it.
+
+    Ray's metrics have the first argument as a label, and `setproctitle` cannot write a second.
+    """
+    # Ray has put its own short title over the arguments, and the room after that is unused.
+    fields = Path("/proc/self/stat").read_text().rpartition(")")[2].split()
+    start, end = int(fields[45]), int(fields[46])
+    if 0 < start < end:
+        begin = start + len(ctypes.string_at(start)) + 1
+        room = max(end - begin - 1, 0)
+        ctypes.memmove(begin, text.encode()[:room].ljust(room, b"\0"), room)

@@ -1,5 +1,6 @@
 """The loop that every worker runs: ask for orders, and keep a thread for each assignment."""
 
+import gc
 import logging
 import os
 import threading
@@ -11,16 +12,18 @@ from contextlib import closing
 from typing import Any
 
 import grpc
+import torch
 
+from levelfleet.core import gpus
 from levelfleet.core.errors import Interrupted, TaskError
 from levelfleet.core.records import Ending
 from levelfleet.core.settings import Settings
+from levelfleet.policies.cuda.capture import release_memory
 from levelfleet.spec.stages import TRAIN, Order
 from levelfleet.transport.messages import from_message
 from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
 from levelfleet.transport.shared_memory import machine_id
 from levelfleet.transport.v1 import workers_pb2, workers_pb2_grpc
-from levelfleet.worker.hardware import free_gpu_memory, report_gpus
 from levelfleet.worker.memory import Sweeper
 from levelfleet.worker.remote_records import Abandoned, RemoteRecords
 from levelfleet.worker.watchdog import Watchdog
@@ -67,7 +70,6 @@ class Worker(ABC):
     def __init__(self, name: str, host: str, coordinator: str, settings: Settings) -> None:
         self.name, self.host, self.coordinator = name, host, coordinator
         self.settings, self.credentials = settings, Credentials.from_environment()
-        self.show: Callable[[str], None] = lambda doing: None
         self._sweeper = Sweeper()
         self._warming_up = threading.Thread(target=self.warm_up, daemon=True)
 
@@ -103,7 +105,7 @@ class Worker(ABC):
         with closing(watchdog), watchdog.busy():
             return order.perform(assignment.records, check_stop)
 
-    def run(self) -> None:
+    def run(self, show: Callable[[str], None]) -> None:
         """Returns once the coordinator has replaced this worker, or has long been gone."""
         stub = workers_pb2_grpc.WorkersStub(open_channel(self.coordinator, self.credentials))
         request = workers_pb2.PollRequest(
@@ -114,7 +116,7 @@ class Worker(ABC):
         assignments: dict[tuple[int, int], Assignment] = {}
         heard_at, is_cold, shown = time.monotonic(), True, ""
         while time.monotonic() - heard_at < self.settings.reconnect_timeout:
-            report_gpus(request)
+            _report_gpus(request)
             try:
                 orders = stub.Poll(request, metadata=self.credentials.metadata, timeout=timeout)
             except grpc.RpcError as error:
@@ -137,23 +139,24 @@ class Worker(ABC):
                     assignments[key] = Assignment(order, stub, self.credentials)
                     self._sweeper.start_task(self._serve, assignments[key])
             if shown != (shown := ", ".join(map(_label, wanted.values())) or "idle"):
-                self.show(f"{self.name}: {shown}")
+                show(f"{self.name}: {shown}")
                 if not wanted:
                     _log.info(shown)  # so that the log's last line is what it does now
 
     def _serve(self, assignment: Assignment) -> None:
-        self._see_to(assignment)
-        free_gpu_memory()
+        self._perform(assignment)
+        if torch.cuda.is_initialized():  # other jobs share the GPU, so torch's cache is given back
+            gc.collect()
+            release_memory(torch.device("cuda"))
 
-    def _see_to(self, assignment: Assignment) -> None:
+    def _perform(self, assignment: Assignment) -> None:
         orders = assignment.orders
         _log.info("%s: attempt %d", _label(orders), orders.attempt.number)
         if self._warming_up.ident:
             self._warming_up.join()  # two threads must not import one package at once
         try:
-            ending = (
-                self.train(assignment) if orders.stage == TRAIN else self.work_alone(assignment)
-            )
+            work = self.train if orders.stage == TRAIN else self.work_alone
+            ending = work(assignment)
         except Abandoned:
             return
         except Interrupted:  # before it had anything to save
@@ -175,3 +178,14 @@ class Worker(ABC):
 def _label(orders: workers_pb2.Assignment) -> str:
     level = f" level {orders.level}" if orders.HasField("level") else ""
     return f"job {orders.job_id}{level} ({orders.stage})"
+
+
+def _report_gpus(request: workers_pb2.PollRequest) -> None:
+    """It makes no call to CUDA, so it neither opens a context nor breaks a capture."""
+    if not os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return
+    if torch.cuda.is_initialized():
+        request.gpu_bytes = torch.cuda.memory_reserved(0)
+    del request.gpus[:]
+    for card in gpus.offered():
+        request.gpus.add(**gpus.read(card)._asdict())

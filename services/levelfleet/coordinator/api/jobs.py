@@ -26,12 +26,12 @@ from levelfleet.transport.v1 import jobs_pb2_grpc
 _WATCH_SECONDS = 0.2
 
 
+@refusing
 class JobsApi(jobs_pb2_grpc.JobsServicer):
     def __init__(self, lifecycle: Lifecycle, scheduler: Scheduler, ray_address: str) -> None:
         self._lifecycle, self._scheduler, self._ray_address = lifecycle, scheduler, ray_address
         self._store, self._disk_use = lifecycle.store, DiskUse()
 
-    @refusing
     async def Submit(self, request: pb.SubmitRequest, context: Any) -> pb.Job:
         spec = await asyncio.to_thread(lambda: load_spec(_mapping(request.spec)))
         if not (job_id := self._store.job_of_request(request.request_id)):
@@ -39,18 +39,15 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
             self._scheduler.tick()
         return self._describe(job_id, details=False)
 
-    @refusing
     async def Upload(self, chunks: AsyncIterator[pb.Chunk], context: Any) -> pb.Uploaded:
         data = bytearray()
         async for chunk in chunks:
             data += chunk.data
             if len(data) > MAX_UPLOAD_BYTES:
                 raise BadInput(f"it is larger than the limit of {MAX_UPLOAD_BYTES >> 20} MiB")
-        return pb.Uploaded(
-            name=await asyncio.to_thread(store_upload, self._store.home, bytes(data))
-        )
+        name = await asyncio.to_thread(store_upload, self._store.home, bytes(data))
+        return pb.Uploaded(name=name)
 
-    @refusing
     async def Resume(self, request: pb.ResumeRequest, context: Any) -> pb.Job:
         if not self._store.job_of_request(request.request_id):
             spec = amend(self._store.job(request.job_id).spec, _mapping(request.changes or "{}"))
@@ -59,7 +56,6 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
             self._scheduler.tick()
         return self._describe(request.job_id)
 
-    @refusing
     async def Cancel(self, request: pb.JobRequest, context: Any) -> pb.Job:
         self._scheduler.cancel(request.job_id)
         job = self._store.job(request.job_id)
@@ -67,22 +63,18 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
             await asyncio.sleep(0.05)
         return self._describe(request.job_id)
 
-    @refusing
     async def Delete(self, request: pb.JobRequest, context: Any) -> pb.Deleted:
         await asyncio.to_thread(remove, delete_job(self._store.job(request.job_id)))
         return pb.Deleted()
 
-    @refusing
     async def List(self, request: pb.ListRequest, context: Any) -> pb.JobList:
         jobs = describe_jobs(self._store, self._scheduler.activities())
         await asyncio.to_thread(self._disk_use.fill_in, jobs)
         return pb.JobList(jobs=jobs)
 
-    @refusing
     async def Status(self, request: pb.JobRequest, context: Any) -> pb.Job:
         return self._describe(request.job_id)
 
-    @refusing
     async def Watch(self, request: pb.JobRequest, context: Any) -> AsyncIterator[pb.Job]:
         sent = None
         while (job := self._describe(request.job_id, details=False)).state not in ENDED:
@@ -92,7 +84,6 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
             await asyncio.sleep(_WATCH_SECONDS * (1 + job.tasks / 5000))
         yield self._describe(request.job_id)
 
-    @refusing
     async def Logs(self, request: pb.LogsRequest, context: Any) -> AsyncIterator[pb.LogLine]:
         after = request.after
         while True:
@@ -106,16 +97,13 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
             else:
                 await asyncio.sleep(_WATCH_SECONDS)
 
-    @refusing
     async def DescribeProfile(self, request: pb.JobRequest, context: Any) -> pb.Profile:
         return profile_job(self._store.job(request.job_id))
 
-    @refusing
     async def ListFiles(self, request: pb.JobRequest, context: Any) -> pb.FileList:
         folder = self._store.job(request.job_id).folder
         return pb.FileList(paths=await asyncio.to_thread(files_in, folder))
 
-    @refusing
     async def Download(self, request: pb.DownloadRequest, context: Any) -> AsyncIterator[pb.Chunk]:
         folder = self._store.job(request.job_id).folder
         if not (path := file_in(folder, request.path)):
@@ -124,7 +112,6 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
             while data := await asyncio.to_thread(file.read, CHUNK_BYTES):
                 yield pb.Chunk(data=data)
 
-    @refusing
     async def DescribeCluster(self, request: Any, context: Any) -> pb.Cluster:
         return pb.Cluster(
             version=library_versions()["levelfleet"],

@@ -14,7 +14,7 @@ from levelfleet.coordinator.scheduling.group import Group
 from levelfleet.coordinator.scheduling.scheduler import Scheduler
 from levelfleet.core.episodes import EpisodeResult
 from levelfleet.core.errors import BadInput
-from levelfleet.core.records import Ending, Progress, TaskFiles
+from levelfleet.core.records import FILE_NAMES, Ending, Progress, TaskFiles
 from levelfleet.core.settings import Settings
 from levelfleet.store.folders import file_in
 from levelfleet.transport.messages import from_message
@@ -22,9 +22,8 @@ from levelfleet.transport.rpc import chunks
 from levelfleet.transport.v1 import workers_pb2 as pb
 from levelfleet.transport.v1 import workers_pb2_grpc
 
-_SAVED_FILES = ("checkpoint", "policy", "solution", "output", "experience")
 
-
+@refusing
 class WorkersApi(workers_pb2_grpc.WorkersServicer):
     """No handler awaits between checking an attempt and writing for it, so none writes late."""
 
@@ -43,24 +42,17 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
             await context.abort(grpc.StatusCode.NOT_FOUND, "this worker has been replaced")
         return self._scheduler.orders(workers[request.worker])
 
-    @refusing
     async def Begin(self, request: pb.BeginRequest, context: Any) -> pb.Empty:
         self._scheduler.begin(self._group(request.attempt), request.steps, request.versions)
         return pb.Empty()
 
-    @refusing
     async def Report(self, request: pb.ReportRequest, context: Any) -> pb.Empty:
         group = self._group(request.attempt)
-        mean_return = request.mean_return if request.HasField("mean_return") else None
         rows = [dict(row.values) for row in request.rows]
-        progress = Progress(
-            request.steps, mean_return, request.steps_per_second, rows, request.cpu_seconds
-        )
-        self._lifecycle.report(group.attempt, progress)
+        self._lifecycle.report(group.attempt, from_message(Progress, request, rows=rows))
         group.notice = None
         return pb.Empty()
 
-    @refusing
     async def Log(self, request: pb.LogRequest, context: Any) -> pb.Empty:
         group = self._group(request.attempt)
         (attempt := group.attempt).log(request.severity, request.message)
@@ -68,9 +60,8 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
             group.notice, attempt.steps_per_second = request.message, 0.0
         return pb.Empty()
 
-    @refusing
     async def Save(self, parts: AsyncIterator[pb.SavePart], context: Any) -> pb.Empty:
-        pieces: dict[str, list[bytes]] = {name: [] for name in _SAVED_FILES}
+        pieces: dict[str, list[bytes]] = {name: [] for name in FILE_NAMES}
         async for part in parts:
             for name, received in pieces.items():
                 received.append(getattr(part, name))
@@ -84,7 +75,6 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
                 return pb.Empty()
         raise BadInput("the files were cut short")
 
-    @refusing
     async def ReadCheckpoint(
         self, request: pb.ReadCheckpointRequest, context: Any
     ) -> AsyncIterator[pb.CheckpointPart]:
@@ -98,7 +88,6 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
         for data in chunks(await asyncio.to_thread(path.read_bytes)):
             yield pb.CheckpointPart(data=data)
 
-    @refusing
     async def End(self, request: pb.EndRequest, context: Any) -> pb.Empty:
         group = self._group(request.attempt)
         if not (worker := next((w for w in group.workers if w.name == request.worker), None)):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from levelfleet.coordinator.scheduling.gpu_room import by_preference, footprint, shortage
+from levelfleet.coordinator.scheduling.gpu_room import by_preference, shortage
 from levelfleet.coordinator.scheduling.group import Group
 from levelfleet.coordinator.scheduling.machines import Gpu, Node, Worker
 from levelfleet.coordinator.scheduling.node_faults import NodeFaults
@@ -64,12 +64,12 @@ class ActorSeats:
         task_id, spec = group.attempt.task_id, group.attempt.training
         if len(group.actors) >= self.wanted(task_id, spec):
             return None
-        if not self.use_gpus(task_id, spec, group.leader.has_gpu):
+        if not self.use_gpus(task_id, spec, bool(group.leader.gpu)):
             nodes = self.nodes(task_id, spec)
             return self._pool.take(task_id, "actor", nodes) if self.free(task_id, spec) else None
         for seat in self._empty_seats(group):
             if isinstance(seat, Gpu):
-                return self._pool.take_on(seat, task_id, "actor", footprint(spec, seat, "actor"))
+                return self._pool.take_on(seat, task_id, "actor", seat.footprint(spec, "actor"))
             if self._pool.room("actor", [seat]):
                 return self._pool.take(task_id, "actor", [seat])
         return None

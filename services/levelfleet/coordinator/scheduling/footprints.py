@@ -23,8 +23,13 @@ class Footprint(NamedTuple):
     gpu: float = 0.0
     host: float = 0.0
 
-    def plus(self, other: "Footprint") -> "Footprint":
-        return Footprint(self.gpu + other.gpu, self.host + other.host)
+
+def actor_footprint(spec: TrainingSpec, has_bfloat16: bool) -> Footprint:
+    """Of one that plays every shard."""
+    agent, size = spec.algorithm, network_size(spec, has_bfloat16)
+    frames = agent.envs * agent.rollout * frame_bytes(spec.env) * agent.sends_frames
+    held = 8 * size.weights + agent.policy_bytes(spec) + agent.envs * size.sample_bytes
+    return Footprint(CONTEXT_BYTES + held, CUDA_PROCESS_BYTES + _ASSET_BYTES + 2 * frames)
 
 
 def learner_footprint(spec: TrainingSpec, has_bfloat16: bool) -> Footprint:
@@ -41,17 +46,7 @@ def learner_footprint(spec: TrainingSpec, has_bfloat16: bool) -> Footprint:
     )
 
 
-def actor_footprint(spec: TrainingSpec, has_bfloat16: bool) -> Footprint:
-    """Of one that plays every shard."""
-    agent, size = spec.algorithm, network_size(spec, has_bfloat16)
-    frames = agent.envs * agent.rollout * frame_bytes(spec.env) * agent.sends_frames
-    return Footprint(
-        CONTEXT_BYTES
-        + 8 * size.weights
-        + agent.policy_bytes(spec)
-        + agent.envs * size.sample_bytes,
-        CUDA_PROCESS_BYTES + _ASSET_BYTES + 2 * frames,
-    )
+FOOTPRINTS = {"actor": actor_footprint, "learner": learner_footprint}
 
 
 class NetworkSize(NamedTuple):
@@ -91,3 +86,7 @@ def _frame_size(env: EnvSpec) -> tuple[int, int]:
 def frame_bytes(env: EnvSpec) -> int:
     is_bytes = env.spaces.frame_dtype == "uint8"
     return _frame_size(env)[0] * (1 if is_bytes else 4)
+
+
+def gb(count: float) -> str:
+    return f"{max(count, 0) / 1e9:,.1f} GB"

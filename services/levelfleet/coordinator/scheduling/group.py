@@ -59,43 +59,36 @@ class Group:
     def device_in_use(self, worker: Worker) -> str:
         """By the worker's own account. Empty while one that was given a GPU gets ready."""
         # RLlib trains in a process of its own, and fails without the GPU that it was told to use.
-        if worker.gpu and (
-            worker.is_on_gpu or self.attempt.spec.stages[self.attempt.stage].needs_ray
-        ):
+        is_rllib = self.attempt.spec.stages[self.attempt.stage].needs_ray
+        if worker.gpu and (worker.is_on_gpu or is_rllib):
             return worker.gpu.name
         return "" if worker.gpu and not self.attempt.steps_per_second else "cpu"
 
     def assignment(self, worker: Worker, weights_url: str) -> workers_pb2.Assignment:
         attempt, leader = self.attempt, self.leader
-        common: dict[str, Any] = {
+        fields: dict[str, Any] = vars(attempt.order) | {
             "attempt": workers_pb2.AttemptId(task=attempt.task_id, number=attempt.number),
             "job_id": attempt.job.id,
             "stage": attempt.stage,
-            "work": attempt.order.work,
             "stop": worker is leader and self.stop_by is not None,
         }
         if attempt.plan:
-            return workers_pb2.Assignment(**common, plan=attempt.plan)
+            return workers_pb2.Assignment(**fields)
         resources = attempt.training.resources
         learners = [leader, *self.followers]
         neighbours = sum(learner.node == worker.node for learner in learners) or 1
         threads = resources.threads or max(worker.node.cpus // neighbours, 1)
-        return workers_pb2.Assignment(
-            **common,
-            trained_levels=attempt.order.trained_levels,
-            spec=attempt.order.spec,
-            level=attempt.level,
-            weights_url=weights_url,
-            weights_key=self.weights_key,
-            slice_seconds=attempt.order.slice_seconds,
-            hand_over=self.hand_over,
-            solution=attempt.order.solution,
-            learner_address=leader.address,
-            roster=self.roster,
-            checkpoint_steps=self.checkpoint_steps,
-            has_initial_policy=attempt.has_initial_policy,
-            device="cuda" if worker.gpu else "cpu",
-            threads=worker.cores if worker in self.actors else threads,
-            learners=len(learners),
-            rank=learners.index(worker) if worker in learners else 0,
-        )
+        fields |= {
+            "weights_url": weights_url,
+            "weights_key": self.weights_key,
+            "hand_over": self.hand_over,
+            "learner_address": leader.address,
+            "roster": self.roster,
+            "checkpoint_steps": self.checkpoint_steps,
+            "has_initial_policy": attempt.has_initial_policy,
+            "device": "cuda" if worker.gpu else "cpu",
+            "threads": worker.cores if worker in self.actors else threads,
+            "learners": len(learners),
+            "rank": learners.index(worker) if worker in learners else 0,
+        }
+        return workers_pb2.Assignment(**fields)

@@ -4,9 +4,10 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 
-from levelfleet.coordinator.scheduling.footprints import CUDA_PROCESS_BYTES, Footprint
+from levelfleet.coordinator.scheduling.footprints import CUDA_PROCESS_BYTES, FOOTPRINTS, Footprint
 from levelfleet.core.gpus import Reading
 from levelfleet.core.memory_limits import MemoryLimits
+from levelfleet.spec.training import TrainingSpec
 
 # Actors of synchronous jobs idle while their learner learns, so two can share a core.
 WORKERS_PER_CORE = {"actor": 2, "learner": 1}
@@ -55,6 +56,9 @@ class Gpu:
         self.reading = reading
         self.foreign_bytes = max(reading.total_bytes - reading.free_bytes - ours, 0)
 
+    def footprint(self, spec: TrainingSpec, role: str) -> Footprint:
+        return FOOTPRINTS[role](spec, self.reading.has_bfloat16)
+
     @property
     def name(self) -> str:
         return f"cuda:{self.reading.number if self.reading.total_bytes else self.index}"
@@ -99,10 +103,6 @@ class Worker:
     idle_since: float = field(default_factory=time.monotonic)
     revision: int = 0
     orders_changed: asyncio.Event = field(default_factory=asyncio.Event)
-
-    @property
-    def has_gpu(self) -> bool:
-        return self.gpu is not None
 
     @property
     def host_bytes(self) -> float:

@@ -6,7 +6,7 @@ The factors lie a little under measured peaks, so that no job is refused which w
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from levelfleet.coordinator.scheduling.footprints import frame_bytes, network_size
+from levelfleet.coordinator.scheduling.footprints import frame_bytes, gb, network_size
 from levelfleet.coordinator.scheduling.machines import Node
 from levelfleet.core.errors import SpecError
 from levelfleet.core.memory_limits import MemoryLimits
@@ -97,7 +97,7 @@ _Shares = list[tuple[float, Need]]
 def _refuse(shares: _Shares, room: float, purpose: str, whose: str) -> None:
     if _total(shares) > room:
         field = max(shares)[1].field
-        raise SpecError(f"{field}: {_in_words(shares, purpose)}, but {whose} {_gb(room)}")
+        raise SpecError(f"{field}: {_in_words(shares, purpose)}, but {whose} {gb(room)}")
 
 
 def _total(shares: _Shares) -> float:
@@ -106,8 +106,4 @@ def _total(shares: _Shares) -> float:
 
 def _in_words(shares: _Shares, purpose: str) -> str:
     size, need = max(shares)
-    return f"the job needs at least {_gb(_total(shares))} {purpose} ({_gb(size)} for {need.what})"
-
-
-def _gb(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB"
+    return f"the job needs at least {gb(_total(shares))} {purpose} ({gb(size)} for {need.what})"

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from levelfleet.coordinator.scheduling.actor_seats import ActorSeats
-from levelfleet.coordinator.scheduling.gpu_room import by_preference, footprint, shortage
+from levelfleet.coordinator.scheduling.gpu_room import by_preference, shortage
 from levelfleet.coordinator.scheduling.group import Group
 from levelfleet.coordinator.scheduling.machines import Gpu, Node, Worker
 from levelfleet.coordinator.scheduling.node_faults import NodeFaults
@@ -30,9 +30,8 @@ class Needs(NamedTuple):
 
 
 class Placement:
-    def __init__(self, pool: Pool) -> None:
-        self._pool, self.faults = pool, NodeFaults()
-        self.actors = ActorSeats(pool, self.faults)
+    def __init__(self, pool: Pool, faults: NodeFaults) -> None:
+        self._pool, self._faults, self.actors = pool, faults, ActorSeats(pool, faults)
 
     def missing_node(self) -> str | None:
         missing = [role for role in ("learner", "actor") if not self._pool.cores(role)]
@@ -43,7 +42,7 @@ class Placement:
         return device == "cuda" or (device == "auto" and self._pool.gpus > 0)
 
     def _usable(self, task_id: int, role: str) -> list[Node]:
-        return self.faults.usable(task_id, role, self._pool.nodes)
+        return self._faults.usable(task_id, role, self._pool.nodes)
 
     def _solo_nodes(self, task_id: int) -> list[Node]:
         usable = {role: self._usable(task_id, role) for role in ROLES}
@@ -116,7 +115,7 @@ class Placement:
             return [self._pool.take(task_id, "learner", nodes)]
         gpu = self._gpu_for(task_id, spec, needs)
         assert isinstance(gpu, Gpu)
-        return [self._pool.take_on(gpu, task_id, "learner", footprint(spec, gpu, "learner"))]
+        return [self._pool.take_on(gpu, task_id, "learner", gpu.footprint(spec, "learner"))]
 
     def reason_to_move(self, group: Group) -> str | None:
         task_id, spec = group.attempt.task_id, group.attempt.training
@@ -132,5 +131,5 @@ class Placement:
 
 
 def kinds_held_by(group: Group) -> set[str]:
-    kinds = {"gpu" if worker.has_gpu else worker.role for worker in group.workers}
+    kinds = {"gpu" if worker.gpu else worker.role for worker in group.workers}
     return kinds | {"core"} if group.leader.is_solo else kinds

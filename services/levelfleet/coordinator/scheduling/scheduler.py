@@ -10,6 +10,7 @@ from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.scheduling.group import Group
 from levelfleet.coordinator.scheduling.machines import Worker
 from levelfleet.coordinator.scheduling.memory_needs import check_fits
+from levelfleet.coordinator.scheduling.node_faults import NodeFaults
 from levelfleet.coordinator.scheduling.placement import BUSY, Needs, Placement, kinds_held_by
 from levelfleet.coordinator.scheduling.pool import Fleet, Pool
 from levelfleet.coordinator.scheduling.shares import share_cores
@@ -39,7 +40,8 @@ class Scheduler:
         self._lifecycle, self._settings, self._weights_url = lifecycle, settings, weights_url
         self.pool = Pool(fleet, settings, self._on_loss)
         self.groups: dict[int, Group] = {}
-        self._placement = Placement(self.pool)
+        self._faults = NodeFaults()
+        self._placement = Placement(self.pool, self._faults)
         self._waits: dict[str, str] = {}
         """By job, why its next task has not started."""
         self._draining = False
@@ -73,9 +75,8 @@ class Scheduler:
                 f"each, but the cluster has {cores} for actors; running with at most {cores}"
             )
         gpu = self._placement.wants_gpu(spec)
-        if (
-            seats := self._placement.wanted_learners(_NO_TASK, spec, gpu)
-        ) < spec.resources.learners:
+        seats = self._placement.wanted_learners(_NO_TASK, spec, gpu)
+        if seats < spec.resources.learners:
             warnings.append(
                 f"resources.learners: {spec.resources.learners} learners need a "
                 f"{'GPU' if gpu else 'CPU core'} each; running with the {seats} that fit"
@@ -130,9 +131,7 @@ class Scheduler:
     def conclude(self, group: Group, worker: Worker, ending: Ending) -> None:
         """Ends an attempt on a worker's word. After an error, another node is tried."""
         is_suspect = ending.outcome == "failed" or worker is not group.leader
-        if is_suspect and self._placement.faults.exclude(
-            group.attempt.task_id, worker, self.pool.nodes
-        ):
+        if is_suspect and self._faults.exclude(group.attempt.task_id, worker, self.pool.nodes):
             ending = Ending("stopped", f"{ending.error}; trying without {worker.node.host}")
         self.end(group, ending)
 
@@ -140,7 +139,7 @@ class Scheduler:
         self._lifecycle.end(group.attempt, ending)
         del self.groups[group.attempt.task_id]
         if ending.outcome in ("finished", "hopeless"):
-            self._placement.faults.forget(group.attempt.task_id)
+            self._faults.forget(group.attempt.task_id)
         for worker in group.workers:
             self.pool.release(worker)
 
@@ -278,7 +277,7 @@ class Scheduler:
         _log.warning("%s", what_happened)
         if not (group := self.group_of(worker)):
             return
-        counts = self._placement.faults.loss_counts(group.attempt.task_id, worker)
+        counts = self._faults.loss_counts(group.attempt.task_id, worker)
         if worker is group.leader:
             going_on = Ending("stopped", f"{what_happened}; going on from the last checkpoint")
             self.end(group, Ending("failed", what_happened) if counts else going_on)
