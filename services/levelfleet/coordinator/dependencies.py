@@ -1,14 +1,18 @@
 """Jobs that wait for others. Until it is released, such a job has one task, in the stage `wait`."""
 
-from levelfleet.core.errors import cause_of
+from levelfleet.core.errors import SpecError, cause_of
 from levelfleet.jobs.kind import kind_for
 from levelfleet.spec.base import JobSpec
-from levelfleet.spec.references import UPLOAD_PREFIX
+from levelfleet.spec.references import UPLOAD_PREFIX, local_files
 from levelfleet.store.jobs import ENDED, StoredJob
+
+_NOT_UPLOADED = "a file has to be uploaded, which Client.submit and the commands do"
 
 
 def plan_or_hold(job: StoredJob, spec: JobSpec) -> None:
     """Outside a pipeline, what can be taken from a running job is taken as it is now."""
+    for field, _, _ in local_files(spec.to_dict(), spec.sources):
+        raise SpecError(f"{field}: {_NOT_UPLOADED}")
     awaited = {
         reference.job
         for reference in spec.references()

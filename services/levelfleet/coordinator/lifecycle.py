@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +50,11 @@ class Lifecycle:
         job_id, ids = _new_id(), {key: _new_id() for key in spec.children}
         try:
             with self.store.transaction():
-                jobs = [self._add(job_id, spec, request_id, warnings)]
+                jobs = [self._add(job_id, spec, None, warnings)]
+                jobs[0].remember_request(request_id)
                 for key, child in spec.children.items():
                     with blame_job(key):
-                        jobs.append(self._add(ids[key], with_job_ids(child, ids), parent=job_id))
+                        jobs.append(self._add(ids[key], with_job_ids(child, ids), job_id, ()))
                 self._settle(*jobs[1:], jobs[0])
         except BaseException:
             for made in (job_id, *ids.values()):
@@ -61,28 +63,18 @@ class Lifecycle:
         return job_id
 
     def _add(
-        self,
-        job_id: str,
-        spec: JobSpec,
-        request_id: str = "",
-        warnings: Sequence[str] = (),
-        parent: str | None = None,
+        self, job_id: str, spec: JobSpec, parent: str | None, warnings: Sequence[str]
     ) -> StoredJob:
         job = self.store.add_job(job_id, spec, parent)
-        self._accept(job, spec, request_id, "submitted", warnings)
+        self._accept(job, spec, "submitted", warnings)
         write_json(job.folder / SPEC_NAME, spec.to_dict())
         plan_or_hold(job, spec)
         return job
 
-    def _accept(
-        self, job: StoredJob, spec: JobSpec, request_id: str, verb: str, warnings: Sequence[str]
-    ) -> None:
-        if request_id:
-            job.remember_request(request_id)
+    def _accept(self, job: StoredJob, spec: JobSpec, verb: str, warnings: Sequence[str]) -> None:
         each = " a level" if spec.progress_unit == "levels" else ""
-        job.log(
-            "info", verb + (f" with a budget of {spec.budget:,} steps{each}" if spec.budget else "")
-        )
+        budget = f" with a budget of {spec.budget:,} steps{each}" if spec.budget else ""
+        job.log("info", verb + budget)
         job.warn(*spec.warnings(), *warnings, *spec.check_sources(self.store.source_spec))
 
     def resume(
@@ -95,7 +87,8 @@ class Lifecycle:
         if not (self.check_can_resume(job, spec) or stopped):
             raise BadInput(f"job {job_id} has nothing left to do{_how_to_go_further(job.spec)}")
         with self.store.transaction():
-            self._reopen(job, spec, request_id, warnings)
+            job.remember_request(request_id)
+            self._reopen(job, spec, warnings)
 
     def check_can_resume(self, job: StoredJob, spec: JobSpec) -> bool:
         """Refuses if any task would have to start over. Returns whether it has tasks left."""
@@ -103,9 +96,7 @@ class Lifecycle:
             self.check_can_resume(child, child.spec)
         return bool(kind_for(job).tasks_left(spec))
 
-    def _reopen(
-        self, job: StoredJob, spec: JobSpec, request_id: str = "", warnings: Sequence[str] = ()
-    ) -> None:
+    def _reopen(self, job: StoredJob, spec: JobSpec, warnings: Sequence[str] = ()) -> None:
         left = kind_for(job).tasks_left(spec)
         steps = sum(task["checkpoint_steps"] for task in job.tasks.where())
         changes = list(changes_between(job.spec.to_dict(), spec.to_dict(), steps))
@@ -114,7 +105,7 @@ class Lifecycle:
             job.tasks.update(task["id"], state="queued", **_CLEARED)
         job.update(cancelling=False)
         job.replace_spec(spec)
-        self._accept(job, spec, request_id, "resumed", warnings)
+        self._accept(job, spec, "resumed", warnings)
         for change in changes:
             job.log("info", f"changed {change}")
         kind_for(job).resume(left)
@@ -225,38 +216,31 @@ class Lifecycle:
                 kind_for(attempt.job).tidy(attempt, ending)
 
     def _end(self, attempt: Attempt, ending: Ending) -> None:
-        job = attempt.job
+        job, outcome, error = attempt.job, ending.outcome, ending.error
+        queued = "cancelled" if job["cancelling"] else "queued"
+        measured = {name: v for name in _MEASURED if (v := getattr(ending, name)) is not None}
+        update = partial(job.tasks.update, attempt.task_id, **measured)
         with self.store.transaction():
-            columns, severity, message = self._consequences(attempt, ending)
-            columns |= {name: v for name in _MEASURED if (v := getattr(ending, name)) is not None}
-            if columns["state"] == "queued" and job["cancelling"]:
-                columns["state"] = "cancelled"
-            job.tasks.update(attempt.task_id, **columns)
-            attempt.log(
-                severity, kind_for(job).conclude(attempt, ending) if message is None else message
-            )
+            failures = self.count_failure(attempt) if outcome == "failed" else 0
+            if outcome == "finished":
+                update(state="succeeded", reason=ending.reason or None, cap=ending.cap or None)
+                attempt.log("info", kind_for(job).conclude(attempt, ending))
+            elif outcome in ("paused", "advanced"):
+                update(state=queued)
+                attempt.log("info", kind_for(job).conclude(attempt, ending))
+            elif outcome == "stopped":
+                update(state=queued)
+                saved = f"saved a checkpoint and stopped after {attempt.steps:,} steps"
+                message = error or ("stopped" if attempt.plan else saved)
+                attempt.log("warning" if error else "info", message)
+            elif 0 < failures < self._settings.max_failures:
+                update(state=queued, not_before=time.time() + self._settings.retry_delay * failures)
+                attempt.log("warning", f"{error}; trying again")
+            else:
+                error += f" ({failures} failures in a row)" if failures else ""
+                update(state="failed", error=error)
+                attempt.log("error", error)
             self._settle(job)
-
-    def _consequences(
-        self, attempt: Attempt, ending: Ending
-    ) -> tuple[dict[str, Any], str, str | None]:
-        """The task's new columns, and a line for the log, or None to let its kind write one."""
-        error = ending.error
-        if ending.outcome == "finished":
-            why = {"reason": ending.reason or None, "cap": ending.cap or None}
-            return {"state": "succeeded"} | why, "info", None
-        if ending.outcome in ("paused", "advanced"):
-            return {"state": "queued"}, "info", None
-        if ending.outcome == "stopped":
-            saved = f"saved a checkpoint and stopped after {attempt.steps:,} steps"
-            message = error or ("stopped" if attempt.plan else saved)
-            return {"state": "queued"}, "warning" if error else "info", message
-        if ending.outcome == "failed":
-            if (failures := self.count_failure(attempt)) < self._settings.max_failures:
-                again = time.time() + self._settings.retry_delay * failures
-                return {"state": "queued", "not_before": again}, "warning", f"{error}; trying again"
-            error = f"{error} ({failures} failures in a row)"
-        return {"state": "failed", "error": error}, "error", error
 
     def _settle(self, *jobs: StoredJob) -> None:
         """Derives each job's state from its tasks or children, and passes on any change."""

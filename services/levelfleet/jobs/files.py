@@ -7,11 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from levelfleet.core.errors import BadInput
 from levelfleet.core.formats.metrics import Row, read_rows
-from levelfleet.core.layout import (
-    METRICS_NAME,
-    SPEC_NAME,
-    task_folder_name,
-)
+from levelfleet.core.layout import METRICS_NAME, SPEC_NAME, task_folder_name
 from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import stored_spec

@@ -126,7 +126,7 @@ class JobStatus:
 
     @property
     def progress_unit(self) -> str:
-        return self._section.progress_unit
+        return self._spec_class.progress_unit
 
     @property
     def share_done(self) -> float:
@@ -134,7 +134,7 @@ class JobStatus:
         return self.steps / self.budget if by_steps else self.tasks_done / (self.tasks or 1)
 
     @property
-    def _section(self) -> type[JobSpec]:
+    def _spec_class(self) -> type[JobSpec]:
         """A client need not have the plug-in of a job's kind."""
         return job_kind(self.kind) if self.kind in names("job_kinds", self.kind) else JobSpec
 
@@ -149,6 +149,6 @@ class JobStatus:
         document["scores"] = [asdict(score) for score in self.scores]
         document["comparison"] = asdict(self.comparison) if self.comparison else None
         document["jobs"] = [child.to_dict() for child in self.jobs]
-        unused = _KEYS_OF_SOME_KINDS - set(self._section.status_keys)
+        unused = _KEYS_OF_SOME_KINDS - set(self._spec_class.status_keys)
         unused |= {"disk_bytes"} if self.disk_bytes is None else set()
         return {key: value for key, value in document.items() if key not in unused}

@@ -82,11 +82,6 @@ class JobSpec(Section):
         return 0
 
     @property
-    def has_scores(self) -> bool:
-        """Whether it ends with scores that can be compared."""
-        return False
-
-    @property
     def fixed_fields(self) -> tuple[str, ...]:
         """What its stored results depend on, and so what `resume` cannot change."""
         return tuple(name for name in type(self).model_fields if name not in ("name", "priority"))
@@ -157,7 +152,6 @@ def _flat(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """With the fields of each section under dotted names."""
     flat: dict[str, Any] = {}
     for name, value in section.items():
-        flat |= (
-            _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
-        )
+        path = prefix + name
+        flat |= _flat(value, f"{path}.") if isinstance(value, dict) else {path: value}
     return flat

@@ -8,14 +8,7 @@ from pydantic import Field, SerializeAsAny, model_validator
 from levelfleet.core.errors import SpecError
 from levelfleet.core.levels import ALL_LEVELS
 from levelfleet.spec.envs import EnvSpec, vary_env
-from levelfleet.spec.values import (
-    FieldProblem,
-    Fraction,
-    Section,
-    Steps,
-    Whole,
-    check,
-)
+from levelfleet.spec.values import FieldProblem, Fraction, Section, Steps, Whole, check
 
 MAX_EPISODES = 200_000
 MAX_SUITES = 20

@@ -7,19 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from levelfleet.core.errors import ClusterError
-from levelfleet.store.disk import SparePages, is_full
+from levelfleet.store.disk import has_plenty, is_full
 from levelfleet.store.migrations import MIGRATIONS
+
+_SPARE_BYTES = 4 * 1024 * 1024
+# About 1 MB, after which SQLite writes its log from the start again.
+_LOG_PAGES = 250
 
 
 class Database:
     def __init__(self, path: Path, read_only: bool = False) -> None:
         """With `read_only`, it needs no free space, and changes nothing in the folder."""
-        self._read_only = read_only
+        self._folder, self._read_only = path.parent, read_only
+        self._has_grown_log = False  # SQLite removes the log when it closes
         try:
             self._db = _open_to_read(path) if read_only else _open_to_write(path)
             self._migrate(path)
             self._db.row_factory = sqlite3.Row
-            self._spare_pages = SparePages(self._db, path.parent)
         except sqlite3.DatabaseError as error:
             cause = "the disk is full" if is_full(path.parent) and not read_only else error
             raise ClusterError(f"cannot open the job store {path}: {cause}") from None
@@ -76,8 +80,15 @@ class Database:
         return self._db.execute(sql, parameters)
 
     def _keep_room(self) -> None:
-        if not self._read_only:
-            self._spare_pages.top_up()
+        """Unused pages inside the store and its log, which no other program can take."""
+        sql = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+        is_short = not self._has_grown_log or self.one(sql)[0] < _SPARE_BYTES / 2
+        if is_short and not self._read_only and has_plenty(self._folder):
+            # Neither file shrinks when a large value is deleted.
+            sql = "INSERT OR REPLACE INTO facts VALUES ('room', zeroblob(?))"
+            self._db.execute(sql, [_SPARE_BYTES])
+            self._db.execute("DELETE FROM facts WHERE name = 'room'")
+            self._has_grown_log = True
 
     def one(self, sql: str, *parameters: Any) -> Any:
         return self.run(sql, *parameters).fetchone()
@@ -100,6 +111,7 @@ class Database:
 def _open_to_write(path: Path) -> sqlite3.Connection:
     db = sqlite3.connect(path, isolation_level=None)
     db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+    db.execute(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
     return db
 
 

@@ -53,11 +53,9 @@ def _check_policy(header: dict[str, Any]) -> None:
 
 
 @lru_cache(maxsize=64)
-def spec_of_replay(path: Path) -> JobSpec:
+def spec_of_replay(home: Path, name: str) -> JobSpec:
     """The replays job that could have made an uploaded file."""
-    if not path.exists():
-        raise BadInput("this cluster has no such upload; give the path of the file")
-    return _recording_spec(REPLAY_FORMAT.loads(path.read_bytes())[0])
+    return _recording_spec(REPLAY_FORMAT.loads(stored_upload(home, name).read_bytes())[0])
 
 
 def _recording_spec(header: dict[str, Any]) -> JobSpec:
@@ -70,6 +68,12 @@ def _recording_spec(header: dict[str, Any]) -> JobSpec:
 
 def upload_path(home: Path, name: str) -> Path:
     return home / "uploads" / f"{name.removeprefix(UPLOAD_PREFIX)}.safetensors"
+
+
+def stored_upload(home: Path, name: str) -> Path:
+    if not (path := upload_path(home, name)).exists():
+        raise BadInput("this cluster has no such upload; give the path of the file")
+    return path
 
 
 def policy_header(path: Path) -> dict[str, Any]:

@@ -73,7 +73,7 @@ class Store(Database):
     def source_spec(self, source: str) -> JobSpec:
         """Of what a job names: another job, which may since have been deleted, or an upload."""
         if source.startswith(UPLOAD_PREFIX):
-            return spec_of_replay(upload_path(self.home, source))
+            return spec_of_replay(self.home, source)
         row = self.one("SELECT spec FROM jobs WHERE id = ?", source)
         return _spec_in(row["spec"]) if row else self.job(source).spec
 
@@ -200,7 +200,8 @@ class StoredJob:
         self.update(**_columns(spec) | ({} if spec.budget else {"warnings": self["warnings"]}))
 
     def remember_request(self, request_id: str) -> None:
-        self.store.insert("requests", id=request_id, job_id=self.id)
+        if request_id:
+            self.store.insert("requests", id=request_id, job_id=self.id)
 
     def log(self, severity: str, message: str, level: int | None = None) -> None:
         message = message if level is None else f"level {level}: {message}"

@@ -11,11 +11,7 @@ from levelfleet.spec.playing import MAIN_SUITE
 from levelfleet.spec.references import JobId, Reference
 from levelfleet.spec.stages import Stage
 from levelfleet.spec.training import TrainingSpec
-from levelfleet.spec.values import (
-    as_list,
-    one_of,
-    suggest,
-)
+from levelfleet.spec.values import as_list, one_of, suggest
 
 
 class CompareSpec(JobSpec):
@@ -44,10 +40,12 @@ class CompareSpec(JobSpec):
         return {"compare": Stage("levelfleet.jobs.compare.work:compare_runs")}
 
     def check_source(self, reference: Reference, source: JobSpec) -> None:
-        if not source.has_scores:
-            raise BadInput(f"{reference} has no evaluation section; name a job that evaluates it")
         suites = [MAIN_SUITE]
-        if isinstance(source, TrainingSpec) and (evaluation := source.evaluation):
+        if isinstance(source, TrainingSpec):
+            if not (evaluation := source.evaluation):
+                raise BadInput(
+                    f"{reference} has no evaluation section; name a job that evaluates it"
+                )
             suites = list(evaluation.suites)
             if not self.suite and sum(each.held_out for each in evaluation.suites.values()) > 1:
                 raise BadInput(f"{reference} has several held-out suites; set suite to one of them")

@@ -19,7 +19,6 @@ from levelfleet.exporting.subjects import Subject
 from levelfleet.jobs.attempt import Attempt
 from levelfleet.jobs.evaluate.plan import PlayPlan
 from levelfleet.jobs.evaluate.planning import (
-    NOT_UPLOADED,
     check_build,
     levels_to_play,
     link_experts,
@@ -28,16 +27,16 @@ from levelfleet.jobs.evaluate.planning import (
     starts_of,
 )
 from levelfleet.jobs.evaluate.results import record_episodes, stored_scores, write_results
-from levelfleet.jobs.evaluate.spec import EvaluateSpec, PlaySpec
+from levelfleet.jobs.evaluate.spec import EvaluateSpec, PlaySpec, require_same_spaces
 from levelfleet.jobs.files import JobFiles, read_if_there
 from levelfleet.jobs.kind import JobKind
-from levelfleet.spec.envs import stored_env, unlike_spaces
+from levelfleet.spec.envs import stored_env
 from levelfleet.spec.held_out import check_held_out, repeats_starts, seen_levels
 from levelfleet.spec.playing import MAIN_SUITE, MAX_EPISODES
 from levelfleet.spec.references import RANDOM, UPLOAD_PREFIX, Reference
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.store.folders import share
-from levelfleet.store.inputs import policy_at, policy_header, upload_path
+from levelfleet.store.inputs import policy_at, policy_header, stored_upload
 
 _OWN_POLICY = f"inputs/{POLICY_NAME}"
 
@@ -74,9 +73,8 @@ class Evaluate(JobKind[PlaySpec]):
         seen = seen_levels(env, trained, trained_in)
         starts = starts_of(levels_to_play(env, env.levels, seen, spec, spec.seed), spec)
         policy, settings = _OWN_POLICY if header else "", settings_of(spec, spec.seed)
-        for plan in play_plans(
-            PlayPlan(env.fields_but_levels(), policy, settings, starts), env, seen
-        ):
+        whole = PlayPlan(env.fields_but_levels(), policy, settings, starts)
+        for plan in play_plans(whole, env, seen):
             yield plan, int(header.get("steps", 0))
 
     def _expert_plans(self, reference: Reference, source: TrainingSpec) -> Iterator[PlayPlan]:
@@ -91,10 +89,8 @@ class Evaluate(JobKind[PlaySpec]):
         fields, settings = env.fields_but_levels(), settings_of(spec, spec.seed, is_expert=True)
         for level, policy in experts.items():
             own = seen_levels(env, {source.env.id: LevelSet.parse([level])}, source.envs)
-            starts = starts_of(shared or [level], spec)
-            yield from play_plans(
-                PlayPlan(fields, policy, settings, starts, expert=level), env, own
-            )
+            whole = PlayPlan(fields, policy, settings, starts_of(shared or [level], spec))
+            yield from play_plans(replace(whole, expert=level), env, own)
 
     def _link_policy(self) -> dict[str, Any]:
         """Returns its header."""
@@ -102,26 +98,21 @@ class Evaluate(JobKind[PlaySpec]):
         try:
             self._fetch_policy(target)
             theirs = stored_env((header := policy_header(target))["env"])
-            if reason := unlike_spaces(theirs, env):
-                raise BadInput(f"it is for {theirs.id}, which does not fit {env.id}: {reason}")
+            require_same_spaces("it", theirs, env)
         except BadInput as error:
             raise SpecError(f"policy: {error}") from None
         for field in ("id", "mode"):
             if (was := getattr(theirs, field, None)) != (now := getattr(env, field, None)):
-                self.job.warn(
-                    f"policy: it was trained with env.{field}: {was}, and plays with {now}"
-                )
+                text = f"policy: it was trained with env.{field}: {was}, and plays with {now}"
+                self.job.warn(text)
         check_build(self.job, "policy", header, env)
         return header
 
     def _fetch_policy(self, target: Path) -> None:
         if self.spec.policy.startswith(UPLOAD_PREFIX):
-            if not (path := upload_path(self.job.store.home, self.spec.policy)).exists():
-                raise BadInput("this cluster has no such upload; give the path of the file")
-            return share(path, target)
-        if not (references := self.spec.references()):
-            raise BadInput(NOT_UPLOADED)
-        source, steps = self.job.store.job(references[0].job), references[0].steps
+            return share(stored_upload(self.job.store.home, self.spec.policy), target)
+        ((_, source_id, steps),) = self.spec.references()
+        source = self.job.store.job(source_id)
         folder, theirs = source.task_folder(), source.spec
         assert isinstance(theirs, TrainingSpec)
         if not folder.policy.exists():

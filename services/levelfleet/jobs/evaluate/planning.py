@@ -17,7 +17,6 @@ from levelfleet.store.jobs import StoredJob
 
 # The cut depends on the spec alone, so results do not depend on the workers.
 _WANTED_TASKS = 8
-NOT_UPLOADED = "a file has to be uploaded, which Client.submit and the commands do"
 
 
 def play_plans(whole: PlayPlan, env: EnvSpec, seen: LevelSet) -> Iterator[PlayPlan]:

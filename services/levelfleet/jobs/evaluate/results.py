@@ -12,12 +12,7 @@ from levelfleet.core.episodes import MAX_ENDLESS_STEPS, EpisodeResult
 from levelfleet.core.errors import BadInput
 from levelfleet.core.files import atomic_writer, write_atomically
 from levelfleet.core.formats.results import Score, Summary
-from levelfleet.core.layout import (
-    EPISODES_STEM,
-    SCORES_NAMES,
-    SUMMARY_NAME,
-    TENSORBOARD_FOLDER,
-)
+from levelfleet.core.layout import EPISODES_STEM, SCORES_NAMES, SUMMARY_NAME, TENSORBOARD_FOLDER
 from levelfleet.core.records import Ending
 from levelfleet.exporting.metric_names import tagged_scores
 from levelfleet.exporting.tensorboard import Events

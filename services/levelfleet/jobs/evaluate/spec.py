@@ -14,20 +14,16 @@ from levelfleet.spec.playing import PlayOptions, check_episode_count, play_defau
 from levelfleet.spec.references import RANDOM, PolicySource, Reference
 from levelfleet.spec.stages import Stage
 from levelfleet.spec.training import TrainingSpec
-from levelfleet.spec.values import (
-    FieldProblem,
-    Whole,
-    check,
-)
+from levelfleet.spec.values import FieldProblem, Whole, check
 
 PLAY_STAGE = {"play": Stage("levelfleet.jobs.evaluate.work:play_episodes")}
 FREE_FOR_EXPERTS = ("env.levels", "env.frame_stack", "env.max_episode_steps", "env.fit_spaces")
 """An expert knows one level, as that level looks in its own env. Only these fields may differ."""
 
 
-def require_same_spaces(reference: Reference, theirs: EnvSpec, ours: EnvSpec) -> None:
+def require_same_spaces(source: Reference | str, theirs: EnvSpec, ours: EnvSpec) -> None:
     if reason := unlike_spaces(theirs, ours):
-        raise BadInput(f"{reference} is for {theirs.id}, which does not fit {ours.id}: {reason}")
+        raise BadInput(f"{source} is for {theirs.id}, which does not fit {ours.id}: {reason}")
 
 
 class PlaySpec(PlayOptions, JobSpec):
@@ -57,7 +53,7 @@ class PlaySpec(PlayOptions, JobSpec):
     @property
     def crosses(self) -> bool:
         """Whether every expert plays every level."""
-        return False
+        return getattr(self, "cross", False)
 
     def trained_levels(self, spec_of: SpecOf) -> dict[str, LevelSet]:
         return {self.env.id: self.env.levels}
@@ -110,14 +106,6 @@ class EvaluateSpec(PlaySpec):
         if self.adapt and self.policy == RANDOM:
             raise FieldProblem("adapt", "random actions have no weights to adapt")
         return self
-
-    @property
-    def crosses(self) -> bool:
-        return self.cross
-
-    @property
-    def has_scores(self) -> bool:
-        return True
 
     def check_source(self, reference: Reference, source: TrainingSpec) -> None:
         if self.adapt and source.algorithm.heads != Heads():

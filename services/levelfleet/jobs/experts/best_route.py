@@ -1,10 +1,7 @@
 """The best that search has found on a level, from its job's files."""
 
 from levelfleet.core.formats.solution import Solution
-from levelfleet.core.layout import (
-    SOLUTION_NAME,
-    task_folder_name,
-)
+from levelfleet.core.layout import SOLUTION_NAME, task_folder_name
 from levelfleet.jobs.experts.search.checkpoint import SearchCheckpoint
 from levelfleet.jobs.files import JobFiles, read_if_there
 

@@ -6,21 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from levelfleet.core.errors import BadInput, TaskError
+from levelfleet.core.errors import TaskError
 from levelfleet.core.formats.solution import Solution
-from levelfleet.core.layout import (
-    POLICY_NAME,
-    SOLUTION_NAME,
-    TENSORBOARD_FOLDER,
-    task_folder_name,
-)
-from levelfleet.core.levels import LevelSet
+from levelfleet.core.layout import POLICY_NAME, SOLUTION_NAME, TENSORBOARD_FOLDER, task_folder_name
 from levelfleet.core.records import Ending
 from levelfleet.exporting.subjects import Subject
 from levelfleet.exporting.tensorboard import Events
 from levelfleet.jobs.attempt import Attempt
 from levelfleet.jobs.files import JobFiles, read_if_there
-from levelfleet.jobs.train.training import Training, refusal_to_start_over
+from levelfleet.jobs.train.training import Training
 from levelfleet.spec.stages import TRAIN
 from levelfleet.spec.training import TrainingSpec
 
@@ -35,13 +29,6 @@ _SHOWN = (
 
 
 class Experts(Training):
-    def levels(self) -> LevelSet:
-        return self.spec.env.levels
-
-    def lost_checkpoints(self, task: Any) -> BadInput:
-        way_on = f"reuse: {self.job.id}, which redoes the level"
-        return refusal_to_start_over(f"level {task['level']} of job {self.job.id}", task, way_on)
-
     def plan(self) -> None:
         super().plan()
         if self.spec.reuse:

@@ -22,7 +22,6 @@ from levelfleet.spec.training import TrainingSpec
 from levelfleet.spec.values import blame, blame_job, suggest
 
 MAX_JOBS = 500
-_TOO_MANY = f"matrix: the pipeline expands to more than the limit of {MAX_JOBS} jobs"
 _NOT_A_METHOD = ("seed", "env.id", "env.mode")
 
 
@@ -43,14 +42,12 @@ def expand(written: dict[str, Any], stem_of: Callable[[str], Any]) -> dict[str, 
         raise SpecError("jobs: must be a mapping from names to job specs")
 
     drafts = {key: _drafts(key, entry, shared) for key, entry in entries.items()}
-    if sum(map(len, drafts.values())) > MAX_JOBS:
-        raise SpecError(_TOO_MANY)
+    _check_count(sum(map(len, drafts.values())))
     expanded: dict[str, list[_Job]] = {}
     specs: dict[str, JobSpec] = {}
     for key in _in_order(drafts):
         linked = [job for draft in drafts[key] for job in _link(draft, expanded)]
-        if len(specs) + len(linked) > MAX_JOBS:
-            raise SpecError(_TOO_MANY)
+        _check_count(len(specs) + len(linked))
         numbered = (job._replace(key=f"{key}.{n}") for n, job in enumerate(linked, start=1))
         expanded[key] = list(numbered) if len(linked) > 1 else linked
         for job in expanded[key]:
@@ -62,13 +59,17 @@ def expand(written: dict[str, Any], stem_of: Callable[[str], Any]) -> dict[str, 
     return specs
 
 
+def _check_count(jobs: int) -> None:
+    if jobs > MAX_JOBS:
+        raise SpecError(f"matrix: the pipeline expands to more than the limit of {MAX_JOBS} jobs")
+
+
 def _points(matrix: Any, path: str) -> list[Point]:
     if matrix is None:
         return [{}]
     if not isinstance(matrix, dict) or not all(v and isinstance(v, list) for v in matrix.values()):
         raise SpecError(f"{path}: must map fields to lists of values, as in {{seed: [0, 1, 2]}}")
-    if math.prod(map(len, matrix.values())) > MAX_JOBS:
-        raise SpecError(_TOO_MANY)
+    _check_count(math.prod(map(len, matrix.values())))
     for field, values in matrix.items():
         if len({json.dumps(value, default=str) for value in values}) < len(values):
             raise SpecError(f"{path}.{field[:60]}: lists a value twice")
@@ -89,10 +90,10 @@ def _dotted(fields: dict[str, Any]) -> Point:
 
 def _fill_in(written: dict[str, Any], point: Point) -> None:
     """Sets those of the point's fields that the job has, and does not set itself."""
-    own, section = _dotted(written), _section(written)
+    own, spec_class = _dotted(written), _spec_class(written)
     for field, value in point.items():
         top = field.partition(".")[0]
-        is_of_others = top not in section.model_fields and any(
+        is_of_others = top not in spec_class.model_fields and any(
             top in other.model_fields for other in _built_in_kinds() if not other.gathers
         )
         if not is_of_others and own.get(field) is None:
@@ -107,11 +108,10 @@ def _drafts(key: str, entry: Any, shared: list[Point]) -> list[_Job]:
     own = _points(entry.get("matrix"), f"jobs.{key}.matrix")
     if twice := own[0].keys() & shared[0].keys():
         raise SpecError(f"jobs.{key}.matrix.{min(twice)}: the pipeline's matrix already sets it")
-    if len(shared) * len(own) > MAX_JOBS:
-        raise SpecError(_TOO_MANY)
+    _check_count(len(shared) * len(own))
     drafts = []
     with blame_job(key):
-        for outer, inner in product([{}] if _section(entry).gathers else shared, own):
+        for outer, inner in product([{}] if _spec_class(entry).gathers else shared, own):
             written = {name: deepcopy(value) for name, value in entry.items() if name != "matrix"}
             apply_overrides(written, inner)
             _fill_in(written, outer)
@@ -119,7 +119,7 @@ def _drafts(key: str, entry: Any, shared: list[Point]) -> list[_Job]:
     return drafts
 
 
-def _section(written: dict[str, Any]) -> type[JobSpec]:
+def _spec_class(written: dict[str, Any]) -> type[JobSpec]:
     return job_kind(kind_of(written))
 
 
@@ -133,10 +133,8 @@ def _names_a_job(field: str) -> bool:
 
 def _needs(job: _Job) -> list[str]:
     with blame(f"jobs.{job.key}"):
-        names = (
-            reference.job for reference in references_in(job.written, _section(job.written).sources)
-        )
-        return list(dict.fromkeys(name[1:] for name in names if name.startswith("$")))
+        references = references_in(job.written, _spec_class(job.written).sources)
+    return list(dict.fromkeys(each.job[1:] for each in references if each.job.startswith("$")))
 
 
 def _in_order(drafts: dict[str, list[_Job]]) -> list[str]:
@@ -156,9 +154,9 @@ def _link(draft: _Job, expanded: dict[str, list[_Job]]) -> list[_Job]:
     A kind that gathers takes all of them at once.
     """
     choices: list[tuple[Point, dict[str, list[str]]]] = [(draft.point, {})]
-    section = _section(draft.written)
+    spec_class = _spec_class(draft.written)
     for need in _needs(draft):
-        if section.gathers:
+        if spec_class.gathers:
             choices[0][1][f"${need}"] = [f"${job.key}" for job in expanded[need]]
             continue
         choices = [
@@ -169,14 +167,13 @@ def _link(draft: _Job, expanded: dict[str, list[_Job]]) -> list[_Job]:
         ]
         if not choices:
             raise SpecError(f"jobs.{draft.key}: no job of ${need} has {_describe(draft.point)}")
-        if len(choices) > MAX_JOBS:
-            raise SpecError(_TOO_MANY)
+        _check_count(len(choices))
     linked = [_Job(draft.key, point, deepcopy(draft.written)) for point, _ in choices]
     for job, (_, chosen) in zip(linked, choices, strict=True):
-        replace_references(job.written, section.sources, partial(_chosen_for, chosen))
-        if not section.gathers:
+        replace_references(job.written, spec_class.sources, partial(_chosen_for, chosen))
+        if not spec_class.gathers:
             # Evaluations keep one seed, so that every run takes the same test.
-            taken = ("env.id", "env.mode", *["seed"] * issubclass(section, TrainingSpec))
+            taken = ("env.id", "env.mode", *["seed"] * issubclass(spec_class, TrainingSpec))
             _fill_in(job.written, {f: value for f, value in job.point.items() if f in taken})
     return linked
 

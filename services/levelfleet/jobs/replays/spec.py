@@ -6,9 +6,7 @@ from pydantic import model_validator
 
 from levelfleet.core.levels import ALL_LEVELS
 from levelfleet.jobs.evaluate.spec import PlaySpec
-from levelfleet.spec.values import (
-    FieldProblem,
-)
+from levelfleet.spec.values import FieldProblem
 
 
 class ReplaysSpec(PlaySpec):

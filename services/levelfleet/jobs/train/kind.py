@@ -4,27 +4,25 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from levelfleet.core.errors import BadInput
-from levelfleet.core.layout import POLICY_NAME
+from levelfleet.core.formats.results import Score, Summary
+from levelfleet.core.layout import POLICY_NAME, VIDEOS_FOLDER
+from levelfleet.core.levels import NO_LEVELS
 from levelfleet.core.records import Ending, TaskFiles
 from levelfleet.exporting.subjects import Subject
 from levelfleet.jobs.attempt import Attempt
-from levelfleet.jobs.evaluate.results import record_episodes, stored_scores
+from levelfleet.jobs.evaluate.plan import PlayPlan
+from levelfleet.jobs.evaluate.planning import levels_to_play, play_plans, settings_of, starts_of
+from levelfleet.jobs.evaluate.results import record_episodes, stored_scores, write_results
 from levelfleet.jobs.files import JobFiles, read_if_there
-from levelfleet.jobs.train.evaluations import plan_evaluation, write_scores
-from levelfleet.jobs.train.training import Training, refusal_to_start_over
+from levelfleet.jobs.kind import JobKind
+from levelfleet.jobs.train.training import Training
+from levelfleet.spec.held_out import seen_levels
 from levelfleet.spec.training import TrainingSpec
+from levelfleet.store.folders import share
 from levelfleet.store.history import History
 
 
 class Train(Training):
-    def levels(self) -> list[None]:
-        return [None]
-
-    def lost_checkpoints(self, task: Any) -> BadInput:
-        way_on = f"init_from: {self.job.id}, which starts from its policy"
-        return refusal_to_start_over(f"job {self.job.id}", task, way_on)
-
     def prepare(self, attempt: Attempt) -> None:
         if not attempt.plan:
             super().prepare(attempt)
@@ -41,26 +39,69 @@ class Train(Training):
                 for task_id in outdated:  # the rows stay, so that no id is handed out again
                     self.job.tasks.update(task_id, **void)
                 self.job.episodes.drop_after(steps)
-                write_scores(self.job, self.spec)
+                self._write_scores()
 
-    def save_progress(self, attempt: Attempt, steps: int, files: TaskFiles) -> None:
+    def save(self, attempt: Attempt, steps: int, files: TaskFiles) -> None:
+        if attempt.plan:
+            return JobKind.save(self, attempt, steps, files)
         policy = History(self.job.folder).stamp(self.spec, files.policy)
-        super().save_progress(attempt, steps, files._replace(policy=policy))
+        with self.job.store.transaction():
+            super().save(attempt, steps, files._replace(policy=policy))
+            if self.spec.keeps_policy(steps) and not files.experience:
+                self._plan_evaluation(steps)
 
     def conclude(self, attempt: Attempt, ending: Ending) -> str:
         if attempt.stage == "play":
             if record_episodes(attempt, ending):
-                write_scores(self.job, self.spec)
+                self._write_scores()
             return f"played {len(ending.episodes):,} episodes"
         if attempt.plan:
             return super().conclude(attempt, ending)
-        plan_evaluation(self.job, self.spec, attempt.steps)
-        write_scores(self.job, self.spec)  # its last policy may have its scores already
+        self._plan_evaluation(attempt.steps)
+        self._write_scores()  # its last policy may have its scores already
         why = f" ({ending.reason})" if ending.cap not in ("", "steps") else ""
         return f"trained after {attempt.steps:,} steps{why}"
 
+    def _plan_evaluation(self, steps: int) -> None:
+        """Queues the suites for the policy that has just been saved, unless they are queued."""
+        job, spec = self.job, self.spec
+        if not (options := spec.evaluation) or job.tasks.first(stage="play", policy_steps=steps):
+            return
+        folder = job.task_folder()
+        share(folder.policy, folder.kept_policy(steps))
+        policy = str(folder.kept_policy(steps).relative_to(job.folder))
+        trained, settings = spec.trained_levels(job.store.source_spec), settings_of(options, seed=0)
+        for name, suite in options.suites.items():
+            env = suite.env
+            pool, seen = env.levels, trained.get(env.id, NO_LEVELS)
+            if suite.on_training_levels:
+                so_far = spec.envs[: spec.phase_at(steps - 1) + 1]
+                pool = next((e.levels for e in reversed(so_far) if e.id == env.id), pool)
+                pool = pool if spec.algorithm.learns_from_its_envs else seen or pool
+            starts = starts_of(
+                levels_to_play(env, pool, seen, options, 0, suite.on_training_levels), options
+            )
+            whole = PlayPlan(env.fields_but_levels(), policy, settings, starts, suite=name)
+            for plan in play_plans(whole, env, seen_levels(env, trained, spec.envs)):
+                job.add_task("play", plan.dumps(), policy_steps=steps)
+            if options.video:
+                output = f"{VIDEOS_FOLDER}/{name}-step-{steps:012}.mp4"
+                plan = replace(whole, starts=starts[:1], output=output)
+                job.add_task("film", plan.dumps(), policy_steps=steps)
+
+    def _write_scores(self) -> None:
+        if evaluation := self.spec.evaluation:
+            suites = {name: suite.env for name, suite in evaluation.suites.items()}
+            write_results(self.job, suites, self.spec.env, self._summarise)
+
+    def _summarise(self, scores: list[Score]) -> Summary:
+        job, spec = self.job, self.spec
+        training, recipe = job.tasks.first(plan=None), History(job.folder).recipe(spec)
+        is_final = training["state"] == "succeeded" and scores[-1].steps == training["steps"]
+        return Summary(job.id, spec.method, spec.seed, recipe, scores, is_final)
+
     def resume(self, tasks: list[Any]) -> None:
-        write_scores(self.job, self.spec)  # they are final no more, if it trains on
+        self._write_scores()  # they are final no more, if it trains on
 
     def summary(self, totals: Any) -> dict[str, Any]:
         return {"policy": f"{self.job.folder}/{POLICY_NAME}"} if totals["has_policy"] else {}

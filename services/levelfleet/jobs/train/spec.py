@@ -22,11 +22,7 @@ from levelfleet.spec.held_out import check_held_out
 from levelfleet.spec.references import Reference
 from levelfleet.spec.stages import TRAIN, Stage
 from levelfleet.spec.training import TrainingSpec
-from levelfleet.spec.values import (
-    FieldProblem,
-    blame,
-    check,
-)
+from levelfleet.spec.values import FieldProblem, blame, check
 
 MAX_FRAMES_PER_UNROLL = 65_536
 MAX_STEPS_PER_UPDATE = 2**22

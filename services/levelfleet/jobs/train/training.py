@@ -1,7 +1,6 @@
 """What train and experts jobs share: tasks that save checkpoints, and go on from them."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -11,29 +10,23 @@ from levelfleet.core.layout import REPLAYS_FOLDER
 from levelfleet.core.levels import ALL_LEVELS
 from levelfleet.core.records import TaskFiles
 from levelfleet.jobs.attempt import Attempt
-from levelfleet.jobs.evaluate.planning import NOT_UPLOADED, link_experts
+from levelfleet.jobs.evaluate.planning import link_experts
 from levelfleet.jobs.kind import JobKind
-from levelfleet.jobs.train.evaluations import plan_evaluation
-from levelfleet.spec.references import UPLOAD_PREFIX, Reference, local_files
+from levelfleet.spec.references import UPLOAD_PREFIX, Reference
 from levelfleet.spec.training import TrainingSpec
-from levelfleet.store.inputs import link_inputs, upload_path
+from levelfleet.store.inputs import link_inputs, stored_upload
 from levelfleet.store.jobs import StoredJob
 
 
-class Training(JobKind[TrainingSpec], ABC):
-    @abstractmethod
-    def levels(self) -> Iterable[int | None]:
+class Training(JobKind[TrainingSpec]):
+    @property
+    def _levels(self) -> Iterable[int | None]:
         """That of each task."""
-
-    @abstractmethod
-    def lost_checkpoints(self, task: Any) -> BadInput:
-        """The refusal to let this task start over."""
+        return self.spec.env.levels if self.spec.is_per_level else [None]
 
     def plan(self) -> None:
         spec = self.spec
-        if unsent := local_files(spec.to_dict(), spec.sources):
-            raise SpecError(f"{unsent[0][0]}: {NOT_UPLOADED}")
-        for level in self.levels():
+        for level in self._levels:
             self.job.tasks.add(spec.first_stage, level=level)
         if spec.init_from:
             self._start_from(self.job.store.job(spec.init_from))
@@ -42,7 +35,7 @@ class Training(JobKind[TrainingSpec], ABC):
 
     def _start_from(self, source: StoredJob) -> None:
         ready = {task["level"] for task in source.tasks.where(has_policy=True)}
-        for level in self.levels():
+        for level in self._levels:
             if level not in ready:
                 which = "" if level is None else f" for level {level}"
                 raise SpecError(f"init_from: job {source.id} has no policy{which} yet")
@@ -53,7 +46,7 @@ class Training(JobKind[TrainingSpec], ABC):
         if field.endswith(".experts"):
             link_experts(job, reference, self.spec.env, ALL_LEVELS, solved_only=True)
         elif name.startswith(UPLOAD_PREFIX):
-            link_inputs(job.folder, name, {"part.safetensors": upload_path(job.store.home, name)})
+            link_inputs(job.folder, name, {"part.safetensors": stored_upload(job.store.home, name)})
         elif field.endswith(".replays"):
             if (source := job.store.job(name))["state"] != "succeeded":
                 raise SpecError(f"{field}: job {name} {source['state']}; resume it first")
@@ -68,8 +61,8 @@ class Training(JobKind[TrainingSpec], ABC):
     def begin(self, attempt: Attempt, steps: int) -> None:
         """Takes the task's records back to `steps`. A repeat finishes what a crash cut short."""
         task, folder = self.job.tasks.first(id=attempt.task_id), attempt.folder
-        if steps < task["checkpoint_steps"] and self.has_lost_its_state(task):
-            raise self.lost_checkpoints(task)
+        if steps < task["checkpoint_steps"]:
+            self._refuse_to_start_over(task)
         if steps < task["checkpoint_steps"] or folder.files_beyond(steps):
             aside = folder.set_aside(steps, attempt.number)
             self.job.warn(
@@ -83,25 +76,17 @@ class Training(JobKind[TrainingSpec], ABC):
         self.job.tasks.update(attempt.task_id, **columns)
 
     def save(self, attempt: Attempt, steps: int, files: TaskFiles) -> None:
-        if attempt.plan:
-            return super().save(attempt, steps, files)
         if files.experience:
             return attempt.folder.save_experience(files.experience_number, files.experience)
-        self.save_progress(attempt, steps, files)
-
-    def save_progress(self, attempt: Attempt, steps: int, files: TaskFiles) -> None:
         attempt.folder.save(self.spec, steps, files)
         saved: dict[str, Any] = {"checkpoint_steps": steps} if files.checkpoint else {}
         saved |= {f"has_{name}": True for name in ("policy", "solution") if getattr(files, name)}
-        with self.job.store.transaction():
-            self.job.tasks.update(attempt.task_id, **saved)
-            if self.spec.keeps_policy(steps):
-                plan_evaluation(self.job, self.spec, steps)
+        self.job.tasks.update(attempt.task_id, **saved)
 
     def tasks_left(self, amended: TrainingSpec) -> list[Any]:
         left = [task for task in self.job.tasks.where() if self.has_more_to_do(task, amended)]
-        for task in filter(self.has_lost_its_state, left):
-            raise self.lost_checkpoints(task)
+        for task in left:
+            self._refuse_to_start_over(task)
         return left
 
     def has_more_to_do(self, task: Any, amended: TrainingSpec) -> bool:
@@ -116,9 +101,14 @@ class Training(JobKind[TrainingSpec], ABC):
         folder = self.job.task_folder(task["level"])
         return task["checkpoint_steps"] > start and not folder.has_whole_checkpoint()
 
-
-def refusal_to_start_over(whose: str, task: Any, way_on: str) -> BadInput:
-    return BadInput(
-        f"{whose} cannot go on from step {task['checkpoint_steps']:,}, as its checkpoints are "
-        f"missing or damaged. Put them back, or submit a new job with {way_on}"
-    )
+    def _refuse_to_start_over(self, task: Any) -> None:
+        if not self.has_lost_its_state(task):
+            return
+        job_id, level = self.job.id, task["level"]
+        whose, way_on = f"job {job_id}", f"init_from: {job_id}, which starts from its policy"
+        if level is not None:
+            whose, way_on = f"level {level} of {whose}", f"reuse: {job_id}, which redoes the level"
+        raise BadInput(
+            f"{whose} cannot go on from step {task['checkpoint_steps']:,}, as its checkpoints are "
+            f"missing or damaged. Put them back, or submit a new job with {way_on}"
+        )
