@@ -32,6 +32,11 @@ class TaskTable:
         sql = f"SELECT {columns} FROM tasks WHERE job_id = ?{conditions} {ending}"
         return self._db.run(sql, self._job_id, *equal.values())
 
+    def of_levels(self, *columns: str) -> list[dict[str, Any]]:
+        """Only these columns, as a job can have 100,000 levels."""
+        rows = self._select(", ".join(columns), {}, "AND level NOTNULL ORDER BY level")
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
     def next_ready(self, stage: str) -> Any:
         """Those that have had the fewest slices come first."""
         sql = """SELECT * FROM tasks

@@ -52,7 +52,8 @@ def link_experts(
 ) -> dict[int, str]:
     """By level, the path of its expert in the job's folder, or nothing for random actions."""
     field, source = reference.field, job.store.job(reference.job)
-    tasks = [t for t in source.tasks.where() if t["level"] is not None and t["level"] in wanted]
+    tasks = source.tasks.of_levels("level", "solved", "has_policy")
+    tasks = [task for task in tasks if task["level"] in wanted]
     usable = [t["level"] for t in tasks if t["has_policy"] and (t["solved"] or not solved_only)]
     lack = "unsolved" if solved_only else "without a policy"
     if not usable:

@@ -24,7 +24,7 @@ _REUSED = (
 )  # fmt: skip
 _SHOWN = (
     "level", "state", "greedy_return", "steps", "error", "cpu_seconds", "reason", "best_return",
-    "robustness", "stage",
+    "robustness", "stage", "solved",
 )  # fmt: skip
 
 
@@ -114,14 +114,13 @@ class Experts(Training):
     def details(self, is_child: bool) -> dict[str, Any]:
         if is_child:
             return {}
-        experts, folder = [], self.job.folder
-        for task in (task for task in self.job.tasks.where() if task["level"] is not None):
-            own = f"{folder}/{task_folder_name(task['level'])}"
-            experts.append({name: task[name] for name in _SHOWN} | {
-                "solved": bool(task["solved"]),
-                "policy": own + POLICY_NAME if task["has_policy"] else None,
-                "solution": own + SOLUTION_NAME if task["has_solution"] else None,
-            })  # fmt: skip
+        experts = self.job.tasks.of_levels(*_SHOWN, "has_policy", "has_solution")
+        folder = str(self.job.folder)
+        for expert in experts:
+            own = f"{folder}/{task_folder_name(expert['level'])}"
+            expert["solved"] = bool(expert["solved"])
+            expert["policy"] = own + POLICY_NAME if expert.pop("has_policy") else None
+            expert["solution"] = own + SOLUTION_NAME if expert.pop("has_solution") else None
         return {"experts": experts}
 
     def write_outcome(self) -> None:
