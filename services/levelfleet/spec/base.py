@@ -82,6 +82,11 @@ class JobSpec(Section):
         return 0
 
     @property
+    def has_scores(self) -> bool:
+        """Whether it ends with scores that can be compared."""
+        return False
+
+    @property
     def fixed_fields(self) -> tuple[str, ...]:
         """What its stored results depend on, and so what `resume` cannot change."""
         return tuple(name for name in type(self).model_fields if name not in ("name", "priority"))

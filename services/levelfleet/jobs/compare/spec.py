@@ -40,12 +40,10 @@ class CompareSpec(JobSpec):
         return {"compare": Stage("levelfleet.jobs.compare.work:compare_runs")}
 
     def check_source(self, reference: Reference, source: JobSpec) -> None:
+        if not source.has_scores:
+            raise BadInput(f"{reference} has no evaluation section; name a job that evaluates it")
         suites = [MAIN_SUITE]
-        if isinstance(source, TrainingSpec):
-            if not (evaluation := source.evaluation):
-                raise BadInput(
-                    f"{reference} has no evaluation section; name a job that evaluates it"
-                )
+        if isinstance(source, TrainingSpec) and (evaluation := source.evaluation):
             suites = list(evaluation.suites)
             if not self.suite and sum(each.held_out for each in evaluation.suites.values()) > 1:
                 raise BadInput(f"{reference} has several held-out suites; set suite to one of them")

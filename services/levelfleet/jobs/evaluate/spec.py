@@ -107,6 +107,10 @@ class EvaluateSpec(PlaySpec):
             raise FieldProblem("adapt", "random actions have no weights to adapt")
         return self
 
+    @property
+    def has_scores(self) -> bool:
+        return True
+
     def check_source(self, reference: Reference, source: TrainingSpec) -> None:
         if self.adapt and source.algorithm.heads != Heads():
             name = source.algorithm.name
