@@ -51,7 +51,7 @@ NOISES = {
 
 
 def without_level_error(games, shares_policies=False):
-    return statistics.Design(statistics.Error(np.zeros(games), np.full(games, 99)), shares_policies)
+    return statistics.Design(np.zeros(games), np.full(games, 99), shares_policies)
 
 
 def coverage(statistic, truth, draw, design, trials=200):
@@ -66,7 +66,8 @@ def coverage(statistic, truth, draw, design, trials=200):
 @pytest.mark.parametrize("seeds", [2, 3, 5, 10, 30])
 def test_the_interval_of_a_mean_holds_the_truth_and_is_not_idly_wide(noise, seeds):
     scores = NOISES[noise](np.random.default_rng(0), (seeds, 5000))
-    reach = statistics.half_width([statistics.seed_error(scores)])
+    variances = scores.var(axis=0, ddof=1) / seeds
+    reach = statistics._critical_value(variances[None], np.array([[seeds - 1]])) * variances**0.5
     assert 0.92 < np.mean(abs(scores.mean(axis=0)) < reach) < 0.99
 
 

@@ -88,7 +88,7 @@ def _estimate(
             variances /= np.square([column[0].scale for column in tables[0]])
         policies = [[run.policy for column in table for run in column] for table in tables]
         is_shared = any(len(set(each)) < len(each) for each in policies)
-        design = statistics.Design(statistics.Error(variances, freedoms), is_shared)
+        design = statistics.Design(variances, freedoms, is_shared)
     fewer = {"repetitions": _PAIRWISE_REPETITIONS} if len(tables) > 1 else {}
     return statistics.estimate(statistic, *samples, design=design, **fewer)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -34,33 +33,13 @@ def probability_of_improvement(ours: np.ndarray, theirs: np.ndarray) -> np.ndarr
     return (signs.mean(axis=(-3, -2, -1)) + 1) / 2
 
 
-class Error(NamedTuple):
-    """One source of error in a mean, for each game or each point of a curve."""
-
-    variance: np.ndarray
-    freedom: np.ndarray
-    """The degrees of freedom with which that variance is known."""
-
-
-def seed_error(scores: np.ndarray) -> Error:
-    return Error(
-        scores.var(axis=0, ddof=1) / len(scores), np.full(scores.shape[1], len(scores) - 1)
-    )
-
-
-def half_width(errors: Sequence[Error]) -> np.ndarray:
-    """Of the 95% interval of a mean with these independent errors."""
-    variances, freedoms = np.array(errors).swapaxes(0, 1)
-    return _critical_value(variances, freedoms) * np.sqrt(variances.sum(axis=0))
-
-
 def _critical_value(variances: np.ndarray, freedoms: np.ndarray) -> np.ndarray:
     """Student's t, with Satterthwaite's degrees of freedom for a sum over the first axis.
 
     On a few skewed scores, t covers under 90%. The factor gives 93% or more even for scores as
     skewed as an exponential distribution's, and fades as the degrees of freedom grow.
     """
-    from scipy.special import stdtrit  # slow to import, and the live page rarely needs it
+    from scipy.special import stdtrit  # slow to import
 
     variances = variances + 1e-100
     freedom = variances.sum(axis=0) ** 2 / (variances**2 / np.maximum(freedoms, 1)).sum(axis=0)
@@ -71,8 +50,10 @@ def _critical_value(variances: np.ndarray, freedoms: np.ndarray) -> np.ndarray:
 class Design:
     """What the table of scores does not show of how they came about."""
 
-    level_error: Error
-    """What the choice of test levels does to a method's mean, or to the difference of two."""
+    level_variances: np.ndarray
+    """By game, what the choice of test levels adds to a method's mean, or to a difference."""
+    level_freedoms: np.ndarray
+    """The degrees of freedom with which those are known."""
     shares_policies: bool = False
     """Whether one policy played several games, whose errors then need not average out."""
 
@@ -129,9 +110,11 @@ def _bootstrap(
 def _missing_error(
     statistic: Statistic, samples: Sequence[np.ndarray], design: Design
 ) -> np.ndarray:
-    """For each game, the deviation that widens the bootstrap's spread to `half_width`'s."""
-    errors = [*map(seed_error, samples), design.level_error]
-    variances, freedoms = np.array(errors).swapaxes(0, 1)
+    """For each game, the deviation that widens the bootstrap's spread to that of Student's t."""
+    seed_variances = [sample.var(axis=0, ddof=1) / len(sample) for sample in samples]
+    seed_freedoms = [np.full(sample.shape[1], len(sample) - 1) for sample in samples]
+    variances = np.array([*seed_variances, design.level_variances])
+    freedoms = np.array([*seed_freedoms, design.level_freedoms], float)
     total = variances.sum(axis=0)
     # A game's errors count by how far they move the statistic.
     ours, *others = samples
