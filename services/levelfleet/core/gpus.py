@@ -31,21 +31,17 @@ class Reading(NamedTuple):
     """It admits one process at a time."""
 
 
-class _DriverError(OSError):
-    pass
-
-
 @cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL("libnvidia-ml.so.1")
     if status := library.nvmlInit_v2():
-        raise _DriverError(status, "nvmlInit")
+        raise OSError(status, "nvmlInit")
     return library
 
 
 def _call(function: str, *arguments: object) -> None:
     if status := getattr(_library(), function)(*arguments):
-        raise _DriverError(status, function)
+        raise OSError(status, function)
 
 
 def _number(function: str, *arguments: object) -> int:
@@ -68,7 +64,7 @@ def needs_reboot() -> bool:
     try:
         _library()
     except OSError as error:
-        return isinstance(error, _DriverError) and error.errno == _VERSION_MISMATCH
+        return error.errno == _VERSION_MISMATCH
     return False
 
 

@@ -9,10 +9,9 @@ from itertools import accumulate, chain, islice
 from numbers import Real
 from typing import Any
 
-# Procgen keeps the end of its seed range in an int32.
 UNSEEDED = -1
 """The level of an episode that continues its slot's random stream instead of seeding it."""
-MAX_LEVEL = 2**31 - 2
+MAX_LEVEL = 2**31 - 2  # Procgen keeps the end of its seed range in an int32
 MAX_PARTS = 100_000
 
 # A table of results gives 7 as 7.0. More zeros could be a thousand, as in 1.000.

@@ -26,7 +26,8 @@ def export(
         return path
     if (extension := path.suffix.lower()) == ".parquet":
         raise BadInput(f"{subject.name} has no replays; record some with a job of kind: replays")
-    policy = subject.policy_for(subject.levels(level)[0])
+    if not (policy := subject.policy(level := subject.levels(level)[0])):
+        raise subject.lacks_policy(level)
     if not extension:
         from levelfleet.exporting.rl_module import write_rl_module
 

@@ -33,11 +33,6 @@ class Subject:
         with blame("levels"):
             return LevelSet.parse([written] if str(written).strip().isdecimal() else written)
 
-    def policy_for(self, level: int) -> bytes:
-        if found := self.policy(level):
-            return found
-        raise self.lacks_policy(level)
-
     def lacks_policy(self, level: int) -> BadInput:
         return BadInput(f"{self.name} has no policy{f' for level {level}' * self.is_expert}")
 

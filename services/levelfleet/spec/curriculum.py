@@ -10,6 +10,7 @@ from levelfleet.spec.values import Fraction, Positive, Real, Section, Steps, bla
 
 MAX_PHASES = 200
 MAX_SCORED_LEVELS = 100_000
+_EXAMPLE = "{at: 1M, env: {levels: 0-499}}"
 
 
 class SamplerSpec(Section):
@@ -79,6 +80,3 @@ def resolve_phases(written: Any, env: EnvSpec) -> list[CurriculumPhase]:
         if number and phases[-1].at <= phases[-2].at:
             raise SpecError(f"{path}.at: must be later than the phase before, {phases[-2].at:,}")
     return phases
-
-
-_EXAMPLE = "{at: 1M, env: {levels: 0-499}}"

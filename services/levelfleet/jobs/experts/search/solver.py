@@ -38,37 +38,20 @@ class _Capped(Exception):
 
 
 def solve(order: Order, records: Records, check_stop: Callable[[], None]) -> Ending:
-    return Solver(
-        Task.of(order),
-        records,
-        check_stop,
-        device=order.device,
-        slice_seconds=order.slice_seconds,
-        hand_over=order.hand_over,
-    ).run()
+    return Solver(order, records, check_stop).run()
 
 
 class Solver:
     """Its choices go by steps and never by the clock, so slices and faults change no result."""
 
-    def __init__(
-        self,
-        task: Task,
-        records: Records,
-        check_stop: Callable[[], None],
-        *,
-        device: str = "cpu",
-        slice_seconds: float = math.inf,
-        hand_over: bool = False,
-    ) -> None:
-        """With `hand_over`, it ends once there is a route to distil."""
+    def __init__(self, order: Order, records: Records, check_stop: Callable[[], None]) -> None:
+        task = Task.of(order)
         spec = task.spec
         assert isinstance(spec.env, ProcgenSpec) and isinstance(spec.algorithm, SearchSpec)
         assert task.level is not None
         self._task, self._level = task, task.level
         self._env, self._options = spec.env, spec.algorithm
-        self._records, self._check_stop = records, check_stop
-        self._device, self._slice_seconds, self._hand_over = device, slice_seconds, hand_over
+        self._order, self._records, self._check_stop = order, records, check_stop
         self._simulator = Simulator(spec.env, task.level)
         self._state = SearchCheckpoint(spec.env.build)
         # A process's first env and first optimiser take seconds to load. No level is charged that.
@@ -90,7 +73,7 @@ class Solver:
         return replace(ending, best_return=self._best.score, cpu_seconds=self._seconds())
 
     def _solve(self) -> Ending:
-        state, slice_ends = self._state, self._seconds() + self._slice_seconds
+        state, slice_ends = self._state, self._seconds() + self._order.slice_seconds
         while True:
             try:
                 if state.route is None and not self._search(slice_ends):
@@ -100,7 +83,7 @@ class Solver:
                 if not (state.search and state.search.best.completed):
                     return self._give_up(*cap.args)
             route = state.route or self._polish()
-            if self._hand_over:
+            if self._order.hand_over:  # another worker distils it
                 self._save()
                 return Ending("advanced", stage="distil")
             policy, proof = self._distil(route)
@@ -159,7 +142,7 @@ class Solver:
         if route.actions:
             stacks = observations_along(self._simulator, route.actions, network.frame_stack)
             rng = self._task.rng("distil", self._state.searches)
-            network.to(pick_device(self._device))
+            network.to(pick_device(self._order.device))
             distil(network, stacks, route.actions, rng, self._check_stop)
         policy = self._task.policy_file(network.weights(), self._state.steps)
         return policy, prove(policy, self._env, self._level)
@@ -186,8 +169,8 @@ class Solver:
         self._state.search = None
         self._save(policy, route)
         if self._options.robustify:
-            return Ending("advanced", "", True, proof.raw_return, stage="train")
-        return Ending("finished", "", True, proof.raw_return)
+            return Ending("advanced", solved=True, greedy_return=proof.raw_return, stage="train")
+        return Ending("finished", solved=True, greedy_return=proof.raw_return)
 
     def _give_up(self, cap: str, spent: str) -> Ending:
         """The best attempt is distilled all the same, so that every level has a policy."""
@@ -233,14 +216,7 @@ class Solver:
         self._report()
         state, solution = self._state, b""
         if route is not None:
-            solution = Solution(
-                self._level,
-                route.actions,
-                route.score,
-                route.completed,
-                state.steps,
-                state.cpu_seconds,
-                state.env_build,
-            ).dumps()
+            found = self._level, route.actions, route.score, route.completed
+            solution = Solution(*found, state.steps, state.cpu_seconds, state.env_build).dumps()
         self._records.save(state.steps, TaskFiles(state.dumps(), policy, solution))
         self._saved_at = time.monotonic()
