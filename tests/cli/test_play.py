@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from levelfleet import BadInput, load_policy, load_replays, run_serial
-from levelfleet.cli.play.controls import Controls
 from levelfleet.cli.play.replay_file import ReplayFile
-from levelfleet.cli.play.session import Session
+from levelfleet.cli.play.session import Controls, Session
 from levelfleet.core.episodes import PlaySettings
 from levelfleet.exporting.subjects import Subject
 from levelfleet.spec.envs import resolve_env

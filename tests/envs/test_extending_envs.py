@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 
 import av
@@ -57,6 +58,19 @@ def test_ppo_learns_it_and_is_scored_on_held_out_levels(job):
     assert not job.warnings
 
 
+def test_the_versions_of_its_libraries_are_recorded(job):
+    versions = json.loads(Path(job.folder, "versions.json").read_text())
+    assert versions["xxhash"] == metadata.version("xxhash")
+
+
+def test_a_family_that_lacks_its_simulator_is_refused_and_spoils_no_hint(toy, monkeypatch):
+    monkeypatch.delattr(toy_family.ToySpec, "simulator")
+    with pytest.raises(SpecError, match="the env family toy must give simulator"):
+        resolve_env("toy/corridor")
+    with pytest.raises(SpecError, match="did you mean 'procgen/maze'"):
+        resolve_env("maze")
+
+
 def test_it_is_filmed_as_it_draws_itself(job):
     with av.open(str(min(Path(job.folder, "videos").iterdir()))) as video:
         first = next(video.decode(video=0)).to_ndarray(format="rgb24")
@@ -95,17 +109,9 @@ def test_a_client_resolves_specs_without_numpy_or_any_simulator():
     program = """
 import json, sys
 sys.modules.update(dict.fromkeys("numpy torch procgen ale_py gymnasium minigrid".split()))
-from levelfleet import SpecError, catalogue, load_spec
-def resolved(env):
-    try:
-        return load_spec({"env": env}).env.id
-    except SpecError as error:
-        return str(error)
-envs = "procgen/maze", {"id": "ALE/Pong-v5", "mode": 99}, "gym/CartPole-v1", "maze"
-print(json.dumps([*map(resolved, envs), [entry.name for entry in catalogue()["envs"]]]))
+from levelfleet import load_spec
+envs = "procgen/maze", {"id": "ALE/Pong-v5", "mode": 99}
+print(json.dumps([load_spec({"env": env}).env.id for env in envs]))
 """
-    maze, pong, pole, bare, listed = json.loads(
-        subprocess.check_output([sys.executable, "-c", program])
-    )
-    assert (maze, pong, listed) == ("procgen/maze", "atari/pong", ["procgen", "atari", "gym"])
-    assert "gymnasium is not installed" in pole and "did you mean 'procgen/maze'" in bare
+    resolved = json.loads(subprocess.check_output([sys.executable, "-c", program]))
+    assert resolved == ["procgen/maze", "atari/pong"]

@@ -147,3 +147,13 @@ def test_bad_requests_are_refused_and_leave_no_file(finished, tmp_path):
     ):
         assert words in refusal("video", *arguments, *home)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_procgen_camera_shows_its_own_level_whenever_an_episode_starts():
+    spec = resolve_env({"id": "procgen/starpilot", "max_episode_steps": 3})
+    camera = make_camera(spec, 5)
+    opening = camera.render()
+    for _ in range(2):
+        camera.step(np.array([7]))
+    assert not np.array_equal(camera.render(), opening)
+    assert camera.step(np.array([7])).ended[0] and np.array_equal(camera.render(), opening)

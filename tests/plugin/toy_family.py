@@ -1,7 +1,5 @@
 """An env family from outside the package: walk along a corridor to the end that is lit."""
 
-from typing import ClassVar
-
 import numpy as np
 
 from levelfleet.core.spaces import Spaces
@@ -15,9 +13,10 @@ class ToySpec(EnvSpec):
     """Corridors with a prize at one end."""
 
     family = "toy"
-    simulator: ClassVar = f"{__name__}:Corridor"
-    spaces: ClassVar = Spaces(frame_shape=(2,), frame_dtype="float32", actions=2)
-    has_levels: ClassVar = True
+    simulator = f"{__name__}:Corridor"
+    spaces = Spaces(frame_shape=(2,), frame_dtype="float32", actions=2)
+    has_levels = True
+    libraries = ("xxhash",)  # stands for the package of a real simulator
 
     reach: int = 3
     """The steps from the middle to either end."""

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import metadata
 
-_LIBRARIES = (
+_tracked = [
     "levelfleet", "torch", "numpy", "procgen", "procgen-mirror", "gym3", "ale-py", "gymnasium",
     "minigrid", "ray", "grpcio", "redis",
-)  # fmt: skip
+]  # fmt: skip
 
 
-@cache
+def track_versions(libraries: Sequence[str]) -> None:
+    """Adds an env family's to those that `library_versions` lists."""
+    _tracked.extend(libraries)
+
+
 def library_versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {n: v for n in _LIBRARIES if (v := _version(n))}
+    return {"python": platform.python_version()} | {n: v for n in _tracked if (v := _version(n))}
 
 
 def build_of(libraries: Sequence[str]) -> str:

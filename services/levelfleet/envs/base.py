@@ -67,12 +67,19 @@ class BatchedEnv(ABC):
     """Whether it has `keep(slots)`, with which an evaluation drops the slots that are done."""
 
     def __init__(
-        self, spec: EnvSpec, slots: int, next_level: Callable[[int], int], seed: int, cores: int = 1
+        self,
+        spec: EnvSpec,
+        slots: int,
+        next_level: Callable[[int], int],
+        seed: int,
+        cores: int = 1,
+        renders: bool = False,
     ) -> None:
+        """`renders` says that `render` will be called, for a simulator that it would slow down."""
         if cores < 1:
             raise ValueError(f"cores must be at least 1, not {cores}")
         self.spec, self.spaces, self.slots, self.cores = spec, spec.spaces, slots, cores
-        self._next_level = next_level
+        self.renders, self._next_level = renders, next_level
         self._lengths = np.zeros(slots, np.int64)
         self._returns = np.zeros(slots, np.float64)
         self._state = "ready"
@@ -113,7 +120,7 @@ class BatchedEnv(ABC):
         """An env that draws at random takes the rollout's stream, and so has none to save."""
 
     def render(self) -> np.ndarray:
-        """The first slot as people see it, in RGB bytes. By default, its frame if that is such."""
+        """The first slot as people see it, in RGB bytes. It is called only if `renders`."""
         if self.frames.dtype != np.uint8 or self.frames.shape[3:] != (3,):
             raise BadInput(f"{self.spec.id} cannot draw itself")
         return self.frames[0].copy()

@@ -19,7 +19,7 @@ def make_env(
 
 def make_camera(spec: EnvSpec, env_seed: int) -> BatchedEnv:
     """One slot that can `render`. Given an episode's seed and actions, it plays that episode."""
-    return implementation(spec.camera)(spec, 1, lambda slot: env_seed, 0)
+    return implementation(spec.simulator)(spec, 1, lambda slot: env_seed, 0, renders=True)
 
 
 def draw_level(spec: EnvSpec, levels: LevelSet, rng: np.random.Generator) -> int:

@@ -12,7 +12,7 @@ import zstandard
 
 from levelfleet.core.episodes import EpisodeResult
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.tensors import TensorFormat, prefixed, under
+from levelfleet.core.formats.tensors import Arrays, TensorFormat, prefixed, under
 from levelfleet.core.layout import REPLAYS_FOLDER
 from levelfleet.core.spaces import Spaces
 from levelfleet.spec.envs import EnvSpec
@@ -50,7 +50,7 @@ class EpisodeRecorder:
         self._packed += self._compressor.compress(frame.tobytes())
         self._steps.append((choice, action, reward))
 
-    def finish(self, truncated: bool = False) -> dict[str, np.ndarray]:
+    def finish(self, truncated: bool = False) -> Arrays:
         choices, actions, rewards = zip(*self._steps, strict=True)
         return {
             "frames": np.frombuffer(self._packed + self._compressor.flush(), np.uint8),
@@ -65,10 +65,8 @@ def replay_header(env: EnvSpec, spaces: Spaces) -> dict[str, Any]:
     return {"env": env.fields_but_levels(), "env_build": env.build} | asdict(spaces)
 
 
-def dump_replay(
-    header: dict[str, Any], episodes: Sequence[tuple[EpisodeResult, dict[str, np.ndarray]]]
-) -> bytes:
-    arrays: dict[str, np.ndarray] = {}
+def dump_replay(header: dict[str, Any], episodes: Sequence[tuple[EpisodeResult, Arrays]]) -> bytes:
+    arrays: Arrays = {}
     for index, (_, recorded) in enumerate(episodes):
         arrays |= prefixed(str(index), recorded)
     listed = [{name: getattr(played, name) for name in _LISTED} for played, _ in episodes]
@@ -76,7 +74,7 @@ def dump_replay(
 
 
 def unpack_trajectory(
-    played: EpisodeResult, recorded: dict[str, np.ndarray], shape: Sequence[int], dtype: str
+    played: EpisodeResult, recorded: Arrays, shape: Sequence[int], dtype: str
 ) -> Trajectory:
     frames = np.empty((played.length, *shape), dtype)
     unpacker = zstandard.ZstdDecompressor().stream_reader(recorded["frames"].tobytes())
@@ -90,37 +88,34 @@ class Replays:
     """Trajectories in order of level and episode. Frames stay compressed until one is read."""
 
     def __init__(self, parts: Iterable[bytes]) -> None:
-        self._episodes: list[tuple[EpisodeResult, dict[str, np.ndarray]]] = []
+        self.packed: list[tuple[EpisodeResult, Arrays]] = []
+        """As `dump_replay` takes them."""
         for part in parts:
             header, arrays = REPLAY_FORMAT.loads(part)
             for index, fields in enumerate(header.pop("episodes")):
-                self._episodes.append((EpisodeResult(**fields), under(str(index), arrays)))
+                self.packed.append((EpisodeResult(**fields), under(str(index), arrays)))
             self.metadata: dict[str, Any] = header
-        self._episodes.sort(key=lambda episode: episode[0][:2])
+        self.packed.sort(key=lambda episode: episode[0][:2])
 
     @property
     def episodes(self) -> list[EpisodeResult]:
         """Each one's level, return, length and so on, without its frames."""
-        return [played for played, _ in self._episodes]
+        return [played for played, _ in self.packed]
 
     @property
     def levels(self) -> list[int]:
         return sorted({played.level for played in self.episodes})
 
     def __len__(self) -> int:
-        return len(self._episodes)
+        return len(self.packed)
 
     def __getitem__(self, index: int) -> Trajectory:
         shape, dtype = self.metadata["frame_shape"], self.metadata["frame_dtype"]
-        return unpack_trajectory(*self._episodes[index], shape, dtype)
-
-    def packed(self) -> list[tuple[EpisodeResult, dict[str, np.ndarray]]]:
-        """As `dump_replay` takes them."""
-        return list(self._episodes)
+        return unpack_trajectory(*self.packed[index], shape, dtype)
 
     def actions(self, index: int) -> np.ndarray:
         """An episode's, without unpacking its frames."""
-        return self._episodes[index][1]["actions"]
+        return self.packed[index][1]["actions"]
 
     def steps(self) -> "ReplaySteps":
         """Every step, as a dataset for `torch.utils.data.DataLoader`. It unpacks all frames."""

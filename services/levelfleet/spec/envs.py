@@ -11,7 +11,7 @@ from pydantic import Field
 from levelfleet.core.errors import SpecError
 from levelfleet.core.levels import ALL_LEVELS
 from levelfleet.core.spaces import Spaces
-from levelfleet.core.versions import build_of
+from levelfleet.core.versions import build_of, track_versions
 from levelfleet.spec import registry
 from levelfleet.spec.values import Levels, Section, Steps, Whole, blame, check, choose, suggest
 
@@ -21,10 +21,15 @@ class EnvSpec(Section):
 
     A family must give `family`, `games`, `spaces` and `simulator`; all else has a default. A client
     imports its module to check a spec, so it names heavy code as "module:name" and imports none.
+    A class variable may be overridden by a property, where its value depends on the options.
     """
 
     family: ClassVar[str]
     """Its name in the registry, with which each of its ids begins."""
+    spaces: ClassVar[Spaces]
+    """Checking a spec asks for them, so they should be cheap."""
+    simulator: ClassVar[str]
+    """Its subclass of `BatchedEnv`, as "module:name"."""
 
     id: str
     """The family and the game, as in `procgen/coinrun`, `atari/pong` or `gym/CartPole-v1`."""
@@ -41,16 +46,6 @@ class EnvSpec(Section):
     def games(cls) -> Collection[str]:
         """What may follow the slash in an id."""
 
-    @property
-    @abstractmethod
-    def spaces(self) -> Spaces:
-        """Checking a spec asks for them, so they should be cheap."""
-
-    @property
-    @abstractmethod
-    def simulator(self) -> str:
-        """Its subclass of `BatchedEnv`, as "module:name"."""
-
     # Levels
 
     accepts_unseeded: ClassVar[bool] = False
@@ -59,36 +54,21 @@ class EnvSpec(Section):
     """Whether an evaluation's further episodes of a level each get a seed of their own."""
     reports_levels: ClassVar[bool] = False
     """Whether its simulator may say that it played another level than the seed that it got."""
+    has_levels: ClassVar[bool] = False
+    """Whether a seed makes a task of its own, which can be completed and held out."""
+    has_fixed_level: ClassVar[bool] = False
+    """Whether its other options choose its one level."""
+    has_unseen_starts: ClassVar[bool] = True
+    """Whether other seeds begin other episodes than those that training has met."""
+    variant: ClassVar[object] = None
+    """What, beside its id and a seed, decides how an episode starts."""
 
-    @property
-    def has_levels(self) -> bool:
-        """Whether a seed makes a task of its own, which can be completed and held out."""
-        return False
-
-    @property
-    def has_fixed_level(self) -> bool:
-        """Whether its other options choose its one level."""
-        return False
-
-    @property
-    def has_unseen_starts(self) -> bool:
-        """Whether other seeds begin other episodes than those that training has met."""
-        return True
-
-    @property
-    def variant(self) -> object:
-        """What, beside its id and a seed, decides how an episode starts."""
-        return None
-
-    # Scores and pictures
+    # Scores
 
     unscored_fields: ClassVar[tuple[str, ...]] = ()
     """Its options that may differ between jobs whose scores are compared."""
-
-    @property
-    def score_mode(self) -> str:
-        """Stored with each score, to tell it from those of other envs with its id."""
-        return ""
+    score_mode: ClassVar[str] = ""
+    """Stored with each score, to tell it from those of other envs with its id."""
 
     @classmethod
     def score_range(cls, game: str, mode: str) -> tuple[float, float] | None:
@@ -99,15 +79,11 @@ class EnvSpec(Section):
         """Why its normalised scores are not comparable with published ones."""
         return None
 
-    @property
-    def camera(self) -> str:
-        """A twin of `simulator` for videos, where it would slow training to be able to `render`."""
-        return self.simulator
-
     # Training
 
     preset_family: ClassVar[str] = "gym"
     """Whose presets an agent takes, if it has none for this family."""
+    default_steps: ClassVar[int] = 500_000
     default_gamma: ClassVar[float] = 0.99
     image_network: ClassVar[str] = "nature"
     """The default for a train job on images."""
@@ -119,25 +95,12 @@ class EnvSpec(Section):
     """A `StockSimulator`, in which an expert must complete its level again to count as solved."""
     robustify_simulator: ClassVar[str | None] = None
     """The `BatchedEnv` in which an expert that has a route learns to recover from mistakes."""
-
-    @property
-    def default_steps(self) -> int:
-        return 500_000
-
-    @property
-    def timeouts_are_endings(self) -> bool:
-        """Whether its published results do not bootstrap at a time limit."""
-        return False
-
-    @property
-    def is_endless(self) -> bool:
-        """Whether it is not known to end each episode."""
-        return False
-
-    @property
-    def logged_info(self) -> tuple[str, ...]:
-        """The names of the columns of a step's `info`."""
-        return ()
+    timeouts_are_endings: ClassVar[bool] = False
+    """Whether its published results do not bootstrap at a time limit."""
+    is_endless: ClassVar[bool] = False
+    """Whether it is not known to end each episode."""
+    logged_info: ClassVar[tuple[str, ...]] = ()
+    """The names of the columns of a step's `info`."""
 
     def preload(self) -> None:
         """Does ahead of time what its first simulator in a process would have to."""
@@ -196,6 +159,10 @@ class EnvSpec(Section):
 
     # The same for every family
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        track_versions(cls.libraries)
+
     @property
     def game(self) -> str:
         return self.id.partition("/")[2]
@@ -220,7 +187,10 @@ class EnvSpec(Section):
 
 
 def env_family(name: str) -> type[EnvSpec]:
-    return registry.section("env_families", name, EnvSpec)  # type: ignore[type-abstract]
+    family = registry.section("env_families", name, EnvSpec)  # type: ignore[type-abstract]
+    if lacking := [each for each in ("family", "spaces", "simulator") if not hasattr(family, each)]:
+        raise ValueError(f"the env family {name} must give {' and '.join(lacking)}")
+    return family
 
 
 def family_of(env_id: str) -> type[EnvSpec]:
@@ -237,7 +207,7 @@ def resolve_env(written: Any, preset: Mapping[str, Any] = {}) -> EnvSpec:
         raise SpecError("env.id: this field is required; for example, env: {id: procgen/coinrun}")
     with blame("env.id"):
         implied = _read_id(written["id"].strip()[:100])
-    section = env_family(implied["id"].partition("/")[0])
+        section = env_family(implied["id"].partition("/")[0])
     written = implied | written | {"id": implied["id"]}
     return check(section, {**section.preset(written), **preset, **written}, "env")
 
@@ -293,7 +263,7 @@ def _read_id(text: str) -> dict[str, Any]:
     if "-v" in lower:
         hint = f"did you mean 'gym/{text}'?"
     else:
-        ids = [f"{name}/{game}" for name in names for game in env_family(name).games()]
+        ids = [f"{name}/{game}" for name in names for game in family_of(name).games() or ()]
         hint = suggest(
             next((i for i in ids if i.endswith(f"/{lower}")), f"{names[0]}/{lower}"), ids
         )

@@ -21,7 +21,7 @@ class ReplayFile:
             theirs = stored_env(stored.metadata["env"]).without_levels()
             if (theirs, stored.metadata["env_build"]) != (env.without_levels(), env.build):
                 raise BadInput(f"{self.path} was recorded in another env; choose another file")
-            self._episodes = stored.packed()
+            self._episodes = stored.packed
 
     def __len__(self) -> int:
         return len(self._episodes)

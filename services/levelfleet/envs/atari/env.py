@@ -1,7 +1,7 @@
 """Atari through ale-py's vector env. Frames come one at a time; whoever acts stacks them."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode
@@ -13,6 +13,7 @@ from levelfleet.envs.base import BatchedEnv, KeyBindings, RawStep
 
 MAX_FRAMES = 108_000
 FRAMES_PER_SECOND = 60
+_WHOLE_SCREEN: dict[str, Any] = {"grayscale": False, "img_height": 210, "img_width": 160}
 _KEYS = {"UP": "up", "DOWN": "down", "LEFT": "left", "RIGHT": "right", "FIRE": "space"}
 
 ALEInterface.setLoggerMode(LoggerMode.Error)
@@ -21,7 +22,6 @@ ALEInterface.setLoggerMode(LoggerMode.Error)
 class AtariEnv(BatchedEnv):
     """An episode is a whole game. A lost life is only reported, and the score is not clipped."""
 
-    _screen: ClassVar[dict[str, Any]] = {}
     spec: AtariSpec
 
     def _open(self, rng: np.random.Generator) -> None:
@@ -42,7 +42,7 @@ class AtariEnv(BatchedEnv):
             full_action_space=spec.full_action_space,
             max_num_frames_per_episode=MAX_FRAMES,
             reward_clipping=False,
-            **self._screen,
+            **_WHOLE_SCREEN if self.renders else {},
         )
         self._first_seeds: np.ndarray | None = rng.integers(2**31 - 1, size=self.slots)
         self._fire = fire_action(spec, self._env.ale.get_action_set())
@@ -77,18 +77,14 @@ class AtariEnv(BatchedEnv):
         life_lost = self._must_fire & self.spec.life_signal
         return RawStep(frames[:, 0, :, :, None], rewards, terminated, truncated, None, life_lost)
 
+    def render(self) -> np.ndarray:
+        return self._screens[0, 0].copy()
+
     def key_bindings(self) -> KeyBindings:
         return joystick_keys(self._env.ale.get_action_set())
 
     def _close(self) -> None:
         del self._env  # ale-py has no other way to end its threads
-
-
-class AtariCamera(AtariEnv):
-    _screen: ClassVar[dict[str, Any]] = {"grayscale": False, "img_height": 210, "img_width": 160}
-
-    def render(self) -> np.ndarray:
-        return self._screens[0, 0].copy()
 
 
 def fire_action(spec: AtariSpec, actions: Sequence[Action]) -> int | None:

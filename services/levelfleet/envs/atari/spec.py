@@ -1,9 +1,12 @@
 """Atari's options, and the two protocols."""
 
+# Properties override class variables here, which mypy takes for writeable.
+# mypy: disable-error-code="override"
+
 import re
 from collections.abc import Collection
 from importlib.util import find_spec
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
@@ -33,8 +36,8 @@ class AtariSpec(EnvSpec):
     libraries = ("ale-py",)
     accepts_unseeded = gives_stacks = True
     reseeds_episodes = True  # a seed fixes all chance, so they would otherwise be one episode
-    has_unseen_starts: ClassVar[bool] = False  # a seed only picks no-ops, and which actions stick
-    default_steps: ClassVar[int] = 10_000_000
+    has_unseen_starts = False  # a seed only picks no-ops, and which actions stick
+    default_steps = 10_000_000
     off_unless_stored = ("fire_on_life",)
     unscored_fields = ("protocol", "life_signal")
     slot_bytes = 1e6
@@ -64,10 +67,6 @@ class AtariSpec(EnvSpec):
     @property
     def simulator(self) -> str:
         return f"{__package__}.{'variant:AtariVariantEnv' if self.is_variant else 'env:AtariEnv'}"
-
-    @property
-    def camera(self) -> str:
-        return self.simulator if self.is_variant else f"{__package__}.env:AtariCamera"
 
     @classmethod
     def score_range(cls, game: str, mode: str) -> tuple[float, float] | None:

@@ -15,7 +15,7 @@ from levelfleet.envs.base import KeyBindings, RawStep
 from levelfleet.envs.gym import ids
 from levelfleet.envs.gym.checked import CheckedEnv
 from levelfleet.envs.gym.frames import to_frames
-from levelfleet.envs.gym.spec import GymSpec
+from levelfleet.envs.gym.spec import GymSpec, is_minigrid
 from levelfleet.envs.processes.groups import GroupedEnv, SlotGroup
 from levelfleet.envs.processes.pool import open_group
 
@@ -28,33 +28,29 @@ class GymEnv(GroupedEnv):
         # For what a constructor draws. A second stream leaves the seeds of episodes as they are.
         spare = rng.spawn(1)[0].integers(2**31 - 1, size=self.slots)
         seeds = np.where(self.levels == UNSEEDED, spare, self.levels).tolist()
-        self._group = open_group(GymGroup, self.spec, seeds, self.cores)
+        if not self.renders:
+            self._group = open_group(GymGroup, self.spec, seeds, self.cores)
+            return
+        options = self.spec.options | {"render_mode": "rgb_array"}
+        try:
+            self._group = group = GymGroup(self.spec.model_copy(update={"options": options}), seeds)
+        except (TypeError, ValueError, AssertionError):
+            raise self._cannot_draw() from None
+        self._shown = group.envs[0]
+        self.render_fps = float(self._shown.metadata.get("render_fps") or self.render_fps)
 
     def _seed(self, level: int) -> int:
         return int(self._rng.integers(2**31 - 1)) if level == UNSEEDED else level
 
     def key_bindings(self) -> KeyBindings:
-        if self.spaces.bounds or not ids.is_minigrid(self.spec.game):
+        if self.spaces.bounds or not is_minigrid(self.spec.game):
             return super().key_bindings()
         keys = ("left", "right", "up", "g", "d", "space", "e")[: self.spaces.actions]
         return {key: n for n, key in enumerate(keys)}, "arrows move, G gets, D drops, Space toggles"
 
-
-class GymCamera(GymEnv):
-    _group: "GymGroup"
-
-    def _open(self, rng: np.random.Generator) -> None:
-        options = self.spec.options | {"render_mode": "rgb_array"}
-        self.spec = self.spec.model_copy(update={"options": options})
-        try:
-            super()._open(rng)
-        except (TypeError, ValueError, AssertionError):
-            raise self._cannot_draw() from None
-        self.render_fps = float(self._group.envs[0].metadata.get("render_fps") or self.render_fps)
-
     def render(self) -> np.ndarray:
         try:
-            picture = self._group.envs[0].render()
+            picture = self._shown.render()
         except Exception as error:
             raise self._cannot_draw(f": {error}") from None
         if getattr(picture, "ndim", None) != 3:
@@ -68,7 +64,7 @@ class GymCamera(GymEnv):
 class GymGroup(SlotGroup):
     def __init__(self, spec: GymSpec, seeds: Sequence[int]) -> None:
         self._spec, self.spaces = spec, spec.spaces
-        self._is_minigrid = ids.is_minigrid(spec.game)
+        self._is_minigrid = is_minigrid(spec.game)
         options = {"max_episode_steps": spec.max_episode_steps} | spec.options
         make = partial(ids.make, spec.game, options)
         self._slots = [CheckedEnv(spec.id, make, seed) for seed in seeds]

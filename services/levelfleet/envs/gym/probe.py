@@ -1,9 +1,12 @@
 """Learns an env's spaces, and tries one reset and one step."""
 
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Iterator, Mapping
 from contextlib import closing
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces as gym
 
@@ -11,27 +14,46 @@ from levelfleet.core.errors import TaskError
 from levelfleet.core.spaces import UNBOUNDED, Bounds, Field, Spaces
 from levelfleet.envs.gym.checked import CheckedEnv
 from levelfleet.envs.gym.frames import to_frames
-from levelfleet.envs.gym.ids import Probe
+from levelfleet.envs.gym.ids import make
+from levelfleet.envs.gym.spec import is_minigrid
 
 _SEEDS_TRIED = 32
 
 
-def probe(name: str, make: Callable[[], Any], is_minigrid: bool) -> Probe:
-    """Raises a `ValueError` that says what is wrong with the env."""
+class Probe(NamedTuple):
+    """What one trial of an env has shown."""
+
+    spaces: Spaces
+    left_out: tuple[str, ...]
+    time_limit: int | None
+    has_unseen_starts: bool = True
+
+
+def probe(gym_id: str, options: Mapping[str, Any]) -> Probe:
+    """Tries each env once. Raises a `ValueError` that says what is wrong with it."""
+    entry = gymnasium.registry.get(gym_id)
+    maker: Any = (entry.entry_point, entry.max_episode_steps) if entry else None
+    return _probe(gym_id, json.dumps(options), maker)
+
+
+@lru_cache(maxsize=256)
+def _probe(gym_id: str, options: str, maker: object) -> Probe:
+    """`maker` tells apart the envs that a notebook registers under one id."""
+    name, minigrid = f"gym/{gym_id}", is_minigrid(gym_id)
     try:
-        slot = CheckedEnv(name, make, 0)
+        slot = CheckedEnv(name, lambda: make(gym_id, json.loads(options)), 0)
     except Exception as error:
         raise ValueError(f"{name} cannot be made: {_reason(error)}") from None
     with closing(slot.env):
-        found = _describe(name, slot.env, is_minigrid)
+        found = _describe(name, slot.env, minigrid)
         space, method = slot.env.action_space, "reset"
         try:
             observations, method = [slot.reset(0)], "step"
             if not (step := slot.step(_plain_action(space))).terminated:
                 observations.append(step.observation)
-            if is_minigrid or isinstance(slot.env.observation_space, gym.Discrete):
+            if minigrid or isinstance(slot.env.observation_space, gym.Discrete):
                 method = "reset"
-                found = found._replace(has_unseen_starts=_starts_differ(slot, is_minigrid))
+                found = found._replace(has_unseen_starts=_starts_differ(slot, minigrid))
         except TaskError as error:
             raise ValueError(str(error)) from None
         except Exception as error:
@@ -44,12 +66,12 @@ def probe(name: str, make: Callable[[], Any], is_minigrid: bool) -> Probe:
     return found
 
 
-def _starts_differ(slot: CheckedEnv, is_minigrid: bool) -> bool:
+def _starts_differ(slot: CheckedEnv, minigrid: bool) -> bool:
     """For an env whose whole state can be seen. An empty room or a fixed map has one start."""
     starts = set()
     for seed in range(_SEEDS_TRIED):
         observation = slot.reset(seed)
-        state = slot.env.unwrapped.hash() if is_minigrid else str(observation)
+        state = slot.env.unwrapped.hash() if minigrid else str(observation)
         starts.add((state, slot.level, getattr(slot.env.unwrapped, "mission", "")))
         if len(starts) > 1:
             return True
@@ -66,7 +88,7 @@ def _plain_action(space: Any) -> Any:
     return np.zeros(space.shape, space.dtype).clip(space.low, space.high)
 
 
-def _describe(name: str, env: Any, is_minigrid: bool) -> Probe:
+def _describe(name: str, env: Any, minigrid: bool) -> Probe:
     observations, actions = env.observation_space, env.action_space
     bounds, first = None, 0
     if isinstance(actions, gym.Box) and actions.low.dtype.kind == "f":
@@ -83,7 +105,7 @@ def _describe(name: str, env: Any, is_minigrid: bool) -> Probe:
     if not (seen := {field: space for _, space, field in leaves if field}):
         raise ValueError(f"{name} has no observation of a fixed size: {observations}")
     # MiniGrid declares its codes, which end at 10, as bytes up to 255.
-    ranges = tuple(_range(None if is_minigrid else space) for space in seen.values())
+    ranges = tuple(_range(None if minigrid else space) for space in seen.values())
     fitted = True, ranges, tuple(str(space.dtype) for space in seen.values())
     if isinstance(observations, gym.Box):
         dtype = "uint8" if observations.dtype == "uint8" else "float32"

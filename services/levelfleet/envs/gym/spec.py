@@ -1,31 +1,54 @@
-"""The options of a Gymnasium env."""
+"""The options of a Gymnasium env. Gymnasium is imported only once a spec names one."""
 
+# Properties override class variables here, which mypy takes for writeable.
+# mypy: disable-error-code="override"
+
+import json
 from collections.abc import Collection
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from levelfleet.core.spaces import Spaces
-from levelfleet.envs.gym import ids
-from levelfleet.spec import registry
 from levelfleet.spec.envs import EnvSpec
+from levelfleet.spec.reading import typed
+from levelfleet.spec.registry import implementation
 from levelfleet.spec.values import FieldProblem, as_list
+
+
+class _Options(dict[str, Any]):
+    """They can be hashed, as the rest of a spec can."""
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(self, sort_keys=True))
+
+
+def _read_options(written: dict[str, Any]) -> _Options:
+    try:
+        return _Options(json.loads(json.dumps(typed(written), allow_nan=False)))
+    except (TypeError, ValueError):
+        raise ValueError("must hold only text, flags, finite numbers, lists and mappings") from None
+
+
+def is_minigrid(gym_id: str) -> bool:
+    return gym_id.lower().startswith(("minigrid-", "babyai-"))
 
 
 class GymSpec(EnvSpec):
     """Any registered Gymnasium env, MiniGrid included."""
 
     family = "gym"
-    simulator: ClassVar[str] = f"{__package__}.env:GymEnv"
-    camera: ClassVar[str] = f"{__package__}.env:GymCamera"
+    simulator = f"{__package__}.env:GymEnv"
     libraries = ("gymnasium",)
     accepts_unseeded = reports_levels = True
     off_unless_stored = ("fit_spaces",)
     unscored_fields = ("info", "fit_spaces")
 
-    options: ids.Options = Field({}, validate_default=True)
+    options: Annotated[dict[str, Any], AfterValidator(_read_options)] = Field(
+        {}, validate_default=True
+    )
     """Keyword arguments for the env's constructor. A suite or a phase changes them one by one.
     Numbers and flags (`true`, `no`, `off`) are text only in quotes, and keys keep their case."""
     info: Annotated[
@@ -45,17 +68,16 @@ class GymSpec(EnvSpec):
 
     @classmethod
     def to_frames(cls, spaces: Spaces, observations: Any) -> Any:
-        convert = registry.implementation(f"{__package__}.frames:frames_from_user")
-        return convert(spaces, observations)
+        return implementation(f"{__package__}.frames:frames_from_user")(spaces, observations)
 
     @property
     def spaces(self) -> Spaces:
-        found = ids.probe(self.game, self.options).spaces
+        found = self._probe().spaces
         return found if self.fit_spaces else replace(found, is_fitted=False, ranges=())
 
     @property
     def has_levels(self) -> bool:
-        return ids.is_minigrid(self.game)
+        return is_minigrid(self.game)
 
     @property
     def logged_info(self) -> tuple[str, ...]:
@@ -63,7 +85,7 @@ class GymSpec(EnvSpec):
 
     @property
     def has_unseen_starts(self) -> bool:
-        return ids.probe(self.game, self.options).has_unseen_starts
+        return self._probe().has_unseen_starts
 
     @property
     def variant(self) -> object:
@@ -71,10 +93,10 @@ class GymSpec(EnvSpec):
 
     @property
     def is_endless(self) -> bool:
-        return not (self.max_episode_steps or ids.probe(self.game, self.options).time_limit)
+        return not (self.max_episode_steps or self._probe().time_limit)
 
     def warnings(self) -> list[str]:
-        unseen = ", ".join(ids.probe(self.game, self.options).left_out)
+        unseen = ", ".join(self._probe().left_out)
         return [f"env.id: the policy does not see {unseen}, which has no fixed size"] * bool(unseen)
 
     def changed(self, changes: dict[str, Any]) -> dict[str, Any]:
@@ -84,18 +106,19 @@ class GymSpec(EnvSpec):
 
     @classmethod
     def games(cls) -> Collection[str]:
-        if not find_spec("gymnasium"):
-            return registry.BUILT_IN["envs"]
-        return ids.known_ids(with_minigrid=bool(find_spec("minigrid")))
+        return implementation(f"{__package__}.ids:known_ids")(bool(find_spec("minigrid")))
 
     @classmethod
     def find_game(cls, name: str) -> str:
-        return ids.find_id(name)
+        return implementation(f"{__package__}.ids:find_id")(name)
+
+    def _probe(self) -> Any:
+        return implementation(f"{__package__}.probe:probe")(self.game, self.options)
 
     @model_validator(mode="after")
     def _check_can_be_made(self) -> "GymSpec":
         try:
-            ids.probe(self.game, self.options)
+            self._probe()
         except ValueError as error:
             raise FieldProblem("options" if self.options else "id", str(error)) from None
         return self

@@ -6,7 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from levelfleet.core.spaces import Spaces
 from levelfleet.envs.base import BatchedEnv, RawStep
+from levelfleet.spec.envs import EnvSpec
+
+# A message to or from a group in another process is one of these letters, then JSON or bare arrays.
+OPEN, RESET, STEP = b"o", b"r", b"s"
+DONE, FAILED, TASK_ERROR = b"d", b"f", b"h"
 
 
 class SlotGroup(ABC):
@@ -51,3 +57,16 @@ class GroupedEnv(BatchedEnv):
 
     def _close(self) -> None:
         self._group.close()
+
+
+def action_dtype(spaces: Spaces) -> np.dtype[Any]:
+    return np.dtype(np.float64 if spaces.bounds else np.int64)
+
+
+def step_dtype(spec: EnvSpec) -> np.dtype[Any]:
+    """One slot's row of a `RawStep`."""
+    spaces = spec.spaces
+    columns: list[Any] = [("frames", spaces.frame_dtype, spaces.frame_shape), ("rewards", float)]
+    columns += [(flag, bool) for flag in ("terminated", "truncated", "completed", "life_lost")]
+    columns += [("info", float, (len(spec.logged_info),))] if spec.logged_info else []
+    return np.dtype(columns + ([("levels", np.int32)] if spec.reports_levels else []))

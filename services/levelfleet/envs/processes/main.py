@@ -13,8 +13,7 @@ from pkgutil import resolve_name
 import numpy as np
 
 from levelfleet.core.errors import TaskError
-from levelfleet.envs.processes import protocol
-from levelfleet.envs.processes.groups import SlotGroup
+from levelfleet.envs.processes import groups
 from levelfleet.spec.envs import resolve_env
 
 
@@ -26,12 +25,12 @@ def main(descriptor: int) -> None:
         while True:
             message = connection.recv_bytes()
             try:
-                answer = protocol.DONE + server.handle(message[:1], message[1:])
+                answer = groups.DONE + server.handle(message[:1], message[1:])
             except TaskError as error:
-                answer = protocol.TASK_ERROR + str(error).encode(errors="replace")
+                answer = groups.TASK_ERROR + str(error).encode(errors="replace")
             except Exception as error:
                 text = f"{type(error).__name__}: {error}\nIn an env process: "
-                answer = protocol.FAILED + (text + traceback.format_exc()).encode(errors="replace")
+                answer = groups.FAILED + (text + traceback.format_exc()).encode(errors="replace")
             connection.send_bytes(answer)
     if server.group:
         server.group.close()
@@ -52,17 +51,17 @@ def _die_with_parent() -> None:
 
 
 class _Server:
-    group: SlotGroup | None = None
+    group: groups.SlotGroup | None = None
 
     def handle(self, request: bytes, body: bytes) -> bytes:
-        if request == protocol.OPEN:
+        if request == groups.OPEN:
             self._open(**json.loads(body))
             return b""
         assert self.group
-        if request == protocol.RESET:
+        if request == groups.RESET:
             slots, seeds = np.frombuffer(body, np.int64).reshape(-1, 2).T.tolist()
             return self.group.reset(slots, seeds).tobytes()
-        actions = np.frombuffer(body, protocol.action_dtype(self._spaces))
+        actions = np.frombuffer(body, groups.action_dtype(self._spaces))
         if self._spaces.bounds:
             actions = actions.reshape(len(self._rows), -1)
         raw = self.group.step(actions)
@@ -75,4 +74,4 @@ class _Server:
         if make.origin(env) != origin:
             raise LookupError("it is registered differently there")
         self.group, self._spaces = make(env, seeds), env.spaces
-        self._rows = np.zeros(len(seeds), protocol.step_dtype(env))
+        self._rows = np.zeros(len(seeds), groups.step_dtype(env))

@@ -19,7 +19,7 @@ import numpy as np
 
 from levelfleet.core.errors import TaskError
 from levelfleet.envs.base import RawStep
-from levelfleet.envs.processes import protocol
+from levelfleet.envs.processes import groups
 from levelfleet.envs.processes.groups import SlotGroup
 from levelfleet.spec.envs import EnvSpec
 
@@ -64,9 +64,7 @@ def _step_seconds(kind: Any, spec: EnvSpec) -> float:
     """What a slot's step costs. It plays a spare slot, so that the real ones are untouched."""
     with closing(kind(spec, [0])) as group:
         spaces, has_ended, times = spec.spaces, True, list[float]()
-        actions = np.zeros(
-            (1, spaces.actions) if spaces.bounds else 1, protocol.action_dtype(spaces)
-        )
+        actions = np.zeros((1, spaces.actions) if spaces.bounds else 1, groups.action_dtype(spaces))
         while len(times) < _PROBE_STEPS and (len(times) < 3 or sum(times) < _PROBE_SECONDS):
             if has_ended:
                 group.reset([0], [len(times)])
@@ -106,15 +104,15 @@ class _Worker:
             code = self.process.returncode
             how = f"was killed by signal {-code}" if code and code < 0 else f"ended with {code}"
             raise EnvProcessError(f"env process {self.process.pid} {how}") from None
-        if (status := message[:1]) != protocol.DONE:
-            failure = TaskError if status == protocol.TASK_ERROR else EnvProcessError
+        if (status := message[:1]) != groups.DONE:
+            failure = TaskError if status == groups.TASK_ERROR else EnvProcessError
             raise failure(message[1:].decode())
         return memoryview(message)[1:]
 
 
 class SubprocessGroup(SlotGroup):
     def __init__(self, kind: Any, spec: EnvSpec, seeds: Sequence[int], workers: int) -> None:
-        self.spaces, self._slots, self._dtype = spec.spaces, len(seeds), protocol.step_dtype(spec)
+        self.spaces, self._slots, self._dtype = spec.spaces, len(seeds), groups.step_dtype(spec)
         self.workers: list[_Worker] = []
         self._stop = weakref.finalize(self, _stop, self.workers)
         order: dict[str, Any] = {
@@ -126,7 +124,7 @@ class SubprocessGroup(SlotGroup):
             for share in np.array_split(range(len(seeds)), workers):
                 self.workers.append(worker := _Worker(range(share[0], share[-1] + 1)))
                 order["seeds"] = [seeds[i] for i in share]
-                worker.ask(protocol.OPEN, json.dumps(order).encode())
+                worker.ask(groups.OPEN, json.dumps(order).encode())
             for worker in self.workers:
                 worker.answer()
         except BaseException:
@@ -137,17 +135,15 @@ class SubprocessGroup(SlotGroup):
         asked, starts = [], list(zip(slots, seeds, strict=True))
         for worker in self.workers:
             if own := [(i - worker.slots.start, seed) for i, seed in starts if i in worker.slots]:
-                worker.ask(protocol.RESET, np.array(own, np.int64).tobytes())
+                worker.ask(groups.RESET, np.array(own, np.int64).tobytes())
                 asked.append(worker)
         frames = np.frombuffer(b"".join(each.answer() for each in asked), self.spaces.frame_dtype)
         return frames.reshape(len(slots), *self.spaces.frame_shape)
 
     def start_step(self, actions: np.ndarray) -> None:
-        rows = actions.astype(protocol.action_dtype(self.spaces), copy=False).reshape(
-            self._slots, -1
-        )
+        rows = np.asarray(actions, groups.action_dtype(self.spaces)).reshape(self._slots, -1)
         for worker in self.workers:
-            worker.ask(protocol.STEP, rows[worker.slots.start : worker.slots.stop].tobytes())
+            worker.ask(groups.STEP, rows[worker.slots.start : worker.slots.stop].tobytes())
 
     def step(self, actions: np.ndarray) -> RawStep:
         rows = np.frombuffer(b"".join(each.answer() for each in self.workers), self._dtype)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, redirect_stderr
 from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from levelfleet.core.formats.tensors import Arrays
 from levelfleet.envs.base import BatchedEnv, KeyBindings, RawStep
 from levelfleet.envs.procgen.batch import Games, game_options
 from levelfleet.envs.procgen.games import procgen_time_limit
-from levelfleet.envs.procgen.library import note_stock_env
+from levelfleet.envs.procgen.library import has_all_images
 from levelfleet.envs.procgen.spec import ProcgenSpec
 from levelfleet.envs.procgen.state import without_idle_generators
 from levelfleet.spec.envs import EnvSpec
@@ -32,11 +32,13 @@ _construction = threading.Lock()
 def stock_env(spec: ProcgenSpec, level: int, slots: int = 1) -> Any:
     """An unmodified gym3 env whose slots all play one level."""
     with _construction:
-        env = _env_class()(slots, num_threads=0, **game_options(spec, level))
+        with redirect_stderr(io.StringIO()):  # the old gym package prints a notice on import
+            from procgen import ProcgenGym3Env
+        env = ProcgenGym3Env(slots, num_threads=0, **game_options(spec, level))
         # gym3 opens the library for every env, and cffi keeps each handle for good: 12 KB a level.
         if "dlopen" not in vars(env._ffi):
             env._ffi.dlopen = cache(env._ffi.dlopen)
-    note_stock_env()
+    has_all_images.set()
     return safe_to_collect(env)
 
 
@@ -50,25 +52,14 @@ def safe_to_collect(env: Any) -> Any:
     return env
 
 
-@lru_cache(maxsize=1)
-def _env_class() -> Any:
-    with redirect_stderr(io.StringIO()):  # the old gym package prints a notice on import
-        from procgen import ProcgenGym3Env
-    return ProcgenGym3Env
-
-
-class InitialState(NamedTuple):
-    state: bytes
-    frame: np.ndarray
-
-
-def initial_state(spec: ProcgenSpec, level: int) -> InitialState:
+def initial_state(spec: ProcgenSpec, level: int) -> tuple[bytes, np.ndarray]:
+    """A level's state before its first step, and the frame that shows it."""
     with closing(Games(spec, level)) as donor:
-        return InitialState(without_idle_generators(donor.get_state(0)), donor.frames[0])
+        return without_idle_generators(donor.get_state(0)), donor.frames[0]
 
 
 # The envs of one game share their initial states, which go when the last of them does.
-_initial_states = weakref.WeakValueDictionary[EnvSpec, Callable[[int], InitialState]]()
+_initial_states = weakref.WeakValueDictionary[EnvSpec, Callable[[int], tuple[bytes, np.ndarray]]]()
 
 
 class ProcgenEnv(BatchedEnv):
@@ -95,13 +86,13 @@ class ProcgenEnv(BatchedEnv):
 
     def _make_games(self) -> None:
         threads = min(self.cores, self.slots) if self._pool else 0
-        self._games = Games(self.spec, self.levels[0], self.slots, threads)
+        self._games = Games(self.spec, self.levels[0], self.slots, threads, self.renders)
 
     def _reset(self, slots: list[int]) -> Sequence[np.ndarray]:
-        return [self._start_level(slot, int(self.levels[slot])) for slot in slots]
+        return list(map(self._start_level, slots))
 
-    def _start_level(self, slot: int, level: int) -> np.ndarray:
-        state, frame = self._initial_state(level)
+    def _start_level(self, slot: int) -> np.ndarray:
+        state, frame = self._initial_state(int(self.levels[slot]))
         self._in_background(self._games.set_state, slot, state)
         return frame
 
@@ -160,6 +151,11 @@ class ProcgenEnv(BatchedEnv):
         self._make_games()
         self.restore(saved)
 
+    def render(self) -> np.ndarray:
+        if not self._lengths[0]:
+            self._games.wait()  # setting a state draws only the small frame
+        return self._games.pictures[0].copy()
+
     def key_bindings(self) -> KeyBindings:
         actions = {keys: action for action, keys in enumerate(_KEYS)} | {"space": 9}
         return actions, "Arrows move, and Space fires. Some games also use D, A, W, S, Q and E."
@@ -177,16 +173,16 @@ class ProcgenEnv(BatchedEnv):
 class GeneratedAssetsEnv(ProcgenEnv):
     """Procgen dies when it saves a state with generated assets, so each episode gets a new env."""
 
-    can_shrink = _renders = False
+    can_shrink = False
 
     def _make_games(self) -> None:
         self._singles: dict[int, Games] = {}
 
     def _reset(self, slots: list[int]) -> Sequence[np.ndarray]:
-        return self._each(lambda slot: self._start_level(slot, int(self.levels[slot])), slots)
+        return self._each(self._start_level, slots)
 
-    def _start_level(self, slot: int, level: int) -> np.ndarray:
-        self._singles[slot] = games = Games(self.spec, level, renders=self._renders)
+    def _start_level(self, slot: int) -> np.ndarray:
+        self._singles[slot] = games = Games(self.spec, self.levels[slot], renders=self.renders)
         return games.frames[0]
 
     def _start_step(self, actions: np.ndarray) -> None:
@@ -206,16 +202,12 @@ class GeneratedAssetsEnv(ProcgenEnv):
         rows = ((each.frames, each.rewards, each.ended, each.completed) for each in singles)
         return self._outcome(*map(np.concatenate, zip(*rows, strict=True)))
 
+    def render(self) -> np.ndarray:
+        return self._singles[0].pictures[0].copy()
+
     def _save(self) -> None:
         return None
 
     def _close_games(self) -> None:
         for games in self._singles.values():
             games.close()
-
-
-class ProcgenCamera(GeneratedAssetsEnv):
-    _renders = True
-
-    def render(self) -> np.ndarray:
-        return self._singles[0].pictures[0].copy()

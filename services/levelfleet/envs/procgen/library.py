@@ -23,7 +23,8 @@ _STAND_IN = "misc_assets/iconCircle_white.png"
 _BYTES, _INT32 = 1, 2
 
 _loading = threading.Lock()
-_has_all_images = threading.Event()
+has_all_images = threading.Event()
+"""Set once the installed library holds every image, when a copy would only add memory."""
 
 
 class _Option(Structure):
@@ -38,16 +39,8 @@ class _Options(Structure):
 
 def library_for(game: str) -> ctypes.CDLL:
     with _loading:
-        if game not in PLATFORM_GAMES and not _has_all_images.is_set():
-            light = _light_library()
-            if light:
-                return light
-        return _full_library()
-
-
-def note_stock_env() -> None:
-    """The installed library now holds every image, so a copy of it would only add memory."""
-    _has_all_images.set()
+        needs_all = game in PLATFORM_GAMES or has_all_images.is_set()
+        return _full_library() if needs_all else _light_library() or _full_library()
 
 
 def make_handle(library: ctypes.CDLL, slots: int, **options: str | int) -> int:
@@ -67,7 +60,7 @@ def _option(name: str, value: str | int) -> _Option:
 def _full_library() -> ctypes.CDLL:
     library = _open(_installed())
     _load_images(library, _data() / "assets")
-    _has_all_images.set()
+    has_all_images.set()
     return library
 
 

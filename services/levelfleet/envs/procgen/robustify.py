@@ -69,7 +69,7 @@ class RobustifyEnv(ProcgenEnv):
         step = super().receive(into)
         return replace(step, rewards=step.rewards + self._gains)
 
-    def _start_level(self, slot: int, level: int) -> np.ndarray:
+    def _start_level(self, slot: int) -> np.ndarray:
         start = max(int(self._rng.integers(self._earliest, len(self._route))), 0)
         self._slots[slot] = (start, start, start, start, 0)
         self._games.set_state(slot, self._trace.states[start])

@@ -1,8 +1,11 @@
 """Procgen's options."""
 
+# Properties override class variables here, which mypy takes for writeable.
+# mypy: disable-error-code="override"
+
 import re
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import model_validator
 
@@ -24,9 +27,8 @@ class ProcgenSpec(EnvSpec):
     """Sixteen games with generated levels."""
 
     family = "procgen"
-    spaces: ClassVar[Spaces] = SPACES
-    has_levels: ClassVar[bool] = True
-    camera: ClassVar[str] = f"{__package__}.env:ProcgenCamera"
+    spaces = SPACES
+    has_levels = True
     libraries = ("procgen", "procgen-mirror")
     install_hint = (
         "apt-get install libgl1 libglib2.0-0; Procgen also needs x86-64 and NumPy below 2"
@@ -70,11 +72,8 @@ class ProcgenSpec(EnvSpec):
 
     @classmethod
     def to_frames(cls, spaces: Spaces, observations: Any) -> Any:
-        return (
-            observations.get("rgb", observations)
-            if isinstance(observations, Mapping)
-            else observations
-        )
+        is_keyed = isinstance(observations, Mapping) and "rgb" in observations
+        return observations["rgb"] if is_keyed else observations
 
     @property
     def title(self) -> str:
