@@ -5,10 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import metadata
 
-_tracked = [
-    "levelfleet", "torch", "numpy", "procgen", "procgen-mirror", "gym3", "ale-py", "gymnasium",
-    "minigrid", "ray", "grpcio", "redis",
-]  # fmt: skip
+_tracked = ["levelfleet", "torch", "numpy", "gym3", "minigrid", "ray", "grpcio", "redis"]
 
 
 def track_versions(libraries: Sequence[str]) -> None:
