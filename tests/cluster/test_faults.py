@@ -98,7 +98,7 @@ def test_a_killed_coordinator_forgets_nothing(client, undisturbed):
     with ThreadPoolExecutor() as threads, Client(home=client.home) as other:
         waiting = threads.submit(other.job(job.id).wait)
         acknowledged, count = client._connection.call("Submit", request), len(client.jobs())
-        process_named(client.home, "coordinator.main").kill()
+        process_named(client.home, "cluster.coordinator").kill()
         assert client._connection.call("Submit", request).id == acknowledged.id
         assert outcome_in(waiting.result().folder) == undisturbed
     assert client.job(acknowledged.id).wait().steps == TINY["steps"]
