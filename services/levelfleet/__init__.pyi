@@ -11,10 +11,10 @@ from .core.errors import JobFailed as JobFailed
 from .core.errors import LevelfleetError as LevelfleetError
 from .core.errors import MissingLibrary as MissingLibrary
 from .core.errors import SpecError as SpecError
-from .core.formats.results import Comparison as Comparison
-from .core.formats.results import Estimate as Estimate
-from .core.formats.results import MethodResult as MethodResult
-from .core.formats.results import Score as Score
+from .exporting.results import Comparison as Comparison
+from .exporting.results import Estimate as Estimate
+from .exporting.results import MethodResult as MethodResult
+from .exporting.results import Score as Score
 from .envs.as_gymnasium import gymnasium_env as gymnasium_env
 from .envs.as_gymnasium import register_gymnasium_envs as register_gymnasium_envs
 from .envs.replays import Replays as Replays

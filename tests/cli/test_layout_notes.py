@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from levelfleet import open_job, run_serial
-from levelfleet.core.formats.results import Score, Summary, notes_on
+from levelfleet.exporting.results import Score, Summary, notes_on
 from tests.commands import succeeds
 
 WORDS = "11% of held-out"

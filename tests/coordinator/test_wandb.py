@@ -14,7 +14,7 @@ import pytest
 from levelfleet import run_serial
 from levelfleet.cluster import programs
 from levelfleet.coordinator.mirrors import Mirrors
-from levelfleet.core.formats.results import Summary
+from levelfleet.exporting.results import Summary
 from tests.cluster.helpers import metrics_in, until
 from tests.wandb_server import wandb_server
 

@@ -9,9 +9,9 @@ import pytest
 
 from levelfleet import BadInput, Comparison, load_spec, open_job, run_serial
 from levelfleet.client.comparing import compare_jobs
-from levelfleet.core.formats.results import Summary
 from levelfleet.core.versions import build_of
 from levelfleet.envs.procgen.spec import ProcgenSpec
+from levelfleet.exporting.results import Summary
 from levelfleet.jobs.compare import statistics
 from levelfleet.jobs.compare.comparison import compare
 from levelfleet.jobs.compare.runs import Run, read_run

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
-    from levelfleet.core.formats.results import Comparison, Estimate, Score
+    from levelfleet.exporting.results import Comparison, Estimate, Score
     from levelfleet.jobs.status import Expert, JobStatus
 
 _SHOWN_LEVELS = 50
@@ -114,7 +114,7 @@ def _experts_text(experts: Sequence["Expert"]) -> str:
 
 
 def _scores_text(scores: Sequence["Score"]) -> str:
-    from levelfleet.core.formats.results import notes_on
+    from levelfleet.exporting.results import notes_on
 
     fields = ("mean", "deviation", "p10", "median", "p90", "normalised", "gap")
     rows = [

@@ -16,8 +16,8 @@ from levelfleet.client.job_folder import JobFolder
 from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.addresses import LOOPBACK, with_port
 from levelfleet.core.errors import ClusterError, JobFailed, explain_missing_libraries, require
-from levelfleet.core.formats.results import INTERVALS, Comparison
 from levelfleet.core.layout import JOB_ID
+from levelfleet.exporting.results import INTERVALS, Comparison
 from levelfleet.jobs.status import JobStatus, LogLine, Phase, Profile
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import SpecSource

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import partial
 
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.results import Comparison
 from levelfleet.core.layout import SPEC_NAME, SUMMARY_NAME
+from levelfleet.exporting.results import Comparison
 from levelfleet.jobs.compare.comparison import compare
 from levelfleet.jobs.compare.runs import UNREADABLE, read_run
 from levelfleet.jobs.files import JobFiles, read_if_there

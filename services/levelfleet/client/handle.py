@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import levelfleet
 from levelfleet.client.downloading import Downloadable
 from levelfleet.core.errors import explain_missing_libraries
-from levelfleet.core.formats.results import Score
 from levelfleet.core.layout import EPISODES_STEM, LEVELS_FOLDER, METRICS_NAME
+from levelfleet.exporting.results import Score
 from levelfleet.jobs.files import metrics_of, read_if_there, subject_of
 from levelfleet.jobs.status import JobStatus
 from levelfleet.store.home import PathLike

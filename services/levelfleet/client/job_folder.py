@@ -12,8 +12,8 @@ from levelfleet.core import layout
 from levelfleet.core.errors import BadInput, TaskError
 from levelfleet.core.files import user_path
 from levelfleet.core.formats.metrics import MetricsFile
-from levelfleet.core.formats.results import Summary
 from levelfleet.core.formats.solution import Solution
+from levelfleet.exporting.results import Summary
 from levelfleet.jobs.files import read_if_there, spec_of
 from levelfleet.store.folders import file_in, files_in
 from levelfleet.store.home import PathLike

@@ -14,9 +14,9 @@ from typing import Any
 from levelfleet.core.errors import MissingLibrary, explain_missing_libraries
 from levelfleet.core.files import write_json
 from levelfleet.core.formats.metrics import MetricsFile
-from levelfleet.core.formats.results import Summary
 from levelfleet.core.layout import SPEC_NAME, STATUS_NAME, SUMMARY_NAME
 from levelfleet.exporting.metric_names import tagged, tagged_scores
+from levelfleet.exporting.results import Summary
 from levelfleet.transport.status import job_status, load_status
 
 _POLL_SECONDS = 5.0

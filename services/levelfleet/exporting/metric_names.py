@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from levelfleet.core.formats.results import Score
+from levelfleet.exporting.results import Score
 
 _LOSSES = ("value_loss", "policy_loss", "entropy", "approx_kl", "explained_variance")
 _NAMES = {name: f"losses/{name}" for name in _LOSSES} | {

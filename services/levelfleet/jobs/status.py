@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from levelfleet.core.formats.results import Comparison, Score
+from levelfleet.exporting.results import Comparison, Score
 from levelfleet.spec.base import JobSpec, job_kind
 from levelfleet.spec.registry import names
 

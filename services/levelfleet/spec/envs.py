@@ -75,6 +75,11 @@ class EnvSpec(Section):
         """The returns that are 0 and 1 on the normalised scale. `mode` is a `score_mode`."""
         return None
 
+    @classmethod
+    def held_out_note(cls, game: str, mode: str) -> str | None:
+        """What a reader of a held-out score should know."""
+        return None
+
     def score_warning(self) -> str | None:
         """Why its normalised scores are not comparable with published ones."""
         return None

@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.results import Comparison, Score
+from levelfleet.exporting.results import Comparison, Score
 from levelfleet.jobs.status import Expert, JobStatus, LevelResult, Worker
 from levelfleet.transport.messages import from_message
 from levelfleet.transport.v1 import jobs_pb2

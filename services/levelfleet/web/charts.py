@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from levelfleet.core.formats.metrics import Row
-from levelfleet.core.formats.results import Comparison, notes_on
+from levelfleet.exporting.results import Comparison, notes_on
 from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.training import TrainingSpec
 

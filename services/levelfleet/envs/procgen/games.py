@@ -30,6 +30,9 @@ PROCGEN_MODES = {
     "exploration": tuple(EXPLORATION_LEVELS),
 }
 
+REPEATED_LAYOUTS = {("maze", "easy"): 11, ("coinrun", "easy"): 27}
+"""The percentage of unseen levels whose layout is that of one of levels 0-199."""
+
 _TIME_LIMITS = {"bigfish": 6000, "bossfight": 4000, "plunder": 4000, "leaper": 500, "maze": 500}
 
 

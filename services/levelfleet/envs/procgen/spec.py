@@ -2,7 +2,6 @@
 
 # Properties override class variables here, which mypy takes for writeable.
 # mypy: disable-error-code="override"
-
 import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any
@@ -15,6 +14,7 @@ from levelfleet.envs.procgen.games import (
     EXPLORATION_LEVELS,
     PROCGEN_GAMES,
     PROCGEN_MODES,
+    REPEATED_LAYOUTS,
     SCORE_RANGES,
     SPACES,
 )
@@ -93,6 +93,15 @@ class ProcgenSpec(EnvSpec):
 
     def preload(self) -> None:
         implementation(f"{__package__}.library:library_for")(self.game)
+
+    @classmethod
+    def held_out_note(cls, game: str, mode: str) -> str | None:
+        if not (share := REPEATED_LAYOUTS.get((game, mode))):
+            return None
+        return (
+            f"procgen/{game} repeats layouts in {mode} mode: about {share}% of held-out levels "
+            "have the layout of one of 200 training levels"
+        )
 
     def changed(self, changes: dict[str, Any]) -> dict[str, Any]:
         explores = "exploration" in (self.mode, str(changes.get("mode")).strip().lower())

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.results import INTERVALS, Comparison, Estimate, MethodResult, notes_on
+from levelfleet.exporting.results import INTERVALS, Comparison, Estimate, MethodResult, notes_on
 from levelfleet.jobs.compare import statistics
 from levelfleet.jobs.compare.runs import Run
 from levelfleet.spec.values import suggest

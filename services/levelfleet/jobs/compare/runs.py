@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.results import Score, Summary
 from levelfleet.core.layout import EPISODES_STEM, SPEC_NAME, SUMMARY_NAME, VERSIONS_NAME
 from levelfleet.core.levels import LevelSet
+from levelfleet.exporting.results import Score, Summary
 from levelfleet.spec.envs import as_stored, family_of
 from levelfleet.spec.references import RANDOM
 

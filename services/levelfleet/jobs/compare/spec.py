@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field
 
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.results import INTERVALS
+from levelfleet.exporting.results import INTERVALS
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.playing import MAIN_SUITE
 from levelfleet.spec.references import JobId, Reference

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from levelfleet.core.formats.results import Estimate
+from levelfleet.exporting.results import Estimate
 
 Statistic = Callable[..., np.ndarray]
 

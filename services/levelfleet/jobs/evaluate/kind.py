@@ -10,11 +10,11 @@ from typing import Any
 from levelfleet.core.errors import BadInput, SpecError
 from levelfleet.core.files import write_atomically, write_json
 from levelfleet.core.formats.policy import levels_trained_on
-from levelfleet.core.formats.results import Score, Summary
 from levelfleet.core.layout import POLICY_NAME, VERSIONS_NAME, inputs_folder
 from levelfleet.core.levels import ALL_LEVELS, NO_LEVELS, LevelSet
 from levelfleet.core.records import Ending
 from levelfleet.core.versions import library_versions
+from levelfleet.exporting.results import Score, Summary
 from levelfleet.exporting.subjects import Subject
 from levelfleet.jobs.attempt import Attempt
 from levelfleet.jobs.evaluate.plan import PlayPlan

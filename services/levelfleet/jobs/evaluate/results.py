@@ -11,10 +11,10 @@ from typing import Any
 from levelfleet.core.episodes import MAX_ENDLESS_STEPS, EpisodeResult
 from levelfleet.core.errors import BadInput
 from levelfleet.core.files import atomic_writer, write_atomically
-from levelfleet.core.formats.results import Score, Summary
 from levelfleet.core.layout import EPISODES_STEM, SCORES_NAMES, SUMMARY_NAME, TENSORBOARD_FOLDER
 from levelfleet.core.records import Ending
 from levelfleet.exporting.metric_names import tagged_scores
+from levelfleet.exporting.results import Score, Summary
 from levelfleet.exporting.tensorboard import Events
 from levelfleet.jobs.attempt import Attempt
 from levelfleet.jobs.evaluate.plan import PlayPlan

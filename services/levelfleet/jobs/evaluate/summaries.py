@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from levelfleet.core.formats.results import Score
+from levelfleet.exporting.results import Score
 from levelfleet.spec.envs import EnvSpec
 
 Row = Mapping[str, Any]

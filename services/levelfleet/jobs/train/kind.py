@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from levelfleet.core.formats.results import Score, Summary
 from levelfleet.core.layout import POLICY_NAME, VIDEOS_FOLDER
 from levelfleet.core.levels import NO_LEVELS
 from levelfleet.core.records import Ending, TaskFiles
+from levelfleet.exporting.results import Score, Summary
 from levelfleet.exporting.subjects import Subject
 from levelfleet.jobs.attempt import Attempt
 from levelfleet.jobs.evaluate.plan import PlayPlan

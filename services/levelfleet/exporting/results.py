@@ -6,11 +6,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from levelfleet.core.errors import BadInput
+from levelfleet.spec.envs import family_of
 
 INTERVALS = ("calibrated", "rliable")
 _VERSION = 1
-_REPEATED_LAYOUTS = {("procgen/maze", "easy"): 11, ("procgen/coinrun", "easy"): 27}
-"""The percentage of unseen levels whose layout is that of one of levels 0-199."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +38,9 @@ class Score:
     """What to say beside it. It follows from the other fields, so stored scores get it too."""
 
     def __post_init__(self) -> None:
-        if self.split != "train" and (share := _REPEATED_LAYOUTS.get((self.env, self.mode))):
-            note = (
-                f"{self.env} repeats layouts in {self.mode} mode: about {share}% of held-out "
-                "levels have the layout of one of 200 training levels"
-            )
-            object.__setattr__(self, "note", note)
+        if self.split != "train":
+            note = family_of(self.env).held_out_note(self.env.partition("/")[2], self.mode)
+            object.__setattr__(self, "note", note or self.note)
 
 
 def notes_on(scores: Iterable[Score]) -> list[str]:
