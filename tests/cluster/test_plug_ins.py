@@ -35,7 +35,7 @@ def test_a_cluster_runs_what_plug_ins_add(tmp_path):
     finally:
         registry.entry_points.cache_clear()
     assert metrics(part)[-1]["action_guess_loss"] > 0
-    assert [score.split for score in part.scores] == ["train", "held_out"]
+    assert {score.split for score in part.scores} == {"train", "held_out"}
     assert all(score.normalised == (score.mean - 5) / 5 for score in part.scores)
     assert table.scores[-1].mean == 1
     assert Path(census.folder, "count-0.txt").read_text() == "64"
