@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from levelfleet import run_serial
-from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.spec.agents import agent_names, agent_section
+from levelfleet.store.jobs import StoredJob
 from tests.gpu.conftest import no_cuda
 from tests.helpers import RLLIB_AGENTS
 
@@ -40,7 +40,7 @@ def test_a_captured_job_equals_an_eager_one(device, name, tmp_path, monkeypatch)
         "resources": {"device": device},
     }
     lines = []
-    monkeypatch.setattr(Lifecycle, "log", lambda _, job, severity, text, *more: lines.append(text))
+    monkeypatch.setattr(StoredJob, "log", lambda job, severity, text, *more: lines.append(text))
     captured = Path(run_serial(spec, tmp_path).folder)
     monkeypatch.setenv("LEVELFLEET_CAPTURE", "eager")
     eager = Path(run_serial(spec, tmp_path).folder)
@@ -57,7 +57,7 @@ def test_a_captured_job_equals_an_eager_one(device, name, tmp_path, monkeypatch)
 @no_cuda
 def test_the_main_job_stays_captured_with_cudnns_own_settings(tmp_path, monkeypatch):
     lines = []
-    monkeypatch.setattr(Lifecycle, "log", lambda _, job, severity, text, *more: lines.append(text))
+    monkeypatch.setattr(StoredJob, "log", lambda job, severity, text, *more: lines.append(text))
     status = run_serial({"env": "procgen/starpilot", "steps": "200k"}, tmp_path)
     assert status.state == "succeeded" and "not captured" not in "\n".join(lines)
     assert json.loads(Path(status.folder, "versions.json").read_text())["device"] == "cuda"

@@ -14,7 +14,7 @@ from tests.helpers import make_task, one_torch_thread, roll_out  # noqa: F401
 
 
 def nature(stacks):
-    spec = resolve_network({"name": "nature", "hidden": 8}, "nature", {})
+    spec = resolve_network({"name": "nature", "hidden": 8})
     network = ActorCritic(spec, Spaces(stacks.shape[2:], "uint8", 3), stacks.shape[1])
     with torch.no_grad():
         for layer in network.encoder[:6:2]:
