@@ -84,35 +84,40 @@ class Lifecycle:
         stopped = _stopped_children(job := self.job(job_id))
         if not (job.has_ended or stopped):
             raise BadInput(f"job {job_id} is {job['state']}; only one that has ended can resume")
-        if not (self.check_can_resume(job, spec) or stopped):
+        left = self.check_can_resume(job, spec)
+        if not (left[job_id] or stopped):
             raise BadInput(f"job {job_id} has nothing left to do{_how_to_go_further(job.spec)}")
         with self.store.transaction():
             job.remember_request(request_id)
-            self._reopen(job, spec, warnings)
+            self._reopen(job, spec, left, warnings)
 
-    def check_can_resume(self, job: StoredJob, spec: JobSpec) -> bool:
-        """Refuses if any task would have to start over. Returns whether it has tasks left."""
-        for child in job.children():
-            self.check_can_resume(child, child.spec)
-        return bool(kind_for(job).tasks_left(spec))
+    def check_can_resume(self, job: StoredJob, spec: JobSpec) -> dict[str, list[Any]]:
+        """Refuses if any task would have to start over. Returns the tasks left, by job."""
+        left = {each.id: kind_for(each).tasks_left(each.spec) for each in job.children()}
+        return left | {job.id: kind_for(job).tasks_left(spec)}
 
-    def _reopen(self, job: StoredJob, spec: JobSpec, warnings: Sequence[str] = ()) -> None:
-        left = kind_for(job).tasks_left(spec)
+    def _reopen(
+        self,
+        job: StoredJob,
+        spec: JobSpec,
+        left: Mapping[str, list[Any]],
+        warnings: Sequence[str] = (),
+    ) -> None:
         steps = sum(task["checkpoint_steps"] for task in job.tasks.where())
         changes = list(changes_between(job.spec.to_dict(), spec.to_dict(), steps))
         job.tasks.set_all("succeeded")
-        for task in left:
+        for task in left[job.id]:
             job.tasks.update(task["id"], state="queued", **_CLEARED)
         job.update(cancelling=False)
         job.replace_spec(spec)
         self._accept(job, spec, "resumed", warnings)
         for change in changes:
             job.log("info", f"changed {change}")
-        kind_for(job).resume(left)
+        kind_for(job).resume(left[job.id])
         History(job.folder).add(changes)
         write_json(job.folder / SPEC_NAME, spec.to_dict())
         for child in _stopped_children(job):
-            self._reopen(child, child.spec)
+            self._reopen(child, child.spec, left)
         if job["held"]:
             review(job)
         self._settle(job)
