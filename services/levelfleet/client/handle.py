@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import levelfleet
 from levelfleet.client.downloading import Downloadable
 from levelfleet.core.errors import explain_missing_libraries
-from levelfleet.core.layout import EPISODES_STEM, LEVELS_FOLDER, METRICS_NAME
+from levelfleet.core.layout import EPISODES_NAME, LEVELS_FOLDER, METRICS_NAME
 from levelfleet.exporting.results import Score
 from levelfleet.jobs.files import metrics_of, read_if_there, subject_of
 from levelfleet.jobs.status import JobStatus
@@ -52,7 +52,7 @@ class JobHandle(Downloadable):
             return _joined((job, self.member(job.id).results()) for job in status.jobs)
         if status.comparison:
             return pandas.json_normalize([asdict(method) for method in status.comparison.methods])
-        if episodes := read_if_there(self, f"{EPISODES_STEM}.parquet"):
+        if episodes := read_if_there(self, EPISODES_NAME):
             return pandas.read_parquet(BytesIO(episodes))
         return pandas.DataFrame(status.to_dict().get("experts"))
 

@@ -16,7 +16,7 @@ import yaml
 from levelfleet.core.errors import BadInput
 from levelfleet.core.files import output_path, output_writer
 from levelfleet.core.formats.metrics import Row
-from levelfleet.core.layout import EPISODES_STEM
+from levelfleet.core.layout import EPISODES_NAME
 from levelfleet.jobs.evaluate.spec import PlaySpec
 from levelfleet.jobs.files import JobFiles, metrics_of, read_if_there, spec_of
 from levelfleet.jobs.status import JobStatus
@@ -112,7 +112,7 @@ def _page(entries: Sequence[_Entry]) -> str:
 def _episodes(files: JobFiles) -> list[dict[str, Any]]:
     import pyarrow.parquet
 
-    table = read_if_there(files, f"{EPISODES_STEM}.parquet")
+    table = read_if_there(files, EPISODES_NAME)
     try:
         return pyarrow.parquet.read_table(io.BytesIO(table)).to_pylist() if table else []
     except (ValueError, OSError) as error:

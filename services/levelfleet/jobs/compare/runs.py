@@ -9,14 +9,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from levelfleet.core.errors import BadInput
-from levelfleet.core.layout import EPISODES_STEM, SPEC_NAME, SUMMARY_NAME, VERSIONS_NAME
+from levelfleet.core.layout import (
+    EPISODES_NAME,
+    SPEC_NAME,
+    SUMMARY_NAME,
+    VERSIONS_NAME,
+)
 from levelfleet.core.levels import LevelSet
 from levelfleet.exporting.results import Score, Summary
 from levelfleet.spec.envs import as_stored, family_of
 from levelfleet.spec.references import RANDOM
 
-_EPISODES_NAME = f"{EPISODES_STEM}.parquet"
-RUN_FILES = (SUMMARY_NAME, SPEC_NAME, _EPISODES_NAME, VERSIONS_NAME)
+RUN_FILES = (SUMMARY_NAME, SPEC_NAME, EPISODES_NAME, VERSIONS_NAME)
 UNREADABLE = (ValueError, KeyError, TypeError, AttributeError)
 
 Read = Callable[[str], bytes]
@@ -62,13 +66,13 @@ def read_run(job: str, read: Read, suite: str | None, method: str | None = None)
         spec = json.loads(read(SPEC_NAME))  # unresolved, as its plug-ins may not be here
         options = spec.get("evaluation") or spec
         played = options["suites"][score.suite] if "suites" in options else spec
-        episodes = _episodes(read(_EPISODES_NAME), score)
+        episodes = _episodes(read(EPISODES_NAME), score)
         test = _test(played, score, episodes, json.loads(read(VERSIONS_NAME) or "{}"))
         training = {"training settings": summary.recipe, "steps": score.steps}
         training |= {"greedy": bool(options["greedy"]), "epsilon": options["epsilon"]}
         effects = _level_effects(episodes, score.mean)
     except UNREADABLE:
-        raise BadInput(f"cannot read the {SPEC_NAME} or {_EPISODES_NAME} of job {job}") from None
+        raise BadInput(f"cannot read the {SPEC_NAME} or {EPISODES_NAME} of job {job}") from None
     policy = spec.get("policy", RANDOM)
     return Run(
         job=summary.job,

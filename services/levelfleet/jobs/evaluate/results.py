@@ -11,7 +11,13 @@ from typing import Any
 from levelfleet.core.episodes import MAX_ENDLESS_STEPS, EpisodeResult
 from levelfleet.core.errors import BadInput
 from levelfleet.core.files import atomic_writer, write_atomically
-from levelfleet.core.layout import EPISODES_STEM, SCORES_NAMES, SUMMARY_NAME, TENSORBOARD_FOLDER
+from levelfleet.core.layout import (
+    EPISODES_CSV_NAME,
+    EPISODES_NAME,
+    SCORES_NAMES,
+    SUMMARY_NAME,
+    TENSORBOARD_FOLDER,
+)
 from levelfleet.core.records import Ending
 from levelfleet.exporting.metric_names import tagged_scores
 from levelfleet.exporting.results import Score, Summary
@@ -100,7 +106,7 @@ def _write_tables(folder: Path, rows: list[Any]) -> None:
 
     columns = {n: pyarrow.array([row[n] for row in rows]).cast(t) for n, t in COLUMNS.items()}
     table = pyarrow.table(columns)
-    with atomic_writer(folder / f"{EPISODES_STEM}.parquet") as file:
+    with atomic_writer(folder / EPISODES_NAME) as file:
         pyarrow.parquet.write_table(table, file)
-    with atomic_writer(folder / f"{EPISODES_STEM}.csv") as file:
+    with atomic_writer(folder / EPISODES_CSV_NAME) as file:
         pyarrow.csv.write_csv(table, file)
