@@ -42,7 +42,10 @@ def plug_ins(entry_points: str) -> Iterator[None]:
             patch.object(sys, "path", [*sys.path, folder]),
         ):
             registry.entry_points.cache_clear()
-            yield
+            try:
+                yield
+            finally:
+                registry.entry_points.cache_clear()
 
 
 def cluster_processes(client: Client) -> list[psutil.Process]:

@@ -12,7 +12,6 @@ from levelfleet import SpecError, catalogue, load_policy, load_spec, run_serial,
 from levelfleet.client.serial import SerialRunner
 from levelfleet.coordinator.scheduling.footprints import learner_footprint
 from levelfleet.coordinator.scheduling.memory_needs import needs_of
-from levelfleet.spec import registry
 from levelfleet.store.home import Home
 from levelfleet.training.learner.checkpoint import Checkpoint
 from tests.helpers import assert_same_arrays, one_torch_thread  # noqa: F401
@@ -28,7 +27,6 @@ ROUNDING = 1e-5
 def installed():
     with plug_ins(ENTRY_POINTS):
         yield
-    registry.entry_points.cache_clear()
 
 
 def resumed(status, home, steps):

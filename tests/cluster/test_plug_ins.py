@@ -4,7 +4,6 @@ from pathlib import Path
 
 from benchmarks.common import plug_ins
 from levelfleet import Client, load_policy
-from levelfleet.spec import registry
 from tests.cluster.helpers import metrics
 from tests.plugin import toy_agent_options, toy_family, toy_kind
 
@@ -28,12 +27,9 @@ JOBS = {
 
 def test_a_cluster_runs_what_plug_ins_add(tmp_path):
     entry_points = "".join(each.ENTRY_POINTS for each in (toy_agent_options, toy_family, toy_kind))
-    try:
-        with plug_ins(entry_points), Client.local(tmp_path, cpus=2, gpus=0) as client:
-            part, table, census = client.submit({"jobs": JOBS}).wait().jobs
-            assert load_policy(table.policy).weights()["q"].shape == (16, 4)
-    finally:
-        registry.entry_points.cache_clear()
+    with plug_ins(entry_points), Client.local(tmp_path, cpus=2, gpus=0) as client:
+        part, table, census = client.submit({"jobs": JOBS}).wait().jobs
+        assert load_policy(table.policy).weights()["q"].shape == (16, 4)
     assert metrics(part)[-1]["action_guess_loss"] > 0
     assert {score.split for score in part.scores} == {"train", "held_out"}
     assert all(score.normalised == (score.mean - 5) / 5 for score in part.scores)

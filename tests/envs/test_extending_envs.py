@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
@@ -11,9 +10,9 @@ import av
 import numpy as np
 import pytest
 
+from benchmarks.common import plug_ins
 from levelfleet import JobFolder, SpecError, catalogue, gymnasium_env, load_policy, run_serial
 from levelfleet.client.comparing import compare_jobs
-from levelfleet.spec import registry
 from levelfleet.spec.envs import resolve_env
 from tests.plugin import toy_family
 
@@ -25,29 +24,15 @@ JOB = {
 }
 
 
-@contextmanager
-def installed(folder):
-    (package := folder / "toy-0.dist-info").mkdir()
-    (package / "METADATA").write_text("Name: toy\nVersion: 0\n")
-    (package / "entry_points.txt").write_text(toy_family.ENTRY_POINTS)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(folder)
-        registry.entry_points.cache_clear()
-        try:
-            yield
-        finally:
-            registry.entry_points.cache_clear()
-
-
 @pytest.fixture
-def toy(tmp_path):
-    with installed(tmp_path):
+def toy():
+    with plug_ins(toy_family.ENTRY_POINTS):
         yield
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    with installed(tmp_path_factory.mktemp("site")):
+    with plug_ins(toy_family.ENTRY_POINTS):
         return run_serial(JOB, tmp_path_factory.mktemp("home"))
 
 

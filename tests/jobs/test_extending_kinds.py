@@ -8,7 +8,6 @@ from benchmarks.common import plug_ins
 from levelfleet import SpecError, load_policy, load_spec, open_job, run_serial, spec_schema
 from levelfleet.coordinator.views import describe_job, describe_jobs
 from levelfleet.core.records import Ending
-from levelfleet.spec import registry
 from levelfleet.store import jobs as stored_jobs
 from tests.commands import succeeds
 from tests.fleet import Cluster, node
@@ -18,18 +17,11 @@ TRAIN = {"env": "gym/CartPole-v1", "algorithm": {"envs": 2, "rollout": 8}, "step
 CENSUS = {"kind": "census", "of": "$train"}
 
 
-@pytest.fixture(autouse=True)
-def _forget_plug_ins():
-    yield
-    registry.entry_points.cache_clear()
-
-
 def test_it_waits_for_its_source_in_a_matrix_and_outlives_its_plug_in(tmp_path):
     jobs = {"train": TRAIN, "census": CENSUS | {"prefixes": ["", "nothing"]}}
     with plug_ins(ENTRY_POINTS):
         assert "census" in str(spec_schema())
         pipeline = run_serial({"matrix": {"network.hidden": [4, 8]}, "jobs": jobs}, tmp_path)
-    registry.entry_points.cache_clear()
     trained, counted = pipeline.jobs[:2], pipeline.jobs[2:]
     for train, census in zip(trained, counted, strict=True):
         weights = sum(array.size for array in load_policy(train.policy).weights().values())
@@ -75,7 +67,6 @@ def test_a_job_whose_plug_in_is_gone_fails_and_stops_no_other(tmp_path, when):
         if when == "running":
             assert cluster.groups()
     cluster.lifecycle.store.close()
-    registry.entry_points.cache_clear()
     stored_jobs._spec_in.cache_clear()
 
     (cluster := Cluster(tmp_path)).lifecycle.recover()
