@@ -1,10 +1,14 @@
 """Small tasks, and stock simulators to compare ours with."""
 
+import textwrap
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from levelfleet.code.running import running
+from levelfleet.code.snapshot import Snapshot
 from levelfleet.core.unroll import ShardPosition
 from levelfleet.envs.procgen.env import safe_to_collect
 from levelfleet.policies.file import policy_from_bytes
@@ -108,3 +112,9 @@ AGENTS = {
     if "/" not in name and not agent_section(name).with_parts
 }
 RLLIB_AGENTS = [name for name in BUILT_IN["agents"] if "/" in name]
+
+
+def own_code(**sources):
+    """`with own_code(idea="..."):` lets specs name what those modules hold."""
+    files = {f"{name}.py": textwrap.dedent(text).encode() for name, text in sources.items()}
+    return running(Snapshot(files, sources))

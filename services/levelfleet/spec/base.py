@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 from levelfleet.core.errors import BadInput, SpecError
 from levelfleet.core.levels import LevelSet
 from levelfleet.spec import registry
+from levelfleet.spec.code import CodeSpec, unless_empty
 from levelfleet.spec.references import Reference, references_in
 from levelfleet.spec.stages import Stage
 from levelfleet.spec.values import Section, Whole, check
@@ -56,6 +57,9 @@ class JobSpec(Section):
     """What the job does. It is `train` unless given, or `pipeline` if there are `jobs`."""
     priority: Annotated[Whole, Field(ge=-(10**9), le=10**9)] = 0
     """Higher runs first. When the cluster is full, lower tasks yield at a checkpoint."""
+    code: CodeSpec | None = unless_empty(None)
+    """Your own files: a file, a folder or a list, relative to the spec. The job runs the snapshot
+    that is taken of them when it is submitted."""
 
     @classmethod
     def resolve(cls, written: dict[str, Any]) -> "JobSpec":
@@ -158,5 +162,6 @@ def _flat(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in section.items():
         path = prefix + name
-        flat |= _flat(value, f"{path}.") if isinstance(value, dict) else {path: value}
+        if name != "probed":  # it follows from the other fields, and from the code
+            flat |= _flat(value, f"{path}.") if isinstance(value, dict) else {path: value}
     return flat

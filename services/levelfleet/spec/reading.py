@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 from yaml.composer import Composer
 
+from levelfleet.code.names import is_code_name
 from levelfleet.core.errors import SpecError
 from levelfleet.core.levels import LevelSet
 from levelfleet.spec.values import flag
@@ -103,7 +104,7 @@ def plain(value: Any, field: str = "") -> Any:
             raise SpecError(f"{_field(path)}: holds characters that are not text")
         return value
 
-    def copy(value: Any, path: tuple[str, ...], depth: int) -> Any:
+    def copy(value: Any, path: tuple[str, ...], depth: int, is_theirs: bool = False) -> Any:
         nonlocal remaining
         remaining -= 1
         if remaining < 0:
@@ -123,28 +124,37 @@ def plain(value: Any, field: str = "") -> Any:
         if isinstance(value, _Pairs | Mapping):
             merged: dict[str, Any] = {}
             own: dict[str, Any] = {}
-            for written, item in value.items() if isinstance(value, Mapping) else value:
+            pairs = list(value.items() if isinstance(value, Mapping) else value)
+            is_theirs = is_theirs or any(k == "name" and _is_call(path, v) for k, v in pairs)
+            for written, item in pairs:
                 if not isinstance(written, str):
                     raise SpecError(f"{_field(path)}: keys must be names")
-                key = _folded(text(written, path).strip(), ".".join(path))
+                key = text(written, path).strip()
+                key = key if is_theirs else _folded(key, ".".join(path))
                 if key in own:
                     raise SpecError(f"{_field((*path, key))}: duplicate key; keep one of them")
-                item = copy(item, (*path, key), depth + 1)
+                item = copy(item, (*path, key), depth + 1, is_theirs)
                 if key == "<<" and isinstance(item, dict):
                     merged.update(item)
                 else:
                     own[key] = item
             return merged | own
         if isinstance(value, Iterable) and not isinstance(value, bytes):
-            return [copy(item, path, depth + 1) for item in value]
+            return [copy(item, path, depth + 1, is_theirs) for item in value]
         raise SpecError(f"{_field(path)}: cannot hold a {type(value).__name__}")
 
     return copy(value, (field,) if field else (), 0)
 
 
+def _is_call(path: tuple[str, ...], name: Any) -> bool:
+    """Whether a section with this `name` holds keyword arguments. A job's name is only a label."""
+    return is_code_name(name) and path[-1:] in (("network",), ("algorithm",), ("wrappers",))
+
+
 def _folded(key: str, parent: str = "") -> str:
-    """A dotted key in lower case, but for what lies under `options`: a constructor's own names."""
-    if "options" in parent.split("."):
+    """A dotted key in lower case, but for users' own names: `module:name`, and what lies under
+    that or under `options`."""
+    if "options" in parent.split(".") or is_code_name(parent) or is_code_name(key):
         return key
     ours, *theirs = re.split(r"(?i)(?<=\boptions)\.", key, maxsplit=1)
     return ".".join([ours.lower(), *theirs])
@@ -185,7 +195,7 @@ def read_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> dict[str, An
 
 def apply_overrides(data: dict[str, Any], overrides: Iterable[str] | Mapping[str, Any]) -> None:
     for path, value in read_overrides(overrides).items():
-        *parents, last = path.split(".")
+        *parents, last = _keys(path)
         if len(parents) > MAX_DEPTH:
             raise SpecError(_TOO_DEEP)
         section = data
@@ -199,9 +209,14 @@ def apply_overrides(data: dict[str, Any], overrides: Iterable[str] | Mapping[str
         section[last] = value
 
 
+def _keys(path: str) -> list[str]:
+    """A module's name may have dots of its own."""
+    return re.findall(r"(?:(?<=losses\.)|(?<=bonuses\.))[\w.]+:\w+|[^.]+", path) or [path]
+
+
 def _pair(override: str) -> tuple[str, Any]:
     path, equals, text = (part.strip() for part in override.partition("="))
-    if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", path):
+    if not equals or not re.fullmatch(r"[\w:-]+(\.[\w:-]+)*", path):
         raise SpecError(f"cannot read the override {override[:60]!r}; write it as a.b=value")
     if (path := _folded(path)) == "name":
         return path, text

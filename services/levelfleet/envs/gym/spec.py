@@ -3,33 +3,18 @@
 # Properties override class variables here, which mypy takes for writeable.
 # mypy: disable-error-code="override"
 
-import json
 from collections.abc import Collection
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from levelfleet.core.spaces import Spaces
+from levelfleet.spec.code import Options
 from levelfleet.spec.envs import EnvSpec
-from levelfleet.spec.reading import typed
 from levelfleet.spec.registry import implementation
 from levelfleet.spec.values import FieldProblem, as_list
-
-
-class _Options(dict[str, Any]):
-    """They can be hashed, as the rest of a spec can."""
-
-    def __hash__(self) -> int:
-        return hash(json.dumps(self, sort_keys=True))
-
-
-def _read_options(written: dict[str, Any]) -> _Options:
-    try:
-        return _Options(json.loads(json.dumps(typed(written), allow_nan=False)))
-    except (TypeError, ValueError):
-        raise ValueError("must hold only text, flags, finite numbers, lists and mappings") from None
 
 
 def is_minigrid(gym_id: str) -> bool:
@@ -46,9 +31,7 @@ class GymSpec(EnvSpec):
     off_unless_stored = ("fit_spaces",)
     unscored_fields = ("info", "fit_spaces")
 
-    options: Annotated[dict[str, Any], AfterValidator(_read_options)] = Field(
-        {}, validate_default=True
-    )
+    options: Options = Field({}, validate_default=True)
     """Keyword arguments for the env's constructor. A suite or a phase changes them one by one.
     Numbers and flags (`true`, `no`, `off`) are text only in quotes, and keys keep their case."""
     info: Annotated[

@@ -1,0 +1,1 @@
+"""Users' own code: how it is named, collected into a snapshot, and run from one."""

@@ -1,0 +1,33 @@
+"""`module:name`, which stands wherever a spec names users' code."""
+
+import re
+
+from levelfleet.core.errors import BadInput, TaskError
+
+_DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+_NAME = re.compile(f"{_DOTTED}:{_DOTTED}")
+_MENTION = re.compile(rf"(?:gym/)?({_DOTTED}):[\w./-]+", re.IGNORECASE)
+
+
+class CodeError(BadInput, TaskError):
+    """Users' code cannot be found, imported or used as the spec says."""
+
+
+def is_code_name(value: object) -> bool:
+    """Whether it is meant as one. No built-in name has a colon."""
+    return isinstance(value, str) and ":" in value
+
+
+def split(name: str) -> tuple[str, str]:
+    module, _, attribute = (part.strip() for part in name.partition(":"))
+    if module.endswith(".py") or "/" in module:
+        meant = module.removesuffix(".py").rpartition("/")[2]
+        raise CodeError(f"name the module and not its file, as in '{meant}:{attribute}'")
+    if not _NAME.fullmatch(f"{module}:{attribute}"):
+        raise CodeError(f"{name[:100]!r} is not of the form module:name, as in 'idea:Net'")
+    return module, attribute
+
+
+def module_in(text: str) -> str | None:
+    """That of `module:name`, or of an env's id such as `gym/module:Env-v0`."""
+    return match[1] if (match := _MENTION.fullmatch(text.strip())) else None

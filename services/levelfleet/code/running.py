@@ -1,0 +1,159 @@
+"""Imports users' code, from a snapshot that stands in for their own files.
+
+Nothing that a spec or a stored file names is imported outside `running`, which the coordinator
+never enters.
+"""
+
+import importlib
+import re
+import shutil
+import sys
+import tempfile
+import traceback
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from levelfleet.code.names import CodeError, split
+from levelfleet.code.snapshot import Snapshot
+
+
+@dataclass(eq=False)
+class _Unpacked:
+    """A snapshot on disk, and what importing it has made so far."""
+
+    folder: Path
+    modules: dict[str, ModuleType] = field(default_factory=dict)
+    envs: dict[str, Any] = field(default_factory=dict)
+
+
+_unpacked: weakref.WeakKeyDictionary[Snapshot, _Unpacked] = weakref.WeakKeyDictionary()
+_entered: list[Snapshot | None] = []
+_PREFIX = "levelfleet-code-"
+_FRAME = re.compile(rf'File "[^"\n]*/{_PREFIX}[^/"]+/([^"\n]+)", line (\d+)(?:, in (\S+))?')
+
+
+def may_import() -> bool:
+    return bool(_entered)
+
+
+def current() -> Snapshot | None:
+    return _entered[-1] if _entered else None
+
+
+@contextmanager
+def running(snapshot: Snapshot | None) -> Iterator[None]:
+    """Allows `load`. With no snapshot, only installed modules can be named.
+
+    It holds for the whole process. Afterwards, the program has its own modules back.
+    """
+    with ExitStack() as stack:
+        is_new = snapshot is not None and snapshot is not current()
+        _entered.append(snapshot or current())
+        stack.callback(_entered.pop)
+        if snapshot and is_new:
+            stack.enter_context(_swapped(snapshot))
+            for name in snapshot.imports:
+                import_module(name)
+        yield
+
+
+def load(name: str) -> Any:
+    """What `module:name` stands for."""
+    module_name, attribute = split(name)
+    module = import_module(module_name)
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        close = get_close_matches(attribute, dir(module), n=1)
+        hint = f"; did you mean '{module_name}:{close[0]}'?" if close else ""
+        raise CodeError(f"the module {module_name} has no {attribute!r}{hint}") from None
+
+
+def import_module(name: str) -> ModuleType:
+    if not may_import():
+        raise CodeError(
+            f"this needs the module {name[:100]}, and users' code is not run here; submit it with "
+            "the Python API or the commands, or allow it with trust_code"
+        )
+    try:
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            advice = "name its file under `code`, or install it on every node"
+            raise CodeError(f"there is no module {name}; {advice}") from None
+        raise CodeError(f"cannot import {name}: {describe(error)}") from error
+
+
+def place_of(error: BaseException) -> str:
+    """The last line of a snapshot that it passed through, as `idea.py:12 in forward`, or nothing.
+
+    It goes by the traceback's text, as that of an env's process comes in the message.
+    """
+    for path, line, function in _FRAME.findall("".join(traceback.format_exception(error)))[-1:]:
+        return f"{path}:{line}" + (f" in {function}" if function not in ("", "<module>") else "")
+    return ""
+
+
+def describe(error: BaseException) -> str:
+    """An exception of users' code, in one line that begins with where it was raised."""
+    text = error.msg if isinstance(error, SyntaxError) else str(error).partition("\n")[0][:1000]
+    return ": ".join(filter(None, (place_of(error), type(error).__name__, text)))
+
+
+def as_written(text: str) -> str:
+    """A traceback, with a snapshot's files under the names that their author knows."""
+    return re.sub(rf'(?<=")[^"\n]*/{_PREFIX}[^/"]+/', "", text)
+
+
+def folder_of(snapshot: Snapshot) -> Path:
+    """It is removed once the snapshot is no longer referred to."""
+    if snapshot not in _unpacked:
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        weakref.finalize(snapshot, shutil.rmtree, folder, ignore_errors=True)
+        for path, data in snapshot.files.items():
+            (file := folder / path).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(data)
+            file.chmod(0o700)
+        _unpacked[snapshot] = _Unpacked(folder)
+    return _unpacked[snapshot].folder
+
+
+@contextmanager
+def _swapped(snapshot: Snapshot) -> Iterator[None]:
+    folder, own = str(folder_of(snapshot)), _unpacked[snapshot]
+    theirs = _take_modules(snapshot)
+    sys.modules.update(own.modules)
+    sys.path.insert(0, folder)
+    before = dict(_registered_envs())
+    _registered_envs().update(own.envs)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+        own.modules = _take_modules(snapshot)
+        sys.modules.update(theirs)
+        envs = _registered_envs()
+        own.envs = {name: entry for name, entry in envs.items() if before.get(name) is not entry}
+        for name, entry in own.envs.items():
+            # What an installed package has registered stays, as it is not imported again.
+            maker = getattr(entry.entry_point, "__module__", None) or str(entry.entry_point)
+            if name in before:
+                envs[name] = before[name]
+            elif re.split("[.:]", maker)[0] in snapshot.modules:
+                del envs[name]
+
+
+def _take_modules(snapshot: Snapshot) -> dict[str, ModuleType]:
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in snapshot.modules]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+def _registered_envs() -> dict[str, Any]:
+    return getattr(sys.modules.get("gymnasium"), "registry", {})
