@@ -59,6 +59,8 @@ class Term(NamedTuple):
     encode: Encode | None = None
     """By default, the network's."""
     drops_out: bool = True
+    is_whole: bool = False
+    """If so, its loss is called once, with all its indices in order and all their features."""
 
     def times(self, weight: float, metrics_too: bool = False) -> "Term":
         def loss(indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
@@ -198,10 +200,12 @@ class Engine:
         jobs: list[_Job] = []
         for term in terms:
             whole = MicroBatch.whole(term.observations)
-            shares = whole.split(size) if self.captures else whole.cut(size)
+            count = 1 if term.is_whole else size
+            shares = whole.split(count) if self.captures else whole.cut(count)
             # Where there are fewer shares than learners, the spare ones add zeros.
             ours = term if rank < len(shares) else term.times(0, metrics_too=True)
-            jobs += [(ours, each) for each in self._cut(shares[rank % len(shares)], term.encode)]
+            parts = shares if term.is_whole else self._cut(shares[rank % len(shares)], term.encode)
+            jobs += [(ours, each) for each in parts]
         results = self._map(differentiate, jobs)
         totals, metrics = next(results)
         totals = [total.detach() for total in totals]
