@@ -43,7 +43,7 @@ def submit(
     """Queue a job, and print its id."""
     from levelfleet.client.uploads import load_for_cluster
 
-    resolved = load_for_cluster(spec, overrides or ())
+    resolved = load_for_cluster(spec, overrides or (), lambda job_id: place.connect().job(job_id))
     job = place.connect().submit(resolved)
     if and_wait:
         say(f"job {job.id}")

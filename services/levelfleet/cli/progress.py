@@ -33,21 +33,20 @@ def describe(job: JobStatus) -> str:
 
 
 @contextmanager
-def live_progress() -> Iterator[Callable[[JobStatus], None]]:
+def live_progress(has_bar: bool = True) -> Iterator[Callable[[JobStatus], None]]:
     console = Console(stderr=True)
+    has_bar = has_bar and console.is_terminal
     columns = (BarColumn(bar_width=14), TextColumn("{task.description}", markup=False))
     warned: set[str] = set()
     printed_at = float("-inf")
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with Progress(*columns, console=console, transient=True, disable=not has_bar) as bar:
         row = bar.add_task("", total=1)
 
         def show(job: JobStatus) -> None:
             nonlocal printed_at
             print_warnings(warning for warning in job.warnings if warning not in warned)
             warned.update(job.warnings)
-            if console.is_terminal:
+            if has_bar:
                 bar.update(row, completed=job.share_done, description=describe(job))
             elif job.done or time.monotonic() - printed_at >= _LINE_SECONDS:
                 printed_at = time.monotonic()

@@ -3,6 +3,7 @@
 import json
 import signal
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Annotated, Any
@@ -54,6 +55,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Start a private local cluster, run one job with live progress, and stop."""
+    from levelfleet.client.job_folder import folders_in
     from levelfleet.client.uploads import load_for_cluster
     from levelfleet.cluster.gpu_check import claim_gpus
     from levelfleet.coordinator.scheduling.memory_needs import check_fits_here
@@ -63,13 +65,19 @@ def run(
 
     if (spec is None) == (resume is None):
         raise BadInput("give either a spec or --resume ID")
-    work = load_for_cluster(spec, overrides or ()) if spec else str(resume)
+    work = (
+        load_for_cluster(spec, overrides or (), folders_in(Home(home).path), not serial)
+        if spec
+        else str(resume)
+    )
     if not isinstance(work, str):
         check_fits_here(work, memory_limits())  # before a cluster is started for it
     changes = read_overrides(overrides or ())
-    folder = Home(home) if resume else Home(home).or_free_sibling()
+    folder = Home(home) if resume else Home(home).or_free_sibling(beside_cluster=serial)
     signals = _Signals(interrupt=not serial)
     if serial:
+        if folder.path != Home(home).path:
+            say(f"the home is in use, so this job is kept in --home {folder.path}")
         if gpus is not None:
             confine_to(0 if claim_gpus(gpus) else None)  # before torch is imported
         status = _run_serially(folder, work, changes, signals)
@@ -123,6 +131,8 @@ def _run_on_cluster(
 def _run_serially(
     home: Home, work: "JobSpec | str", changes: dict[str, Any], signals: _Signals
 ) -> "JobStatus":
+    from bdb import BdbQuit
+
     from levelfleet.cli.progress import live_progress
     from levelfleet.client.serial import SerialRunner
     from levelfleet.coordinator.views import describe_jobs
@@ -136,7 +146,7 @@ def _run_serially(
             folders = [job.folder for job in stored if job.state not in ENDED]
             job_id = _unfinished(runner.prepare(work), folders) or runner.submit(work)
         say(f"job {job_id}")
-        with live_progress() as show:
+        with live_progress(has_bar=not runner.is_debugged(job_id)) as show, suppress(BdbQuit):
             show(runner.run(job_id, show, should_stop=lambda: signals.received is not None))
         if signals.received == signal.SIGINT:
             runner.lifecycle.cancel(job_id)
@@ -148,7 +158,16 @@ def _unfinished(spec: "JobSpec", job_folders: list[str]) -> str | None:
     from levelfleet.spec.job import stored_spec
 
     for folder in map(Path, job_folders):
-        if stored_spec(json.loads((folder / SPEC_NAME).read_text())).to_dict() == spec.to_dict():
+        stored = stored_spec(json.loads((folder / SPEC_NAME).read_text()))
+        if _apart_from_git(stored) == _apart_from_git(spec):
             say("an earlier run left this spec unfinished; going on with it")
             return folder.name
     return None
+
+
+def _apart_from_git(spec: "JobSpec") -> dict[str, Any]:
+    """A commit changes no code."""
+    fields = spec.to_dict()
+    for job in (fields, *fields.get("jobs", {}).values()):
+        job["code"] = job.get("code", {}).get("hash")
+    return fields

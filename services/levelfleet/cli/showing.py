@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -36,6 +37,9 @@ Greedy = Annotated[
     bool | None, Option("--greedy/--sample", help="How it acts. [default: only experts are greedy]")
 ]
 Seed = Annotated[int, Option(min=0, help="Of the sampled actions.")]
+TrustCode = Annotated[
+    bool, Option("--trust-code", help="Runs the code of a file, a folder or a remote job.")
+]
 EnvChanges = Annotated[
     list[str] | None, Option("--set", metavar="env.A=VALUE", help="Changes the env.")
 ]
@@ -97,17 +101,18 @@ def video(
     seed: Seed = 0,
     max_steps: Annotated[int, Option(min=1, help="Where an episode is cut.")] = MAX_VIDEO_STEPS,
     changes: EnvChanges = None,
+    trust_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
     """Film a policy or a stored replay."""
     out = _or_default(out, "video.mp4")
-    subject = _subject(source, place).varied(changes or ())
+    subject, running = _subject(source, place, trust_code)
 
     from levelfleet.exporting.video import write_video
 
-    with warnings.catch_warnings(record=True) as found:
+    with running, warnings.catch_warnings(record=True) as found:
         path = write_video(
-            subject, out, levels,
+            subject.varied(changes or ()), out, levels,
             grid=grid, greedy=greedy, episode=episode, seed=seed, max_steps=max_steps,
         )  # fmt: skip
     print_warnings(str(each.message) for each in found if each.category is UserWarning)
@@ -125,15 +130,18 @@ def export(
     ] = None,
     level: Annotated[int | None, Option(min=0, help="Whose expert. [default: the first]")] = None,
     skill: Annotated[int, Option(min=0, help="Of a policy that has several.")] = 0,
+    trust_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a policy for ONNX or RLlib, or replays as RLlib's offline data."""
     from levelfleet.exporting.formats import export
 
-    out, subject = _or_default(out, "policy.onnx"), _subject(source, place)
+    out = _or_default(out, "policy.onnx")
+    subject, running = _subject(source, place, trust_code)
     if level is None and subject.is_expert and len(subject.env.levels) > 1:
         say(f"exporting the expert of level {subject.env.levels[0]}; --level picks another")
-    _announce(export(subject, out, level, skill), as_json)
+    with running:
+        _announce(export(subject, out, level, skill), as_json)
 
 
 def play(
@@ -154,6 +162,7 @@ def play(
     greedy: Greedy = None,
     seed: Seed = 0,
     changes: EnvChanges = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Open a window to play a level, watch a policy, or take over from it."""
     from levelfleet.cli.play.window import open_display, run_window
@@ -167,15 +176,18 @@ def play(
     from levelfleet.spec.envs import resolve_env
 
     if re.fullmatch(JOB_ID, source) or _is_file(source) or os.path.isdir(source):  # noqa: PTH112
-        subject = _subject(source, place).varied(changes or ())
+        subject, running = _subject(source, place, trust_code)
     else:
-        subject = Subject(source, resolve_env(source)).varied(changes or ())
+        subject = Subject(source, resolve_env(source))
+        running = subject.running(is_trusted=True)
     if subject.replays:
         raise BadInput(f"{subject.name} holds replays, which `levelfleet video` shows")
-    recording = ReplayFile(record, subject.env) if record else None
-    settings = PlaySettings(seed, subject.is_expert if greedy is None else greedy)
-    chosen = subject.env.levels if levels is None else subject.levels(levels)
-    run_window(Session(subject, chosen, settings, by_turns, recording, say))
+    with running:
+        subject = subject.varied(changes or ())
+        recording = ReplayFile(record, subject.env) if record else None
+        settings = PlaySettings(seed, subject.is_expert if greedy is None else greedy)
+        chosen = subject.env.levels if levels is None else subject.levels(levels)
+        run_window(Session(subject, chosen, settings, by_turns, recording, say))
     if recording:
         tell(recording.path)
 
@@ -188,13 +200,19 @@ def _is_file(source: str) -> bool:
     return source.lower().endswith(".safetensors")
 
 
-def _subject(source: str, place: Place) -> "Subject":
+def _subject(
+    source: str, place: Place, trust_code: bool
+) -> tuple["Subject", AbstractContextManager[None]]:
+    """With the context in which its code runs."""
     from levelfleet.exporting.subjects import subject_in
     from levelfleet.jobs.files import subject_of
 
     if _is_file(source):
-        return subject_in(user_path(source))
-    return subject_of(levelfleet.open_job(source, *place))
+        subject = subject_in(user_path(source))
+    else:
+        subject = subject_of(job := levelfleet.open_job(source, *place))
+        trust_code |= job.is_trusted
+    return subject, subject.running(trust_code)
 
 
 def _announce(path: Path, as_json: bool) -> None:

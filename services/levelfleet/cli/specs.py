@@ -20,20 +20,27 @@ def validate(
     """Print the resolved spec, and the memory that it needs. Starts nothing."""
     import yaml
 
+    from levelfleet.client.job_folder import folders_in
     from levelfleet.client.uploads import load_for_cluster
     from levelfleet.coordinator.scheduling.memory_needs import check_fits_here, describe_need
     from levelfleet.core.memory_limits import memory_limits
+    from levelfleet.spec.code import without_probes
+    from levelfleet.store.home import Home
 
-    resolved = load_for_cluster(spec, overrides or ())
+    resolved = load_for_cluster(spec, overrides or (), folders_in(Home(home).path))
     print_warnings(resolved.warnings())
+    codes = (job.code and job.code.record for job in (resolved, *resolved.children.values()))
+    for record in filter(None, dict.fromkeys(codes)):
+        say(f"code: {textwrap.shorten(', '.join(record.snapshot.files), 400)}")
     try:
         check_fits_here(resolved, memory_limits())
         if need := describe_need(resolved):
             say(need)
     except SpecError as error:  # it may be meant for another machine
         print_warnings([f"{error}; it would be refused here"])
-    text = yaml.safe_dump(resolved.to_dict(), sort_keys=False, allow_unicode=True)
-    print_result(resolved.to_dict(), text.rstrip(), as_json)
+    fields = without_probes(resolved.to_dict())
+    text = yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
+    print_result(fields, text.rstrip(), as_json)
 
 
 def schema(out: Annotated[str | None, out_option(".json [default: stdout]")] = None) -> None:

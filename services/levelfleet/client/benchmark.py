@@ -12,7 +12,6 @@ from functools import partial
 import numpy as np
 
 from levelfleet.client.client import Client, Job
-from levelfleet.client.uploads import load_for_cluster
 from levelfleet.cluster.gpu_check import usable_gpus
 from levelfleet.cluster.programs import usable_cpus
 from levelfleet.core.errors import BadInput, JobFailed, SpecError
@@ -68,7 +67,7 @@ def run_benchmark(
     say: Callable[[str], None],
 ) -> Benchmark:
     """The job is timed for `seconds` after its first update, and for one more update at least."""
-    spec = load_for_cluster(_MAIN_JOB, overrides)
+    spec = load_spec(_MAIN_JOB, overrides)
     if not (isinstance(spec, TrainingSpec) and spec.first_stage == TRAIN and not spec.is_per_level):
         raise BadInput("a benchmark is of a train job with actors and a learner")
     cards, cores = usable_gpus(gpus), min(cpus or usable_cpus(), usable_cpus())

@@ -55,7 +55,8 @@ class Client:
             )
         # The home's token goes only to the home's own cluster.
         own = (None, local.address, local.address.replace(LOOPBACK, "localhost")) if local else ()
-        if local and address in own:
+        self._is_own = address in own
+        if local and self._is_own:
             self.dashboard, self.page = local.dashboard or None, local.page or None
             token = token or self._home.token()
         locate = (lambda: address) if address else self._locate
@@ -103,13 +104,15 @@ class Client:
         """Queues a job. `spec` is a mapping, a `JobSpec`, or the path of a YAML or JSON file."""
         resolved = self.prepare(spec, overrides).model_dump_json()
         request = pb.SubmitRequest(spec=resolved, request_id=uuid.uuid4().hex)
-        return Job(self, self._connection.call("Submit", request).id)
+        job = Job(self, self._connection.call("Submit", request).id)
+        job.is_trusted = True
+        return job
 
     def prepare(
         self, spec: SpecSource, overrides: Mapping[str, Any] | list[str] | None = None
     ) -> JobSpec:
         """The spec as `submit` sends it: resolved, and with the files that it names uploaded."""
-        return with_uploads(load_for_cluster(spec, overrides or ()), self._upload)
+        return with_uploads(load_for_cluster(spec, overrides or (), self.job), self._upload)
 
     @explain_missing_libraries()
     def compare(
@@ -166,7 +169,7 @@ class Job(JobHandle):
     """A handle on one job of a cluster."""
 
     def __init__(self, client: Client, job_id: str) -> None:
-        self.id = job_id
+        self.id, self.is_trusted = job_id, client._is_own
         self._client = client  # keeps a local cluster alive
         self._connection = client._connection
         self._request = pb.JobRequest(job_id=printable(job_id))
@@ -215,7 +218,9 @@ class Job(JobHandle):
         self._connection.call("Delete", self._request)
 
     def member(self, job_id: str) -> "Job":
-        return Job(self._client, job_id)
+        job = Job(self._client, job_id)
+        job.is_trusted = self.is_trusted
+        return job
 
     def profile(self) -> Profile:
         """Where the time of its newest updates went, and whether actors or learner hold it up."""

@@ -30,7 +30,8 @@ def _draw(order: str, folder: str, level: int) -> bytes:
     from levelfleet.exporting.video import clip_of, film
 
     subject, file = subject_of(JobFolder(folder)), io.BytesIO()
-    film(subject.env, [clip_of(subject, level, max_steps=_MOST_STEPS)], file, ".mp4")
+    with subject.running(is_trusted=True):
+        film(subject.env, [clip_of(subject, level, max_steps=_MOST_STEPS)], file, ".mp4")
     return file.getvalue()
 
 

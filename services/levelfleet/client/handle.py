@@ -74,19 +74,29 @@ class JobHandle(Downloadable):
 
     @explain_missing_libraries()
     def video(
-        self, out: PathLike, levels: Any = None, env: Mapping[str, Any] = {}, **options: Any
+        self,
+        out: PathLike,
+        levels: Any = None,
+        env: Mapping[str, Any] = {},
+        *,
+        trust_code: bool = False,
+        **options: Any,
     ) -> Path:
         """Writes an .mp4 or a .gif. `env` holds changes to it; `options` are `write_video`'s."""
         from levelfleet.exporting.video import write_video
 
-        return write_video(subject_of(self).varied(env), out, levels, **options)
+        with (subject := subject_of(self)).running(self.is_trusted or trust_code):
+            return write_video(subject.varied(env), out, levels, **options)
 
     @explain_missing_libraries()
-    def export(self, out: PathLike, level: int | None = None, skill: int = 0) -> Path:
+    def export(
+        self, out: PathLike, level: int | None = None, skill: int = 0, *, trust_code: bool = False
+    ) -> Path:
         """Writes .onnx, replays as .parquet, or an RLlib module in a folder."""
         from levelfleet.exporting.formats import export
 
-        return export(subject_of(self), out, level, skill)
+        with (subject := subject_of(self)).running(self.is_trusted or trust_code):
+            return export(subject, out, level, skill)
 
     def _repr_html_(self) -> str:
         return self._card(self.status())

@@ -21,6 +21,11 @@ from levelfleet.transport.status import job_status, load_status
 from levelfleet.transport.v1 import jobs_pb2
 
 
+def folders_in(home: Path) -> Callable[[str], "JobFolder"]:
+    """From an id to that job's files, whether or not a cluster runs there."""
+    return lambda job_id: JobFolder(home / "jobs" / job_id)
+
+
 class JobFolder(JobHandle):
     """One in a home, or a download. `describe` asks the home's store about a job."""
 
@@ -31,6 +36,7 @@ class JobFolder(JobHandle):
         if not os.path.isfile(path / layout.SPEC_NAME):  # noqa: PTH113 (it never raises)
             raise BadInput(f"{str(path)[-200:]} is neither a job's id nor a job's folder")
         self.path, self.id, self._describe = path, path.name, describe
+        self.is_trusted = describe is not None
 
     def __repr__(self) -> str:
         return f"JobFolder({str(self.path)!r})"

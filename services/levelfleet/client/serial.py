@@ -1,20 +1,26 @@
 """Runs a job in this process, with the same learner and actor but no Ray, gRPC server or Redis."""
 
 import os
+from bdb import BdbQuit
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 
+from levelfleet.client.job_folder import folders_in
 from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.gpu_check import gpu_warning
+from levelfleet.code.output import Transcript
+from levelfleet.code.running import describe, place_of, running
+from levelfleet.code.snapshot import Snapshot
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.scheduling.memory_needs import check_fits_here
 from levelfleet.coordinator.views import Activity, describe_job
 from levelfleet.core.errors import Interrupted, LevelfleetError, SpecError, TaskError, cause_of
+from levelfleet.core.layout import CODE_NAME
 from levelfleet.core.memory_limits import memory_limits
 from levelfleet.core.records import Ending, Progress, TaskFiles
 from levelfleet.core.settings import Settings
@@ -37,13 +43,14 @@ def run_serial(
     on_progress: Callable[[JobStatus], None] = lambda status: None,
 ) -> JobStatus:
     """Trains to the end and returns the job. A bug's exception comes through, for a debugger."""
-    with SerialRunner.open(Home(home).or_free_sibling()) as runner:
+    with SerialRunner.open(Home(home).or_free_sibling(beside_cluster=True)) as runner:
         return runner.run(runner.submit(spec), on_progress)
 
 
 class SerialRunner:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self.lifecycle = lifecycle
+        self._snapshots: dict[str, Snapshot] = {}
 
     @classmethod
     @contextmanager
@@ -70,8 +77,9 @@ class SerialRunner:
         return self.lifecycle.submit(spec)
 
     def prepare(self, source: SpecSource) -> JobSpec:
-        upload = partial(store_upload, self.lifecycle.store.home)
-        return with_uploads(load_for_cluster(source, ()), upload)
+        upload = partial(store_upload, home := self.lifecycle.store.home)
+        spec = load_for_cluster(source, (), folders_in(home), is_remote=False)
+        return with_uploads(spec, upload)
 
     def resume(self, job_id: str, changes: Mapping[str, Any]) -> None:
         spec = amend((job := self.lifecycle.job(job_id)).spec, changes)
@@ -107,24 +115,48 @@ class SerialRunner:
                 if not attempt.plan and attempt.training.resources.device == "auto":
                     attempt.job.warn(*self._idle_gpu)
                 records = _Records(self.lifecycle, attempt, partial(show, job, attempt))
-                ending = _order_here(attempt).perform(records, check_stop)
+                with self._in_its_code(attempt, records) as snapshot:
+                    ending = _order_here(attempt, snapshot).perform(records, check_stop)
             except Interrupted:
                 ending = Ending("stopped")
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, BdbQuit):
                 self.lifecycle.end(attempt, Ending("stopped", "interrupted"))
                 self.lifecycle.cancel(job_id)
                 raise
             except BaseException as error:
                 if should_stop():  # Slurm and systemd signal the envs' processes too
                     ending = Ending("stopped", f"stopped by a signal: {cause_of(error)}")
-                elif isinstance(error, LevelfleetError | OSError):
+                elif isinstance(error, LevelfleetError) or (
+                    isinstance(error, OSError) and not place_of(error)
+                ):
                     ending = Ending("hopeless", str(error))
                 else:
-                    self.lifecycle.end(attempt, Ending("hopeless", cause_of(error)))
+                    cause = describe(error) if place_of(error) else cause_of(error)
+                    self.lifecycle.end(attempt, Ending("hopeless", cause))
                     self.lifecycle.cancel(job_id)
                     raise
             self.lifecycle.end(attempt, ending)
         return self.status(job_id)
+
+    def is_debugged(self, job_id: str) -> bool:
+        """Whether a debugger may want the terminal."""
+        jobs = [job := self.lifecycle.job(job_id), *job.children()]
+        return any(snapshot.has_breakpoint for snapshot in map(self._snapshot_of, jobs) if snapshot)
+
+    def _snapshot_of(self, job: StoredJob) -> Snapshot | None:
+        if (code := job.spec.code) and code.hash not in self._snapshots:
+            archive = (job.folder / CODE_NAME).read_bytes()
+            self._snapshots[code.hash] = Snapshot.loads(archive, code.hash)
+        return code and self._snapshots[code.hash]
+
+    @contextmanager
+    def _in_its_code(self, attempt: Attempt, records: "_Records") -> Iterator[Snapshot | None]:
+        with ExitStack() as stack:
+            if (snapshot := self._snapshot_of(attempt.job)) and not snapshot.has_breakpoint:
+                stack.callback(records.log_output, is_last=True)
+                stack.enter_context(records.transcript.listening())
+            stack.enter_context(running(snapshot))
+            yield snapshot
 
     @cached_property
     def _idle_gpu(self) -> list[str]:
@@ -146,12 +178,14 @@ def _check_needs_no_ray(spec: TrainingSpec) -> None:
         raise TaskError(f"algorithm: {spec.algorithm.name} needs Ray, so it cannot run serially")
 
 
-def _order_here(attempt: Attempt) -> Order:
+def _order_here(attempt: Attempt, snapshot: Snapshot | None) -> Order:
     if attempt.plan:
         return attempt.order
     _check_needs_no_ray(attempt.training)
     resources = attempt.training.resources
     threads = resources.threads or len(os.sched_getaffinity(0))
+    if snapshot and snapshot.has_breakpoint:  # or each thread and process would open a debugger
+        threads = 1
     return replace(attempt.order, device=resources.device, threads=threads)
 
 
@@ -162,6 +196,11 @@ class _Records:
     lifecycle: Lifecycle
     attempt: Attempt
     show_progress: Callable[[], None]
+    transcript: Transcript = field(default_factory=Transcript)
+
+    def log_output(self, is_last: bool = False) -> None:
+        for message in self.transcript.take(is_last):
+            self.log(*message)
 
     def checkpoint_steps(self) -> Sequence[int]:
         return self.attempt.folder.checkpoint_steps()
@@ -186,6 +225,7 @@ class _Records:
     def report(self, progress: Progress) -> None:
         self.lifecycle.report(self.attempt, progress)
         self.lifecycle.mirrors.tend()
+        self.log_output()
         self.show_progress()
 
     def log(self, severity: str, message: str) -> None:

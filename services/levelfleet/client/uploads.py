@@ -1,30 +1,28 @@
-"""Puts uploads in the place of the local policy and replay files that a spec names."""
+"""Sends a cluster the code, and the local policy and replay files, that a spec names."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 from levelfleet.core.errors import BadInput
+from levelfleet.core.formats.policy import acts_by_users_code
+from levelfleet.jobs.files import JobFiles, spec_of
 from levelfleet.spec.base import JobSpec
-from levelfleet.spec.job import SpecSource, load_spec
-from levelfleet.spec.references import local_files
+from levelfleet.spec.job import Overrides, SpecSource, folder_of, load_in
+from levelfleet.spec.references import find_file, local_files
 from levelfleet.spec.values import blame
+from levelfleet.spec.workspace import Inheritance, Workspace
+
+OpenJob = Callable[[str], JobFiles]
 
 
-def load_for_cluster(source: SpecSource, overrides: Iterable[str] | Mapping[str, Any]) -> JobSpec:
+def load_for_cluster(
+    source: SpecSource, overrides: Overrides, open_job: OpenJob, is_remote: bool = True
+) -> JobSpec:
     """Resolves a spec, and finds the files that it names: here, or else in the spec's folder."""
-    spec = load_spec(source, overrides)
-    folder = Path(source).expanduser().parent if isinstance(source, str | os.PathLike) else Path()
-
-    def locate(name: str) -> str:
-        for path in (Path(os.path.expanduser(name)), folder / name):  # noqa: PTH111
-            if os.path.isfile(path):  # noqa: PTH113 (these two never raise)
-                return str(path.absolute())
-        raise BadInput(f"there is no file {name[:200]}")
-
-    return _with_files(spec, locate)
+    folder = folder_of(source)
+    spec = load_in(Workspace(folder, partial(_code_of, open_job), is_remote), source, overrides)
+    return _with_files(spec, lambda name: str(find_file(name, folder)))
 
 
 def with_uploads(spec: JobSpec, upload: Callable[[bytes], str]) -> JobSpec:
@@ -36,7 +34,19 @@ def with_uploads(spec: JobSpec, upload: Callable[[bytes], str]) -> JobSpec:
             reason = getattr(error, "strerror", None) or error
             raise BadInput(f"cannot use {path[:200]}: {reason}") from None
 
+    for record in {job.code and job.code.record for job in (spec, *spec.children.values())}:
+        if record:
+            upload(record.upload)
     return _with_files(spec, send)
+
+
+def _code_of(open_job: OpenJob, job_id: str) -> Inheritance | None:
+    try:
+        spec = spec_of(job := open_job(job_id))
+    except BadInput:  # the cluster will say why
+        return None
+    record = spec.code and spec.code.read_record(job.read)
+    return record and Inheritance(record, acts_by_users_code(spec.to_dict()))
 
 
 def _with_files(spec: JobSpec, replace: Callable[[str], str]) -> JobSpec:
@@ -47,4 +57,4 @@ def _with_files(spec: JobSpec, replace: Callable[[str], str]) -> JobSpec:
     for field, section, key in places:
         with blame(field):
             section[key] = replace(section[key])
-    return load_spec(data) if places else spec
+    return load_in(None, data) if places else spec

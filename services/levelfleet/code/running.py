@@ -21,6 +21,7 @@ from types import ModuleType
 from typing import Any
 
 from levelfleet.code.names import CodeError, split
+from levelfleet.code.script import origin
 from levelfleet.code.snapshot import Snapshot
 
 
@@ -35,6 +36,7 @@ class _Unpacked:
 
 _unpacked: weakref.WeakKeyDictionary[Snapshot, _Unpacked] = weakref.WeakKeyDictionary()
 _entered: list[Snapshot | None] = []
+_for_life = ExitStack()
 _PREFIX = "levelfleet-code-"
 _FRAME = re.compile(rf'File "[^"\n]*/{_PREFIX}[^/"]+/([^"\n]+)", line (\d+)(?:, in (\S+))?')
 
@@ -62,6 +64,12 @@ def running(snapshot: Snapshot | None) -> Iterator[None]:
             for name in snapshot.imports:
                 import_module(name)
         yield
+
+
+def stay_in(snapshot: Snapshot | None) -> None:
+    """For a process that serves this snapshot alone, from now on."""
+    if not _entered or (snapshot and not current()):
+        _for_life.enter_context(running(snapshot))
 
 
 def load(name: str) -> Any:
@@ -97,6 +105,8 @@ def place_of(error: BaseException) -> str:
     It goes by the traceback's text, as that of an env's process comes in the message.
     """
     for path, line, function in _FRAME.findall("".join(traceback.format_exception(error)))[-1:]:
+        source = (snapshot := current()) and snapshot.files.get(path)
+        path, line = (source and origin(source.decode(errors="replace"), int(line))) or (path, line)
         return f"{path}:{line}" + (f" in {function}" if function not in ("", "<module>") else "")
     return ""
 
@@ -108,8 +118,8 @@ def describe(error: BaseException) -> str:
 
 
 def as_written(text: str) -> str:
-    """A traceback, with a snapshot's files under the names that their author knows."""
-    return re.sub(rf'(?<=")[^"\n]*/{_PREFIX}[^/"]+/', "", text)
+    """With a snapshot's files under the names that their author knows."""
+    return re.sub(rf'(?:(?<=")[^"\n]*|(?<!\S)[^\s"]*)/{_PREFIX}[^/"]+/', "", text)
 
 
 def folder_of(snapshot: Snapshot) -> Path:
@@ -151,7 +161,9 @@ def _swapped(snapshot: Snapshot) -> Iterator[None]:
 
 
 def _take_modules(snapshot: Snapshot) -> dict[str, ModuleType]:
-    names = [name for name in list(sys.modules) if name.partition(".")[0] in snapshot.modules]
+    names = [name for name in snapshot.modules if name in sys.modules]
+    if packages := tuple(f"{name}." for name in names if hasattr(sys.modules[name], "__path__")):
+        names += [name for name in list(sys.modules) if name.startswith(packages)]
     return {name: sys.modules.pop(name) for name in names}
 
 

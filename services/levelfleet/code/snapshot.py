@@ -3,15 +3,23 @@
 import hashlib
 import io
 import json
+import re
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from pathlib import PurePosixPath
+from itertools import chain
+from typing import Any
 
 from levelfleet.code.names import CodeError
+from levelfleet.core.errors import EXTRAS
 
 MAX_BYTES = 100 * 10**6
+RESERVED = sys.stdlib_module_names | {
+    *chain(*EXTRAS.values()), "grpc", "gym", "gymnasium", "levelfleet", "numpy", "pydantic", "yaml",
+}  # fmt: skip
+"""Modules that a worker has imported already, and that no snapshot can replace."""
 _MANIFEST = ".levelfleet.json"
 _VERSION = 1
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, ValueError, LookupError, TypeError, RuntimeError)
@@ -33,8 +41,15 @@ class Snapshot:
     @cached_property
     def modules(self) -> frozenset[str]:
         """The top-level names that it takes over."""
-        sources = (PurePosixPath(path) for path in self.files if path.endswith((".py", ".so")))
-        return frozenset(path.parts[0].partition(".")[0] for path in sources)
+        return top_modules(self.files)
+
+    @cached_property
+    def has_breakpoint(self) -> bool:
+        sources = (data for path, data in self.files.items() if path.endswith(".py"))
+        return any(re.search(rb"(?m)^[^#\n]*\b(breakpoint|set_trace)\(", data) for data in sources)
+
+    def holds(self, other: "Snapshot") -> bool:
+        return other.files.items() <= self.files.items()
 
     @cached_property
     def archive(self) -> bytes:
@@ -64,6 +79,16 @@ class Snapshot:
             raise CodeError("the snapshot of its code has been changed since it was taken")
         vars(snapshot)["archive"] = data
         return snapshot
+
+
+def snapshot_in(policy_header: Mapping[str, Any]) -> Snapshot | None:
+    code = policy_header.get("code")
+    return Snapshot.loads(code["archive"], code["hash"]) if code else None
+
+
+def top_modules(paths: Iterable[str]) -> frozenset[str]:
+    sources = (path for path in paths if path.endswith((".py", ".so")))
+    return frozenset(re.split("[./]", path)[0] for path in sources) - RESERVED
 
 
 def _checked(path: str) -> str:

@@ -26,8 +26,9 @@ from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import with_job_ids
 from levelfleet.spec.stages import Order
 from levelfleet.spec.training import TrainingSpec
-from levelfleet.spec.values import blame_job
+from levelfleet.spec.values import blame, blame_job
 from levelfleet.store.history import History
+from levelfleet.store.inputs import keep_code
 from levelfleet.store.jobs import ENDED, Store, StoredJob, UnknownJob
 from levelfleet.transport.status import dump_status
 
@@ -55,6 +56,7 @@ class Lifecycle:
                 for key, child in spec.children.items():
                     with blame_job(key):
                         jobs.append(self._add(ids[key], with_job_ids(child, ids), job_id, ()))
+                self._keep_code(jobs, [spec, *spec.children.values()])
                 self._settle(*jobs[1:], jobs[0])
         except BaseException:
             for made in (job_id, *ids.values()):
@@ -70,6 +72,15 @@ class Lifecycle:
         write_json(job.folder / SPEC_NAME, spec.to_dict())
         plan_or_hold(job, spec)
         return job
+
+    def _keep_code(self, jobs: Sequence[StoredJob], specs: Sequence[JobSpec]) -> None:
+        runs = [(spec.code, job) for spec, job in zip(specs, jobs, strict=True) if spec.code]
+        for upload, code in {code.upload: code for code, _ in runs}.items():
+            with blame("code"):
+                keep_code(self.store.home, code, [j.folder for c, j in runs if c.upload == upload])
+        for code, job in runs:
+            based = f", based on commit {code.commit[:12]}" if code.commit else ""
+            job.log("info", f"its code is the snapshot {code.hash[:12]}{based}")
 
     def _accept(self, job: StoredJob, spec: JobSpec, verb: str, warnings: Sequence[str]) -> None:
         each = " a level" if spec.progress_unit == "levels" else ""
@@ -167,6 +178,7 @@ class Lifecycle:
         order = Order(
             spec.stages[task["stage"]].work,
             task["plan"] or "",
+            code=spec.code.hash if spec.code else "",
             level=task["level"],
             attempt=task["attempt"] + 1,
             slice_seconds=self._settings.first_slice * 2 ** min(task["slices"], 20),

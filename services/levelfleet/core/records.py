@@ -36,6 +36,8 @@ class Ending:
     cpu_seconds: float | None = None
     episodes: Sequence[EpisodeResult] = ()
     """Those of a task that plays."""
+    place: str = ""
+    """The line of users' code at which it failed, if it was there."""
 
     @classmethod
     def at_cap(cls, field: str, explanation: str) -> "Ending":

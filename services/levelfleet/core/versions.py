@@ -1,7 +1,7 @@
 """Which builds of which libraries a result came from."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import metadata
 
@@ -13,8 +13,10 @@ def track_versions(libraries: Sequence[str]) -> None:
     _tracked.extend(libraries)
 
 
-def library_versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {n: v for n in _tracked if (v := _version(n))}
+def library_versions(modules: Iterable[str] = ()) -> dict[str, str]:
+    """With those of plug-ins, and of the packages that provide these top-level modules."""
+    names = [*_tracked, *_plug_ins(), *(name for module in modules for name in _providers(module))]
+    return {"python": platform.python_version()} | {n: v for n in names if (v := _version(n))}
 
 
 def build_of(libraries: Sequence[str]) -> str:
@@ -25,3 +27,17 @@ def build_of(libraries: Sequence[str]) -> str:
 @cache
 def _version(name: str) -> str:
     return next((found.version for found in metadata.distributions(name=name)), "")
+
+
+@cache
+def _plug_ins() -> list[str]:
+    def adds_to_us(found: metadata.Distribution) -> bool:
+        return any(point.group.startswith("levelfleet.") for point in found.entry_points)
+
+    return [found.name for found in metadata.distributions() if adds_to_us(found)]
+
+
+@cache
+def _providers(module: str) -> list[str]:
+    """Most packages are called as their module is. Finding the others takes a second."""
+    return [module] if _version(module) else metadata.packages_distributions().get(module, [])

@@ -1,10 +1,13 @@
 """What there is to watch, play or export, in a job or in a file."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from levelfleet.code.running import running
+from levelfleet.code.snapshot import Snapshot, snapshot_in
 from levelfleet.core.errors import BadInput
 from levelfleet.core.formats.policy import POLICY_FORMAT
 from levelfleet.core.levels import LevelSet
@@ -25,6 +28,11 @@ class Subject:
     replays: Callable[[], Replays] | None = None
     is_expert: bool = False
     is_random: bool = False
+    code: Callable[[], Snapshot | None] = lambda: None
+
+    def running(self, is_trusted: bool) -> AbstractContextManager[None]:
+        """Within this, its code can be imported. What needs code that is not trusted is refused."""
+        return running(self.code()) if is_trusted else nullcontext()
 
     def levels(self, written: Any = None) -> "LevelSet | list[int]":
         """As a user names them, where a bare number is that level. By default, its first."""
@@ -53,6 +61,9 @@ def subject_in(path: Path) -> Subject:
             return Subject(str(path), stored_env(replays.metadata["env"]), replays=lambda: replays)
         header = POLICY_FORMAT.loads(data)[0]
         is_expert = len((env := stored_env(header["env"])).levels) == 1
-        return Subject(str(path), env, lambda level: data, is_expert=is_expert)
+        snapshot = snapshot_in(header)
+        return Subject(
+            str(path), env, lambda level: data, is_expert=is_expert, code=lambda: snapshot
+        )
     except (OSError, KeyError, TypeError, BadInput) as error:
         raise BadInput(f"cannot use {path}: {getattr(error, 'strerror', None) or error}") from None

@@ -3,11 +3,14 @@
 import json
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
+from levelfleet.code.snapshot import Snapshot
 from levelfleet.core.errors import BadInput
 from levelfleet.core.formats.metrics import Row, read_rows
-from levelfleet.core.layout import METRICS_NAME, SPEC_NAME, task_folder_name
+from levelfleet.core.layout import CODE_NAME, METRICS_NAME, SPEC_NAME, task_folder_name
 from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import stored_spec
@@ -23,6 +26,8 @@ class JobFiles(ABC):
     """A job on a cluster, or its folder."""
 
     id: str
+    is_trusted = False
+    """Whether its code may run here unasked, as that of a job in the user's own home may."""
 
     @abstractmethod
     def status(self) -> JobStatus: ...
@@ -60,4 +65,7 @@ def metrics_of(job: JobFiles, level: int | None = None) -> list[Row]:
 
 def subject_of(job: JobFiles) -> "Subject":
     spec = spec_of(job)
-    return implementation(spec.implementation).subject(job, spec)
+    subject = implementation(spec.implementation).subject(job, spec)
+    if code := spec.code:
+        return replace(subject, code=cache(lambda: Snapshot.loads(job.read(CODE_NAME), code.hash)))
+    return subject

@@ -1,13 +1,17 @@
 """The policy file: one safetensors file that holds all that is needed to act."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from levelfleet.code.running import current, may_import, running, stay_in
+from levelfleet.code.snapshot import Snapshot, snapshot_in
 from levelfleet.core.errors import BadInput, TaskError
-from levelfleet.core.formats.policy import POLICY_FORMAT
+from levelfleet.core.formats.policy import POLICY_FORMAT, acts_by_users_code
 from levelfleet.policies.actor_critic import ActorCriticPolicy
 from levelfleet.policies.policy import Policy
 from levelfleet.policies.q_learning import QPolicy
@@ -37,27 +41,62 @@ def new_policy(header: dict[str, Any]) -> Policy:
     return registry.implementation(agent_section(agent).policy)(header).eval()
 
 
-def load_policy(path: str | os.PathLike[str], seed: int | None = None) -> Policy:
-    """Opens a policy file. It needs no cluster. `seed` fixes the actions that it samples."""
+def load_policy(
+    path: str | os.PathLike[str], seed: int | None = None, *, trust_code: bool = False
+) -> Policy:
+    """Opens a policy file. It needs no cluster. `seed` fixes the actions that it samples.
+
+    A policy with a network or an agent from users' code holds that code. `trust_code` runs it.
+    """
     try:
         data = Path(path).expanduser().read_bytes()
     except (OSError, ValueError, RuntimeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise BadInput(f"cannot read the policy {path}: {reason}") from None
     try:
-        return policy_from_bytes(data, seed)
+        return policy_from_bytes(data, seed, trust_code)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
 
 
-def policy_from_bytes(data: bytes, seed: int | None = None) -> Policy:
+def policy_from_bytes(
+    data: bytes, seed: int | None = None, trust_code: bool | None = None
+) -> Policy:
+    """By default, its code is trusted only where a job's is running."""
     try:
         header, weights = POLICY_FORMAT.loads(data)
-        policy = new_policy(header)
-        policy.load_weights(weights)
+        is_trusted = may_import() if trust_code is None else trust_code
+        with _in_its_code(header, is_trusted) as snapshot:
+            policy = new_policy(header)
+            policy.load_weights(weights)
+        policy.code = snapshot
         policy.rng = np.random.default_rng(seed)
         return policy
     except BadInput:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, TaskError) as error:
         raise BadInput(f"its header does not describe its weights ({error})") from None
+
+
+def stay_in_code_of(policy_file: bytes) -> None:
+    """For a process that a job starts for itself."""
+    stay_in(snapshot_in(POLICY_FORMAT.loads(policy_file)[0]))
+
+
+@contextmanager
+def _in_its_code(header: dict[str, Any], is_trusted: bool) -> Iterator[Snapshot | None]:
+    """Gives the snapshot that it must act in. A job's own serves, if it has the same files."""
+    snapshot = snapshot_in(header) if is_trusted else None
+    header.get("code", {}).pop("archive", None)
+    if not acts_by_users_code(header):
+        yield None
+        return
+    if not is_trusted:
+        raise BadInput(
+            "it acts by code of its own, which can do anything that you can; if you trust it, "
+            "give trust_code=True, or --trust-code to a command"
+        )
+    if snapshot and (here := current()) and here.holds(snapshot):
+        snapshot = here
+    with running(snapshot):
+        yield snapshot

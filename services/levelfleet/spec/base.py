@@ -46,6 +46,8 @@ class JobSpec(Section):
     """The fields that name other jobs, each with the kinds that it takes."""
     gathers: ClassVar[bool] = False
     """In a pipeline, one job takes all the jobs of a matrix, and is not repeated for each."""
+    runs_code: ClassVar[bool] = True
+    """Whether its tasks get a snapshot of the users' code that it names."""
     progress_unit: ClassVar[str] = "tasks"
     """What its progress is counted in: steps, levels, tasks or jobs."""
     status_keys: ClassVar[tuple[str, ...]] = ()

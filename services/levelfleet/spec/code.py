@@ -3,20 +3,24 @@
 import inspect
 import json
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import redirect_stdout
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from typing import Annotated, Any
+from weakref import WeakValueDictionary
 
 import xxhash
 from pydantic import AfterValidator, Field
 
 from levelfleet.code.names import CodeError
+from levelfleet.code.record import CodeRecord
 from levelfleet.code.running import describe, load, may_import
+from levelfleet.code.snapshot import Snapshot
 from levelfleet.core.errors import LevelfleetError, explain_missing_libraries
+from levelfleet.core.layout import CODE_NAME, DIFF_NAME
 from levelfleet.spec.reading import typed
 from levelfleet.spec.values import FieldProblem, Section, suggest
 
-_T = TypeVar("_T")
+_records: WeakValueDictionary[str, CodeRecord] = WeakValueDictionary()
 
 
 class _Options(dict[str, Any]):
@@ -49,8 +53,40 @@ class CodeSpec(Section):
     """The SHA-256 that tells it from every other."""
     commit: Annotated[str, Field(pattern="^[0-9a-f]{40,64}$")] | None = None
     """The git commit that its files were based on. The job's `code.diff` has what differed."""
-    upload: Annotated[str, Field(pattern="^upload:[0-9a-f]{64}$")] | None = None
+    upload: Annotated[str, Field(pattern="^upload:[0-9a-f]{64}$")]
     """Where the cluster keeps it."""
+    passed_over: tuple[str, ...] = unless_empty(())
+    """Files of its own `code` in whose place it runs those that its policy was trained with."""
+    _kept: CodeRecord | None = None
+
+    @classmethod
+    def of(cls, record: CodeRecord, passed_over: tuple[str, ...] = ()) -> "CodeSpec":
+        record = _records.setdefault(record.upload_name, record)
+        return cls(
+            hash=record.snapshot.hash,
+            commit=record.commit,
+            upload=record.upload_name,
+            passed_over=passed_over,
+        )
+
+    def model_post_init(self, context: Any) -> None:
+        self._kept = _records.get(self.upload)
+
+    @property
+    def record(self) -> CodeRecord | None:
+        """In the process that took it, which keeps it for as long as any spec names it."""
+        return self._kept
+
+    def read_record(self, read: Callable[[str], bytes]) -> CodeRecord:
+        """From the files of its job."""
+        snapshot = Snapshot.loads(read(CODE_NAME), self.hash)
+        return CodeRecord(snapshot, self.commit, read(DIFF_NAME) if self.commit else b"")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CodeSpec) and self.hash == other.hash
+
+    def __hash__(self) -> int:
+        return hash(self.hash)
 
 
 def probed(stored: Any, question: Any, probe: Callable[[], Any]) -> str:
@@ -64,7 +100,8 @@ def probed(stored: Any, question: Any, probe: Callable[[], Any]) -> str:
         return stored
     if not may_import():
         raise CodeError("it names users' code, which is not run here; submit it with a client")
-    return f"{key} {json.dumps(_tried(probe))}"
+    with trial():
+        return f"{key} {json.dumps(probe())}"
 
 
 def facts(field: str) -> Any:
@@ -72,12 +109,19 @@ def facts(field: str) -> Any:
     return json.loads(field.partition(" ")[2])
 
 
-def _tried(probe: Callable[[], _T]) -> _T:
+def without_probes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_probes(item) for key, item in value.items() if key != "probed"}
+    return list(map(without_probes, value)) if isinstance(value, list) else value
+
+
+@contextmanager
+def trial() -> Iterator[None]:
     """A trial is no part of the run: it opens no debugger, and leaves stdout to results."""
     hook, sys.breakpointhook = sys.breakpointhook, lambda *arguments, **options: None
     try:
         with redirect_stdout(sys.stderr), explain_missing_libraries():
-            return probe()
+            yield
     except (LevelfleetError, FieldProblem):
         raise
     except (Exception, SystemExit) as error:

@@ -2,32 +2,60 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Union
 
+from levelfleet.code.running import current
 from levelfleet.core.errors import SpecError
 from levelfleet.spec import registry
 from levelfleet.spec.base import JobSpec, job_kind
 from levelfleet.spec.envs import as_stored
-from levelfleet.spec.reading import apply_overrides, plain, read_file
+from levelfleet.spec.reading import apply_overrides, plain, read_file, read_overrides
 from levelfleet.spec.references import replace_references
 from levelfleet.spec.values import blame, choose
+from levelfleet.spec.workspace import Workspace
 
 SpecSource = Union[JobSpec, Mapping[str, Any], str, "os.PathLike[str]"]
+_NEW_CODE = "submit a new job, which can start from its policy with init_from"
+Overrides = Iterable[str] | Mapping[str, Any]
+
+_workspace: ContextVar[Workspace | None] = ContextVar("workspace", default=None)
 
 
-def load_spec(source: SpecSource, overrides: Iterable[str] | Mapping[str, Any] = ()) -> JobSpec:
-    """Resolves a spec given as a mapping or as the path of a YAML or JSON file."""
+def load_spec(source: SpecSource, overrides: Overrides = ()) -> JobSpec:
+    """Resolves a spec given as a mapping or as the path of a YAML or JSON file.
+
+    It takes a snapshot of the code that the spec names, and imports that to check it.
+    """
+    return load_in(Workspace(folder_of(source)), source, overrides)
+
+
+def folder_of(source: SpecSource) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        return Path.cwd()
+    return Path(os.path.abspath(os.path.expanduser(source))).parent  # noqa: PTH100, PTH111
+
+
+def load_in(workspace: Workspace | None, source: SpecSource, overrides: Overrides = ()) -> JobSpec:
+    """Without a workspace, it reads and imports none of users' code."""
+    name_of = workspace and workspace.script.name
     if isinstance(source, JobSpec):
         data = source.to_dict()
     elif isinstance(source, str | os.PathLike):
         data = read_file(Path(source))
     else:
-        data = plain(source)
+        data = plain(source, name_of=name_of)
     if not isinstance(data, dict):
         raise SpecError("a spec is a mapping of fields; the least is env: {id: procgen/coinrun}")
+    if isinstance(overrides, Mapping):
+        overrides = plain(overrides, name_of=name_of)
     apply_overrides(data, overrides)
-    spec = _resolve_alone(data)
+    token = _workspace.set(None if current() else workspace)  # a job has its snapshot already
+    try:
+        spec = _resolve_alone(data)
+    finally:
+        _workspace.reset(token)
     spec.refuse_unused(source if isinstance(source, JobSpec) else None)
     return spec
 
@@ -46,10 +74,15 @@ def kind_of(written: Mapping[str, Any]) -> str:
     return kind
 
 
-def resolve_job(written: dict[str, Any]) -> JobSpec:
+def resolve_job(written: dict[str, Any], earlier: Mapping[str, JobSpec] = {}) -> JobSpec:
+    """`earlier` are the jobs before it in its pipeline."""
     written = {key: value for key, value in written.items() if value is not None}
     written["kind"] = kind_of(written)
-    return job_kind("pipeline" if "matrix" in written else written["kind"]).resolve(written)
+    section = job_kind("pipeline" if "matrix" in written else written["kind"])
+    if not (section.runs_code and (workspace := _workspace.get())):
+        return section.resolve(written)
+    with workspace.entered(written, earlier) as with_code:
+        return section.resolve(with_code)
 
 
 def _resolve_alone(written: dict[str, Any]) -> JobSpec:
@@ -61,9 +94,11 @@ def _resolve_alone(written: dict[str, Any]) -> JobSpec:
     return spec
 
 
-def amend(spec: JobSpec, changes: Iterable[str] | Mapping[str, Any]) -> JobSpec:
+def amend(spec: JobSpec, changes: Overrides) -> JobSpec:
     """The spec with changes that its job can go on under."""
-    amended = load_spec(spec, changes)
+    if any(field.partition(".")[0] == "code" for field in read_overrides(changes)):
+        raise SpecError(f"code: a job keeps the code that it began with; {_NEW_CODE}")
+    amended = load_in(None, spec, changes)
     if change := spec.first_difference(amended, spec.fixed_fields):
         raise SpecError(f"{change[0]}: cannot change once a job has begun; submit a new job")
     return amended

@@ -7,7 +7,7 @@ YAML scalars stay text here, and each field reads its own. That keeps YAML 1.1's
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Number
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from yaml.composer import Composer
 from levelfleet.code.names import is_code_name
 from levelfleet.core.errors import SpecError
 from levelfleet.core.levels import LevelSet
-from levelfleet.spec.values import flag
+from levelfleet.spec.values import blame, flag
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 16
@@ -27,6 +27,7 @@ MAX_VALUES = 110_000
 MAX_CHARACTERS = 4 * MAX_BYTES
 
 SHORT_FORMS = {"algorithm": "name", "network": "name", "sampler": "name", "env": "id"}
+_TAKES_CODE = re.compile(r"\b(env|id|network|algorithm|wrappers|losses|bonuses)(\.name)?$")
 _NULLS = ("", "~", "null", "Null", "NULL")
 # What web pages and word processors put for a space. YAML takes each for a letter.
 _FALSE_SPACE = "[\u00a0\u2000-\u200b\u202f\u3000]"
@@ -91,8 +92,11 @@ def read_text(text: str, field: str = "") -> Any:
     return plain(parsed, field)
 
 
-def plain(value: Any, field: str = "") -> Any:
-    """A copy made of dicts, lists and scalars, with lower-case keys, within the limits."""
+def plain(value: Any, field: str = "", name_of: Callable[[Any], str] | None = None) -> Any:
+    """A copy made of dicts, lists and scalars, with lower-case keys, within the limits.
+
+    `name_of` gives the `module:name` that stands for a class or a function.
+    """
     remaining, characters = MAX_VALUES, MAX_CHARACTERS
 
     def text(value: str, path: tuple[str, ...]) -> str:
@@ -104,6 +108,15 @@ def plain(value: Any, field: str = "") -> Any:
             raise SpecError(f"{_field(path)}: holds characters that are not text")
         return value
 
+    def named(value: Any, path: tuple[str, ...]) -> Any:
+        if not (name_of and callable(value)):
+            return value
+        if not _TAKES_CODE.search(".".join(path)):
+            advice = "give it to its class or function with functools.partial"
+            raise SpecError(f"{_field(path)}: an option cannot be a class or a function; {advice}")
+        with blame(_field(path)):
+            return name_of(value)
+
     def copy(value: Any, path: tuple[str, ...], depth: int, is_theirs: bool = False) -> Any:
         nonlocal remaining
         remaining -= 1
@@ -111,6 +124,7 @@ def plain(value: Any, field: str = "") -> Any:
             raise SpecError(_TOO_MANY)
         if depth > MAX_DEPTH:
             raise SpecError(_TOO_DEEP)
+        value = named(value, path)
         if hasattr(value, "tolist"):  # NumPy's arrays and scalars
             value = value.tolist()
         if isinstance(value, str | LevelSet):
@@ -124,7 +138,8 @@ def plain(value: Any, field: str = "") -> Any:
         if isinstance(value, _Pairs | Mapping):
             merged: dict[str, Any] = {}
             own: dict[str, Any] = {}
-            pairs = list(value.items() if isinstance(value, Mapping) else value)
+            items = value.items() if isinstance(value, Mapping) else value
+            pairs = [(named(k, path), named(v, (*path, k)) if k == "name" else v) for k, v in items]
             is_theirs = is_theirs or any(k == "name" and _is_call(path, v) for k, v in pairs)
             for written, item in pairs:
                 if not isinstance(written, str):

@@ -1,11 +1,14 @@
 """How one job names another's output: by id, or in a pipeline as `$name`."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator
 
+from levelfleet.core.errors import BadInput
 from levelfleet.core.layout import JOB_ID
 from levelfleet.spec.values import whole_number
 
@@ -70,6 +73,14 @@ def local_files(
         for field, section, key in _places(spec, fields)
         if str(section[key]).lower().endswith(".safetensors") and not _JOB.fullmatch(section[key])
     ]
+
+
+def find_file(name: str, folder: Path) -> Path:
+    """Here, or else in the spec's folder."""
+    for path in (Path(os.path.expanduser(name)), folder / name):  # noqa: PTH111
+        if os.path.isfile(path):  # noqa: PTH113 (these two never raise)
+            return path.absolute()
+    raise BadInput(f"there is no file {name[:200]}")
 
 
 def _places(

@@ -27,7 +27,9 @@ class Order:
 
     work: str
     plan: str = ""
-    """The JSON that its job kind wrote for it. A task that trains has the fields below instead."""
+    """The JSON that its job kind wrote for it. A task that trains has a `spec` instead."""
+    code: str = ""
+    """The hash of the job's snapshot, if it has one."""
     spec: str = ""
     level: int | None = None
     attempt: int = 0

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny
 from levelfleet.core.levels import NO_LEVELS, LevelSet
 from levelfleet.spec.agents import BaseAgentSpec
 from levelfleet.spec.base import JobSpec, Label, Seed, SpecOf
+from levelfleet.spec.code import without_probes
 from levelfleet.spec.curriculum import CurriculumPhase, SamplerSpec
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.networks import NetworkSpec
@@ -144,7 +145,8 @@ class TrainingSpec(JobSpec):
     @property
     def recipe(self) -> str:
         """Equal for jobs that train in the same way, on whatever game and with whatever seed."""
-        fields = self.model_dump(mode="json", include=_RECIPE)
+        fields = without_probes(self.model_dump(mode="json", include=_RECIPE))
+        fields |= {"code": self.code.hash} if self.code else {}
         replace_references(fields, self.sources, lambda job: [""])
         fields["env"].pop("mode", None)
         if not self.algorithm.overlap:  # stored recipes were made without it

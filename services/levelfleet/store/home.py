@@ -39,9 +39,9 @@ class Home:
         self._info_file = self.path / "cluster.json"
         self._lock_file = self.path / "lock"
 
-    def or_free_sibling(self) -> "Home":
-        """Lets private clusters run side by side when no one has chosen a home."""
-        if not (self.is_default and self.is_owned()):
+    def or_free_sibling(self, beside_cluster: bool = False) -> "Home":
+        """Lets runs go side by side when no one has chosen a home, or `beside_cluster` in any."""
+        if not ((self.is_default and self.is_owned()) or (beside_cluster and self.cluster())):
             return self
         siblings = (Home(f"{self.path}-{number}") for number in count(2))
         return next(home for home in siblings if not home.is_owned())

@@ -5,11 +5,12 @@ their source afterwards.
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from levelfleet.code.record import CODE_FORMAT, CodeRecord
 from levelfleet.core.episodes import EpisodeResult
 from levelfleet.core.errors import BadInput
 from levelfleet.core.files import write_atomically, write_json
@@ -20,10 +21,11 @@ from levelfleet.core.formats.policy import (
     policy_weights,
 )
 from levelfleet.core.formats.tensors import under
-from levelfleet.core.layout import INPUTS_INDEX, inputs_folder
+from levelfleet.core.layout import CODE_NAME, DIFF_NAME, INPUTS_INDEX, inputs_folder
 from levelfleet.core.levels import UNSEEDED
 from levelfleet.envs.replays import REPLAY_FORMAT
 from levelfleet.spec.base import JobSpec
+from levelfleet.spec.code import CodeSpec
 from levelfleet.spec.envs import resolve_env, stored_env
 from levelfleet.spec.job import stored_spec
 from levelfleet.spec.references import RANDOM, UPLOAD_PREFIX
@@ -34,6 +36,16 @@ MAX_UPLOAD_BYTES = 1024**3
 
 def store_upload(home: Path, data: bytes) -> str:
     """Returns the name by which a spec refers to it."""
+    if CODE_FORMAT.is_format_of(data):
+        CodeRecord.of_upload(data)
+    else:
+        _check_tensors(data)
+    name = UPLOAD_PREFIX + hashlib.sha256(data).hexdigest()
+    write_atomically(upload_path(home, name), data)
+    return name
+
+
+def _check_tensors(data: bytes) -> None:
     is_replay = REPLAY_FORMAT.is_format_of(data)
     header = (REPLAY_FORMAT if is_replay else POLICY_FORMAT).loads(data)[0]
     try:
@@ -41,9 +53,6 @@ def store_upload(home: Path, data: bytes) -> str:
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         how = "recorded" if is_replay else "trained"
         raise BadInput(f"its header does not say how it was {how} ({error})") from None
-    name = UPLOAD_PREFIX + hashlib.sha256(data).hexdigest()
-    write_atomically(upload_path(home, name), data)
-    return name
 
 
 def _check_policy(header: dict[str, Any]) -> None:
@@ -74,6 +83,16 @@ def stored_upload(home: Path, name: str) -> Path:
     if not (path := upload_path(home, name)).exists():
         raise BadInput("this cluster has no such upload; give the path of the file")
     return path
+
+
+def keep_code(home: Path, code: CodeSpec, folders: Sequence[Path]) -> None:
+    """Puts an uploaded snapshot into the folders of the jobs that run it."""
+    record = CodeRecord.of_upload(stored_upload(home, code.upload).read_bytes(), code.hash)
+    files = {CODE_NAME: record.snapshot.archive} | ({DIFF_NAME: record.diff} if code.commit else {})
+    for name, data in files.items():
+        write_atomically(folders[0] / name, data)
+        for folder in folders[1:]:
+            share(folders[0] / name, folder / name)
 
 
 def policy_header(path: Path) -> dict[str, Any]:

@@ -85,6 +85,9 @@ class Store(Database):
                  ORDER BY rowid"""
         return self.run(sql).fetchall()
 
+    def has_open_job_with(self, code_hash: str) -> bool:
+        return bool(self.jobs("state IN ('queued', 'running') AND instr(spec, ?)", code_hash))
+
     def held_jobs(self, mentioning: str = "") -> list["StoredJob"]:
         return self.jobs("held AND state = 'queued' AND instr(spec, ?)", mentioning)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from levelfleet.code.running import current
 from levelfleet.core.formats.policy import POLICY_FORMAT
 from levelfleet.core.formats.solution import Solution
 from levelfleet.core.formats.tensors import Arrays
@@ -74,6 +75,9 @@ class Task:
         header = self._header(steps)
         if reported is not None and len(reported):
             header["reported_levels"] = str(LevelSet.parse(reported.tolist()))
+        if snapshot := current():
+            commit = self.spec.code and self.spec.code.commit
+            header["code"] = {"hash": snapshot.hash, "commit": commit, "archive": snapshot.archive}
         return POLICY_FORMAT.dumps(header, weights)
 
     def _header(self, steps: int) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """What a worker does for a task that trains, as an actor and as a learner."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from importlib import import_module
 
+from levelfleet.core.errors import BadInput
 from levelfleet.core.records import Ending
 from levelfleet.core.settings import Settings
 from levelfleet.spec.envs import resolve_env
@@ -24,8 +25,9 @@ from levelfleet.worker.worker import Assignment, Worker
 
 
 class ActorWorker(Worker):
-    def warm_up(self) -> None:
-        resolve_env("procgen/maze").preload()  # its images serve 11 of the 16 games
+    def warm_up(self, env_id: str) -> None:
+        with suppress(BadInput):  # the id may be known to users' code alone
+            resolve_env(env_id or "procgen/maze").preload()  # its images serve 11 of the 16 games
 
     def train(self, assignment: Assignment) -> None:
         orders, task = assignment.orders, Task.of(assignment.order)
@@ -64,7 +66,7 @@ class LearnerWorker(Worker):
         self._server = UnrollServer(host, self.credentials)
         self.address = self._server.address
 
-    def warm_up(self) -> None:
+    def warm_up(self, env_id: str) -> None:
         import_module("torch._dynamo")  # or the first optimiser would, which takes seconds
 
     def train(self, assignment: Assignment) -> Ending:

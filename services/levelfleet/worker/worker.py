@@ -9,11 +9,13 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import grpc
 import torch
 
+from levelfleet.code.running import as_written, describe, place_of
 from levelfleet.core import gpus
 from levelfleet.core.errors import Interrupted, TaskError
 from levelfleet.core.records import Ending
@@ -25,6 +27,7 @@ from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
 from levelfleet.transport.shared_memory import machine_id
 from levelfleet.transport.v1 import workers_pb2, workers_pb2_grpc
 from levelfleet.worker.memory import Sweeper
+from levelfleet.worker.own_code import OwnCode
 from levelfleet.worker.remote_records import Abandoned, RemoteRecords
 from levelfleet.worker.watchdog import Watchdog
 
@@ -71,13 +74,14 @@ class Worker(ABC):
         self.name, self.host, self.coordinator = name, host, coordinator
         self.settings, self.credentials = settings, Credentials.from_environment()
         self._sweeper = Sweeper()
-        self._warming_up = threading.Thread(target=self.warm_up, daemon=True)
+        self._own_code = OwnCode(name)
+        self._warming_up: threading.Thread | None = None
 
     @abstractmethod
     def train(self, assignment: Assignment) -> Ending | None: ...
 
     @abstractmethod
-    def warm_up(self) -> None:
+    def warm_up(self, env_id: str) -> None:
         """Does ahead of time what its first task would most likely have to."""
 
     def watch(self, assignment: Assignment) -> tuple[Watchdog, Callable[[], None]]:
@@ -124,9 +128,12 @@ class Worker(ABC):
                     raise RuntimeError(f"the coordinator said: {error.details()}") from None
                 time.sleep(0.2)
                 continue
-            if is_cold and (orders.assignments or orders.revision == request.revision):
+            is_left_idle = orders.revision == request.revision  # for a whole heartbeat
+            if is_cold and (orders.assignments or orders.expected_env or is_left_idle):
                 is_cold = False
-                if not orders.assignments:  # a whole heartbeat has passed with nothing to do
+                if not orders.assignments:
+                    warm_up = partial(self.warm_up, orders.expected_env)
+                    self._warming_up = threading.Thread(target=warm_up, daemon=True)
                     self._warming_up.start()
             heard_at, request.revision = time.monotonic(), orders.revision
             wanted = {(a.attempt.task, a.attempt.number): a for a in orders.assignments}
@@ -152,11 +159,12 @@ class Worker(ABC):
     def _perform(self, assignment: Assignment) -> None:
         orders = assignment.orders
         _log.info("%s: attempt %d", _label(orders), orders.attempt.number)
-        if self._warming_up.ident:
+        if self._warming_up:
             self._warming_up.join()  # two threads must not import one package at once
         try:
             work = self.train if orders.stage == TRAIN else self.work_alone
-            ending = work(assignment)
+            with self._own_code.serving(orders.code, assignment.records):
+                ending = work(assignment)
         except Abandoned:
             return
         except Interrupted:  # before it had anything to save
@@ -167,8 +175,10 @@ class Worker(ABC):
             if assignment.abandoned:
                 return
             _log.exception("%s failed", _label(orders))
-            assignment.records.log("error", f"{self.name}: {traceback.format_exc()}")
+            assignment.records.log("error", f"{self.name}: {as_written(traceback.format_exc())}")
             ending = Ending("failed", f"{self.name} raised {type(error).__name__}: {error}")
+            if place := place_of(error):
+                ending = Ending("failed", describe(error), place=place)
         if ending:
             assignment.records.end(self.name, ending)
             if "CUDA error" in ending.error:  # it has spoilt the GPU for this whole process

@@ -14,7 +14,7 @@ from levelfleet.coordinator.scheduling.scheduler import Scheduler
 from levelfleet.coordinator.views import describe_job, describe_jobs
 from levelfleet.core.errors import BadInput, SpecError
 from levelfleet.core.versions import library_versions
-from levelfleet.spec.job import amend, load_spec
+from levelfleet.spec.job import amend, load_in
 from levelfleet.spec.reading import MAX_CHARACTERS, read_bytes
 from levelfleet.store.folders import file_in, files_in
 from levelfleet.store.inputs import MAX_UPLOAD_BYTES, store_upload
@@ -33,7 +33,7 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
         self._store, self._disk_use = lifecycle.store, DiskUse()
 
     async def Submit(self, request: pb.SubmitRequest, context: Any) -> pb.Job:
-        spec = await asyncio.to_thread(lambda: load_spec(_mapping(request.spec)))
+        spec = await asyncio.to_thread(lambda: load_in(None, _mapping(request.spec)))
         if not (job_id := self._store.job_of_request(request.request_id)):
             job_id = self._lifecycle.submit(spec, request.request_id, self._scheduler.admit(spec))
             self._scheduler.tick()

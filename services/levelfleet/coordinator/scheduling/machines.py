@@ -86,6 +86,10 @@ class Worker:
     in_team: bool = False
     """It is one of several learners of an attempt, and ends with that attempt."""
     task: int | None = None
+    code: str = ""
+    """The hash of the snapshot that it has been given. It serves no other, nor jobs without one."""
+    expected_env: str = ""
+    """That of the last job with a snapshot, in this worker or in the one that it replaced."""
     need: Footprint = field(default_factory=Footprint)
     """Of its task, if it has a GPU."""
     gpu_bytes: float = 0.0

@@ -3,12 +3,20 @@
 from collections import defaultdict
 
 from levelfleet.coordinator.scheduling.machines import Node, Worker
+from levelfleet.jobs.attempt import Attempt
 
 
 class NodeFaults:
     def __init__(self) -> None:
         self._losses: defaultdict[int, set[Node]] = defaultdict(set)
         self._excluded: defaultdict[int, set[tuple[Node, str]]] = defaultdict(set)
+        self._raised: dict[int, tuple[str, int]] = {}
+
+    def repeats(self, attempt: Attempt, place: str) -> bool:
+        """Whether users' code failed at this line last time too, with no checkpoint since."""
+        fault = place, attempt.job.tasks.first(id=attempt.task_id)["checkpoint_steps"]
+        earlier, self._raised[attempt.task_id] = self._raised.get(attempt.task_id), fault
+        return fault == earlier
 
     def loss_counts(self, task_id: int, worker: Worker) -> bool:
         """The first worker that a task loses on a node may have gone with that node."""
@@ -32,3 +40,4 @@ class NodeFaults:
     def forget(self, task_id: int) -> None:
         self._losses.pop(task_id, None)
         self._excluded.pop(task_id, None)
+        self._raised.pop(task_id, None)

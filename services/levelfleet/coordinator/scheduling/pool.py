@@ -12,10 +12,13 @@ from levelfleet.coordinator.scheduling.footprints import CONTEXT_BYTES, Footprin
 from levelfleet.coordinator.scheduling.machines import Gpu, Node, Worker
 from levelfleet.core.gpus import Reading
 from levelfleet.core.settings import Settings
+from levelfleet.spec.base import JobSpec
 from levelfleet.transport.v1.workers_pb2 import PollRequest
 
 ROLES = ("actor", "learner")
 _GPU_IDLE_SECONDS = 60.0
+# Time enough for a script to submit its next job, which may have the same code.
+_SNAPSHOT_IDLE_SECONDS = 2.0
 
 
 def role_resource(role: str) -> str:
@@ -48,6 +51,8 @@ class Pool:
         """As workers report them. Containers on one machine are nodes of their own."""
         self.doubtful: set[Node] = set()
         """Nodes that have not been heard from since one of their workers fell silent."""
+        self.specs: dict[int, JobSpec] = {}
+        """Of the tasks that are running, or about to."""
         self.losses: Counter[str] = Counter()
         """By role."""
         self._numbers = {role: count(1) for role in ROLES}
@@ -94,17 +99,49 @@ class Pool:
 
         warm = (w for w in self._on_cpu(role) if w.task is None and w.node in among)
         choices: list[tuple[float, int, Worker | Node]] = [
-            *((load(worker.node), not worker.pid, worker) for worker in warm),
+            *((load(worker.node), self._delay(worker, task_id), worker) for worker in warm),
             *((load(node), 2, node) for node in among if self._vacancies(node, role)),
         ]
         best = min(choices, key=lambda choice: choice[:2])[2]
-        return _assign(best if isinstance(best, Worker) else self._spawn(best, role), task_id)
+        return self._assign(best if isinstance(best, Worker) else self._spawn(best, role), task_id)
 
     def take_on(self, gpu: Gpu, task_id: int, role: str, need: Footprint) -> Worker:
         idle = (worker for worker in gpu.workers if worker.role == role and worker.task is None)
-        worker = next(idle, None) or self._spawn(gpu, role)
+        best = min(idle, key=lambda worker: self._delay(worker, task_id), default=None)
+        worker = self._assign(best or self._spawn(gpu, role), task_id)
         worker.need = need
-        return _assign(worker, task_id)
+        return worker
+
+    def _code_of(self, task_id: int) -> str:
+        return code.hash if (spec := self.specs.get(task_id)) and (code := spec.code) else ""
+
+    def _delay(self, worker: Worker, task_id: int) -> int:
+        """Ranks idle workers for a task. One that must be started anew would rank 2."""
+        if worker.code:
+            return -1 if worker.code == self._code_of(task_id) else 3
+        return not worker.pid
+
+    def _assign(self, worker: Worker, task_id: int) -> Worker:
+        if worker.code not in ("", code := self._code_of(task_id)):
+            worker = self._replace(worker)
+        worker.task, worker.code = task_id, code
+        worker.expected_env = self.specs[task_id].env_id if code else ""
+        worker.notify()
+        return worker
+
+    def _replace(self, worker: Worker) -> Worker:
+        self._retire(worker)
+        fresh = self._spawn(worker.gpu or worker.node, worker.role)
+        fresh.expected_env = worker.expected_env
+        return fresh
+
+    def refresh(self, is_wanted: Callable[[str], bool]) -> None:
+        """Replaces workers whose snapshot no job needs, so that the next edit finds warm ones."""
+        due = time.monotonic() - _SNAPSHOT_IDLE_SECONDS
+        for worker in list(self.workers.values()):
+            is_idle = worker.task is None and worker.idle_since < due
+            if worker.code and is_idle and not is_wanted(worker.code):
+                self._replace(worker)
 
     def seats(self, gpu: bool, among: Sequence[Node], in_all: bool = False) -> list[Node | Gpu]:
         """A place for each learner of a team that could start now, or that ever could.
@@ -253,9 +290,3 @@ class Pool:
         on_gpus = (w for gpu in self.gpus_of([node]) for w in gpu.workers if w.task is not None)
         limit = node.capacity(role, taken=sum(worker.host_bytes for worker in on_gpus))
         return max(limit - sum(worker.node.id == node.id for worker in self._on_cpu(role)), 0)
-
-
-def _assign(worker: Worker, task_id: int) -> Worker:
-    worker.task = task_id
-    worker.notify()
-    return worker

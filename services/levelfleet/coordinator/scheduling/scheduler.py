@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from levelfleet.coordinator.lifecycle import Lifecycle
@@ -101,6 +102,8 @@ class Scheduler:
         while not self._draining and self._place_one():
             pass
         self.pool.trim()
+        if not self._draining:
+            self.pool.refresh(cache(self._lifecycle.store.has_open_job_with))
         share_cores(self.pool.workers.values())
 
     def begin(self, group: Group, steps: int, versions: Mapping[str, str]) -> None:
@@ -131,13 +134,15 @@ class Scheduler:
     def conclude(self, group: Group, worker: Worker, ending: Ending) -> None:
         """Ends an attempt on a worker's word. After an error, another node is tried."""
         is_suspect = ending.outcome == "failed" or worker is not group.leader
-        if is_suspect and self._faults.exclude(group.attempt.task_id, worker, self.pool.nodes):
+        if ending.place and self._faults.repeats(group.attempt, ending.place):
+            ending = Ending("hopeless", ending.error)
+        elif is_suspect and self._faults.exclude(group.attempt.task_id, worker, self.pool.nodes):
             ending = Ending("stopped", f"{ending.error}; trying without {worker.node.host}")
         self.end(group, ending)
 
     def end(self, group: Group, ending: Ending) -> None:
         self._lifecycle.end(group.attempt, ending)
-        del self.groups[group.attempt.task_id]
+        del self.groups[group.attempt.task_id], self.pool.specs[group.attempt.task_id]
         if ending.outcome in ("finished", "hopeless"):
             self._faults.forget(group.attempt.task_id)
         for worker in group.workers:
@@ -154,8 +159,8 @@ class Scheduler:
         return None if worker.task is None else self.groups[worker.task]
 
     def orders(self, worker: Worker) -> workers_pb2.Orders:
-        orders, group = workers_pb2.Orders(revision=worker.revision), self.group_of(worker)
-        if group and group.leader.pid:
+        orders = workers_pb2.Orders(revision=worker.revision, expected_env=worker.expected_env)
+        if (group := self.group_of(worker)) and group.leader.pid:
             orders.assignments.append(group.assignment(worker, self._weights_url))
         return orders
 
@@ -229,7 +234,7 @@ class Scheduler:
     def _start(self, task: Any, needs: Needs) -> None:
         if not (attempt := self._lifecycle.start(task)):
             return
-        task_id = attempt.task_id
+        self.pool.specs[task_id := attempt.task_id] = attempt.spec
         leader, *followers = self._placement.take_leaders(task_id, attempt.spec, needs)
         trains_on_core = not attempt.plan and attempt.spec.stages[attempt.stage].runs_on == "core"
         hand_over = trains_on_core and self._placement.wants_gpu(attempt.training)

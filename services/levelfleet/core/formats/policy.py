@@ -7,7 +7,26 @@ import numpy as np
 from levelfleet.core.formats.tensors import TensorFormat, under
 from levelfleet.core.levels import LevelSet
 
-POLICY_FORMAT = TensorFormat("policy", 1)
+_ARCHIVE = "code.zip"
+
+
+class _PolicyFormat(TensorFormat):
+    """The bytes of `header["code"]["archive"]` are stored as an array, and are no weights."""
+
+    def dumps(self, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> bytes:
+        if code := dict(header.get("code", {})):
+            arrays = arrays | {_ARCHIVE: np.frombuffer(code.pop("archive"), np.uint8)}
+            header = header | {"code": code}
+        return super().dumps(header, arrays)
+
+    def loads(self, data: bytes) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        header, arrays = super().loads(data)
+        if _ARCHIVE in arrays and isinstance(header.get("code"), dict):
+            header["code"]["archive"] = arrays.pop(_ARCHIVE).tobytes()
+        return header, arrays
+
+
+POLICY_FORMAT = _PolicyFormat("policy", 1)
 CHECKPOINT_FORMAT = TensorFormat("checkpoint", 1)
 SEARCH_FORMAT = TensorFormat("search checkpoint", 1)
 
@@ -15,6 +34,14 @@ SEARCH_FORMAT = TensorFormat("search checkpoint", 1)
 def policy_weights(agent: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """From an agent's state. They are those that act, unless the agent keeps others."""
     return under("policy", agent) or under("network", agent)
+
+
+def acts_by_users_code(fields: dict[str, Any]) -> bool:
+    """From a policy's header, or the spec of its job. Losses and wrappers play no part in it."""
+    network, agent = (fields.get("network") or {}).get("name"), fields.get("algorithm")
+    has_own_policy = fields.get("policy", "own") == "own"
+    agent = agent["name"] if isinstance(agent, dict) else agent
+    return ":" in str(network) or (has_own_policy and ":" in str(agent))
 
 
 def levels_trained_on(header: dict[str, Any]) -> dict[str, LevelSet]:

@@ -19,6 +19,7 @@ class CompareSpec(JobSpec):
 
     implementation: ClassVar[str] = "levelfleet.jobs.compare.kind:Compare"
     sources: ClassVar[dict[str, tuple[str, ...]]] = {"evaluations": ("evaluate", "train")}
+    runs_code: ClassVar[bool] = False
     gathers: ClassVar[bool] = True
     status_keys: ClassVar[tuple[str, ...]] = ("comparison",)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from levelfleet.core.errors import BadInput, SpecError
 from levelfleet.core.files import write_atomically, write_json
-from levelfleet.core.formats.policy import levels_trained_on
+from levelfleet.core.formats.policy import acts_by_users_code, levels_trained_on
 from levelfleet.core.layout import POLICY_NAME, VERSIONS_NAME, inputs_folder
 from levelfleet.core.levels import ALL_LEVELS, NO_LEVELS, LevelSet
 from levelfleet.core.records import Ending
@@ -99,6 +99,9 @@ class Evaluate(JobKind[PlaySpec]):
             self._fetch_policy(target)
             theirs = stored_env((header := policy_header(target))["env"])
             require_same_spaces("it", theirs, env)
+            is_upload = self.spec.policy.startswith(UPLOAD_PREFIX)
+            if is_upload and acts_by_users_code(header) and not self.spec.trust_code:
+                raise BadInput("it acts by code of its own; if you trust it, set trust_code: true")
         except BadInput as error:
             raise SpecError(f"policy: {error}") from None
         for field in ("id", "mode"):

@@ -7,6 +7,7 @@ from pydantic import Field, SerializeAsAny, model_validator
 from levelfleet.core.errors import BadInput
 from levelfleet.core.levels import LevelSet
 from levelfleet.spec.base import JobSpec, Seed, SpecOf
+from levelfleet.spec.code import unless_empty
 from levelfleet.spec.envs import EnvSpec, resolve_env, unlike_spaces
 from levelfleet.spec.held_out import check_held_out
 from levelfleet.spec.networks import Heads
@@ -35,6 +36,8 @@ class PlaySpec(PlayOptions, JobSpec):
     """A job's id, `ID@STEPS`, the path of a `.safetensors` file, or `random`."""
     seed: Seed = 0
     """Fixes the sample of levels and the actions that are drawn."""
+    trust_code: bool = unless_empty(False)
+    """Runs the code that a policy file holds. A job of this home needs no such word."""
 
     @classmethod
     def resolve(cls, written: dict[str, Any]) -> JobSpec:
@@ -57,6 +60,11 @@ class PlaySpec(PlayOptions, JobSpec):
 
     def trained_levels(self, spec_of: SpecOf) -> dict[str, LevelSet]:
         return {self.env.id: self.env.levels}
+
+    def warnings(self) -> list[str]:
+        names = ", ".join(self.code.passed_over[:9] if self.code else ())
+        text = f"code: it runs {names} as when the policy was trained; put new code in a new file"
+        return [text] * bool(names)
 
     def check_source(self, reference: Reference, source: TrainingSpec) -> None:
         require_same_spaces(reference, source.env, self.env)
@@ -126,4 +134,4 @@ class EvaluateSpec(PlaySpec):
         return warnings
 
     def warnings(self) -> list[str]:
-        return list(filter(None, [self.env.score_warning()]))
+        return super().warnings() + list(filter(None, [self.env.score_warning()]))

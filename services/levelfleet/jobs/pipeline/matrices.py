@@ -53,7 +53,8 @@ def expand(written: dict[str, Any], stem_of: Callable[[str], Any]) -> dict[str, 
         for job in expanded[key]:
             if job.key in specs or (job.key != key and job.key in drafts):
                 raise SpecError(f"jobs.{job.key}: is also a job of {key}'s matrix; rename it")
-            defaults = {"priority": written["priority"]} if "priority" in written else {}
+            handed_down = ("priority", *["code"] * _spec_class(job.written).runs_code)
+            defaults = {field: written[field] for field in handed_down if field in written}
             spec = _resolve_job(key, defaults | job.written, specs)
             specs[job.key] = _labelled(spec, job, stem_of(key))
     return specs
@@ -96,6 +97,7 @@ def _fill_in(written: dict[str, Any], point: Point) -> None:
         is_of_others = top not in spec_class.model_fields and any(
             top in other.model_fields for other in _built_in_kinds() if not other.gathers
         )
+        is_of_others |= top == "code" and not spec_class.runs_code
         if not is_of_others and own.get(field) is None:
             apply_overrides(written, {field: value})
 
@@ -222,5 +224,5 @@ def _resolve_job(key: str, written: dict[str, Any], earlier: dict[str, JobSpec])
         return earlier[job[1:]]
 
     with blame_job(key), suppress(_Outside):
-        (spec := resolve_job(written)).check_sources(spec_of)
+        (spec := resolve_job(written, earlier)).check_sources(spec_of)
     return spec

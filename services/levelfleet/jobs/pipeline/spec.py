@@ -14,6 +14,7 @@ class PipelineSpec(JobSpec):
 
     implementation: ClassVar[str] = "levelfleet.jobs.kind:JobKind"
     gathers: ClassVar[bool] = True
+    runs_code: ClassVar[bool] = False
     progress_unit: ClassVar[str] = "jobs"
     status_keys: ClassVar[tuple[str, ...]] = ("jobs",)
 
@@ -27,7 +28,7 @@ class PipelineSpec(JobSpec):
             only = dict(written)
             stem = only.pop("name", None)
             written = {"name": written.get("name", "sweep"), "jobs": {"job": only}}
-        header = {key: value for key, value in written.items() if key != "matrix"}
+        header = {key: value for key, value in written.items() if key not in ("matrix", "code")}
         with blame("jobs"):
             cls.refuse_unknown_keys(header)
         jobs = expand(written, lambda key: stem if is_sweep else key)

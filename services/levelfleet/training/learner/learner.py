@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from levelfleet.code.collecting import job_versions
 from levelfleet.core.errors import BadInput, Interrupted, TaskError
 from levelfleet.core.formats.policy import policy_weights
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.records import Ending, Progress, Records, TaskFiles
 from levelfleet.core.unroll import TIMERS, ShardPosition, Trial, info_means, with_reported_levels
-from levelfleet.core.versions import library_versions
 from levelfleet.training.learner.checkpoint import BestPolicy, Checkpoint
 from levelfleet.training.learner.curriculum import Curriculum
 from levelfleet.training.learner.experience import read_experience, save_experience
@@ -72,7 +72,7 @@ class Learner:
         with closing(self._trainer):
             self._restore()
             hardware = {"device": self._trainer.device.type, "precision": self._agent.precision}
-            self._records.begin(self._steps, library_versions() | hardware)
+            self._records.begin(self._steps, job_versions() | hardware)
             self._feed.start(self._state.positions)
             try:
                 ending = self._train()

@@ -146,7 +146,10 @@ class Orders(_message.Message):
 
     REVISION_FIELD_NUMBER: _builtins.int
     ASSIGNMENTS_FIELD_NUMBER: _builtins.int
+    EXPECTED_ENV_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
+    expected_env: _builtins.str
+    """The id of an env to get ready for at once, if it has no assignment."""
     @_builtins.property
     def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]: ...
     def __init__(
@@ -154,10 +157,11 @@ class Orders(_message.Message):
         *,
         revision: _builtins.int = ...,
         assignments: _abc.Iterable[Global___Assignment] | None = ...,
+        expected_env: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "revision", b"revision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "expected_env", b"expected_env", "revision", b"revision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -191,6 +195,7 @@ class Assignment(_message.Message):
     JOB_ID_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
     LEVEL_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
     WEIGHTS_URL_FIELD_NUMBER: _builtins.int
     WEIGHTS_KEY_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
@@ -213,6 +218,8 @@ class Assignment(_message.Message):
     spec: _builtins.str
     """The resolved spec, as JSON."""
     level: _builtins.int
+    code: _builtins.str
+    """The hash of the job's code.zip, if it has one. A worker serves no other afterwards."""
     weights_url: _builtins.str
     """redis://..., or file://... for a folder. It may hold a password."""
     weights_key: _builtins.str
@@ -264,6 +271,7 @@ class Assignment(_message.Message):
         job_id: _builtins.str = ...,
         spec: _builtins.str = ...,
         level: _builtins.int | None = ...,
+        code: _builtins.str = ...,
         weights_url: _builtins.str = ...,
         weights_key: _builtins.str = ...,
         stage: _builtins.str = ...,
@@ -285,7 +293,7 @@ class Assignment(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "level", b"level"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "checkpoint_steps", b"checkpoint_steps", "device", b"device", "hand_over", b"hand_over", "has_initial_policy", b"has_initial_policy", "job_id", b"job_id", "learner_address", b"learner_address", "learners", b"learners", "level", b"level", "plan", b"plan", "rank", b"rank", "roster", b"roster", "slice_seconds", b"slice_seconds", "solution", b"solution", "spec", b"spec", "stage", b"stage", "stop", b"stop", "threads", b"threads", "trained_levels", b"trained_levels", "weights_key", b"weights_key", "weights_url", b"weights_url", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "attempt", b"attempt", "checkpoint_steps", b"checkpoint_steps", "code", b"code", "device", b"device", "hand_over", b"hand_over", "has_initial_policy", b"has_initial_policy", "job_id", b"job_id", "learner_address", b"learner_address", "learners", b"learners", "level", b"level", "plan", b"plan", "rank", b"rank", "roster", b"roster", "slice_seconds", b"slice_seconds", "solution", b"solution", "spec", b"spec", "stage", b"stage", "stop", b"stop", "threads", b"threads", "trained_levels", b"trained_levels", "weights_key", b"weights_key", "weights_url", b"weights_url", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__level: _TypeAlias = _typing.Literal["level"]  # noqa: Y015
     _WhichOneofArgType__level: _TypeAlias = _typing.Literal["_level", b"_level"]  # noqa: Y015
@@ -565,6 +573,7 @@ class EndRequest(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     EPISODES_FIELD_NUMBER: _builtins.int
     CAP_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
     outcome: _builtins.str
     """The fields are those of levelfleet.core.records.Ending."""
     error: _builtins.str
@@ -578,6 +587,7 @@ class EndRequest(_message.Message):
     worker: _builtins.str
     """Who says so. An actor ends an attempt only with an error."""
     cap: _builtins.str
+    place: _builtins.str
     @_builtins.property
     def attempt(self) -> Global___AttemptId: ...
     @_builtins.property
@@ -598,10 +608,11 @@ class EndRequest(_message.Message):
         worker: _builtins.str = ...,
         episodes: _abc.Iterable[Global___EpisodeResult] | None = ...,
         cap: _builtins.str = ...,
+        place: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_cpu_seconds", b"_cpu_seconds", "_greedy_return", b"_greedy_return", "_robustness", b"_robustness", "attempt", b"attempt", "best_return", b"best_return", "cpu_seconds", b"cpu_seconds", "greedy_return", b"greedy_return", "robustness", b"robustness"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_cpu_seconds", b"_cpu_seconds", "_greedy_return", b"_greedy_return", "_robustness", b"_robustness", "attempt", b"attempt", "best_return", b"best_return", "cap", b"cap", "cpu_seconds", b"cpu_seconds", "episodes", b"episodes", "error", b"error", "greedy_return", b"greedy_return", "outcome", b"outcome", "reason", b"reason", "robustness", b"robustness", "solved", b"solved", "stage", b"stage", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_return", b"_best_return", "_cpu_seconds", b"_cpu_seconds", "_greedy_return", b"_greedy_return", "_robustness", b"_robustness", "attempt", b"attempt", "best_return", b"best_return", "cap", b"cap", "cpu_seconds", b"cpu_seconds", "episodes", b"episodes", "error", b"error", "greedy_return", b"greedy_return", "outcome", b"outcome", "place", b"place", "reason", b"reason", "robustness", b"robustness", "solved", b"solved", "stage", b"stage", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__best_return: _TypeAlias = _typing.Literal["best_return"]  # noqa: Y015
     _WhichOneofArgType__best_return: _TypeAlias = _typing.Literal["_best_return", b"_best_return"]  # noqa: Y015

@@ -12,6 +12,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from levelfleet.algorithms.appo.spec import APPOSpec
 from levelfleet.algorithms.impala.spec import ImpalaSpec
 from levelfleet.algorithms.ppo.spec import PPOSpec
+from levelfleet.code.running import current
 from levelfleet.spec.agents import AgentSpec
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.training import TrainingSpec
@@ -30,7 +31,7 @@ def configure(
     placement: dict[str, float],
 ) -> Any:
     """It goes on from `policy`, which has trained for `steps`. `placement` is for env runners."""
-    agent = spec.algorithm
+    agent, snapshot = spec.algorithm, current()
     assert isinstance(agent, AgentSpec)
     runners = max(
         n for n in range(1, (spec.resources.actors or 1) + 1) if agent.envs_per_update % n == 0
@@ -39,7 +40,7 @@ def configure(
         _of_algorithm(spec)
         .environment(
             TrainingEnv,
-            env_config={"spec": spec.to_dict()},
+            env_config={"spec": spec.to_dict(), "code": snapshot and snapshot.archive},
             disable_env_checking=True,
             normalize_actions=False,
         )

@@ -31,9 +31,11 @@ class LevelfleetRLlib:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus or ""
         import torch
 
+        from levelfleet.policies.file import stay_in_code_of
         from levelfleet.worker.rllib.config import configure
 
         torch.set_num_threads(threads)
+        stay_in_code_of(options["policy"])
         self._algorithm = configure(**options, has_gpu=bool(gpus)).build_algo()
         learner = self._algorithm.learner_group._learner
         self._network = learner.module["default_policy"].unwrapped().network

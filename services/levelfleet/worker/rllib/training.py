@@ -11,11 +11,11 @@ import numpy as np
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from levelfleet.code.collecting import job_versions
 from levelfleet.core.errors import Interrupted
 from levelfleet.core.formats.policy import policy_weights
 from levelfleet.core.formats.tensors import prefixed, under
 from levelfleet.core.records import Ending, Progress, Records, TaskFiles
-from levelfleet.core.versions import library_versions
 from levelfleet.policies.devices import pick_device
 from levelfleet.spec.stages import Order
 from levelfleet.training.learner.checkpoint import Checkpoint
@@ -44,7 +44,7 @@ class RLlibTraining:
         return self._state.updates * self._spec.algorithm.steps_per_update
 
     def run(self) -> Ending:
-        self._records.begin(self._steps, library_versions() | {"device": self._device})
+        self._records.begin(self._steps, job_versions() | {"device": self._device})
         node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         host = ray.remote(LevelfleetRLlib).options(num_cpus=0, scheduling_strategy=node).remote()
         try:

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import torch
 
+from levelfleet.code.collecting import job_versions
 from levelfleet.core.errors import Interrupted
 from levelfleet.core.formats.solution import Solution
 from levelfleet.core.records import Ending, Progress, Records, TaskFiles
-from levelfleet.core.versions import library_versions
 from levelfleet.envs.procgen.simulator import Simulator
 from levelfleet.envs.procgen.spec import ProcgenSpec
 from levelfleet.jobs.experts.search.checkpoint import SearchCheckpoint
@@ -62,7 +62,7 @@ class Solver:
     def run(self) -> Ending:
         build = self._state.env_build
         self._state = newest_checkpoint(self._records, SearchCheckpoint.loads, build) or self._state
-        self._records.begin(self._state.steps, library_versions())
+        self._records.begin(self._state.steps, job_versions())
         self._reported_steps = self._state.steps
         with closing(self._simulator):
             try:
