@@ -1,5 +1,7 @@
 """Placement on clusters too large or too unlucky to start for real. Workers here only register."""
 
+from itertools import combinations
+from levelfleet.store.inputs import store_upload
 import pytest
 
 from levelfleet import SpecError, load_spec
@@ -131,3 +133,47 @@ def test_a_team_survives_a_node_that_held_many_of_its_learners(cluster):
     cluster.groups(nodes[0])
     cluster.scheduler.conclude(group, group.leader, Ending("stopped"))
     assert len(cluster.groups()[0].followers) == 7 and cluster.state == "running"
+
+
+def with_code(folder, text, spec=TRAIN):
+    (folder / "idea.py").write_text(text)
+    spec = load_spec(spec | {"code": folder / "idea.py"})
+    store_upload(folder, spec.code.record.upload)
+    return spec
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_a_worker_serves_one_snapshot(cluster, tmp_path, gpus):
+    served = []
+    for text in (None, "x = 1", "x = 1", "x = 2", "x = 3", None):
+        spec = with_code(tmp_path, text) if text else TRAIN
+        (group,) = cluster.run(spec, node("one", gpus=gpus))
+        served.append({worker.name for worker in group.workers})
+        cluster.scheduler.end(group, Ending("finished"))
+    assert served[0] == served[1] == served[2]
+    assert all(one.isdisjoint(other) for one, other in combinations(served[2:], 2))
+
+
+def test_workers_whose_snapshot_is_done_with_give_way_to_warm_ones(cluster, tmp_path):
+    (group,) = cluster.run(with_code(tmp_path, "", {"env": "procgen/coinrun"}), node("one"))
+    for outcome, is_kept in (("failed", True), ("finished", False)):
+        cluster.scheduler.end(group, Ending(outcome))
+        for worker in group.workers:
+            worker.idle_since -= 60
+        cluster.scheduler.pool.refresh(cluster.lifecycle.store.has_open_job_with)
+        workers = list(cluster.scheduler.pool.workers.values())
+        assert len(workers) == 3 and {worker in group.workers for worker in workers} == {is_kept}
+        group, *_ = *cluster.groups(), None
+    assert {cluster.scheduler.orders(w).expected_env for w in workers} == {"procgen/coinrun"}
+
+
+def test_an_exception_ends_the_task_once_it_repeats_without_progress(cluster):
+    nodes = [node(f"node {number}", cpus=1) for number in range(6)]
+    (group,) = cluster.run(TRAIN, *nodes)
+    for checkpoint in (0, 100, 200, 200):
+        assert cluster.state == "running"
+        group.attempt.job.tasks.update(group.attempt.task_id, checkpoint_steps=checkpoint)
+        ending = Ending("failed", "idea.py:3: KeyError", place="idea.py:3")
+        cluster.scheduler.conclude(group, group.leader, ending)
+        group, *_ = *cluster.groups(), None
+    assert cluster.lifecycle.job(cluster.job)["error"] == "idea.py:3: KeyError"

@@ -1,5 +1,6 @@
 """Clusters that are open to other hosts, and `levelfleet join`."""
 
+from tests.ideas import UPDATE, write_idea
 import datetime
 import ipaddress
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from levelfleet import Client, ClusterError
-from tests.cluster.helpers import ENDLESS, once, until
+from tests.cluster.helpers import ENDLESS, log_of, once, until
 from tests.deploy.compose import Compose, compose_config
 from tests.deploy.hosts import BRIDGE_ADDRESS, Container
 
@@ -99,3 +100,37 @@ def test_the_multi_host_override_lets_a_machine_join(network, tmp_path):
         job = Client(BRIDGE_ADDRESS, token).submit(ENDLESS)
         assert actor_hosts(once(job, lambda status: status.steps > 0)) == {host.address}
         job.cancel()
+
+
+@pytest.mark.slow
+def test_own_code_reaches_a_machine_that_cannot_see_its_file(network, tmp_path):
+    first, second = network.add_host(), network.add_host()
+    with ExitStack() as stack:
+
+        def start(host, *arguments):
+            command = ["levelfleet", *arguments, "--cpus", "1"]
+            log, environment = tmp_path / f"{host.name}.log", {"LEVELFLEET_TOKEN": TOKEN}
+            container = Container(network, host, command, log=log, environment=environment)
+            stack.callback(container.stop)
+            return container
+
+        up = start(first, "up", "--listen", first.address)
+        until(lambda: "dashboard" in up.log.read_text(), 180, f"the start of {up.log}")
+        client = Client(first.address, TOKEN)
+        job = client.submit(write_idea(tmp_path / "idea", version=1), {"steps": "100M"})
+        once(job, lambda status: status.steps > 0)
+        job.cancel()
+        edited = client.submit(write_idea(tmp_path / "idea", version=2))
+        edited.wait()
+
+        joined = start(second, "join", first.address, "--role", "actor")
+        job.resume()
+        status = once(job, lambda status: second.address in actor_hosts(status))
+        assert joined.exec("test", "-e", str(tmp_path / "idea" / "idea.py")).returncode == 1
+        (name,) = (worker.name for worker in status.workers if worker.host == second.address)
+        until(lambda: f"{name}: version 1 is imported" in log_of(job))
+        steps = job.status().steps
+        once(job, lambda status: status.steps > steps + 20 * UPDATE)
+        job.cancel()
+        assert set(job.metrics()["mean_length"]) == {3}
+        assert set(edited.metrics()["mean_length"]) == {4}

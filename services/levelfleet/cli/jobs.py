@@ -97,8 +97,13 @@ def logs(
     keep_on: Annotated[bool, Option("--follow", "-f", help="Goes on until the job ends.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Print a job's log."""
-    lines = place.connect().job(job_id).logs(keep_on)
+    """Print a job's log, with what its own code printed. Needs no cluster."""
+    from levelfleet.client.offline import stored_log
+
+    if place.has_cluster:
+        lines = place.connect().job(job_id).logs(keep_on)
+    else:
+        lines = stored_log(Home(place.home), job_id, keep_on)
     if as_json:
         return print_json([vars(line) for line in lines])
     for line in lines:

@@ -1,5 +1,11 @@
 """`levelfleet run`: one job, on a cluster that exists only for it."""
 
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from levelfleet.core.errors import LevelfleetError
 import json
 import signal
 import warnings
@@ -19,7 +25,7 @@ from levelfleet.core.layout import SPEC_NAME
 from levelfleet.store.home import Home
 
 if TYPE_CHECKING:
-    from levelfleet import Client, JobSpec, JobStatus
+    from levelfleet import Client, Job, JobSpec, JobStatus
 
 
 class _Signals:
@@ -120,12 +126,33 @@ def _run_on_cluster(
             if not other.done and job.id not in (other.id, other.pipeline)
         )
         try:
-            return follow(job)
+            with _showing_output(job):
+                return follow(job)
         except KeyboardInterrupt:
             say("saving a checkpoint")
             if signals.received == signal.SIGINT:
                 return job.cancel()
     return levelfleet.open_job(job.id, client.home).status()
+
+
+@contextmanager
+def _showing_output(job: "Job") -> Iterator[None]:
+    """What the job's own code prints, as a script's would."""
+    from levelfleet.jobs.files import spec_of
+
+    def show() -> None:
+        with suppress(LevelfleetError, ValueError):  # the cluster may go first
+            for line in job.logs(follow=True):
+                if line.time > began and re.search(r"\b(actor|learner)-[\w-]+: ", line.message):
+                    say(line.message)
+
+    spec, began = spec_of(job), time.time() - 1
+    thread = threading.Thread(target=show, daemon=True)
+    if has_code := any(each.code for each in (spec, *spec.children.values())):
+        thread.start()
+    yield
+    if has_code:
+        thread.join(2)
 
 
 def _run_serially(

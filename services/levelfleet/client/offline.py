@@ -1,5 +1,7 @@
 """A home's jobs while no cluster runs in it, and finding a job wherever it is."""
 
+import time
+from levelfleet.jobs.status import LogLine
 import os
 import re
 import sqlite3
@@ -48,6 +50,23 @@ def stored_jobs(home: Home) -> list[JobStatus]:
     with _store(home) as store:
         DiskUse().fill_in(jobs := describe_jobs(store, {}))
     return list(map(job_status, jobs))
+
+
+def stored_log(home: Home, job_id: str, follow: bool) -> Iterator[LogLine]:
+    """A serial run may be writing it."""
+    after = 0
+    while True:
+        is_live = follow and home.is_owned()
+        with _store(home) as store:
+            has_ended = (job := store.job(printable(job_id))).has_ended
+            lines = [LogLine(**row) for row in job.log_lines(after)]
+        if lines:
+            after = lines[-1].number
+            yield from lines
+        elif has_ended or not is_live:
+            return
+        else:
+            time.sleep(0.5)
 
 
 def delete_stored_job(home: Home, job_id: str) -> None:

@@ -4,6 +4,7 @@ YAML scalars stay text here, and each field reads its own. That keeps YAML 1.1's
 `5e-4` is not a string, `010` is not octal, and a job named `no` is not false.
 """
 
+import os
 import json
 import re
 import unicodedata
@@ -125,6 +126,7 @@ def plain(value: Any, field: str = "", name_of: Callable[[Any], str] | None = No
         if depth > MAX_DEPTH:
             raise SpecError(_TOO_DEEP)
         value = named(value, path)
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
         if hasattr(value, "tolist"):  # NumPy's arrays and scalars
             value = value.tolist()
         if isinstance(value, str | LevelSet):
