@@ -26,7 +26,9 @@ def test_each_job_keeps_the_code_that_it_was_submitted_with(client, tmp_path):
 
     (tmp_path / "idea.py").unlink()
     first.resume(steps=4 * UPDATE)
-    test = client.submit({"kind": "evaluate", "env": SPEC["env"], "policy": first.id, "episodes": 4})
+    test = client.submit(
+        {"kind": "evaluate", "env": SPEC["env"], "policy": first.id, "episodes": 4}
+    )
     assert first.wait().steps == 4 * UPDATE and versions_run(first) == {1}
     test.wait()
     assert set(test.results()["length"]) == {3}

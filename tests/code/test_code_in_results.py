@@ -56,7 +56,9 @@ def test_a_policy_that_only_trained_with_code_needs_no_trust(tmp_path, capsys):
     assert load_policy(status.policy).act(FRAMES).shape == (3,)
     assert "imported" not in capsys.readouterr().out
     # So an evaluation may take the file as it is now.
-    test = run_serial(write_idea(tmp_path, 4, TEST | {"code": "idea.py", "policy": status.id}), tmp_path / "home")
+    test = run_serial(
+        write_idea(tmp_path, 4, TEST | {"code": "idea.py", "policy": status.id}), tmp_path / "home"
+    )
     assert set(open_job(test.folder).results()["length"]) == {6}
 
 
@@ -81,12 +83,14 @@ def test_an_evaluation_runs_its_policys_code_whatever_the_file_says_now(ran, tmp
     assert lengths({"policy": ran.two.policy, "trust_code": True}) == ({4}, "")
     found, warning = lengths({"policy": ran.one.id, "code": "idea.py"})
     assert found == {3} and "runs idea.py as when the policy was trained" in warning
-    with pytest.raises(SpecError, match="policy: .* set trust_code: true"):
+    with pytest.raises(SpecError, match=r"policy: .* set trust_code: true"):
         lengths({"policy": ran.two.policy})
 
 
 def test_prints_and_an_exceptions_line_are_kept(tmp_path):
-    source = SOURCE.replace("self.steps += 1", "print('stepping'); self.steps += 1 // (2 - self.steps) * 0 + 1")
+    source = SOURCE.replace(
+        "self.steps += 1", "print('stepping'); self.steps += 1 // (2 - self.steps) * 0 + 1"
+    )
     line = source[: source.index("stepping")].count("\n") + 1
     with pytest.raises(ZeroDivisionError):
         run_serial(write_idea(tmp_path, source=source), tmp_path / "home")
@@ -102,6 +106,8 @@ def test_a_breakpoint_opens_one_debugger(tmp_path):
     spec = SPEC | {"resources": {"threads": 4, "micro_batch": 4}}
     command = [*LEVELFLEET, "run", "--serial", write_idea(tmp_path, 7, spec, source), "--json"]
     typed = "import threading\np VERSION, threading.current_thread().name\nquit\n"
-    ran = subprocess.run([*command, "--home", tmp_path / "home"], input=typed, text=True, capture_output=True)
+    ran = subprocess.run(
+        [*command, "--home", tmp_path / "home"], input=typed, text=True, capture_output=True
+    )
     assert "(7, 'MainThread')" in ran.stderr and ran.stderr.count("forward()") == 1
     assert json.loads(ran.stdout)["state"] == "cancelled" and "Traceback" not in ran.stderr

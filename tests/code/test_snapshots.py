@@ -184,7 +184,7 @@ def test_the_program_has_its_own_modules_back(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     from mine import part
 
-    one, two = (Snapshot({"mine/part.py": b"x = %d" % n}) for n in (1, 2))
+    one, two = (Snapshot({"mine/__init__.py": b"", "mine/part.py": b"x = %d" % n}) for n in (1, 2))
     with running(one):
         with running(two):
             assert load("mine.part:x") == 2

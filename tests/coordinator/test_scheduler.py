@@ -1,11 +1,12 @@
 """Placement on clusters too large or too unlucky to start for real. Workers here only register."""
 
 from itertools import combinations
-from levelfleet.store.inputs import store_upload
+
 import pytest
 
 from levelfleet import SpecError, load_spec
 from levelfleet.core.records import Ending
+from levelfleet.store.inputs import store_upload
 from tests.fleet import EXPERTS, TRAIN, Cluster, node
 
 

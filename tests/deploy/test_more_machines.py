@@ -1,6 +1,5 @@
 """Clusters that are open to other hosts, and `levelfleet join`."""
 
-from tests.ideas import UPDATE, write_idea
 import datetime
 import ipaddress
 from contextlib import ExitStack
@@ -14,6 +13,7 @@ from levelfleet import Client, ClusterError
 from tests.cluster.helpers import ENDLESS, log_of, once, until
 from tests.deploy.compose import Compose, compose_config
 from tests.deploy.hosts import BRIDGE_ADDRESS, Container
+from tests.ideas import UPDATE, write_idea
 
 TOKEN = "a-token-that-both-machines-know"
 

@@ -1,15 +1,13 @@
 """`levelfleet run`: one job, on a cluster that exists only for it."""
 
+import json
 import re
+import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from levelfleet.core.errors import LevelfleetError
-import json
-import signal
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Annotated, Any
@@ -20,7 +18,7 @@ import levelfleet
 from levelfleet.cli.jobs import conclude, follow
 from levelfleet.cli.options import AsJson, Cpus, Gpus, HomeDir, Overrides, RedisUrl
 from levelfleet.cli.output import print_job, print_warnings, say
-from levelfleet.core.errors import BadInput
+from levelfleet.core.errors import BadInput, LevelfleetError
 from levelfleet.core.layout import SPEC_NAME
 from levelfleet.store.home import Home
 

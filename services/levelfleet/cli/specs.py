@@ -29,8 +29,7 @@ def validate(
 
     resolved = load_for_cluster(spec, overrides or (), folders_in(Home(home).path))
     print_warnings(resolved.warnings())
-    codes = (job.code and job.code.record for job in (resolved, *resolved.children.values()))
-    for record in filter(None, dict.fromkeys(codes)):
+    for record in resolved.code_records:
         say(f"code: {textwrap.shorten(', '.join(record.snapshot.files), 400)}")
     try:
         check_fits_here(resolved, memory_limits())

@@ -1,10 +1,9 @@
 """A home's jobs while no cluster runs in it, and finding a job wherever it is."""
 
-import time
-from levelfleet.jobs.status import LogLine
 import os
 import re
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -18,7 +17,7 @@ from levelfleet.coordinator.disk_use import DiskUse
 from levelfleet.coordinator.views import describe_job, describe_jobs
 from levelfleet.core.errors import BadInput, ClusterError
 from levelfleet.core.layout import JOB_ID
-from levelfleet.jobs.status import JobStatus
+from levelfleet.jobs.status import JobStatus, LogLine
 from levelfleet.store.home import Home, PathLike
 from levelfleet.store.jobs import STORE_NAME, Store
 from levelfleet.transport.status import job_status

@@ -147,7 +147,7 @@ class SerialRunner:
         if (code := job.spec.code) and code.hash not in self._snapshots:
             archive = (job.folder / CODE_NAME).read_bytes()
             self._snapshots[code.hash] = Snapshot.loads(archive, code.hash)
-        return code and self._snapshots[code.hash]
+        return self._snapshots[code.hash] if code else None
 
     @contextmanager
     def _in_its_code(self, attempt: Attempt, records: "_Records") -> Iterator[Snapshot | None]:

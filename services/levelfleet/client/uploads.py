@@ -34,9 +34,8 @@ def with_uploads(spec: JobSpec, upload: Callable[[bytes], str]) -> JobSpec:
             reason = getattr(error, "strerror", None) or error
             raise BadInput(f"cannot use {path[:200]}: {reason}") from None
 
-    for record in {job.code and job.code.record for job in (spec, *spec.children.values())}:
-        if record:
-            upload(record.upload)
+    for record in spec.code_records:
+        upload(record.upload)
     return _with_files(spec, send)
 
 
@@ -45,8 +44,9 @@ def _code_of(open_job: OpenJob, job_id: str) -> Inheritance | None:
         spec = spec_of(job := open_job(job_id))
     except BadInput:  # the cluster will say why
         return None
-    record = spec.code and spec.code.read_record(job.read)
-    return record and Inheritance(record, acts_by_users_code(spec.to_dict()))
+    if not spec.code:
+        return None
+    return Inheritance(spec.code.read_record(job.read), acts_by_users_code(spec.to_dict()))
 
 
 def _with_files(spec: JobSpec, replace: Callable[[str], str]) -> JobSpec:

@@ -17,12 +17,16 @@ from levelfleet.code.running import current
 from levelfleet.code.snapshot import MAX_BYTES, RESERVED, top_modules
 from levelfleet.core.versions import library_versions
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
 
 class Collector:
     """Gathers files under the paths that they will have in a snapshot."""
 
-    def __init__(self, folder: Path) -> None:
-        """`folder` is that of the spec."""
+    def __init__(self, folder: Path, follows_program: bool) -> None:
+        """`folder` is that of the spec. A program that passes its own objects means the modules
+        that it would import itself, and not those that lie in that folder."""
+        self._follows_program = follows_program
         self._folder, self._roots = folder, [folder]
         self.found: dict[str, Path] = {}
         self.imports: list[str] = []
@@ -62,9 +66,9 @@ class Collector:
         asked = {(name, True) for name in named}
         scanned: set[str] = set()
         while True:
-            for path in self.found.keys() - scanned:
-                if path.endswith(".py"):
-                    asked |= {(name, False) for name in imported_by(self.found[path].read_bytes())}
+            for new in self.found.keys() - scanned:
+                if new.endswith(".py"):
+                    asked |= {(name, False) for name in imported_by(self.found[new].read_bytes())}
             scanned, known = set(self.found), top_modules([*self.found, *given])
             for name, is_named in sorted(asked):
                 path = None if name in known else self._find(name, is_named)
@@ -123,24 +127,23 @@ class Collector:
         near = next(filter(None, (_module_at(root, name) for root in self._roots)), None)
         if name in RESERVED:
             return near if is_named and near and near.is_file() else None
-        spec = None
-        with suppress(ImportError, ValueError):
-            spec = find_spec(name)
+        known = _on_path(name)
         is_namespace = near and near.is_dir() and not (near / "__init__.py").is_file()
-        if near and not (is_namespace and spec and spec.origin):  # as Python would choose
+        if not known or (near and not is_namespace and not self._follows_program):
             return near
-        places = spec and (list(spec.submodule_search_locations or ()) or [spec.origin])
-        if not (places and places[0] and Path(places[0]).exists()):
-            return None
-        path = Path(places[0])
-        libraries = (
-            *site.getsitepackages(),
-            site.getusersitepackages(),
-            sysconfig.get_path("stdlib"),
-        )
-        is_library = "site-packages" in path.parts or any(map(path.is_relative_to, libraries))
-        is_compiled = path.suffix == ".so" or (not is_library and any(path.rglob("*.so")))
-        return None if is_library or is_compiled or path.stem != name else path
+        libraries = (*site.getsitepackages(), site.getusersitepackages(), _STANDARD_LIBRARY)
+        is_library = "site-packages" in known.parts or any(map(known.is_relative_to, libraries))
+        is_compiled = known.suffix == ".so" or (not is_library and any(known.rglob("*.so")))
+        return None if is_library or is_compiled or known.stem != name else known
+
+
+def _on_path(name: str) -> Path | None:
+    """Where this program would import it from."""
+    with suppress(ImportError, ValueError):
+        if spec := find_spec(name):
+            places = [*(spec.submodule_search_locations or ()), spec.origin]
+            return next((Path(place) for place in places if place and Path(place).exists()), None)
+    return None
 
 
 def imported_by(source: bytes) -> set[str]:

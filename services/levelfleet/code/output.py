@@ -50,7 +50,7 @@ class Transcript:
 
         warnings.showwarning = show_and_keep  # type: ignore[assignment]
         try:
-            with redirect_stdout(_Tee(sys.stdout, self)):  # type: ignore[type-var]
+            with redirect_stdout(_Tee(sys.stdout, self)):
                 yield
         finally:
             warnings.showwarning = show

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
+from levelfleet.code.record import CodeRecord
 from levelfleet.core.errors import BadInput, SpecError
 from levelfleet.core.levels import LevelSet
 from levelfleet.spec import registry
@@ -77,6 +78,12 @@ class JobSpec(Section):
     def children(self) -> Mapping[str, "JobSpec"]:
         """The jobs that it consists of, by key. Each comes after those that it needs."""
         return {}
+
+    @property
+    def code_records(self) -> list[CodeRecord]:
+        """Its own and its children's, in the process that took them."""
+        records = (job.code.record for job in (self, *self.children.values()) if job.code)
+        return list(filter(None, dict.fromkeys(records)))
 
     @property
     def env_id(self) -> str:

@@ -39,7 +39,7 @@ def folder_of(source: SpecSource) -> Path:
 
 def load_in(workspace: Workspace | None, source: SpecSource, overrides: Overrides = ()) -> JobSpec:
     """Without a workspace, it reads and imports none of users' code."""
-    name_of = workspace and workspace.script.name
+    name_of = workspace.script.name if workspace else None
     if isinstance(source, JobSpec):
         data = source.to_dict()
     elif isinstance(source, str | os.PathLike):

@@ -4,8 +4,8 @@ YAML scalars stay text here, and each field reads its own. That keeps YAML 1.1's
 `5e-4` is not a string, `010` is not octal, and a job named `no` is not false.
 """
 
-import os
 import json
+import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -19,6 +19,7 @@ from levelfleet.core.layout import CODE_NAME
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.code import CodeSpec, trial, without_probes
 from levelfleet.spec.references import find_file, read_reference
+from levelfleet.spec.registry import entry_points
 from levelfleet.spec.values import as_list, blame, check, flag
 
 _one_at_a_time = threading.RLock()  # a process has one set of modules
@@ -71,6 +72,7 @@ class Workspace:
             yield written | {"code": code}
 
     def _code(self, written: dict[str, Any], inherited: Inheritance | None) -> CodeSpec | None:
+        code: CodeSpec | None
         if isinstance(listed := written.get("code"), dict):
             code = check(CodeSpec, listed, "code")
             if not (own := code.record or self._beside_spec(code)):
@@ -78,9 +80,9 @@ class Workspace:
             code = CodeSpec.of(own, code.passed_over)
         else:
             own = self._take(written, inherited.record.snapshot.files if inherited else {})
-            code = own and CodeSpec.of(own)
+            code = CodeSpec.of(own) if own else None
         if not (inherited and own):
-            return code or (inherited and CodeSpec.of(inherited.record))
+            return CodeSpec.of(inherited.record) if inherited else code
         ours, theirs = own.snapshot, inherited.record.snapshot
         files = ours.files | theirs.files if inherited.is_needed else theirs.files | ours.files
         if files == ours.files and set(theirs.imports) <= set(ours.imports):
@@ -101,15 +103,17 @@ class Workspace:
             named |= self._register(texts)
         if not (listed or named):
             return None
-        if (key := (tuple(listed), frozenset(named), id(inherited or None))) not in self._taken:
+        key = (tuple(listed), frozenset(named), tuple(inherited), *self.script.files.values())
+        if key not in self._taken:
             self._taken[key] = self._collect(listed, named, inherited)
         return self._taken[key]
 
     def _register(self, texts: set[str]) -> set[str]:
         """The modules that will register those envs which this program has."""
         ids = {text.strip().removeprefix("gym/") for text in texts}
-        has_registry = "gymnasium" in sys.modules or "gym" in sys.modules
-        found = [each for each in sorted(ids) if has_registry and self.script.register(each)]
+        if "gymnasium" not in sys.modules and "gym" not in sys.modules:
+            return set()
+        found = list(filter(self.script.register, sorted(ids - entry_points("envs").keys())))
         return set(self.script.imports) if found else set()
 
     def _collect(
@@ -117,7 +121,7 @@ class Workspace:
     ) -> CodeRecord | None:
         is_scripted = any(f"{name}.py" in self.script.files for name in named)
         written = self.script.files if is_scripted else {}
-        collector = Collector(self.folder)
+        collector = Collector(self.folder, follows_program=bool(self.script.modules) and not listed)
         collector.add_listed(listed, named)
         collector.add_imported(
             named | self.script.modules if written else named, {**inherited, **written}
@@ -143,8 +147,8 @@ class Workspace:
             return None
         reference = read_reference("policy", policy)
         if reference and (source := earlier.get(reference.job[1:])):
-            record = source.code and source.code.record
-            return record and Inheritance(record, acts_by_users_code(source.to_dict()))
+            record = source.code.record if source.code else None
+            return Inheritance(record, acts_by_users_code(source.to_dict())) if record else None
         if reference:
             return None if reference.job.startswith("$") else self._code_of(reference.job)
         if flag(written.get("trust_code")) and policy.strip().lower().endswith(".safetensors"):
