@@ -70,7 +70,7 @@ def run(
     if (spec is None) == (resume is None):
         raise BadInput("give either a spec or --resume ID")
     work = (
-        load_for_cluster(spec, overrides or (), folders_in(Home(home).path), not serial)
+        load_for_cluster(spec, overrides or (), folders_in(Home(home).path))
         if spec
         else str(resume)
     )

@@ -112,7 +112,9 @@ class Client:
         self, spec: SpecSource, overrides: Mapping[str, Any] | list[str] | None = None
     ) -> JobSpec:
         """The spec as `submit` sends it: resolved, and with the files that it names uploaded."""
-        return with_uploads(load_for_cluster(spec, overrides or (), self.job), self._upload)
+        return with_uploads(
+            load_for_cluster(spec, overrides or (), self.job, is_remote=True), self._upload
+        )
 
     @explain_missing_libraries()
     def compare(

@@ -78,7 +78,7 @@ class SerialRunner:
 
     def prepare(self, source: SpecSource) -> JobSpec:
         upload = partial(store_upload, home := self.lifecycle.store.home)
-        spec = load_for_cluster(source, (), folders_in(home), is_remote=False)
+        spec = load_for_cluster(source, (), folders_in(home))
         return with_uploads(spec, upload)
 
     def resume(self, job_id: str, changes: Mapping[str, Any]) -> None:

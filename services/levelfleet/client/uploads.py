@@ -17,7 +17,7 @@ OpenJob = Callable[[str], JobFiles]
 
 
 def load_for_cluster(
-    source: SpecSource, overrides: Overrides, open_job: OpenJob, is_remote: bool = True
+    source: SpecSource, overrides: Overrides, open_job: OpenJob, is_remote: bool = False
 ) -> JobSpec:
     """Resolves a spec, and finds the files that it names: here, or else in the spec's folder."""
     folder = folder_of(source)
