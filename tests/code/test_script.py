@@ -1,7 +1,6 @@
 """What a script defines behaves alike when it is imported from the module that was written."""
 
 import json
-import linecache
 import runpy
 import subprocess
 import sys
@@ -36,7 +35,6 @@ def run(tmp_path):
 
     def run(text):
         (path := tmp_path / "train.py").write_text(f"{textwrap.dedent(text)}\nsource = check(f)\n")
-        linecache.checkcache(str(path))
         return runpy.run_path(str(path), {"check": check}, "__main__")["source"]
 
     return run
@@ -89,6 +87,8 @@ PROGRAMS = {
     "classes of one factory": '''
         import collections
         def make(width, base):
+            from typing import final
+            @final
             class Net(base):
                 """One
                 two."""
@@ -98,7 +98,7 @@ PROGRAMS = {
                     b"""
             return Net
         A, B = make(1, list), make(2, collections.UserDict)
-        def f(): return A().total(), B().total(), isinstance(B(), list), A.__doc__
+        def f(): return A().total(), B().total(), isinstance(B(), list), A.__doc__, B.__name__
     ''',
     "names rebound since": """
         import dataclasses, enum, math, typing
@@ -134,8 +134,16 @@ PROGRAMS = {
         def g(): return g.calls
         A.size, A.extra, A.m, A.table["k"], g.calls = 5, [1], m, A, 3
         A.p = property(lambda self: self.size)
+        A.Inner.x = 2
         del A.gone
-        def f(): return A().p, A.extra, A().m(), hasattr(A, "gone"), A.table["k"] is A, g()
+        def f():
+            return A().p, A.extra, A().m(), hasattr(A, "gone"), A.table["k"] is A, g(), A.Inner.x
+    """,
+    "values that were drawn at random": """
+        import random
+        class A: coins = random.choice([0, 1])
+        def f(a=random.randrange(2), b=random.randrange(2), c=random.randrange(2)):
+            return a, b, c, A.coins
     """,
     "lambdas on a line": """
         one, two = (lambda: 1), (lambda: 2)
@@ -269,10 +277,13 @@ PROGRAMS = {
                 self.act, self.layer = act, kind(3, 3, device=device)
             @torch.no_grad()
             def forward(self, x): return self.act(self.layer(x - mean)) + self.noise
+        class Reversed(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x): return -x
         @torch.no_grad()
         def f():
             torch.manual_seed(0)
-            y = Net()(torch.rand(3, generator=generator))
+            y = Reversed.apply(Net()(torch.rand(3, generator=generator)))
             return mse(F.relu(y), tanh(y)).item(), torch.is_grad_enabled()
     """,
 }
@@ -284,17 +295,17 @@ def test_a_copy_gives_what_the_script_gives(run, name):
 
 
 REFUSED = {
-    "f, which uses g, which uses log: a TextIOWrapper cannot be written.*make it inside": """
+    "f, which uses g, which uses log: this TextIOWrapper cannot be written.*make it inside": """
         with open(__file__) as log: pass
         def g(): return log
         def f(): return g()
     """,
-    "f, which uses teacher: a Linear cannot be written.*load any trained weights": """
+    "f, which uses teacher: this Linear cannot be written.*load any trained weights": """
         import torch
         teacher = torch.nn.Linear(1, 1)
         def f(): return teacher
     """,
-    "f, which uses args, which uses args.lock: a lock": """
+    "f, which uses args, which uses args.lock: this lock": """
         import threading, types
         args = types.SimpleNamespace(lock=threading.Lock())
         def f(): return vars(args)
@@ -322,6 +333,11 @@ REFUSED = {
         K = 2
         def f(): return A()
     """,
+    "which uses bag: this Bag cannot be written": """
+        class Bag(dict): __getattr__ = dict.__getitem__
+        bag = Bag(a=1)
+        def f(): return bag.a
+    """,
     "holds itself": "loop = []\nloop.append(loop)\ndef f(): return loop",
     r"globals\(\)": "K = 1\ndef f(): return globals()['K']",
 }
@@ -331,6 +347,11 @@ REFUSED = {
 def test_what_cannot_be_written_is_refused(run, message):
     with pytest.raises(CodeError, match=message):
         run(REFUSED[message])
+
+
+def test_a_script_that_is_edited_and_run_again_in_one_process(run):
+    assert "return 1" in run("def f(): return 1")
+    assert "return 22" in run("def f(): return 22")
 
 
 def test_only_what_the_code_refers_to_is_written(run):

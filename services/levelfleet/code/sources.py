@@ -94,7 +94,7 @@ class Sources:
         files = {file_of(module) for module in list(sys.modules.values())}
         yield from (cell for cell in self.cells() if word in cell.text)
         for file in filter(is_own, files):
-            if word in "".join(linecache.getlines(file)):
+            if file.endswith(".py") and word in "".join(linecache.getlines(file)):
                 yield self.file(file)
 
     def function(self, function: FunctionType) -> tuple[Source, Any]:
@@ -103,6 +103,9 @@ class Sources:
         for source in self.cells() if own.is_cell and not own.text else [own]:
             for node in source.nodes_of(code):
                 return source, node
+        linecache.checkcache(own.filename)  # it may hold the file as it was before `%run`
+        if self.file(own.filename) is not own:
+            return self.function(function)
         if own.is_cell or not own.text:
             raise CodeError(f"the source of {function.__qualname__} is not found. {_NO_SOURCE}")
         raise CodeError(
@@ -147,7 +150,7 @@ def no_source(cls: type) -> CodeError:
 def functions_in(value: Any, seen: set[int] | None = None) -> Iterator[FunctionType]:
     """Those that a class or a decorator's result holds, outermost first."""
     seen = set() if seen is None else seen
-    if id(value) in seen:
+    if id(value) in seen or not (callable(value) or hasattr(type(value), "__get__")):
         return
     inner = [getattr(value, key, None) for key in ("__func__", "fget", "fset", "fdel", "func")]
     if isinstance(value, type):
@@ -159,8 +162,7 @@ def functions_in(value: Any, seen: set[int] | None = None) -> Iterator[FunctionT
         inner += [held for held in cells_of(value).values() if not isinstance(held, type)]
     seen.add(id(value))
     for each in (*inner, getattr(value, "__wrapped__", None)):
-        if callable(each) or hasattr(type(each), "__get__"):
-            yield from functions_in(each, seen)
+        yield from functions_in(each, seen)
 
 
 def cells_of(function: FunctionType) -> dict[str, Any]:

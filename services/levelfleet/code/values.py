@@ -35,25 +35,29 @@ _REDUCED = (
 _BOOKKEEPING = re.compile(
     r"__(module|name|qualname|dict|weakref|doc|annotations|slotnames|orig_bases|parameters"
     r"|dataclass_fields|signature|type_params|pydantic_(?!fields_)\w+)__"
-    r"|_abc_impl|_value2member_map_"
+    r"|_abc_impl|_value2member_map_|_backward_cls|_np_random"
 )
+_COMPILED = "_torchdynamo_orig_callable"
+"""What torch.compile has wrapped. The rest of its wrapper is caches."""
 MISSING: Any = object()
 
 
 def importable(value: Any) -> tuple[str, str] | None:
     """The module and the name by which another process finds it."""
-    home = "numpy" if is_a(value, "numpy.ufunc") else getattr(value, "__module__", None)
+    home = "numpy" if is_a(value, "numpy.ufunc") else lookup(value, "__module__")
     if not isinstance(home, str) or home == "__main__" or home not in sys.modules:
         return None
     if getattr(sys.modules[home.partition(".")[0]], "__spec__", None):
-        for name in (getattr(value, key, None) for key in ("__qualname__", "__name__")):
+        for name in (lookup(value, key) for key in ("__qualname__", "__name__")):
             if isinstance(name, str) and lookup(sys.modules[home], name) is value:
                 return home, name
     return None
 
 
 def lookup(start: Any, path: str) -> Any:
-    return functools.reduce(lambda held, key: getattr(held, key, MISSING), path.split("."), start)
+    with suppress(Exception):  # a dict with attributes raises KeyError
+        return functools.reduce(getattr, path.split("."), start)
+    return MISSING
 
 
 def is_a(value: Any, name: str) -> bool:
@@ -119,10 +123,10 @@ def expression(value: Any, write: Write) -> str | None:
         return f"{write(generic)}[{', '.join(map(write, arguments))}]"
     if value is type(None):
         return "type(None)"
-    if (owner := getattr(value, "__self__", None)) is not None and callable(value):
+    if kind in (types.MethodType, types.BuiltinMethodType) and value.__self__ is not None:
         # A method of a global generator must stay one of that generator.
         modules = (sys.modules.get(name) for name in ("random", "numpy.random"))
-        owner = next((m for m in modules if lookup(m, value.__name__) is value), owner)
+        owner = next((m for m in modules if lookup(m, value.__name__) is value), value.__self__)
         return f"{write(owner)}.{value.__name__}"
     if kind is random.Random:
         return call(kind)
@@ -216,7 +220,7 @@ def refusal(value: Any) -> CodeError:
             "make it inside your class, and load any trained weights there from a file that is "
             "named under `code`"
         )
-    return CodeError(f"a {type(value).__name__} cannot be written as source; {advice}")
+    return CodeError(f"this {type(value).__name__} cannot be written as source; {advice}")
 
 
 def members(value: Any) -> dict[str, Any]:
@@ -233,6 +237,8 @@ def same(old: Any, new: Any, twins: dict[int, Any]) -> bool:
         return True
     if literal(old) or literal(new):
         return literal(old) == literal(new)
+    if inspect.isfunction(old) and hasattr(old, _COMPILED) and hasattr(new, _COMPILED):
+        return same(getattr(old, _COMPILED), getattr(new, _COMPILED), twins)
     pairs = [_parts(old), _parts(new)]
     if isinstance(old, types.FunctionType) and isinstance(new, types.FunctionType):
         before, after = cells_of(old), cells_of(new)  # those that became globals are written out
@@ -249,7 +255,7 @@ def _parts(value: Any) -> list[Any]:
     if kind in (list, tuple, dict, set, frozenset):
         items = sorted(value, key=_rank) if kind in (set, frozenset) else value
         return [kind, *items, *(value.values() if kind is dict else ())]
-    if inspect.ismodule(value) or (importable(value) and not hasattr(value, "__wrapped__")):
+    if inspect.ismodule(value) or importable(value):
         return [id(value)]
     if isinstance(value, type | types.FunctionType):
         name = re.sub(r".*<locals>\.|__\d+\b", "", value.__qualname__)
@@ -260,7 +266,7 @@ def _parts(value: Any) -> list[Any]:
     if is_a(value, "torch.Tensor"):
         return [kind, str(value.dtype), value.tolist()]
     parts = [kind, members(value)]
-    parts += [getattr(value, key, None) for key in ("__func__", "fget", "fset", "fdel")]
+    parts += [lookup(value, key) for key in ("__func__", "fget", "fset", "fdel")]
     with suppress(Exception):  # an object that cannot be taken apart is told by its type
         if not isinstance(reduced := value.__reduce_ex__(4), str):
             parts += [*reduced[1:3], *(list(each or ()) for each in reduced[3:5])]

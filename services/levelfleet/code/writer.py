@@ -21,7 +21,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from levelfleet.code import values
-from levelfleet.code.excerpts import FUNCTIONS, Use, excerpt, locals_of, uses
+from levelfleet.code.excerpts import FUNCTIONS, Use, bound, excerpt, locals_of, uses
 from levelfleet.code.names import CodeError
 from levelfleet.code.sources import LAZY, Source, Sources, functions_in, is_own, no_source
 from levelfleet.code.values import MISSING, importable, lookup, same
@@ -187,6 +187,12 @@ class Writer:
         for key in before | after:
             if same(value := before.get(key, MISSING), after.get(key, MISSING), twins):
                 continue
+            if isinstance(value, type) and value.__qualname__ == f"{old.__qualname__}.{key}":
+                # It was written in this class's body, and gets a name and a turn of its own.
+                statement.calls.append(self._assignment(id(value), key, value))
+                self._objects[id(value)] = value
+                self._definitions.append(value)
+                continue
             generated = any(f.__code__.co_filename == "<string>" for f in functions_in(value))
             if generated or ("set", id(old), key) in self._statements:
                 raise differs
@@ -340,15 +346,14 @@ class Writer:
         """Text for expressions that ran with the definition, and might give another value now."""
         changes = {}
         for node, value in live.items():
-            held = [scope.find(use)[1] for use in uses(node)]
             try:
                 keep = same(ast.literal_eval(node), value, {})
             except (ValueError, TypeError):
-                keep = all(isinstance(each, ModuleType) or _public(each) for each in held)
-                if isinstance(node, ast.Name):
-                    keep = keep and held[0] is value
-                elif not any(isinstance(each, ModuleType) for each in held[:1]):
-                    keep = isinstance(node, ast.Lambda)
+                keep = isinstance(node, ast.Lambda)
+                if re.fullmatch(r"[\w.]+", text := ast.unparse(node)) and importable(value):
+                    start, path = scope.find(next(uses(node)))[1], text.partition(".")[2]
+                    if isinstance(start, ModuleType) or not path:
+                        keep = value is (lookup(start, path) if path else start)
             inside = any(f in scope.functions for f in functions_in(value))
             if keep and id(value) not in self._shared:
                 self._seen_before(value)
@@ -399,8 +404,9 @@ class Writer:
                     raise CodeError(f"move `{ast.unparse(each)}` to the top of its file")
                 self.modules.add(str(each.module).partition(".")[0])
         text = excerpt(source, node, statement.name, changes, names)
+        own = getattr(node, "name", statement.name)
         # Not a cell's number, which changes with every run, and would change the hash.
-        where = f"cell of {statement.name}" if source.is_cell else Path(source.filename).name
+        where = f"cell of {own}" if source.is_cell else Path(source.filename).name
         first = node.end_lineno - text.count("\n")
         return f"# From {where}, lines {first}-{node.end_lineno}\n{text}"
 
@@ -477,11 +483,16 @@ class _Scope:
             runs = owner.lineno <= (frame.f_lineno or 0) <= (owner.end_lineno or 0)
             if runs and frame.f_code.co_filename == self.source.filename and name in frame.f_locals:
                 return (id(frame), name), frame.f_locals[name]
+        for each in ast.walk(owner):
+            if isinstance(each, ast.Import | ast.ImportFrom) and name in bound([each]):
+                imported: dict[str, Any] = {"__package__": self.globals.get("__package__")}
+                exec(ast.unparse(each), imported)
+                return (id(owner), name), imported[name]
         return None, MISSING
 
     def is_own(self, decorator: Any) -> bool:
         value = self.find(next(uses(decorator)))[1]
-        return not isinstance(value, ModuleType) and not importable(value)
+        return not (value is MISSING or isinstance(value, ModuleType) or importable(value))
 
 
 def _waits(
