@@ -3,6 +3,7 @@
 import __future__
 
 import ast
+import inspect
 import linecache
 import os
 import re
@@ -163,6 +164,20 @@ def functions_in(value: Any, seen: set[int] | None = None) -> Iterator[FunctionT
     seen.add(id(value))
     for each in (*inner, getattr(value, "__wrapped__", None)):
         yield from functions_in(each, seen)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a function that is its own source, and no library's wrapper of another."""
+    return isinstance(value, FunctionType) and (
+        is_own(value.__code__.co_filename) or not hasattr(value, "__wrapped__")
+    )
+
+
+def unwrapped(value: Any) -> Any:
+    if is_plain(value):
+        return value
+    inner = inspect.unwrap(value) if "__wrapped__" in getattr(value, "__dict__", ()) else None
+    return inner if isinstance(inner, FunctionType) else None
 
 
 def cells_of(function: FunctionType) -> dict[str, Any]:

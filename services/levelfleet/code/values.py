@@ -10,6 +10,7 @@ import enum
 import fractions
 import functools
 import inspect
+import itertools
 import logging
 import math
 import random
@@ -52,6 +53,19 @@ def importable(value: Any) -> tuple[str, str] | None:
             if isinstance(name, str) and lookup(sys.modules[home], name) is value:
                 return home, name
     return None
+
+
+def public_name(value: Any) -> tuple[str, str] | None:
+    """As `importable`, by the shortest way: torch.nn and not torch.nn.modules.linear."""
+    if not (found := importable(value)):
+        return None
+    parts = found[0].split(".")
+    for module in (parts[0].lstrip("_"), *itertools.accumulate(parts, "{}.{}".format)):
+        held = getattr(sys.modules.get(module), "__dict__", {})
+        # The standard library's private modules, such as _operator, have public ones.
+        if held.get(found[1]) is value and (module in found[0]):
+            return module, found[1]
+    return found
 
 
 def lookup(start: Any, path: str) -> Any:

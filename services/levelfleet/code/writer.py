@@ -17,14 +17,22 @@ from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from levelfleet.code import values
-from levelfleet.code.excerpts import FUNCTIONS, Use, bound, excerpt, locals_of, uses
+from levelfleet.code.excerpts import Use, excerpt, uses
 from levelfleet.code.names import CodeError
-from levelfleet.code.sources import LAZY, Source, Sources, functions_in, is_own, no_source
-from levelfleet.code.values import MISSING, importable, lookup, same
+from levelfleet.code.scopes import Scope, assigned_in, defaults_of, target_of
+from levelfleet.code.sources import (
+    LAZY,
+    Sources,
+    functions_in,
+    is_plain,
+    no_source,
+    unwrapped,
+)
+from levelfleet.code.values import MISSING, importable, lookup, public_name, same
 
 MODULE = "submitted"
 HEADER = '"""Written by Levelfleet from the objects that were submitted, as they were then."""'
@@ -80,7 +88,7 @@ class Writer:
             return text
         if isinstance(value, ModuleType):
             return self._import(value.__name__)
-        if found := _public(value):
+        if found := public_name(value):
             return found[1] if found[0] == "builtins" else f"{self._import(found[0])}.{found[1]}"
         if self._is_definition(value):
             return self._member(value) or self._need(self._definition(value)).name
@@ -174,13 +182,11 @@ class Writer:
         if isinstance(old, type):
             fits = same([type(old), *old.__bases__], [type(new), *new.__bases__], twins)
         else:
-            fits = _is_plain(old) or same(
-                old, new, {k: v for k, v in twins.items() if v is not new}
-            )
+            fits = is_plain(old) or same(old, new, {k: v for k, v in twins.items() if v is not new})
         if not fits:
             raise differs
         before, after = (
-            (values.members(each) if isinstance(old, type) or _is_plain(old) else {})
+            (values.members(each) if isinstance(old, type) or is_plain(old) else {})
             | {"__name__": getattr(each, "__name__", "")}
             for each in (old, new)
         )
@@ -273,7 +279,7 @@ class Writer:
             return False
         if type(value) is not type(list[int]) and isinstance(value, type):
             return value is not type(None) and not importable(value)
-        return callable(value) and not importable(value) and _inner(value) is not None
+        return callable(value) and not importable(value) and unwrapped(value) is not None
 
     def _member(self, value: Any) -> str | None:
         """`Class.name`, for one that was written in a class."""
@@ -302,16 +308,16 @@ class Writer:
         return self._add(id(value), name, make, re.sub(r"\W", "_", name))
 
     def _function(self, value: Any) -> str:
-        function = value if _is_plain(value) else _inner(value)
+        function = value if is_plain(value) else unwrapped(value)
         if "__class__" in function.__code__.co_freevars:
             raise CodeError("it is a method that uses super(); pass its class")
         source, node = self._sources.function(function)
-        scope = _Scope(source, node, function.__globals__, [function])
+        scope = Scope(source, node, function.__globals__, [function])
         # What the user's own decorators made is written like any other closure.
         dropped = getattr(node, "decorator_list", [])
         if function is not value:
             dropped = list(itertools.takewhile(scope.is_own, dropped))
-        changes = dict.fromkeys(dropped, "") | self._settled(scope, _defaults(node, function))
+        changes = dict.fromkeys(dropped, "") | self._settled(scope, defaults_of(node, function))
         return self._excerpt(scope, changes)
 
     def _class(self, cls: Any) -> str:
@@ -327,22 +333,22 @@ class Writer:
             return f"{self._stack[-1].name} = {made}"
         source, node, methods = found
         home = methods[0].__globals__ if methods else vars(sys.modules[cls.__module__])
-        scope = _Scope(source, node, home, methods)
+        scope = Scope(source, node, home, methods)
         live = dict(zip(node.bases, vars(cls).get("__orig_bases__", cls.__bases__), strict=False))
         for method in methods:
             if source.parents[written := self._sources.function(method)[1]] is node:
-                live |= _defaults(written, method)
-        live |= _assigned(node, cls)
+                live |= defaults_of(written, method)
+        live |= assigned_in(node, cls)
         # What the user's own decorators did, to the class or to a registry, is written as it is.
         dropped = dict.fromkeys(filter(scope.is_own, node.decorator_list), "")
         self._lazy |= any(
-            isinstance(vars(cls).get("__annotations__", {}).get(_target(each)), str)
+            isinstance(vars(cls).get("__annotations__", {}).get(target_of(each)), str)
             for each in node.body
             if isinstance(each, ast.AnnAssign) and not isinstance(each.annotation, ast.Constant)
         )
         return self._excerpt(scope, dropped | self._settled(scope, live))
 
-    def _settled(self, scope: "_Scope", live: dict[Any, Any]) -> dict[Any, str]:
+    def _settled(self, scope: Scope, live: dict[Any, Any]) -> dict[Any, str]:
         """Text for expressions that ran with the definition, and might give another value now."""
         changes = {}
         for node, value in live.items():
@@ -371,7 +377,7 @@ class Writer:
                 needs[count:], self._inlined = [], inlined
         return changes
 
-    def _excerpt(self, scope: "_Scope", changes: dict[Any, str]) -> str:
+    def _excerpt(self, scope: Scope, changes: dict[Any, str]) -> str:
         source, node, statement = scope.source, scope.node, self._stack[-1]
         lazy = any(function.__code__.co_flags & LAZY for function in scope.functions)
         self._lazy |= lazy
@@ -424,7 +430,7 @@ class Writer:
                     break
                 self._import((module := inner).__name__)
             return self._import(value.__name__, alias=name), []
-        if (found := _public(value)) and found[1] == name:
+        if (found := public_name(value)) and found[1] == name:
             return self._import(*found, alias=name), []
         with self._about(name):
             if self._is_definition(value):
@@ -457,44 +463,6 @@ class Writer:
         return self._add(key, name, make, name)
 
 
-@dataclass
-class _Scope:
-    """What the names in a definition stand for."""
-
-    source: Source
-    node: Any
-    globals: dict[str, Any]
-    functions: list[FunctionType]
-
-    def find(self, use: Use) -> tuple[Hashable, Any]:
-        """A key for the variable, or None if it is gone; and its value."""
-        name = use.name
-        around = [n for n in self.source.around(self.node) if isinstance(n, FUNCTIONS)]
-        owner = next((each for each in around if name in locals_of(each)), None)
-        if use.is_global or not owner:
-            value = self.globals.get(name, vars(builtins).get(name, MISSING))
-            return (id(self.globals), name), value
-        for function in self.functions:
-            if name in (free := function.__code__.co_freevars):
-                cell = (function.__closure__ or ())[free.index(name)]
-                return ("cell", id(cell)), values.cells_of(function).get(name, MISSING)
-        frame: Any = inspect.currentframe()
-        while frame := frame.f_back:
-            runs = owner.lineno <= (frame.f_lineno or 0) <= (owner.end_lineno or 0)
-            if runs and frame.f_code.co_filename == self.source.filename and name in frame.f_locals:
-                return (id(frame), name), frame.f_locals[name]
-        for each in ast.walk(owner):
-            if isinstance(each, ast.Import | ast.ImportFrom) and name in bound([each]):
-                imported: dict[str, Any] = {"__package__": self.globals.get("__package__")}
-                exec(ast.unparse(each), imported)
-                return (id(owner), name), imported[name]
-        return None, MISSING
-
-    def is_own(self, decorator: Any) -> bool:
-        value = self.find(next(uses(decorator)))[1]
-        return not (value is MISSING or isinstance(value, ModuleType) or importable(value))
-
-
 def _waits(
     statements: list[_Statement], open_: Container[_Statement], seen: set[_Statement]
 ) -> bool:
@@ -505,61 +473,6 @@ def _waits(
             if each in open_ or _waits(each.needs, open_, seen):
                 return True
     return False
-
-
-def _public(value: Any) -> tuple[str, str] | None:
-    """As `importable`, by the shortest way: torch.nn and not torch.nn.modules.linear."""
-    if not (found := importable(value)):
-        return None
-    parts = found[0].split(".")
-    for module in (parts[0].lstrip("_"), *itertools.accumulate(parts, "{}.{}".format)):
-        held = getattr(sys.modules.get(module), "__dict__", {})
-        # The standard library's private modules, such as _operator, have public ones.
-        if held.get(found[1]) is value and (module in found[0]):
-            return module, found[1]
-    return found
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether it is a function that is its own source, and no library's wrapper of another."""
-    return isinstance(value, FunctionType) and (
-        is_own(value.__code__.co_filename) or not hasattr(value, "__wrapped__")
-    )
-
-
-def _inner(value: Any) -> Any:
-    if _is_plain(value):
-        return value
-    inner = inspect.unwrap(value) if "__wrapped__" in getattr(value, "__dict__", ()) else None
-    return inner if isinstance(inner, FunctionType) else None
-
-
-def _defaults(node: Any, function: FunctionType) -> dict[Any, Any]:
-    live = dict(zip(node.args.defaults[::-1], (function.__defaults__ or ())[::-1], strict=False))
-    for argument, default in zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True):
-        if default and argument.arg in (given := function.__kwdefaults__ or {}):
-            live[default] = given[argument.arg]
-    return live
-
-
-def _target(node: Any) -> str:
-    targets = node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", node)]
-    return getattr(targets[0], "id", "") if len(targets) == 1 else ""
-
-
-def _assigned(node: ast.ClassDef, cls: Any) -> dict[Any, Any]:
-    """What the assignments in a class's body came to."""
-    held = {**vars(cls), **vars(cls).get("_field_defaults", {})}
-    held |= {key: each.value for key, each in getattr(cls, "__members__", {}).items()}
-    fields = vars(cls).get("__dataclass_fields__", {})
-    held |= {key: each.default for key, each in fields.items()}
-    last = {_target(n): n.value for n in node.body if isinstance(n, ast.Assign | ast.AnnAssign)}
-    special = {*fields, *getattr(cls, "__members__", ())}  # field() and auto() are not values
-    return {
-        value: held[key]
-        for key, value in last.items()
-        if value and key in held and not (key in special and isinstance(value, ast.Call))
-    }
 
 
 @contextmanager
