@@ -87,6 +87,8 @@ OTHER_VALUES = {
 }  # fmt: skip
 # These say how actors feed the learner.
 NOT_OF_THE_UPDATE = {"name", "overlap", "batch_envs", "max_lag"}
+# These name users' code, and have tests of their own.
+OWN = {"losses", "bonuses"}
 
 
 @pytest.mark.slow
@@ -108,7 +110,7 @@ def test_every_option_that_is_accepted_changes_the_weights(name):
         training = Training(env if env_id == env["id"] else env_id, smallest | changes).run(3)
         return np.concatenate([each.ravel() for each in training.network.weights().values()])
 
-    for option in section.model_fields.keys() - NOT_OF_THE_UPDATE - section.refuses.keys():
+    for option in section.model_fields.keys() - NOT_OF_THE_UPDATE - OWN - section.refuses.keys():
         if option in section.never_uses:
             with pytest.raises(SpecError, match="has no effect"):
                 weights(option)

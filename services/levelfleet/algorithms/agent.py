@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from levelfleet.algorithms.additions import Additions
 from levelfleet.algorithms.base import BaseAgent, Report, Setup, ValueErrors
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.captured_step import CapturedStep, Objective
@@ -19,7 +20,8 @@ from levelfleet.algorithms.engine import Engine, Metrics, Term
 from levelfleet.algorithms.engine.optimizers import adam, clip_and_step, is_capturable
 from levelfleet.algorithms.parts.base import Part
 from levelfleet.algorithms.returns import gae
-from levelfleet.algorithms.samples import Columns, Samples
+from levelfleet.algorithms.samples import Columns, Samples, samples_behind
+from levelfleet.algorithms.steps import Steps
 from levelfleet.core.formats.tensors import Arrays, prefixed, under
 from levelfleet.core.unroll import Unroll
 from levelfleet.policies.cuda.capture import is_safe_to_capture
@@ -44,8 +46,10 @@ class Agent(BaseAgent[SpecT]):
             name: registry.implementation(spec.implementation)(spec, engine, setup)
             for name, spec in self.spec.parts.items()
         }
-        self.parts = list(parts.values())
-        self.layers = nn.ModuleDict({**parts, **self.make_layers()}).to(setup.device)
+        self.additions = Additions(engine, setup, self.heads)
+        self.parts = [*parts.values(), *self.additions.parts]
+        layers = {**parts, **self.additions.layers, **self.make_layers()}
+        self.layers = nn.ModuleDict(layers).to(setup.device)
         self.optimizers = self.make_optimizers()
         self.scores_levels = setup.job.sampler.name == "plr"
         """If so, each update must leave `value_errors`, as `advantages` does."""
@@ -73,9 +77,13 @@ class Agent(BaseAgent[SpecT]):
         if self.network.spec.center and not (self.updates or self.setup.is_pretrained):
             self.network.center_on(self.engine.tensor(batch.sample_stacks(256)))
         self.engine.load(batch)
+        self.additions.begin_update(batch, self.context, self.updates, progress)
         for number, part in enumerate(self.parts):
             part.begin_update(batch, progress, self.setup.rng("parts", self.updates, number))
         return batch
+
+    def rewards(self, batch: Batch) -> np.ndarray:
+        return self.additions.added_to(super().rewards(batch))
 
     def rewards_and_discounts(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Shaped rewards, with the value beyond a time limit folded in where the spec says so."""
@@ -108,6 +116,8 @@ class Agent(BaseAgent[SpecT]):
         targets = columns["values"] + advantages
         for part in self.parts:
             advantages = part.reshape(advantages)
+        if self.additions.losses:  # so that a minibatch says which steps it holds
+            columns["steps"] = self.engine.tensor(self.additions.rollouts.numbers)
         return columns | {"advantages": advantages, "targets": targets}
 
     def samples(self, batch: Batch, gae_lambda: float) -> Samples:
@@ -130,13 +140,14 @@ class Agent(BaseAgent[SpecT]):
         rng: np.random.Generator,
         optimizer: str = "optimizer",
     ) -> Metrics:
-        """One step on the objective's term, as a graph where that is safe. Parts join the first
-        optimiser's steps.
+        """One step on the objective's term, as a graph where that is safe. Parts and users' losses
+        join the first optimiser's steps.
 
         The objective is a method. What varies reaches it only as the minibatch's columns, as
         layers that change in place, and through `at(schedule, progress)`.
         """
-        has_parts = bool(self.parts) and optimizer == "optimizer"
+        has_losses = self._has_losses(optimizer)
+        has_parts = has_losses or (bool(self.parts) and optimizer == "optimizer")
         if (key := (objective, optimizer)) not in self.captured and self.engine.captures:
             self.captured[key] = self._capture(objective, self.optimizers[optimizer], has_parts)
         if captured := self.captured.get(key):
@@ -149,7 +160,8 @@ class Agent(BaseAgent[SpecT]):
             self.engine.warn("out of memory for a graph of the update, so it runs more slowly")
         terms = [objective(minibatch, progress)]
         if optimizer == "optimizer":
-            return self.descend(terms, progress, rng)
+            return self.descend(terms, progress, rng, minibatch)
+        terms += self.own_terms(terms, minibatch) if has_losses else []
         return self.step(self.optimizers[optimizer], terms, progress, rng)
 
     def release_graphs(self) -> None:
@@ -158,10 +170,34 @@ class Agent(BaseAgent[SpecT]):
             captured.release()
         self.captured = dict.fromkeys(self.captured)
 
-    def descend(self, terms: Sequence[Term], progress: float, rng: np.random.Generator) -> Metrics:
-        """One optimiser step on these terms and on those of the parts."""
+    def descend(
+        self,
+        terms: Sequence[Term],
+        progress: float,
+        rng: np.random.Generator,
+        minibatch: Samples | None = None,
+    ) -> Metrics:
+        """One optimiser step on these terms, on those of the parts and on users' losses."""
         theirs = (term.times(self.loss_scale) for part in self.parts for term in part.terms(rng))
-        return self.step(self.optimizers["optimizer"], [*terms, *theirs], progress, rng)
+        terms = [*terms, *theirs]
+        own = self.own_terms(terms, minibatch)
+        metrics = self.step(self.optimizers["optimizer"], [*terms, *own], progress, rng)
+        self.additions.check_gradient(metrics["grad_norm"], metrics)
+        return metrics
+
+    def own_terms(self, terms: Sequence[Term], minibatch: Samples | None = None) -> list[Term]:
+        """Users' losses, on the steps of these terms."""
+        if not self.additions.losses:
+            return []
+        return [self.additions.term(self.steps_of(terms, minibatch)).times(self.loss_scale)]
+
+    def steps_of(self, terms: Sequence[Term], minibatch: Samples | None) -> Steps:
+        """What users' losses see. Override it to learn from other steps than the batch's."""
+        return self.additions.steps_of(samples_behind(terms) or minibatch)
+
+    def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """What users' losses and bonuses get as `logits` and `values`."""
+        return self.network.heads(features)
 
     def step(
         self, optimizer: Optimizer, terms: Sequence[Term], progress: float, rng: np.random.Generator
@@ -182,7 +218,8 @@ class Agent(BaseAgent[SpecT]):
             stacks = self.engine.tensor(batch.stacks_of(seen[::stride]))
             moments.observe(self.network.scaled(stacks))
         self.pool_seconds = self.engine.pool_seconds
-        return {"value": value, "learning_rate": self.spec.learning_rate.at(progress)}
+        rate = self.spec.learning_rate.at(progress)
+        return {"value": value, "learning_rate": rate, **self.additions.finish_batch()}
 
     def drop_batch(self) -> None:
         for holder in (self.engine, *self.parts):
@@ -224,6 +261,17 @@ class Agent(BaseAgent[SpecT]):
         self.release_graphs()
         self.engine.close()
 
+    def _has_losses(self, optimizer: str) -> bool:
+        """A critic that the first optimiser does not move gets them at the steps of its own."""
+        if optimizer == "optimizer":
+            return bool(self.additions.losses)
+        if not self.additions.asks_for("values", "network", "parameters"):
+            return False
+        first, its = (
+            self.optimizers[n].param_groups[0]["params"] for n in ("optimizer", optimizer)
+        )
+        return self.network.value.weight in set(its) - set(first)
+
     def _capture(
         self, objective: Objective, optimizer: Optimizer, has_parts: bool
     ) -> CapturedStep | None:
@@ -232,7 +280,7 @@ class Agent(BaseAgent[SpecT]):
             raise TypeError("an objective must be a method of its agent")
         is_known = is_safe_to_capture(self.network)
         obstacles = {
-            "its parts draw their own samples": has_parts,
+            "it has parts or losses of your own": has_parts,
             "its agent does not set is_capturable": not vars(type(self)).get("is_capturable"),
             "a layer of its network does not set is_capturable": not is_known,
             "its optimiser needs Python's numbers": not is_capturable(optimizer),

@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
@@ -12,7 +13,9 @@ import torch
 from torch import Tensor
 
 from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.chance import seeded_globals
 from levelfleet.algorithms.rewards import RewardShaper, novelty
+from levelfleet.code.names import CodeError, is_code_name
 from levelfleet.core.formats.tensors import Arrays, prefixed, under
 from levelfleet.core.unroll import Unroll
 from levelfleet.envs.replays import Replays
@@ -75,6 +78,8 @@ class BaseAgent(ABC, Generic[SpecT]):
         "gamma", "reward", "reward_scale", "novelty", "bootstrap_time_limits",
     )  # fmt: skip
     """Saved experience is dropped if a resume changes one of these options."""
+    policy_class: ClassVar[type[Policy] | None] = None
+    """How it acts, if it has no spec class to say so, and does not act as its base class does."""
     precision = "float32"
     pool_seconds = 0.0
     """The CPU time that threads of its own have spent."""
@@ -102,7 +107,10 @@ class BaseAgent(ABC, Generic[SpecT]):
         """Makes the update that follows `updates` others, and returns its metrics."""
         self.updates, began = updates, time.monotonic()
         batch, loaded = self.load_batch(unrolls, progress), time.monotonic()
-        report = self.update(batch, progress, self.setup.rng("update", updates))
+        with self._seeded_for_users():
+            report = self.update(batch, progress, self.setup.rng("update", updates))
+        if not isinstance(report, Mapping):
+            raise CodeError(f"the update of {self.spec.name} must return a dict of numbers to log")
         metrics = _as_floats({**report, **self.finish_batch(batch, progress)})
         ended = time.monotonic()
         return metrics | {"batch_seconds": loaded - began, "update_seconds": ended - loaded}
@@ -154,6 +162,11 @@ class BaseAgent(ABC, Generic[SpecT]):
 
     def close(self) -> None:
         """Frees its threads, and its memory on a GPU."""
+
+    def _seeded_for_users(self) -> AbstractContextManager[None]:
+        if not is_code_name(self.spec.name):
+            return nullcontext()
+        return seeded_globals(int(self.setup.rng("agent", 1, self.updates).integers(2**32)))
 
 
 def _as_floats(report: Mapping[str, Any]) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Steps with their columns, cut into minibatches in whatever way the network needs."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -55,15 +55,7 @@ class Samples:
 
     def term(self, loss: SampleLoss, only: str | None = None) -> Term:
         """The loss's mean. `only` the policy's encoder may be run, or the value's."""
-        size = math.prod(self.observations.shape)
-
-        def share(indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
-            columns = self._columns_at(indices)
-            losses, metrics = loss(columns, self.engine.network.unroll_core(features, columns)[0])
-            _check_one_for_each_step(losses, metrics, features.shape[:-1])
-            return losses.sum() / size, {name: each.sum() / size for name, each in metrics.items()}
-
-        return Term(self.observations, share, self.source, self._encode(only))
+        return Term(self.observations, _Mean(self, loss), self.source, self._encode(only))
 
     def evaluate(
         self, head: Callable[[Columns, Tensor], Tensor], only: str | None = None
@@ -96,6 +88,24 @@ class Minibatch(Samples):
     @cached_property
     def columns(self) -> Columns:  # type: ignore[override]
         return self.whole._columns_at(self.engine.tensor(self.rows))
+
+
+@dataclass
+class _Mean:
+    samples: Samples
+    loss: SampleLoss
+
+    def __call__(self, indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+        network, size = self.samples.engine.network, math.prod(self.samples.observations.shape)
+        columns = self.samples._columns_at(indices)
+        losses, metrics = self.loss(columns, network.unroll_core(features, columns)[0])
+        _check_one_for_each_step(losses, metrics, features.shape[:-1])
+        return losses.sum() / size, {name: each.sum() / size for name, each in metrics.items()}
+
+
+def samples_behind(terms: Sequence[Term]) -> Samples | None:
+    """Those whose `term` made the first such one."""
+    return next((term.loss.samples for term in terms if isinstance(term.loss, _Mean)), None)
 
 
 def _check_one_for_each_step(losses: Tensor, metrics: Metrics, steps: Size) -> None:

@@ -6,9 +6,19 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import ConfigDict, Field, model_validator
 
+from levelfleet.code.names import is_code_name, split
 from levelfleet.spec import registry
+from levelfleet.spec.code import facts, unless_empty
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.networks import Heads
+from levelfleet.spec.own_agents import (
+    PLAIN_BASES,
+    own_section,
+    policy_of,
+    probe_agent,
+    with_own_case,
+)
+from levelfleet.spec.own_parts import ROLES, OwnParts, OwnPartSpec, resolve_own_parts
 from levelfleet.spec.parts import Needs, PartSpec, part_section
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.stages import TRAIN_STAGE, Stage
@@ -29,6 +39,7 @@ from levelfleet.spec.values import (
 )
 
 Size = Annotated[Whole, Field(ge=1, le=65_536)]
+_LONGEST_LABEL = 160
 
 # Tuned on maze, where the reward is rare: a raw reward stays small until it is found, and novelty
 # leads there. The short horizon makes dawdling cost something, so the greedy policy does not loop.
@@ -85,6 +96,12 @@ class BaseAgentSpec(Section):
     """Fields of the job, each with the value (or a tuple of those) that it must have, and why."""
     refuses: ClassVar[dict[str, str]] = {}
     """Options and parts that cannot work with it, and why. "parts" and "bonuses" stand for all."""
+    takes_own: ClassVar[tuple[str, ...]] = ()
+    """Users' own "losses" or "bonuses", where it takes them and yet refuses parts of that kind."""
+    lacks: ClassVar[dict[str, str]] = {}
+    """What a user's loss cannot ask for beside it, and why."""
+    own_options: ClassVar[tuple[str, ...]] = ()
+    """The fields that go to the `__init__` of a user's agent."""
     never_uses: ClassVar[dict[str, str]] = {}
     """Options that it inherits and does not read, and why. A new spec may not change them."""
     ignores: ClassVar[dict[str, str]] = {}
@@ -100,7 +117,7 @@ class BaseAgentSpec(Section):
     learns_from_its_envs: ClassVar[bool] = True
 
     name: str
-    """Which agent this is; `levelfleet list agents` shows them all."""
+    """Which agent this is: one that `levelfleet list agents` shows, or your `module:Class`."""
     envs: Size
     """How many copies of the env are played side by side."""
     rollout: Size
@@ -121,6 +138,13 @@ class BaseAgentSpec(Section):
     """The chance of a random action in training. Recorded probabilities take it into account."""
     overlap: bool = False
     """Plays the next rollout during the update, on weights that are one update old."""
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())  # users' options may be lists and mappings
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return list(cls.model_fields)
 
     @classmethod
     def preset(cls, env: EnvSpec, expert: bool, written: dict[str, Any]) -> dict[str, Any]:
@@ -145,6 +169,11 @@ class BaseAgentSpec(Section):
     def parts(self) -> dict[str, PartSpec]:
         """Those that are on, by name, in the order in which they run."""
         return {name: part for name, part in (self.model_extra or {}).items() if part}
+
+    @property
+    def own_parts(self) -> list[tuple[str, str, OwnPartSpec]]:
+        """Users' losses and bonuses, each after its role and its name."""
+        return []
 
     @property
     def label(self) -> str:
@@ -249,13 +278,20 @@ class AgentSpec(BaseAgentSpec):
     """The weight of the value loss, which is half the squared error."""
     max_grad_norm: Positive
     """A longer gradient is scaled down to this length."""
+    losses: OwnParts = unless_empty({})
+    """Your own losses: each one's `module:name`, with its `weight` and options."""
+    bonuses: OwnParts = unless_empty({})
+    """Your own additions to the rewards that it learns from, written like `losses`."""
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [*cls.model_fields, *registry.names("parts")]
 
     @classmethod
     def refuse_unknown_keys(cls, data: Any) -> None:
         for key in data if isinstance(data, Mapping) else ():
             if key not in cls.model_fields and key not in registry.names("parts", key):
-                known = [*cls.model_fields, *registry.names("parts")]
-                raise FieldProblem(key[:60], f"unknown key; {suggest(key, known)}")
+                raise FieldProblem(key[:60], f"unknown key; {suggest(key, cls.known_keys())}")
 
     @classmethod
     def resolve(cls, fields: dict[str, Any]) -> BaseAgentSpec:
@@ -271,11 +307,17 @@ class AgentSpec(BaseAgentSpec):
                 options = cls.with_parts.get(name, {}) | options
             if options is not None or section.is_always_listed or name in cls.with_parts:
                 parts[name] = None if options is None else check(section, options, path)
-        return super().resolve(written | parts)
+        own = {role: resolve_own_parts(written.get(role), role) for role in ROLES}
+        return super().resolve(written | parts | own)
+
+    @property
+    def own_parts(self) -> list[tuple[str, str, OwnPartSpec]]:
+        return [(role, name, own) for role in ROLES for name, own in getattr(self, role).items()]
 
     @property
     def label(self) -> str:
-        return "+".join([self.name, *(n for n in super().parts if n not in self.with_parts)])
+        parts = (name for name in super().parts if name not in self.with_parts)
+        return "+".join([self.name, *parts, *self.losses, *self.bonuses])[:_LONGEST_LABEL]
 
 
 class AsyncSpec(BaseAgentSpec):
@@ -357,13 +399,34 @@ def agent_section(name: str) -> type[BaseAgentSpec]:
     return registry.section("agents", name, BaseAgentSpec)
 
 
+def base_section(name: str) -> type[BaseAgentSpec]:
+    """That which a user's agent rests on."""
+    if name in PLAIN_BASES:
+        return registry.implementation(PLAIN_BASES[name])
+    return agent_section(choose(name, agent_names(name), "agent"))
+
+
+def policy_path(options: Mapping[str, Any]) -> str:
+    """For `registry.implementation`, from the `options` in a policy file's header."""
+    if not is_code_name(name := options["name"]):
+        return base_section(name).policy
+    return policy_of(name, options["probed"], base_section(facts(options["probed"])["base"]))
+
+
 def resolve_agent(written: Any, env: EnvSpec, expert: bool) -> BaseAgentSpec:
     if not isinstance(written, dict):
         written = {} if written is None else {"name": written}
     with blame("algorithm.name"):
         searches = expert and not agent_section(registry.EXPERT_AGENT).obstacle(env, expert)
         name = written.get("name", registry.EXPERT_AGENT if searches else registry.DEFAULT_AGENT)
-        section = agent_section(name := choose(name, agent_names(name), "agent"))
+        if is_code_name(name):
+            probe = probe_agent(name := ":".join(split(name)), written.get("probed"))
+            written = with_own_case(probe, written) | {"probed": probe}
+            section = own_section(name, probe, base_section(facts(probe)["base"]), written)
+        else:
+            section = agent_section(name := choose(name, agent_names(name), "agent"))
+            # It is left over where a user's agent is swapped for one of ours.
+            written = {key: value for key, value in written.items() if key != "probed"}
         if obstacle := section.obstacle(env, expert):
             raise ValueError(f"{name} {obstacle}; use {registry.DEFAULT_AGENT}")
         if not section.presets.keys() & {env.family, env.preset_family}:

@@ -5,9 +5,11 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
+from levelfleet.code.running import load
 from levelfleet.core.errors import TaskError
 
 _T = TypeVar("_T")
+_OWN = "code/"
 
 BUILT_IN: dict[str, dict[str, str]] = {
     "job_kinds": {
@@ -103,8 +105,15 @@ def section(group: str, name: str, base: type[_T]) -> type[_T]:
     return loaded
 
 
+def own(name: str) -> str:
+    """A path for `implementation` from a spec's own text. It is imported only inside `running`."""
+    return _OWN + name
+
+
 def implementation(path: str) -> Any:
-    """From `module:name`, as a spec's class gives it. No spec's own text ever comes here."""
+    """From `module:name`, as a spec's class gives it. A spec's own text must go through `own`."""
+    if path.startswith(_OWN):
+        return load(path.removeprefix(_OWN))
     try:
         return resolve_name(path)
     except (ImportError, AttributeError) as error:

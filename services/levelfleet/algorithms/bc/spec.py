@@ -4,6 +4,7 @@ from pydantic import model_validator
 
 from levelfleet.algorithms.parts.bc.spec import CloningSpec
 from levelfleet.spec.agents import NO_PLR, AgentSpec, Size
+from levelfleet.spec.own_parts import ESTIMATES, FROM_ROLLOUTS
 from levelfleet.spec.parts import BatchSize, PartSpec
 from levelfleet.spec.references import ReplaysSource
 from levelfleet.spec.schedules import Schedule
@@ -24,6 +25,7 @@ class BCSpec(AgentSpec):
     needs = NO_PLR
     fixed = ("replays",)
     refuses: ClassVar = {"bonuses": "it does not learn from rewards"}
+    lacks = dict.fromkeys((*FROM_ROLLOUTS, *ESTIMATES), "it learns from replays")
     never_uses = dict.fromkeys(
         ("value_coef", "reward", "reward_scale", "novelty", "bootstrap_time_limits"),
         "it does not learn from rewards",

@@ -22,6 +22,7 @@ from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.algorithms.engine.optimizers import RMSprop, adam
 from levelfleet.algorithms.returns import n_step_returns
 from levelfleet.algorithms.samples import Samples
+from levelfleet.algorithms.steps import Steps
 from levelfleet.core.errors import TaskError
 from levelfleet.core.formats.tensors import Arrays, prefixed, under
 from levelfleet.policies.networks.actor_critic import ActorCritic
@@ -42,6 +43,13 @@ class DQN(Agent[DQNSpec]):
                 for index, episode in enumerate(replays.episodes):
                     self._best.add(episode.raw_return, replays.actions(index).tolist())
                 self._mine_macros()
+        if spec.n_step > 1 and self.additions.asks_for(
+            "next_observations", "next_features", "rewards"
+        ):
+            self.setup.warn(
+                f"your losses see transitions of up to {spec.n_step} steps, with their rewards "
+                "summed; for single steps, set algorithm.n_step: 1"
+            )
         self._target = deepcopy(network).requires_grad_(False)
         return {"target": self._target}
 
@@ -98,6 +106,18 @@ class DQN(Agent[DQNSpec]):
         arrays["rarities"] = (chances.min() / chances).astype(np.float32)
         columns = {name: self.engine.tensor(array) for name, array in arrays.items()}
         return Samples(self.engine, 2 * slots[:, None] + np.arange(2), columns, buffer)
+
+    def steps_of(self, terms: Sequence[Term], minibatch: Samples | None) -> Steps:
+        if minibatch is None or minibatch.source is not self.buffer:
+            return super().steps_of(terms, minibatch)
+        ended, (own, ends) = minibatch["discounts"] == 0, minibatch.observations.T
+        columns = {"actions": minibatch["choices"], "rewards": minibatch["returns"]}
+        columns |= {"dones": ended, "terminated": ended}
+        return Steps(own, np.where(ended.cpu().numpy(), own, ends), columns, source=self.buffer)
+
+    def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        q = q_values(self.network, *self.network.heads(features), self.spec.dueling)
+        return q, q.amax(dim=1)
 
     def targets(self, transitions: Samples) -> Tensor:
         def next_q(network: ActorCritic) -> Tensor:

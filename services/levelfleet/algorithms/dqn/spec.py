@@ -4,6 +4,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from levelfleet.spec.agents import NO_PLR, AgentSpec, AsyncSpec, KeptSteps, Size
 from levelfleet.spec.networks import Heads
+from levelfleet.spec.own_parts import ESTIMATES, FROM_ROLLOUTS
 from levelfleet.spec.parts import BatchSize
 from levelfleet.spec.references import ReplaysSource
 from levelfleet.spec.schedules import Schedule
@@ -74,6 +75,11 @@ class DQNSpec(AsyncSpec, AgentSpec):
     refuses: ClassVar = {
         "bonuses": "a bonus is added to advantages, which it does not use",
         **dict.fromkeys(("bc", "drac"), "its outputs are values, and not probabilities"),
+    }
+    takes_own = ("bonuses",)
+    lacks: ClassVar = {
+        **dict.fromkeys((*FROM_ROLLOUTS, *ESTIMATES, "levels"), "its buffer does not keep them"),
+        **dict.fromkeys(("log_probs", "entropy"), "its outputs are values, and not probabilities"),
     }
     never_uses: ClassVar = {
         "entropy": "it explores by epsilon",

@@ -1,6 +1,7 @@
 from typing import Annotated, ClassVar
 
 from levelfleet.spec.agents import ONE_LEVEL, AgentSpec, AsyncSpec
+from levelfleet.spec.own_parts import ESTIMATES
 from levelfleet.spec.values import Positive, one_of
 
 ASYNC_SHAPE = {"envs": 64, "batch_envs": 32, "rollout": 32}
@@ -28,6 +29,7 @@ class ImpalaSpec(AsyncSpec, AgentSpec):
     refuses: ClassVar = {
         "diayn": "it weighs standardised advantages, and V-trace's are not known beforehand"
     }
+    lacks = dict.fromkeys(ESTIMATES, "V-trace's are not known beforehand")
 
     optimizer: Annotated[str, one_of("adam", "rmsprop")]
     """Adam, or RMSProp as torch has it, with an ε of 0.1 outside the root."""

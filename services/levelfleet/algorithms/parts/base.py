@@ -1,6 +1,6 @@
 """What an auxiliary loss or a bonus owes to the agent that it is part of."""
 
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -16,13 +16,13 @@ SpecT = TypeVar("SpecT", bound=PartSpec)
 class Part(nn.Module, Generic[SpecT]):
     """Its own layers are trained and checkpointed with the agent, and never sent to actors."""
 
-    def __init__(self, spec: SpecT, engine: Engine, setup: Setup) -> None:
+    def __init__(self, spec: SpecT, engine: Engine, setup: Setup, **options: Any) -> None:
         super().__init__()
         self.spec, self.engine, self.setup = spec, engine, setup
-        self.build()
+        self.build(**options)
 
     def build(self) -> None:
-        """Makes its layers and buffers, as attributes."""
+        """Makes its layers and buffers, as attributes. With no spec class, it takes the options."""
 
     @property
     def weight(self) -> float:

@@ -1,7 +1,7 @@
 """Trust region policy optimisation (Schulman et al., 2015)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,7 +13,7 @@ from levelfleet.algorithms import losses
 from levelfleet.algorithms.agent import Agent, averaged
 from levelfleet.algorithms.base import Report
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.engine import Metrics
+from levelfleet.algorithms.engine import Metrics, Term
 from levelfleet.algorithms.engine.optimizers import adam
 from levelfleet.algorithms.samples import Columns, SampleLoss, Samples
 from levelfleet.algorithms.trpo.spec import TRPOSpec
@@ -39,7 +39,9 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, step
 class TRPO(Agent[TRPOSpec]):
     def make_optimizers(self) -> dict[str, Optimizer]:
         self._policy, critic = self.network.policy_and_value_parameters()
-        return {"optimizer": adam(critic)}
+        return {
+            "optimizer": adam([*critic, *(p for p in self.layers.parameters() if p.requires_grad)])
+        }
 
     def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Report:
         spec, samples = self.spec, self.samples(batch, self.spec.gae_lambda)
@@ -69,7 +71,9 @@ class TRPO(Agent[TRPOSpec]):
         self, samples: Samples, progress: float, rng: np.random.Generator
     ) -> Metrics:
         spec, start, loss = self.spec, self._weights(), partial(self._surrogate, progress)
-        gradient, metrics = self._gradient(samples, loss, rng)
+        own = self.own_terms([], samples)  # they join the surrogate, within the trust region
+        gradient, metrics = self._gradient(samples, loss, rng, own)
+        self.additions.check_gradient(gradient.norm(), metrics)
         count = len(samples.observations)
         some = samples.take(rng.permutation(count)[: math.ceil(spec.curvature_share * count)])
         product = partial(self.fisher_product, some, rng)
@@ -80,10 +84,11 @@ class TRPO(Agent[TRPOSpec]):
         def measure(old: Columns, features: Tensor) -> Tensor:
             return torch.stack([loss(old, features)[0], self._kl(old, features)], dim=-1)
 
-        before = metrics.pop("objective")
+        before = metrics.pop("objective") + sum(map(self.additions.value_of, own))
         for share in (_SHRINKAGE**tries for tries in range(_BACKTRACKS)):
             self._set_weights(start + share * step)
             after, kl = samples.evaluate(measure, "policy").view(-1, 2).mean(dim=0)
+            after = after + sum(map(self.additions.value_of, own))
             if after < before and kl <= spec.max_kl:
                 return metrics | {"approx_kl": kl, "step_share": kl.new_tensor(share)}
         self._set_weights(start)
@@ -104,9 +109,9 @@ class TRPO(Agent[TRPOSpec]):
         return value_loss, {"value_loss": value_loss}
 
     def _gradient(
-        self, samples: Samples, loss: SampleLoss, rng: np.random.Generator
+        self, samples: Samples, loss: SampleLoss, rng: np.random.Generator, own: Sequence[Term] = ()
     ) -> tuple[Tensor, Metrics]:
-        metrics = self.engine.backward([samples.term(loss, "policy")], rng, self._policy)
+        metrics = self.engine.backward([samples.term(loss, "policy"), *own], rng, self._policy)
         return torch.cat([p.grad.flatten() for p in self._policy if p.grad is not None]), metrics
 
     def _weights(self) -> Tensor:

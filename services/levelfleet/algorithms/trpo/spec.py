@@ -30,6 +30,7 @@ class TRPOSpec(MinibatchSpec):
         "precision": ("float32", "its curvature is taken from small differences"),
     }
     refuses: ClassVar = {"parts": "a part's steps would move the policy out of its trust region"}
+    takes_own = ("losses", "bonuses")
     never_uses = OWN_OPTIMISER
 
     max_kl: Positive = 0.01

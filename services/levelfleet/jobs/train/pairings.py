@@ -3,6 +3,7 @@
 from operator import attrgetter
 
 from levelfleet.core.spaces import SMALLEST_IMAGE
+from levelfleet.spec.own_parts import ROLES, check_requests
 from levelfleet.spec.parts import Needs
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.spec.values import FieldProblem
@@ -11,6 +12,7 @@ from levelfleet.spec.values import FieldProblem
 def check_pairings(spec: TrainingSpec) -> None:
     _check_agent(spec)
     _check_parts(spec)
+    _check_own_parts(spec)
     _check_network(spec)
 
 
@@ -26,7 +28,7 @@ def _check_needs(spec: TrainingSpec, name: str, needs: Needs) -> None:
 def _check_agent(spec: TrainingSpec) -> None:
     agent, env = spec.algorithm, spec.env
     _check_needs(spec, agent.name, agent.needs)
-    for option, value in agent.model_dump().items():
+    for option, value in agent.model_dump(exclude={*ROLES}).items():
         keys = (option, *part.kinds) if (part := agent.parts.get(option)) else (option,)
         if value and (reason := next(filter(None, map(agent.refuses.get, keys)), None)):
             raise FieldProblem(f"algorithm.{option}", f"{agent.name} cannot take it, as {reason}")
@@ -68,6 +70,19 @@ def _check_parts(spec: TrainingSpec) -> None:
             problem = f"{name} runs the policy on single frames, which have no memory and no skill"
             raise FieldProblem(contexts[0], problem)
         part.check_job(spec)
+
+
+def _check_own_parts(spec: TrainingSpec) -> None:
+    agent, names = spec.algorithm, set()
+    for role, name, own in agent.own_parts:
+        path = f"algorithm.{role}.{name}"
+        is_taken = role in agent.takes_own and not own.is_part
+        if not is_taken and (reason := agent.refuses.get(role, agent.refuses.get("parts"))):
+            raise FieldProblem(path, f"{agent.name} cannot take it, as {reason}")
+        if name in names:
+            raise FieldProblem(path, "is a loss too; make it a class with a method `loss`")
+        names.add(name)
+        check_requests(path, own, agent.name, agent.lacks)
 
 
 def _check_network(spec: TrainingSpec) -> None:
