@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
+from levelfleet.code.running import running
 from levelfleet.core.errors import BadInput
 from levelfleet.core.levels import LevelSet
 from levelfleet.core.spaces import Spaces
@@ -20,7 +21,18 @@ from levelfleet.spec.values import blame
 
 def gymnasium_env(env: str, render_mode: str | None = None, **fields: Any) -> "GymnasiumEnv":
     """`env` is an id such as procgen/maze, and `fields` are those of a spec's `env` section."""
-    return GymnasiumEnv(resolve_env(plain(fields) | {"id": env}), render_mode)
+    if isinstance(wrappers := fields.get("wrappers"), list | tuple):
+        fields["wrappers"] = list(map(_named, wrappers))
+    with running(None):
+        return GymnasiumEnv(resolve_env(plain(fields) | {"id": env}), render_mode)
+
+
+def _named(wrapper: Any) -> Any:
+    """A class or a function may stand for its name."""
+    if isinstance(wrapper, dict):
+        return {_named(k): _named(v) if k == "name" else v for k, v in wrapper.items()}
+    is_named = hasattr(wrapper, "__qualname__")
+    return f"{wrapper.__module__}:{wrapper.__qualname__}" if is_named else wrapper
 
 
 def register_gymnasium_envs() -> None:
@@ -72,13 +84,16 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
         # After an ending, the next episode has already begun.
         if not (self._env and self._has_ended) or seed is not None or self._wanted:
             self.close()
-            self._env = make_env(
-                self._spec, 1, self._next_level, int(self.np_random.integers(2**62))
-            )
+            with running(None):
+                seed = int(self.np_random.integers(2**62))
+                self._env = make_env(self._spec, 1, self._next_level, seed)
+            if self._spec.wrappers and not self.render_mode:  # their chance is new in each episode
+                self._env.begin_rollout(self.np_random, 0)
         level, self._has_ended = int(self._env.levels[0]), False
         self._stack = push(self._stack, self._env.frames, np.ones(1, bool))
         if self.render_mode:
-            self._camera = make_camera(self._spec, level)
+            with running(None):
+                self._camera = make_camera(self._spec, level)
             self._picture = self._camera.render()
         return self._observation(), {"level": level}
 
@@ -91,11 +106,13 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
         if self._camera and not self._has_ended:
             self._camera.step(actions)
             self._picture = self._camera.render()
-        info = {
+        info: dict[str, Any] = {
             "level": int(step.levels[0]),
             "completed": bool(step.completed[0]),
             "life_lost": bool(step.life_lost[0]),
         }
+        if self._spec.wrappers:
+            info["game_reward"] = float(step.game_rewards[0])
         terminated = self._has_ended and not truncated
         return self._observation(), float(step.rewards[0]), terminated, truncated, info
 

@@ -30,6 +30,8 @@ class RawStep(NamedTuple):
     """[slots, the fields that are logged], with NaN where a step lacks one."""
     levels: np.ndarray | None = None
     """Those that the simulator says it plays, or a negative number where it does not say."""
+    game_rewards: np.ndarray | None = None
+    """If wrappers have made `rewards`: the game's own."""
 
 
 @dataclass(slots=True)
@@ -40,7 +42,9 @@ class Step:
     reported_levels: np.ndarray | None
     """Where an env takes a level for a mere seed: those that it says it plays, or else -1."""
     rewards: np.ndarray
-    """As the game gives them: never clipped or scaled."""
+    """What the agent learns from: those of the outermost wrapper, or else the game's."""
+    game_rewards: np.ndarray
+    """As the game gives them, never clipped or scaled. They add up to `returns`."""
     ended: np.ndarray
     truncated: np.ndarray
     """The episode ended at a time limit, and not by the rules of the game."""
@@ -152,22 +156,21 @@ class BatchedEnv(ABC):
         self._start_step(self._actions)
         self._state = "stepping"
 
-    def receive(self, into: np.ndarray | None = None) -> Step:
+    def receive(self, into: np.ndarray | None = None, starts_episodes: bool = True) -> Step:
         """Ends the step that `send` started.
 
         A caller that keeps every frame saves a copy by giving the room for them: `into` becomes
         `frames`. It may be strided, and must stay as it is until the next step has ended.
+        Without `starts_episodes`, the caller starts them in the slots that have ended.
         """
-        if self._state != "stepping":
-            raise RuntimeError(f"no step was started: the env is {self._state}")
-        self._state = "broken"
-        raw, never = self._step(self._actions), np.zeros(self.slots, bool)
+        raw, never = self._await_step(), np.zeros(self.slots, bool)
         frames, rewards, terminated = raw[:3]
         ended = terminated | (never if raw.truncated is None else raw.truncated)
         if limit := self.spec.max_episode_steps:
             ended |= self._lengths >= limit
         slots = ended.nonzero()[0].tolist()
-        self._returns = self._returns + rewards
+        game_rewards = rewards if raw.game_rewards is None else raw.game_rewards
+        self._returns = self._returns + game_rewards
         if into is None:
             self.frames = frames.copy()
         else:
@@ -176,6 +179,7 @@ class BatchedEnv(ABC):
             levels=self.levels,
             reported_levels=raw.levels,
             rewards=rewards.astype(np.float32, copy=False),
+            game_rewards=game_rewards.astype(np.float32, copy=False),
             ended=ended,
             truncated=ended ^ terminated,
             completed=never if raw.completed is None else raw.completed,
@@ -185,12 +189,19 @@ class BatchedEnv(ABC):
             lengths=self._lengths,
             info=raw.info,
         )
-        if slots:
-            self._start_episodes(slots)
+        if slots and starts_episodes:
+            self.start_episodes(slots)
         self._state = "ready"
         return step
 
-    def _start_episodes(self, slots: list[int]) -> None:
+    def _await_step(self) -> RawStep:
+        if self._state != "stepping":
+            raise RuntimeError(f"no step was started: the env is {self._state}")
+        self._state = "broken"
+        return self._step(self._actions)
+
+    def start_episodes(self, slots: list[int]) -> None:
+        """It writes their first frames to `frames`."""
         self._lengths, self._returns = self._lengths.copy(), self._returns.copy()
         self.levels = self.levels.copy()
         for slot in slots:

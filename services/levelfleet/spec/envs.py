@@ -4,16 +4,22 @@ import re
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from levelfleet.core.errors import SpecError
+from levelfleet.code.names import is_code_name
+from levelfleet.core.errors import MissingLibrary, SpecError
 from levelfleet.core.levels import ALL_LEVELS
 from levelfleet.core.spaces import Spaces
 from levelfleet.core.versions import build_of, track_versions
 from levelfleet.spec import registry
+from levelfleet.spec.code import probed, unless_empty
 from levelfleet.spec.values import Levels, Section, Steps, Whole, blame, check, choose, suggest
+from levelfleet.spec.wrappers import Probe, WithWrappers, Wrappers, probed_id, read_probe
+
+_UNPROBED = {"levels", "frame_stack", "max_episode_steps", "probed"}
 
 
 class EnvSpec(Section):
@@ -40,6 +46,11 @@ class EnvSpec(Section):
     """How many recent frames the policy sees, oldest first. It is 4 on Atari and for `search`."""
     max_episode_steps: Steps | None = None
     """Truncates episodes at this length. It replaces a Gymnasium env's registered limit."""
+    wrappers: Wrappers | None = Field(None, exclude_if=lambda value: value is None)
+    """Gymnasium wrappers, innermost first, each as `"idea:Shaping"` or `{"idea:Shaping": {scale:
+    2}}`. The agent learns from their rewards, and returns and scores stay the game's own."""
+    probed: str = unless_empty("")
+    """What a trial of users' code has shown."""
 
     @classmethod
     @abstractmethod
@@ -124,11 +135,44 @@ class EnvSpec(Section):
     """Where its builds draw different pixels: how to get another. A policy then plays only one."""
     gives_stacks: ClassVar[bool] = False
     """Whether the library's observations are stacks of grey frames, [stack, height, width]."""
+    single_env: ClassVar[str | None] = None
+    """If a slot is a Gymnasium env, which wrappers can take as it is: `make(spec, renders)`."""
 
     @classmethod
     def to_frames(cls, spaces: Spaces, observations: Any) -> Any:
         """From a batch of the library's own observations, as a user gives it to `Policy.act`."""
-        return observations
+        if not spaces.is_fitted:
+            return observations
+        convert = registry.implementation("levelfleet.envs.gym.frames:frames_from_user")
+        return convert(spaces, observations)  # those that wrappers have made
+
+    # Users' code
+
+    prober: ClassVar[str | None] = None
+    """Where users' code decides the spaces: the function that tries a spec, and gives a `Probe`."""
+
+    @property
+    def probe(self) -> Probe:
+        return read_probe(self.probed)
+
+    def as_seen(self, spaces: Spaces) -> Spaces:
+        """Probed spaces, as its options have a network see them."""
+        return spaces
+
+    def without_wrappers(self) -> "EnvSpec":
+        return self
+
+    def tried(self) -> "EnvSpec":
+        """With `probed` up to date. Raises a `ValueError` if the env does not work."""
+        text = ""
+        if prober := self.prober:
+            question = self.model_dump(mode="json", exclude=_UNPROBED | {*self.unscored_fields})
+            text = probed(
+                self.probed,
+                [question, self.wrappers or ()],
+                lambda: registry.implementation(prober)(self).to_json(self.id),
+            )
+        return self.model_copy(update={"probed": text})
 
     # Reading a spec
 
@@ -167,6 +211,8 @@ class EnvSpec(Section):
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         track_versions(cls.libraries)
+        # Returns are the game's own, so wrappers are a part of the method and not of the test.
+        cls.unscored_fields = tuple(dict.fromkeys((*cls.unscored_fields, "wrappers", "probed")))
 
     @property
     def game(self) -> str:
@@ -211,10 +257,30 @@ def resolve_env(written: Any, preset: Mapping[str, Any] = {}) -> EnvSpec:
     if not isinstance(written, dict) or not isinstance(written.get("id"), str):
         raise SpecError("env.id: this field is required; for example, env: {id: procgen/coinrun}")
     with blame("env.id"):
-        implied = _read_id(written["id"].strip()[:100])
+        text = written["id"].strip()[:100]
+        # An id that was probed may be known only to users' code.
+        implied = {"id": text} if probed_id(written.get("probed")) == text else _read_id(text)
         section = env_family(implied["id"].partition("/")[0])
     written = implied | written | {"id": implied["id"]}
-    return check(section, {**section.preset(written), **preset, **written}, "env")
+    if written.get("wrappers"):
+        section = _with_wrappers(section)
+    elif written.get("wrappers") in ([], ()):
+        del written["wrappers"]
+    env = check(section, {**section.preset(written), **preset, **written}, "env")
+    try:
+        return env.tried()
+    except SpecError:
+        raise
+    except (ValueError, MissingLibrary) as error:
+        field = getattr(error, "field", "wrappers" if env.wrappers else "id")
+        raise SpecError(f"env.{field}: {error}") from error
+
+
+@cache
+def _with_wrappers(family: type[EnvSpec]) -> type[EnvSpec]:
+    section: Any = type(family.__name__, (WithWrappers, family), {"__module__": __name__})
+    section.family_spec = family
+    return section
 
 
 def stored_env(fields: dict[str, Any]) -> EnvSpec:
@@ -242,6 +308,9 @@ def vary_env(env: EnvSpec, changes: Any, path: str) -> EnvSpec:
         varied = resolve_env(env.changed(changes))
     except SpecError as error:
         raise SpecError(re.sub(r"^env\b", path, str(error), flags=re.MULTILINE)) from None
+    if env.wrappers is not None and not varied.wrappers:
+        # The resolved spec must say so, or it would inherit them when it is read again.
+        varied = varied.model_copy(update={"wrappers": ()})
     if varied.frame_stack != env.frame_stack:
         raise SpecError(f"{path}.frame_stack: must be {env.frame_stack}, as the network expects")
     if reason := unlike_spaces(env, varied):
@@ -251,7 +320,10 @@ def vary_env(env: EnvSpec, changes: Any, path: str) -> EnvSpec:
 
 def unlike_spaces(one: EnvSpec, other: EnvSpec) -> str | None:
     """Why the two differ in their frames or their actions, if they do."""
-    return one.unlike(other) if type(one) is type(other) else "their observations differ"
+    if one.family != other.family:
+        return "their observations differ"
+    is_wrapped = one.wrappers or other.wrappers
+    return one.unlike(other) or (EnvSpec.unlike(one, other) if is_wrapped else None)
 
 
 def _read_id(text: str) -> dict[str, Any]:
@@ -261,15 +333,12 @@ def _read_id(text: str) -> dict[str, Any]:
     for section in map(family_of, names):
         if implied := section.read_foreign_id(lower):
             return implied
+    if is_code_name(text) or (family not in names and re.search(r"-v\d+$", lower)):
+        return {"id": f"gym/{env_family('gym').find_game(re.sub('(?i)^gym/', '', text))}"}
     if slash:
         section = env_family(choose(family, names, "family"))
         return {"id": f"{section.family}/{section.find_game(game)}"}
     *others, last = (f"{name}/" for name in names)
-    if "-v" in lower:
-        hint = f"did you mean 'gym/{text}'?"
-    else:
-        ids = [f"{name}/{game}" for name in names for game in family_of(name).games() or ()]
-        hint = suggest(
-            next((i for i in ids if i.endswith(f"/{lower}")), f"{names[0]}/{lower}"), ids
-        )
+    ids = [f"{name}/{game}" for name in names for game in family_of(name).games() or ()]
+    hint = suggest(next((i for i in ids if i.endswith(f"/{lower}")), f"{names[0]}/{lower}"), ids)
     raise ValueError(f"{text!r} names no family ({', '.join(others)} or {last}); {hint}")

@@ -118,6 +118,7 @@ class AtariSpec(EnvSpec):
 
     @classmethod
     def read_foreign_id(cls, text: str) -> dict[str, Any] | None:
+        text = re.sub(r"^(gym/)?ale_py:", "", text)
         spellings: dict[str, dict[str, Any]] = {
             r"(?:gym/)?ale/(\w+)-v5": {"protocol": "machado", "full_action_space": False},
             r"(?:gym/|atari/)?(\w+)noframeskip-v0": {"sticky_actions": 0.25},
@@ -127,7 +128,16 @@ class AtariSpec(EnvSpec):
         for pattern, implied in spellings.items():
             if match := re.fullmatch(pattern, text):
                 return implied | {"id": f"atari/{cls.find_game(match[1])}"}
-        if game := _ATARI_BY_LETTERS.get(re.sub(r"(deterministic)?-v\d+$", "", text)):
+        # `gym/Tetris-v0` is more likely someone's own env.
+        match = re.fullmatch(r"(?:atari/|gym/(?=.*4$))?(\w+?)(deterministic)?-v([04])", text)
+        if match and (game := _ATARI_BY_LETTERS.get(match[1])):
+            # These ids skip 2 to 4 frames at random. No-ops are our nearest source of chance.
+            plain = {"frame_skip": 3, "fire_on_reset": False, "life_signal": False}
+            if match[2]:
+                plain |= {"frame_skip": 3 if game == "space_invaders" else 4, "noop_max": 0}
+            sticky = 0.25 if match[3] == "0" else 0.0
+            return plain | {"id": f"atari/{game}", "sticky_actions": sticky}
+        if game := _ATARI_BY_LETTERS.get(text.removesuffix("-v5")):
             raise ValueError(f"unknown env {text!r}; did you mean 'atari/{game}'?")
         return None
 

@@ -1,14 +1,15 @@
 """One Gymnasium env in play. All that it returns is checked, and its chance depends on its seed."""
 
-import random
 from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from levelfleet.code.names import CodeError, is_code_name
 from levelfleet.core.errors import TaskError
 from levelfleet.core.levels import MAX_LEVEL
+from levelfleet.envs.gym.chance import OwnChance
 
 NO_LEVEL = -1
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -25,46 +26,26 @@ class Transition(NamedTuple):
     info: Mapping[str, Any]
 
 
-class CheckedEnv:
-    """While its env runs, `np.random` and `random` are generators that no one else draws from."""
+class Checks:
+    """Reads what an env's `reset` and `step` return."""
 
-    def __init__(self, name: str, make: Callable[[], Any], seed: int) -> None:
-        self._name, self._bits, self._state = name, np.random.MT19937(0), random.getstate()
-        self.env = self._call(seed, make)
-        self.env.observation_space.seed(seed + 1)
-        self.env.action_space.seed(seed + 2)
+    def __init__(self, name: str) -> None:
+        self._name = name
         self.level = NO_LEVEL
         """The first that the env has reported in this episode."""
 
-    def reset(self, seed: int) -> Any:
-        result = self._call(seed, lambda: self.env.reset(seed=seed))
+    def reset(self, result: Any) -> tuple[Any, Mapping[str, Any]]:
         observation, info = self._parts("reset", result, "observation", "info")
-        self.level = _level_in(self._info(info), _LEVEL_KEYS)
-        return observation
+        self.level = _level_in(info := self._info(info), _LEVEL_KEYS)
+        return observation, info
 
-    def step(self, action: Any) -> Transition:
-        result = self._call(None, lambda: self.env.step(action))
+    def step(self, result: Any) -> Transition:
         observation, reward, *ends, info = self._parts("step", result, *Transition._fields)
         if (info := self._info(info)) and self.level == NO_LEVEL:
             self.level = _level_in(info, _LEVEL_KEYS_OF_A_STEP)
         reward = self._number("the reward", reward)
         terminated, truncated = map(self._flag, ("terminated", "truncated"), ends)
         return Transition(observation, reward, terminated, truncated, info)
-
-    def _call(self, seed: int | None, work: Callable[[], Any]) -> Any:
-        outer_bits, outer_state = np.random.get_bit_generator(), random.getstate()
-        np.random.set_bit_generator(self._bits)
-        try:
-            if seed is None:
-                random.setstate(self._state)
-            else:
-                np.random.seed(seed)
-                random.seed(seed)
-            return work()
-        finally:
-            self._state = random.getstate()
-            np.random.set_bit_generator(outer_bits)
-            random.setstate(outer_state)
 
     def _parts(self, method: str, result: Any, *names: str) -> Any:
         if not isinstance(result, tuple | list) or len(result) != len(names):
@@ -79,7 +60,7 @@ class CheckedEnv:
 
     def _number(self, what: str, value: Any) -> float:
         try:
-            number = float(np.asarray(value).item())
+            number = float(value if type(value) in (float, int, bool) else np.asarray(value).item())
         except (TypeError, ValueError):
             raise self._fault(f"{what} is {value!r:.60}, not one number") from None
         if not abs(number) <= _LARGEST_FLOAT:
@@ -90,7 +71,31 @@ class CheckedEnv:
         return value is not None and bool(self._number(what, value))
 
     def _fault(self, text: str) -> TaskError:
-        return TaskError(f"{self._name}: {text}")
+        return (CodeError if is_code_name(self._name) else TaskError)(f"{self._name}: {text}")
+
+
+class CheckedEnv:
+    def __init__(self, name: str, make: Callable[[], Any], seed: int) -> None:
+        self._chance, self._checks = OwnChance(), Checks(name)
+        self.env = self._chance.call(seed, make)
+        self.env.observation_space.seed(seed + 1)
+        self.env.action_space.seed(seed + 2)
+        self.info: Mapping[str, Any] = {}
+        """That of the last reset or step."""
+
+    @property
+    def level(self) -> int:
+        return self._checks.level
+
+    def reset(self, seed: int) -> Any:
+        result = self._chance.call(seed, lambda: self.env.reset(seed=seed))
+        observation, self.info = self._checks.reset(result)
+        return observation
+
+    def step(self, action: Any) -> Transition:
+        step = self._checks.step(self._chance.call(None, lambda: self.env.step(action)))
+        self.info = step.info
+        return step
 
 
 def _level_in(info: Mapping[str, Any], keys: tuple[str, ...]) -> int:

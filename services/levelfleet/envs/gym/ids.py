@@ -1,16 +1,24 @@
-"""Finds Gymnasium envs by id, and makes them."""
+"""Finds envs by id, in Gymnasium, in old `gym` or in a module, and makes them."""
 
 import os
 import re
 import warnings
 from collections.abc import Mapping
+from copy import deepcopy
 from functools import cache
+from pkgutil import resolve_name
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.wrappers import TimeLimit
 
+from levelfleet.code.names import CodeError, is_code_name, module_in, split
+from levelfleet.code.running import current, import_module, load
+from levelfleet.envs.gym.old import FromOldGym, is_old, old_registry, restore_numpy_aliases, takes
 from levelfleet.envs.gym.spec import is_minigrid
 from levelfleet.spec import registry
+from levelfleet.spec.code import check_options
 from levelfleet.spec.values import choose
 
 
@@ -25,24 +33,85 @@ def known_ids(with_minigrid: bool) -> list[str]:
 
 
 def find_id(name: str) -> str:
-    """Registered ids only: Gymnasium would import the module in `module:Id`."""
+    """It imports nothing that the name mentions."""
+    if is_code_name(name):
+        if not module_in(name) or ".py:" in name:
+            split(name)  # which says what is wrong with it
+        return name
     known = {i.lower(): i for i in known_ids(is_minigrid(name))}
+    if name.lower() not in known:
+        known |= {i.lower(): i for i in old_registry() if i.lower() == name.lower()}
     return known[choose(name, known, "Gymnasium env")]
+
+
+def single_env(spec: Any, renders: bool = False) -> Any:
+    options = {"max_episode_steps": spec.max_episode_steps} | spec.options
+    return make(spec.game, options | {"render_mode": "rgb_array"} if renders else options)
 
 
 def make(gym_id: str, options: Mapping[str, Any]) -> Any:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return gymnasium.make(find_id(gym_id), disable_env_checker=True, **options)
+        if not current():  # a library's warnings are not the user's to mend
+            warnings.simplefilter("ignore")
+        if isinstance(entry := _entry(gym_id), EnvSpec):
+            return gymnasium.make(entry.id, disable_env_checker=True, **options)
+        options, limit = dict(options), None
+        if not callable(maker := entry):
+            # `gym.make` would add checks that only its last API passes.
+            options, limit, maker = (
+                entry.kwargs | options,
+                entry.max_episode_steps,
+                entry.entry_point,
+            )
+        limit = options.pop("max_episode_steps", None) or limit
+        env = _call(gym_id, maker if callable(maker) else resolve_name(maker), options)
+        return TimeLimit(env, limit) if limit else env
+
+
+def _call(gym_id: str, maker: Any, options: dict[str, Any]) -> Any:
+    if is_old(maker):
+        restore_numpy_aliases()
+    if not takes(maker, "render_mode"):
+        options.pop("render_mode", None)
+    env = maker(**deepcopy(options))
+    if is_old(type(env)):
+        return FromOldGym(env)
+    if not isinstance(env, gymnasium.Env):
+        raise CodeError(f"{gym_id} must make a gymnasium.Env or a gym.Env, not {env!r:.60}")
+    return env
+
+
+def _entry(gym_id: str) -> Any:
+    """What an id stands for: an entry of either registry, or a class or a function."""
+    module, _, name = gym_id.rpartition(":")
+    if module:
+        import_module(module)
+        if module != "gym" and name in gymnasium.registry:
+            is_called = name.isidentifier() and hasattr(import_module(module), name)
+            return load(gym_id) if is_called else gymnasium.registry[name]
+        if all(map(str.isidentifier, name.split("."))):
+            return load(gym_id)
+        if name in old_registry():
+            return old_registry()[name]
+    name = find_id(name)
+    return gymnasium.registry.get(name) or old_registry()[name]
+
+
+def check_arguments(gym_id: str, options: Mapping[str, Any]) -> None:
+    """Where the id names a class or a function."""
+    if is_code_name(gym_id) and not hasattr(_entry(gym_id), "entry_point"):
+        check_options(gym_id, {k: v for k, v in options.items() if k != "max_episode_steps"}, 0)
 
 
 def registration(gym_id: str) -> str:
     """All that the id stands for. It differs in a fresh process if a program registered its own."""
-    entry = gymnasium.registry[find_id(gym_id)]
+    if callable(entry := _entry(gym_id)):
+        return gym_id
     maker: Any = entry.entry_point
     if hasattr(maker, "__qualname__"):
         maker = f"{maker.__module__}:{maker.__qualname__}"
-    return repr((maker, entry.kwargs, entry.max_episode_steps, entry.additional_wrappers))
+    wrappers = getattr(entry, "additional_wrappers", ())
+    return repr((maker, entry.kwargs, entry.max_episode_steps, wrappers))
 
 
 @cache

@@ -4,28 +4,33 @@
 # mypy: disable-error-code="override"
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
+from levelfleet.code.names import CodeError, is_code_name
+from levelfleet.code.running import current
 from levelfleet.core.spaces import Spaces
 from levelfleet.spec.code import Options
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.registry import implementation
-from levelfleet.spec.values import FieldProblem, as_list
+from levelfleet.spec.values import as_list
+from levelfleet.spec.wrappers import Probe
 
 
 def is_minigrid(gym_id: str) -> bool:
-    return gym_id.lower().startswith(("minigrid-", "babyai-"))
+    return gym_id.rpartition(":")[2].lower().startswith(("minigrid-", "babyai-"))
 
 
 class GymSpec(EnvSpec):
-    """Any registered Gymnasium env, MiniGrid included."""
+    """Any env of Gymnasium or of old `gym`, by its id or as `module:name`, MiniGrid included."""
 
     family = "gym"
     simulator = f"{__package__}.env:GymEnv"
+    single_env = f"{__package__}.ids:single_env"
     libraries = ("gymnasium",)
     accepts_unseeded = reports_levels = True
     off_unless_stored = ("fit_spaces",)
@@ -55,8 +60,10 @@ class GymSpec(EnvSpec):
 
     @property
     def spaces(self) -> Spaces:
-        found = self._probe().spaces
-        return found if self.fit_spaces else replace(found, is_fitted=False, ranges=())
+        return self.as_seen(self.probe.spaces)
+
+    def as_seen(self, spaces: Spaces) -> Spaces:
+        return spaces if self.fit_spaces else replace(spaces, is_fitted=False, ranges=())
 
     @property
     def has_levels(self) -> bool:
@@ -68,7 +75,7 @@ class GymSpec(EnvSpec):
 
     @property
     def has_unseen_starts(self) -> bool:
-        return self._probe().has_unseen_starts
+        return self.probe.has_unseen_starts
 
     @property
     def variant(self) -> object:
@@ -76,11 +83,10 @@ class GymSpec(EnvSpec):
 
     @property
     def is_endless(self) -> bool:
-        return not (self.max_episode_steps or self._probe().time_limit)
+        return not (self.max_episode_steps or self.probe.time_limit)
 
     def warnings(self) -> list[str]:
-        unseen = ", ".join(self._probe().left_out)
-        return [f"env.id: the policy does not see {unseen}, which has no fixed size"] * bool(unseen)
+        return self.probe.warnings()
 
     def changed(self, changes: dict[str, Any]) -> dict[str, Any]:
         if isinstance(changes.get("options"), dict) and "id" not in changes:
@@ -95,13 +101,24 @@ class GymSpec(EnvSpec):
     def find_game(cls, name: str) -> str:
         return implementation(f"{__package__}.ids:find_id")(name)
 
-    def _probe(self) -> Any:
-        return implementation(f"{__package__}.probe:probe")(self.game, self.options)
+    @property
+    def prober(self) -> str | None:
+        """Any id may be one that a snapshot registers."""
+        is_own = self.probed or current() or is_code_name(self.id)
+        return f"{__package__}.probe:probe" if is_own else None
 
-    @model_validator(mode="after")
-    def _check_can_be_made(self) -> "GymSpec":
-        try:
-            self._probe()
-        except ValueError as error:
-            raise FieldProblem("options" if self.options else "id", str(error)) from None
-        return self
+    @property
+    def probe(self) -> Probe:
+        if self.probed:
+            return super().probe
+        return implementation(f"{__package__}.probe:probe_once")(self)
+
+    def tried(self) -> EnvSpec:
+        if self.probed and not (self.wrappers or current() or is_code_name(self.id)):
+            # It has inherited the probe of another env, unless that still fits.
+            with suppress(CodeError):
+                if (env := super().tried()) == self:
+                    return env
+            return self.model_copy(update={"probed": ""}).tried()
+        _ = (env := super().tried()).probe
+        return env

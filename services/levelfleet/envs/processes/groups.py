@@ -10,8 +10,8 @@ from levelfleet.core.spaces import Spaces
 from levelfleet.envs.base import BatchedEnv, RawStep
 from levelfleet.spec.envs import EnvSpec
 
-# A message to or from a group in another process is one of these letters, then JSON or bare arrays.
-OPEN, RESET, STEP = b"o", b"r", b"s"
+# A message to or from another process is one of these letters, then JSON, arrays or a snapshot.
+CODE, OPEN, RESET, STEP = b"c", b"o", b"r", b"s"
 DONE, FAILED, TASK_ERROR = b"d", b"f", b"h"
 
 
@@ -69,4 +69,5 @@ def step_dtype(spec: EnvSpec) -> np.dtype[Any]:
     columns: list[Any] = [("frames", spaces.frame_dtype, spaces.frame_shape), ("rewards", float)]
     columns += [(flag, bool) for flag in ("terminated", "truncated", "completed", "life_lost")]
     columns += [("info", float, (len(spec.logged_info),))] if spec.logged_info else []
+    columns += [("game_rewards", float)] if spec.wrappers else []
     return np.dtype(columns + ([("levels", np.int32)] if spec.reports_levels else []))

@@ -6,12 +6,14 @@ import os
 import select
 import signal
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 
 import numpy as np
 
+from levelfleet.code.running import running
+from levelfleet.code.snapshot import Snapshot
 from levelfleet.core.errors import TaskError
 from levelfleet.envs.processes import groups
 from levelfleet.spec.envs import resolve_env
@@ -27,13 +29,19 @@ def main(descriptor: int) -> None:
             try:
                 answer = groups.DONE + server.handle(message[:1], message[1:])
             except TaskError as error:
-                answer = groups.TASK_ERROR + str(error).encode(errors="replace")
+                text = str(error) + (_where() if error.__cause__ else "")
+                answer = groups.TASK_ERROR + text.encode(errors="replace")
             except Exception as error:
-                text = f"{type(error).__name__}: {error}\nIn an env process: "
-                answer = groups.FAILED + (text + traceback.format_exc()).encode(errors="replace")
+                text = f"{type(error).__name__}: {error}{_where()}"
+                answer = groups.FAILED + text.encode(errors="replace")
             connection.send_bytes(answer)
     if server.group:
         server.group.close()
+    server.code.close()
+
+
+def _where() -> str:
+    return f"\nIn an env process: {traceback.format_exc()}"
 
 
 def _die_with_parent() -> None:
@@ -51,9 +59,14 @@ def _die_with_parent() -> None:
 
 
 class _Server:
-    group: groups.SlotGroup | None = None
+    def __init__(self) -> None:
+        self.group: groups.SlotGroup | None = None
+        self.code = ExitStack()
 
     def handle(self, request: bytes, body: bytes) -> bytes:
+        if request == groups.CODE:
+            self.code.enter_context(running(Snapshot.loads(body) if body else None))
+            return b""
         if request == groups.OPEN:
             self._open(**json.loads(body))
             return b""

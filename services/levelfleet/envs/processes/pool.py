@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from levelfleet.code.running import current, may_import
 from levelfleet.core.errors import TaskError
 from levelfleet.envs.base import RawStep
 from levelfleet.envs.processes import groups
@@ -83,7 +84,7 @@ class _Worker:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
+                [sys.executable, "-uc", _START, str(theirs.fileno()), *map(str, sys.path)],
                 stdin=subprocess.PIPE,  # the worker dies when this closes
                 pass_fds=[theirs.fileno()],
                 env=os.environ | _ONE_THREAD,
@@ -122,14 +123,21 @@ class SubprocessGroup(SlotGroup):
         }
         try:
             for share in np.array_split(range(len(seeds)), workers):
-                self.workers.append(worker := _Worker(range(share[0], share[-1] + 1)))
-                order["seeds"] = [seeds[i] for i in share]
-                worker.ask(groups.OPEN, json.dumps(order).encode())
-            for worker in self.workers:
-                worker.answer()
+                self.workers.append(_Worker(range(share[0], share[-1] + 1)))
+            if may_import():
+                archive = snapshot.archive if (snapshot := current()) else b""
+                self._ask_all(groups.CODE, [archive] * workers)
+            orders = (order | {"seeds": [seeds[i] for i in each.slots]} for each in self.workers)
+            self._ask_all(groups.OPEN, [json.dumps(each).encode() for each in orders])
         except BaseException:
             self.close()
             raise
+
+    def _ask_all(self, kind: bytes, bodies: Sequence[bytes]) -> None:
+        for worker, body in zip(self.workers, bodies, strict=True):
+            worker.ask(kind, body)
+        for worker in self.workers:
+            worker.answer()
 
     def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
         asked, starts = [], list(zip(slots, seeds, strict=True))

@@ -65,8 +65,8 @@ class RobustifyEnv(ProcgenEnv):
         reach = min((sequence + 1) / _ROLLOUTS_TO_REACH_THE_START, 1.25)
         self._earliest = len(self._route) - int(np.ceil(reach * len(self._route)))
 
-    def receive(self, into: np.ndarray | None = None) -> Step:
-        step = super().receive(into)
+    def receive(self, into: np.ndarray | None = None, starts_episodes: bool = True) -> Step:
+        step = super().receive(into, starts_episodes)
         return replace(step, rewards=step.rewards + self._gains)
 
     def _start_level(self, slot: int) -> np.ndarray:

@@ -73,7 +73,11 @@ class ProcgenSpec(EnvSpec):
     @classmethod
     def to_frames(cls, spaces: Spaces, observations: Any) -> Any:
         is_keyed = isinstance(observations, Mapping) and "rgb" in observations
-        return observations["rgb"] if is_keyed else observations
+        return (
+            observations["rgb"]
+            if is_keyed and not spaces.fields
+            else super().to_frames(spaces, observations)
+        )
 
     @property
     def title(self) -> str:
@@ -116,6 +120,12 @@ class ProcgenSpec(EnvSpec):
         if match := re.fullmatch(r"(?:gym/)?(?:procgen:)?procgen-(\w+)-v0", text):
             # Procgen's Gym ids take its constructor's defaults, which are not the benchmark's.
             return {"id": f"procgen/{cls.find_game(match[1])}", "mode": "hard", "levels": "all"}
+        if match := re.fullmatch(r"(?:gym/)?(coinrun|coinrun-platforms|random-mazes)", text):
+            game = "maze" if match[1] == "random-mazes" else "coinrun"
+            raise ValueError(
+                f"the original CoinRun games cannot run here; did you mean 'procgen/{game}'? It "
+                "succeeds this one, though their scores do not compare"
+            )
         return None
 
     @classmethod

@@ -1,22 +1,28 @@
 """Our envs as RLlib trains on them, with rewards and endings as our own agents see them."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from levelfleet.algorithms.rewards import RewardShaper
+from levelfleet.code.running import current, running
+from levelfleet.code.snapshot import Snapshot
 from levelfleet.envs.as_gymnasium import GymnasiumEnv
 from levelfleet.spec.job import stored_spec
 from levelfleet.spec.training import TrainingSpec
 
 EPISODES_KEY = "levelfleet_episodes"
+_for_good = ExitStack()
 
 
 class TrainingEnv(GymnasiumEnv):
     """Its observations are whole stacks. Each env keeps its own statistics of rewards."""
 
     def __init__(self, config: dict[str, Any]) -> None:
+        if (archive := config.get("code")) and not current():  # in an env runner's own process
+            _for_good.enter_context(running(Snapshot.loads(archive)))
         spec = stored_spec(config["spec"])
         assert isinstance(spec, TrainingSpec)
         super().__init__(spec.env)
@@ -34,7 +40,7 @@ class TrainingEnv(GymnasiumEnv):
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         stack, raw, terminated, truncated, facts = super().step(action)
         reward = self._shaper(np.array([[raw]]), np.array([[not self._length]]), np.zeros(1, int))
-        self._return, self._length = self._return + raw, self._length + 1
+        self._return, self._length = self._return + facts.get("game_reward", raw), self._length + 1
         info = {}
         if terminated or truncated:
             info[EPISODES_KEY] = [self._return, self._length, facts["completed"]]

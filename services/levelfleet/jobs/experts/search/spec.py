@@ -88,6 +88,8 @@ class SearchSpec(PPOSpec):
             return "works on one level at a time, so it needs kind: experts"
         if not isinstance(env, ProcgenSpec):
             return "needs Procgen's saved states"
+        if env.wrappers:
+            return "rewinds the game, and cannot rewind env.wrappers with it"
         if env.use_generated_assets:
             return "needs saved states, which Procgen cannot make with use_generated_assets"
         return None

@@ -1,0 +1,1 @@
+"""Gymnasium's wrappers, around an env of any family."""

@@ -1,0 +1,247 @@
+"""Vector wrappers, which go around a whole batch and leave its simulator as it is.
+
+The batch resets in the step that ends an episode, which Gymnasium calls `SAME_STEP`.
+"""
+
+import traceback
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import (
+    AutoresetMode,
+    VectorActionWrapper,
+    VectorEnv,
+    VectorObservationWrapper,
+)
+from gymnasium.vector.utils import batch_space
+
+from levelfleet.code.names import CodeError
+from levelfleet.core.spaces import UNBOUNDED, Spaces
+from levelfleet.envs.as_gymnasium import action_space, observation_space
+from levelfleet.envs.base import BatchedEnv, KeyBindings, RawStep, Step
+from levelfleet.envs.gym.chance import OwnChance
+from levelfleet.envs.gym.env import actions_in
+from levelfleet.envs.gym.frames import to_frames
+from levelfleet.envs.making import make_camera, make_env
+from levelfleet.envs.wrapped.calling import Wrapper, layers, title, wrap
+from levelfleet.envs.wrapped.env import UNDECLARED
+from levelfleet.envs.wrapped.game import info_of
+from levelfleet.spec.envs import EnvSpec, resolve_env
+
+_LOCKSTEP = (
+    "a vector wrapper must take one step of its env in each step, and leave resets and the ends "
+    "of episodes to that env; for anything else, write an ordinary gymnasium.Wrapper"
+)
+
+
+def under_vector_wrappers(spec: EnvSpec, count: int) -> EnvSpec:
+    return resolve_env(spec.model_dump(mode="json") | {"wrappers": (spec.wrappers or ())[:-count]})
+
+
+class Batch(VectorEnv[Any, Any, Any]):
+    """The game as vector wrappers meet it. The first reset opens its simulator."""
+
+    closed = True  # or a wrapper that is thrown away half made would close those under it
+
+    def __init__(self, spec: EnvSpec, slots: int, open_game: Callable[[], BatchedEnv]) -> None:
+        self._spec, self._open_game, self.num_envs = spec, open_game, slots
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.single_observation_space = _bounded(spec.spaces)
+        self.single_action_space = action_space(spec.spaces)
+        self.observation_space = batch_space(self.single_observation_space, slots)
+        self.action_space = batch_space(self.single_action_space, slots)
+        self.game: Any = None
+        self.may_step = self.is_sent = False
+        self.last: Any = None
+        """The game's own account of the last step."""
+        self.trail: list[Any] = []
+        """In a step whose final observations matter: what each layer returned, from the inside."""
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        if self.last:
+            raise CodeError(f"env.wrappers: {_LOCKSTEP}")
+        super().reset(seed=seed)
+        self.game = self.game or self._open_game()
+        return self.game.frames.copy(), {"level": self.game.levels.copy()}
+
+    def send(self, actions: Any) -> None:
+        shape = (self.num_envs, -1) if self.game.spaces.bounds else -1
+        self.actions, self.is_sent = np.asarray(actions).reshape(shape), True
+        self.game.send(self.actions)
+
+    def step(self, actions: Any) -> Any:
+        if not self.may_step:
+            raise CodeError(f"env.wrappers: {_LOCKSTEP}")
+        if not self.is_sent:
+            self.send(actions)
+        self.may_step = self.is_sent = False
+        self.last = step = self.game.receive()
+        # Wrappers get copies, as some write to what they are given.
+        info = {name: column.copy() for name, column in info_of(self._spec, step).items()}
+        self.trail = []
+        if np.count_nonzero(step.ended):
+            finals = np.full(self.num_envs, None)
+            for slot in step.ended.nonzero()[0]:
+                finals[slot] = step.last_frames[slot].copy()
+            info |= {"final_obs": finals, "_final_obs": step.ended.copy()}
+            if self.num_envs == 1 or step.truncated.any():
+                self.trail.append(self.game.frames)
+        ends = step.ended ^ step.truncated, step.truncated.copy()
+        return self.game.frames.copy(), step.rewards.copy(), *ends, info
+
+    def wrapped_in(self, wrappers: Sequence[Wrapper]) -> Any:
+        env: Any = self
+        for wrapper in wrappers:
+            try:
+                env = wrap(env, wrapper)
+            except AssertionError as error:
+                *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+                if not frame.f_globals["__name__"].startswith("gymnasium."):
+                    raise
+                # Its observation wrappers refuse SAME_STEP, as they would miss the final
+                # observations. `VectorWrappedEnv` passes those through them.
+                self.metadata["autoreset_mode"] = AutoresetMode.NEXT_STEP
+                env = wrap(env, wrapper)
+                self.metadata["autoreset_mode"] = AutoresetMode.SAME_STEP
+        return env
+
+
+def _bounded(spaces: Spaces) -> Box:
+    if spaces.fields or not spaces.ranges or spaces.frame_dtype == "uint8":
+        return observation_space(spaces, spaces.frame_shape)
+    low, high = (np.resize(ends, spaces.frame_shape) for ends in spaces.ranges[0])
+    low[low <= -UNBOUNDED], high[high >= UNBOUNDED] = -np.inf, np.inf
+    return Box(low.astype(np.float32), high.astype(np.float32))
+
+
+class VectorWrappedEnv(BatchedEnv):
+    """The env under the wrappers counts returns and starts episodes, so this one does neither."""
+
+    def _open(self, rng: np.random.Generator) -> None:
+        spec, first_levels = self.spec, self.levels.tolist()[::-1]
+        inner = under_vector_wrappers(spec, count := spec.probe.vector_wrappers)
+
+        def next_level(slot: int) -> int:
+            return first_levels.pop() if first_levels else self._next_level(slot)
+
+        seed, self._seed = rng.integers(2**31 - 1, size=2).tolist()
+        open_game = partial(make_env, inner, self.slots, next_level, seed, self.cores)
+        self._batch, self._chance = Batch(inner, self.slots, open_game), OwnChance()
+        wrappers = (spec.wrappers or ())[-count:]
+        self._env = self._chance.call(self._seed, partial(self._batch.wrapped_in, wrappers))
+        self._layers = list(layers(self._env))[-2::-1]
+        self._keeps_actions = all(map(_keeps_actions, self._layers))
+        for layer in self._layers:
+            layer.step = partial(_traced, layer.step, self._batch)
+        self._space = self._env.single_action_space
+        is_plain = isinstance(self._env.single_observation_space, Box)
+        self._seen = replace(self.spaces, fields=()) if is_plain else self.spaces
+        self._camera = make_camera(inner, int(self.levels[0])) if self.renders else None
+        self.render_fps = self._camera.render_fps if self._camera else self.render_fps
+
+    def _reset(self, slots: list[int]) -> np.ndarray:
+        result = self._chance.call(self._seed, lambda: self._env.reset(seed=self._seed))
+        if not (self._batch.game and isinstance(result, tuple) and len(result) == 2):
+            raise self._fault("reset must reset the env under it, and return (observations, info)")
+        return self._frames_of(result[0])
+
+    def begin_rollout(self, rng: np.random.Generator, sequence: int) -> None:
+        self._batch.game.begin_rollout(rng, sequence)
+
+    def _start_step(self, actions: np.ndarray) -> None:
+        self._played = actions_in(self._space, self.spaces, actions)
+        if self._keeps_actions:  # the game can then step while the caller does something else
+            self._batch.send(self._played)
+
+    def _step(self, actions: np.ndarray) -> RawStep:
+        self._batch.may_step = True
+        result = self._chance.call(None, lambda: self._env.step(self._played))
+        try:
+            observations, rewards, terminated, truncated, info = result
+            rewards = np.array(rewards, np.float32).reshape(self.slots)
+            terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
+            ended = (terminated | truncated).reshape(self.slots)
+        except (TypeError, ValueError):
+            wanted = f"(observations, rewards, terminated, truncated, info) for {self.slots} envs"
+            raise self._fault(f"step must return {wanted}") from None
+        if self._batch.may_step or ended.tobytes() != self._batch.last.ended.tobytes():
+            raise self._fault(_LOCKSTEP)
+        if not np.isfinite(rewards).all():
+            raise self._fault("a reward is NaN or infinite")
+        logged = self._batch.last.info
+        if logged is not None:
+            names = enumerate(self.spec.logged_info)
+            logged = np.column_stack([info.get(name, logged[:, n]) for n, name in names])
+        frames = self._frames_of(observations)
+        return RawStep(frames, rewards, terminated, ended ^ terminated, info=logged)
+
+    def receive(self, into: np.ndarray | None = None, starts_episodes: bool = True) -> Step:
+        raw, step = self._await_step(), self._batch.last
+        assert raw.truncated is not None
+        # Where the last observation cannot be had, the one before it stands in, as on Procgen.
+        last_frames = self._final_frames() if self._batch.trail else None
+        step.last_frames = self.frames if last_frames is None else last_frames
+        if into is not None:
+            into[:] = raw.frames
+        self.frames = raw.frames.copy() if into is None else into
+        if self.slots == 1 and not step.ended[0]:
+            step.last_frames = self.frames
+        step.rewards, step.truncated, step.info = raw.rewards, raw.truncated, raw.info
+        if self._camera and not step.ended[0]:
+            self._camera.step(self._batch.actions)
+        self.levels, self._state = self._batch.game.levels, "ready"
+        return step
+
+    def _final_frames(self) -> np.ndarray | None:
+        """None if a wrapper changes observations in its `step`, which cannot be run again."""
+        finals, trail = self._batch.last.last_frames.copy(), self._batch.trail
+        for layer, given, returned in zip(self._layers, trail, trail[1:], strict=False):
+            if isinstance(layer, VectorObservationWrapper):
+                finals = self._chance.call(None, partial(layer.observations, finals))
+            elif not data_equivalence(given, returned, exact=True):
+                return None
+        return self._frames_of(finals).copy()
+
+    def _frames_of(self, observations: Any) -> np.ndarray:
+        try:
+            frames = to_frames(self._seen, observations)
+            if len(frames) != self.slots:
+                raise ValueError(f"there are {len(frames)} observations for {self.slots} envs")
+        except ValueError as error:
+            raise self._fault(f"{error}{UNDECLARED.format('single_')}") from None
+        return frames
+
+    def _fault(self, text: str) -> CodeError:
+        return CodeError(f"{title(self.spec)}: {text}")
+
+    def render(self) -> np.ndarray:
+        assert self._camera
+        return self._camera.render()
+
+    def key_bindings(self) -> KeyBindings:
+        is_same = self._space == self._batch.single_action_space
+        return (
+            (self._camera or self._batch.game).key_bindings() if is_same else super().key_bindings()
+        )
+
+    def _close(self) -> None:
+        for env in filter(None, (self._env, self._batch.game, self._camera)):
+            env.close()
+
+
+def _keeps_actions(layer: Any) -> bool:
+    is_known = type(layer).step.__module__.startswith("gymnasium.")
+    return is_known and not isinstance(layer, VectorActionWrapper)
+
+
+def _traced(step: Callable[[Any], Any], batch: Batch, actions: Any) -> Any:
+    result = step(actions)
+    if batch.trail and result:
+        batch.trail.append(deepcopy(result[0]))
+    return result
