@@ -33,7 +33,7 @@ KINDS = {"none": [], "vector": ["nothing:Vector"], "ordinary": ["nothing:Ordinar
 
 
 def stepping(env: str, turns: int) -> dict[str, float]:
-    """CPU time on one core. They take turns, so that a change in the machine's speed touches all."""
+    """By CPU time. They take turns, so that a change in the machine's speed touches all."""
     with ExitStack() as stack:
         stack.enter_context(running(Snapshot({"nothing.py": SOURCE.encode()})))
         steps = [ours(stack, {"id": env, "wrappers": each}, 1) for each in KINDS.values()]

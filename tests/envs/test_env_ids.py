@@ -8,7 +8,7 @@ import pytest
 from levelfleet.core.errors import SpecError
 from levelfleet.envs.making import make_camera, make_env
 from levelfleet.spec.envs import resolve_env
-from levelfleet.spec.job import load_spec
+from levelfleet.spec.job import load_spec, stored_spec
 from tests.helpers import own_code
 
 NEW = """
@@ -80,7 +80,7 @@ def test_users_envs_play_and_resolve_again_without_their_code(written, resolved)
             *_, step = (made.step(np.array([0])) for _ in range(4))
     is_limited = resolved.endswith("-v0")
     assert (spec.env.id, made.frames.shape, step.truncated[0]) == (resolved, (1, 3), is_limited)
-    assert load_spec(spec.to_dict()) == spec and spec.env.is_endless != is_limited
+    assert stored_spec(spec.to_dict()) == spec and spec.env.is_endless != is_limited
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from levelfleet.envs.processes import pool
 from levelfleet.envs.procgen import env as procgen
 from levelfleet.policies.playing import play
 from levelfleet.spec.envs import resolve_env, stored_env
-from levelfleet.spec.job import load_spec
+from levelfleet.spec.job import load_spec, stored_spec
 from tests.helpers import joined, make_task, own_code, roll_out
 
 IDEA = """
@@ -295,14 +295,14 @@ def test_a_resolved_spec_needs_no_code_and_checking_opens_no_simulator(monkeypat
             load_spec({"kind": "experts", "env": written["env"], "algorithm": "search"})
         with pytest.raises(SpecError, match="one network cannot play"):
             load_spec(written | {"phases": [{"at": 9, "env": {"wrappers": ["idea:Right"]}}]})
-    assert load_spec(spec.to_dict()) == spec
+    assert stored_spec(spec.to_dict()) == spec
     assert stored_env(spec.env.fields_but_levels()).spaces == spec.env.spaces
     suites = spec.evaluation.suites
     assert suites["same"].env.wrappers == ({"idea:Shaping": {"Bonus": 3}},)
     assert not (suites["bare"].env.wrappers or spec.phases[1].env.wrappers)
     assert spec.env.stock_simulator is None and suites["bare"].env.stock_simulator
     with pytest.raises(SpecError, match="not run here"):
-        load_spec(written)
+        stored_spec(written)
     assert resolve_env({"id": POLE, "wrappers": []}).model_dump() == resolve_env(POLE).model_dump()
 
 

@@ -38,7 +38,7 @@ def load(tmp_path):
         ("env.id=coinrun", "did you mean 'procgen/coinrun'"),
         ("env.id=atari/pongg", "did you mean 'pong'"),
         ("env.id=atari/warlords", "unknown game"),
-        ("env.id=gym/os:CartPole-v1", "did you mean"),
+        ("env.id=gym/os:CartPol-v1", "did you mean"),
         ("algorithm.name=ppoo", "did you mean 'ppo'"),
         ("network.name=natur", "did you mean 'nature'"),
         ("kind=expert", "did you mean 'experts'"),
@@ -105,7 +105,7 @@ def test_ales_own_gymnasium_ids_do_not_depend_on_what_was_imported():
     import ale_py  # noqa: F401
 
     with pytest.raises(SpecError, match=r"env\.id"):
-        load_spec({"env": "gym/Pong-v4"})
+        load_spec({"env": "gym/Pong-v0"})
 
 
 @pytest.mark.parametrize("steps", ["25M", "25m", "25_000_000", "2.5e7", "2.5E+7", "25,000,000"])

@@ -3,11 +3,13 @@
 The batch resets in the step that ends an episode, which Gymnasium calls `SAME_STEP`.
 """
 
+import math
 import traceback
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -84,16 +86,16 @@ class Batch(VectorEnv[Any, Any, Any]):
         self.last = step = self.game.receive()
         # Wrappers get copies, as some write to what they are given.
         info = {name: column.copy() for name, column in info_of(self._spec, step).items()}
-        self.trail = []
-        if np.count_nonzero(step.ended):
-            finals = np.full(self.num_envs, None)
-            for slot in step.ended.nonzero()[0]:
+        self.frames, self.trail, terminated = self.game.frames.copy(), [], step.ended.copy()
+        if any(ended := step.ended.tolist()):
+            info["final_obs"] = finals = np.empty(self.num_envs, object)
+            for slot in compress(range(self.num_envs), ended):
                 finals[slot] = step.last_frames[slot].copy()
-            info |= {"final_obs": finals, "_final_obs": step.ended.copy()}
-            if self.num_envs == 1 or step.truncated.any():
+            info["_final_obs"], terminated = terminated, terminated ^ step.truncated
+            if self.num_envs == 1 or any(step.truncated.tolist()):
                 self.trail.append(self.game.frames)
-        ends = step.ended ^ step.truncated, step.truncated.copy()
-        return self.game.frames.copy(), step.rewards.copy(), *ends, info
+        self.flags = terminated.tobytes(), step.truncated.tobytes()
+        return self.frames, step.rewards.copy(), terminated, step.truncated.copy(), info
 
     def wrapped_in(self, wrappers: Sequence[Wrapper]) -> Any:
         env: Any = self
@@ -121,7 +123,11 @@ def _bounded(spaces: Spaces) -> Box:
 
 
 class VectorWrappedEnv(BatchedEnv):
-    """The env under the wrappers counts returns and starts episodes, so this one does neither."""
+    """The env under the wrappers counts returns and starts episodes, so this one does neither.
+
+    Its steps avoid NumPy's arithmetic: after a simulator has emptied the caches, each call is slow.
+    `last_frames` are exact only in a step with a time limit, or with one slot.
+    """
 
     def _open(self, rng: np.random.Generator) -> None:
         spec, first_levels = self.spec, self.levels.tolist()[::-1]
@@ -132,7 +138,7 @@ class VectorWrappedEnv(BatchedEnv):
 
         seed, self._seed = rng.integers(2**31 - 1, size=2).tolist()
         open_game = partial(make_env, inner, self.slots, next_level, seed, self.cores)
-        self._batch, self._chance = Batch(inner, self.slots, open_game), OwnChance()
+        self._batch, self._chance = Batch(inner, self.slots, open_game), OwnChance(python=False)
         wrappers = (spec.wrappers or ())[-count:]
         self._env = self._chance.call(self._seed, partial(self._batch.wrapped_in, wrappers))
         self._layers = list(layers(self._env))[-2::-1]
@@ -142,6 +148,7 @@ class VectorWrappedEnv(BatchedEnv):
         self._space = self._env.single_action_space
         is_plain = isinstance(self._env.single_observation_space, Box)
         self._seen = replace(self.spaces, fields=()) if is_plain else self.spaces
+        self._has_same_bytes = self.spaces == inner.spaces and self.spaces.frame_dtype == "uint8"
         self._camera = make_camera(inner, int(self.levels[0])) if self.renders else None
         self.render_fps = self._camera.render_fps if self._camera else self.render_fps
 
@@ -154,45 +161,49 @@ class VectorWrappedEnv(BatchedEnv):
     def begin_rollout(self, rng: np.random.Generator, sequence: int) -> None:
         self._batch.game.begin_rollout(rng, sequence)
 
-    def _start_step(self, actions: np.ndarray) -> None:
-        self._played = actions_in(self._space, self.spaces, actions)
+    def send(self, actions: np.ndarray) -> None:
+        if self._state != "ready":
+            raise RuntimeError(f"cannot start a step of an env that is {self._state}")
+        self._state, spaces = "broken", self.spaces
+        is_plain = not (spaces.bounds or spaces.first_action)
+        self._actions = actions.copy() if is_plain else actions_in(self._space, spaces, actions)
         if self._keeps_actions:  # the game can then step while the caller does something else
-            self._batch.send(self._played)
+            self._batch.send(self._actions)
+        self._state = "stepping"
 
     def _step(self, actions: np.ndarray) -> RawStep:
         self._batch.may_step = True
-        result = self._chance.call(None, lambda: self._env.step(self._played))
+        result = self._chance.call(None, partial(self._env.step, actions))
         try:
             observations, rewards, terminated, truncated, info = result
             rewards = np.array(rewards, np.float32).reshape(self.slots)
             terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
-            ended = (terminated | truncated).reshape(self.slots)
         except (TypeError, ValueError):
             wanted = f"(observations, rewards, terminated, truncated, info) for {self.slots} envs"
             raise self._fault(f"step must return {wanted}") from None
-        if self._batch.may_step or ended.tobytes() != self._batch.last.ended.tobytes():
+        if self._batch.may_step:
             raise self._fault(_LOCKSTEP)
-        if not np.isfinite(rewards).all():
+        if (terminated.tobytes(), truncated.tobytes()) != self._batch.flags:
+            if not np.array_equal(terminated | truncated, self._batch.last.ended):
+                raise self._fault(_LOCKSTEP)
+            self._batch.last.truncated = truncated & ~terminated
+        if not math.isfinite(sum(rewards.tolist())):
             raise self._fault("a reward is NaN or infinite")
-        logged = self._batch.last.info
-        if logged is not None:
+        if (logged := self._batch.last.info) is not None:
             names = enumerate(self.spec.logged_info)
             logged = np.column_stack([info.get(name, logged[:, n]) for n, name in names])
-        frames = self._frames_of(observations)
-        return RawStep(frames, rewards, terminated, ended ^ terminated, info=logged)
+        is_ours = observations is self._batch.frames and self._has_same_bytes
+        frames = observations if is_ours else self._frames_of(observations).copy()
+        return RawStep(frames, rewards, terminated, info=logged)
 
     def receive(self, into: np.ndarray | None = None, starts_episodes: bool = True) -> Step:
         raw, step = self._await_step(), self._batch.last
-        assert raw.truncated is not None
+        finals = self._final_frames() if self._batch.trail else raw.frames
         # Where the last observation cannot be had, the one before it stands in, as on Procgen.
-        last_frames = self._final_frames() if self._batch.trail else None
-        step.last_frames = self.frames if last_frames is None else last_frames
+        step.last_frames = self.frames if finals is None else finals
+        step.rewards, step.info, self.frames = raw.rewards, raw.info, raw.frames
         if into is not None:
-            into[:] = raw.frames
-        self.frames = raw.frames.copy() if into is None else into
-        if self.slots == 1 and not step.ended[0]:
-            step.last_frames = self.frames
-        step.rewards, step.truncated, step.info = raw.rewards, raw.truncated, raw.info
+            self.frames, into[:] = into, raw.frames
         if self._camera and not step.ended[0]:
             self._camera.step(self._batch.actions)
         self.levels, self._state = self._batch.game.levels, "ready"
