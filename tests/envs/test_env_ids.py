@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from levelfleet.client.serial import run_serial
 from levelfleet.core.errors import SpecError
 from levelfleet.envs.making import make_camera, make_env
 from levelfleet.spec.envs import resolve_env
@@ -125,6 +126,13 @@ def test_old_gyms_cartpole_plays_as_gymnasiums_does():
     for _ in range(20):
         assert old.step(np.array([1])).ended == new.step(np.array([1])).ended
         assert np.allclose(old.frames, new.frames)
+
+
+@pytest.mark.slow
+def test_ppo_learns_old_gyms_cartpole_from_a_wrapped_reward(tmp_path):
+    halved = {"gymnasium.wrappers:ClipReward": {"max_reward": 0.5}}
+    spec = {"env": {"id": "gym:CartPole-v1", "wrappers": [halved]}, "steps": 40_000}
+    assert run_serial(spec, tmp_path).mean_return > 80  # random play gets 22
 
 
 @pytest.mark.parametrize(

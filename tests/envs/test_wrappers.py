@@ -237,9 +237,10 @@ def test_final_observations_go_through_vector_wrappers(idea):
 
 
 def test_gymnasiums_vector_wrappers_may_change_the_spaces(idea):
-    with opened(COINRUN, VECTOR + "GrayscaleObservation") as env:
+    reshape = {VECTOR + "ReshapeObservation": {"shape": [1, 64, 64]}}
+    with opened(COINRUN, VECTOR + "GrayscaleObservation", reshape) as env:
         env.step(np.array([0, 0]))
-        assert env.frames.shape == (2, 64, 64) and env.spaces.has_images
+        assert env.frames.shape == (2, 1, 64, 64) and env.spaces.has_images
     with opened("Pendulum-v1", VECTOR + "NormalizeObservation", VECTOR + "ClipAction") as env:
         assert np.isfinite(env.step(np.full((2, 1), 9.0)).rewards).all()
         assert "network.normalize" in env.spec.warnings()[0]
@@ -254,6 +255,7 @@ def test_gymnasiums_vector_wrappers_may_change_the_spaces(idea):
         (POLE, ["idea:forgets"], "idea:forgets must return a gymnasium Env, not None"),
         (POLE, ["idea:Nothing", "idea:Shaping"], "list it before the vector wrappers"),
         (POLE, [{"idea:halved": {"declares": False}}], r"idea.py:\d+ in <lambda>: IndexError"),
+        (POLE, ["gymnasium.wrappers:ClipAction"], "ClipAction failed a check: .*Box"),
         (POLE, ["idea:Twice"], "one step of its env"),
         (POLE, ["idea:Cuts"], "ends of episodes"),
         (POLE, ["idea:NoReset", LIMIT], "must reset the env under it"),

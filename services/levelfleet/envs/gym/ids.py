@@ -15,7 +15,14 @@ from gymnasium.wrappers import TimeLimit
 
 from levelfleet.code.names import CodeError, is_code_name, module_in, split
 from levelfleet.code.running import current, import_module, load
-from levelfleet.envs.gym.old import FromOldGym, is_old, old_registry, restore_numpy_aliases, takes
+from levelfleet.envs.gym.old import (
+    FromOldGym,
+    is_old,
+    old_registry,
+    restore_numpy_aliases,
+    silence_notice,
+    takes,
+)
 from levelfleet.envs.gym.spec import is_minigrid
 from levelfleet.spec import registry
 from levelfleet.spec.code import check_options
@@ -85,6 +92,7 @@ def _entry(gym_id: str) -> Any:
     """What an id stands for: an entry of either registry, or a class or a function."""
     module, _, name = gym_id.rpartition(":")
     if module:
+        silence_notice()
         import_module(module)
         if module != "gym" and name in gymnasium.registry:
             is_called = name.isidentifier() and hasattr(import_module(module), name)

@@ -1,9 +1,8 @@
 """Envs that were written for the old `gym` package, with either of its APIs."""
 
 import inspect
-import io
 from collections.abc import Callable
-from contextlib import redirect_stderr
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,11 +11,20 @@ import numpy as np
 from gymnasium import spaces
 
 
+def silence_notice() -> None:
+    """The one that `gym` prints on import."""
+    with suppress(ImportError):
+        from gym_notices.notices import notices  # type: ignore[import-untyped]
+
+        notices.clear()
+
+
 def old_registry() -> dict[str, Any]:
     if not find_spec("gym"):
         return {}
-    with redirect_stderr(io.StringIO()):  # it prints a notice on import
-        from gym.envs.registration import registry
+    silence_notice()
+    from gym.envs.registration import registry
+
     return registry
 
 

@@ -18,6 +18,8 @@ Wrapper = dict[str, dict[str, Any]]
 def wrap(env: Any, wrapper: Wrapper) -> Any:
     ((name, options),) = wrapper.items()
     kind = VectorEnv if isinstance(env, VectorEnv) else gymnasium.Env
+    if name.startswith("gymnasium."):  # it insists on tuples for shapes, and YAML has none
+        options = {key: tuple(v) if isinstance(v, list) else v for key, v in options.items()}
     wrapped = load(name)(env, **deepcopy(options))
     if not isinstance(wrapped, kind):
         raise CodeError(f"{name} must return a gymnasium {kind.__name__}, not {wrapped!r:.60}")

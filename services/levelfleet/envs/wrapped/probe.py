@@ -1,6 +1,7 @@
 """Learns the spaces that wrappers give an env. Only a Gymnasium env is also stepped."""
 
 import re
+import traceback
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 
 from levelfleet.code.names import CodeError
-from levelfleet.code.running import load
+from levelfleet.code.running import load, place_of
 from levelfleet.core.spaces import Spaces
 from levelfleet.envs.gym.chance import OwnChance
 from levelfleet.envs.gym.checked import CheckedEnv
@@ -30,6 +31,16 @@ _WANTS_A_BATCH = r"VectorEnv|'num_envs'|'single_(observation|action)_space'"
 
 
 def probe(spec: EnvSpec) -> Probe:
+    try:
+        return _probe(spec)
+    except AssertionError as error:  # Gymnasium's wrappers check their env with bare ones
+        if place_of(error):
+            raise
+        line = traceback.extract_tb(error.__traceback__)[-1].line
+        raise CodeError(f"{title(spec)} failed a check: {str(error) or line}") from error
+
+
+def _probe(spec: EnvSpec) -> Probe:
     left, keepers = list(spec.wrappers or ()), []
     for wrapper in left:
         check_options(*next(iter(wrapper.items())), given=1)
