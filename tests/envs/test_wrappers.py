@@ -2,12 +2,14 @@
 
 from contextlib import closing
 from itertools import count
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 
-from levelfleet import gymnasium_env
+from benchmarks.common import plug_ins
+from levelfleet import gymnasium_env, run_serial
 from levelfleet.code.names import CodeError
 from levelfleet.code.running import place_of
 from levelfleet.core.episodes import PlaySettings, Start
@@ -18,7 +20,9 @@ from levelfleet.envs.procgen import env as procgen
 from levelfleet.policies.playing import play
 from levelfleet.spec.envs import resolve_env, stored_env
 from levelfleet.spec.job import load_spec, stored_spec
+from tests.envs.test_extending_envs import JOB
 from tests.helpers import joined, make_task, own_code, roll_out
+from tests.plugin import toy_family
 
 IDEA = """
 import os
@@ -314,3 +318,16 @@ def test_gymnasium_env_takes_wrappers():
         env.reset(options={"level": 7})
         *_, (_, reward, _, truncated, info) = (env.step(0) for _ in range(3))
     assert (reward, truncated, info["game_reward"], info["level"]) == (0.5, True, 1, 7)
+
+
+@pytest.mark.slow
+def test_a_plug_in_family_keeps_its_normalised_scores(tmp_path):
+    wrappers = [
+        {"gymnasium.wrappers:ClipReward": {"max_reward": 1}},
+        VECTOR + "RecordEpisodeStatistics",
+    ]
+    spec = JOB | {"env": JOB["env"] | {"wrappers": wrappers}}
+    with plug_ins(toy_family.ENTRY_POINTS):
+        job = run_serial(spec, tmp_path)
+    assert [(s.mean, s.normalised, s.completed) for s in job.scores] == [(10, 1, 1)] * 2
+    assert any(Path(job.folder, "videos").iterdir())
