@@ -1,5 +1,7 @@
 """Users' losses and bonuses, against plain torch and beside every gradient agent."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from levelfleet.code.running import load
 from levelfleet.spec.agents import agent_section
 from levelfleet.spec.job import amend, stored_spec
 from levelfleet.training.learner.trainer import Trainer
+from tests.gpu.test_captured_updates import Pair
 from tests.helpers import assert_same_arrays, joined, one_torch_thread, own_code  # noqa: F401
 from tests.toys import SMALLEST, Training
 
@@ -211,6 +214,31 @@ def test_a_contrastive_loss_has_the_gradient_of_plain_torch_however_work_is_cut(
         assert row["idea:contrastive/hits"] == (logits.argmax(dim=1) == torch.arange(64)).sum()
         for ours, base, theirs in zip(found, without, expected, strict=True):
             torch.testing.assert_close(ours - base, theirs, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:the update is not captured")
+@pytest.mark.parametrize("capture", ["", "recorder"])
+def test_two_learners_and_the_path_of_a_gpu_count_a_loss_once(capture, monkeypatch):
+    alone = training(losses={"idea:contrastive": {"Heat": 0.1}}, bonuses="idea:rightwards")
+    expected = alone.learn(unrolls := alone.play())
+    monkeypatch.setenv("LEVELFLEET_CAPTURE", capture)
+    shares, barrier = {}, threading.Barrier(2, timeout=60)
+    options = {"check_stop": lambda: None, "device": "cpu", "threads": 1}
+    group = [Trainer(alone.task, None, group=Pair(r, shares, barrier), **options) for r in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        rows = list(pool.map(lambda member: member.learn(unrolls, 0, 0.0), group))
+    for member, row in zip(group, rows, strict=True):
+        assert distance(member.agent, alone) < 1e-5
+        for key in ("idea:contrastive", "idea:rightwards", "grad_norm"):
+            assert row[key] == pytest.approx(expected[key], rel=1e-4)
+
+
+def test_continuous_actions_have_a_row_for_each_step():
+    own = algorithm(losses=["idea:spy", "idea:spy_on_policy"], learning_rate=0)
+    Training("gym/Plane-v0", own, SMALL).run(1)
+    *_, given, on_policy = load("idea:seen")
+    assert (given["actions"].shape, given["logits"].shape) == ((32, 2), (32, 4))
+    torch.testing.assert_close(on_policy["log_probs"], on_policy["old_log_probs"])
 
 
 @pytest.mark.parametrize("name", ["daac", "trpo", "ppg"])
