@@ -91,6 +91,10 @@ class Shrink(Part):
             return self.weight * share, {"shrink": share}
         return [Term(self.batch.observations.ravel(), loss)]
 
+class Loose:
+    def __init__(self): self.head = nn.Linear(8, 1)
+    def __call__(self, features): return self.head(features)
+
 def typo(featurs): ...
 def weighted(features, weight=1): ...
 def estimated(advantages): ...
@@ -400,6 +404,7 @@ def test_a_mistake_is_refused_at_submission(options, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"losses": "idea:Loose"}, "idea:Loose has layers, so it must be an nn.Module"),
         ({"losses": "idea:detached"}, "idea:detached has no gradient"),
         ({"losses": "idea:not_a_number"}, "idea:not_a_number is NaN or infinite"),
         ({"losses": "idea:steep"}, "the gradient of idea:steep is NaN"),

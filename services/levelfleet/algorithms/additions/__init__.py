@@ -38,7 +38,7 @@ class Additions:
                 if spec.is_part:
                     own = load(name)(spec, engine, setup, **deepcopy(spec.options))
                 else:
-                    own = made(load(name), spec.options, sizes(engine.network))
+                    own = made(name, spec.options, sizes(engine.network))
             calls = []
             if (asks := spec.asks("bonuses")) is not None:
                 self.bonuses += (calls := [Call(name, own, asks, spec.weight)])

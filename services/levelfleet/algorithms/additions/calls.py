@@ -6,22 +6,27 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from levelfleet.algorithms.additions.requests import Requests
 from levelfleet.algorithms.additions.signatures import option_parameters
 from levelfleet.algorithms.engine import Metrics
 from levelfleet.code.names import CodeError
+from levelfleet.code.running import load
 from levelfleet.spec.schedules import Schedule
 
 
-def made(target: Any, options: Mapping[str, Any], sizes: Mapping[str, Any]) -> Any:
+def made(name: str, options: Mapping[str, Any], sizes: Mapping[str, Any]) -> Any:
     """A function with its options, or an object of a class."""
-    options = deepcopy(dict(options))
+    target, options = load(name), deepcopy(dict(options))
     if not isinstance(target, type):
         return partial(target, **options)
     taken = option_parameters(target)
-    return target(**{name: size for name, size in sizes.items() if taken.get(name)}, **options)
+    own = target(**{key: size for key, size in sizes.items() if taken.get(key)}, **options)
+    held = () if isinstance(own, nn.Module) else getattr(own, "__dict__", {}).values()
+    if any(isinstance(each, nn.Module | nn.Parameter) for each in held):
+        raise CodeError(f"{name} has layers, so it must be an nn.Module for them to be trained")
+    return own
 
 
 class Call(NamedTuple):
