@@ -31,7 +31,7 @@ class _Unpacked:
 
     folder: Path
     modules: dict[str, ModuleType] = field(default_factory=dict)
-    envs: dict[str, Any] = field(default_factory=dict)
+    envs: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 _unpacked: weakref.WeakKeyDictionary[Snapshot, _Unpacked] = weakref.WeakKeyDictionary()
@@ -141,17 +141,30 @@ def _swapped(snapshot: Snapshot) -> Iterator[None]:
     theirs = _take_modules(snapshot)
     sys.modules.update(own.modules)
     sys.path.insert(0, folder)
-    before = dict(_registered_envs())
-    _registered_envs().update(own.envs)
     try:
-        yield
+        with _envs_swapped(snapshot, "gymnasium"), _envs_swapped(snapshot, "gym"):
+            yield
     finally:
         sys.path.remove(folder)
         own.modules = _take_modules(snapshot)
         sys.modules.update(theirs)
-        envs = _registered_envs()
-        own.envs = {name: entry for name, entry in envs.items() if before.get(name) is not entry}
-        for name, entry in own.envs.items():
+
+
+@contextmanager
+def _envs_swapped(snapshot: Snapshot, library: str) -> Iterator[None]:
+    """Two snapshots, or a snapshot and its program, may each register one id."""
+
+    def registry() -> dict[str, Any]:
+        return getattr(sys.modules.get(f"{library}.envs.registration"), "registry", {})
+
+    own, before = _unpacked[snapshot].envs, dict(registry())
+    registry().update(own.get(library, {}))
+    try:
+        yield
+    finally:
+        envs = registry()
+        own[library] = {name: e for name, e in envs.items() if before.get(name) is not e}
+        for name, entry in own[library].items():
             # What an installed package has registered stays, as it is not imported again.
             maker = getattr(entry.entry_point, "__module__", None) or str(entry.entry_point)
             if name in before:
@@ -165,7 +178,3 @@ def _take_modules(snapshot: Snapshot) -> dict[str, ModuleType]:
     if packages := tuple(f"{name}." for name in names if hasattr(sys.modules[name], "__path__")):
         names += [name for name in list(sys.modules) if name.startswith(packages)]
     return {name: sys.modules.pop(name) for name in names}
-
-
-def _registered_envs() -> dict[str, Any]:
-    return getattr(sys.modules.get("gymnasium"), "registry", {})
