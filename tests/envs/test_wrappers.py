@@ -193,12 +193,13 @@ def test_changed_spaces_keep_completion_and_an_early_end_starts_the_next_level(i
 @pytest.mark.parametrize("wrappers", [["idea:Sticky", "idea:Skip"], ["idea:doubled", "idea:Flip"]])
 def test_a_camera_repeats_an_episode_and_shows_the_game(idea, wrappers):
     spec = resolve_env({"id": POLE, "wrappers": wrappers})
-    episodes = play(None, spec, [Start(n, 0) for n in range(3)], PlaySettings(), record=True)
+    episodes = play(None, spec, [Start(n, 0) for n in range(3)], PlaySettings(gamma=1), record=True)
     for played, recorded in episodes:
         with closing(make_camera(spec, played.env_seed)) as camera:
             assert camera.render().shape == (400, 600, 3)
             steps = [camera.step(np.array([action])) for action in recorded["actions"]]
         assert steps[-1].ended[0] and steps[-1].returns[0] == played.raw_return
+        assert recorded["rewards"].sum() == played.raw_return == played.discounted_return
 
 
 def test_a_camera_shows_procgen_itself(idea):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
+from levelfleet.code.names import acts_by_users_code
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.policy import acts_by_users_code
 from levelfleet.jobs.files import JobFiles, spec_of
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import Overrides, SpecSource, folder_of, load_in

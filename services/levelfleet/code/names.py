@@ -1,6 +1,7 @@
 """`module:name`, which stands wherever a spec names users' code."""
 
 import re
+from typing import Any
 
 from levelfleet.core.errors import BadInput, TaskError
 
@@ -31,3 +32,11 @@ def split(name: str) -> tuple[str, str]:
 def module_in(text: str) -> str | None:
     """That of `module:name`, or of an env's id such as `gym/module:Env-v0`."""
     return match[1] if (match := _MENTION.fullmatch(text.strip())) else None
+
+
+def acts_by_users_code(fields: dict[str, Any]) -> bool:
+    """From a policy's header, or the spec of its job. Losses and wrappers play no part in it."""
+    network, agent = (fields.get("network") or {}).get("name"), fields.get("algorithm")
+    has_own_policy = fields.get("policy", "own") == "own"
+    agent = agent["name"] if isinstance(agent, dict) else agent
+    return is_code_name(network) or (has_own_policy and is_code_name(agent))

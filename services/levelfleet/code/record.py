@@ -9,13 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from levelfleet.code.ignoring import repository_of
 from levelfleet.code.snapshot import Snapshot
-from levelfleet.core.formats.tensors import TensorFormat
 
-CODE_FORMAT = TensorFormat("code", 1)
 _MOST_COMPARED = 1000
 
 
@@ -27,18 +23,13 @@ class CodeRecord:
 
     @cached_property
     def upload(self) -> bytes:
-        parts = {"archive": self.snapshot.archive, "diff": self.diff}
-        return CODE_FORMAT.dumps({}, {n: np.frombuffer(d, np.uint8) for n, d in parts.items()})
+        from levelfleet.core.formats.code import dump_code  # a plain spec needs no NumPy
+
+        return dump_code(self.snapshot.archive, self.diff)
 
     @cached_property
     def upload_name(self) -> str:
         return f"upload:{hashlib.sha256(self.upload).hexdigest()}"
-
-    @classmethod
-    def of_upload(cls, data: bytes, expected_hash: str | None = None) -> "CodeRecord":
-        parts = {name: array.tobytes() for name, array in CODE_FORMAT.loads(data)[1].items()}
-        snapshot = Snapshot.loads(parts.get("archive", b""), expected_hash)
-        return cls(snapshot, diff=parts.get("diff", b""))
 
 
 def git_state(folder: Path, files: Collection[Path]) -> tuple[str | None, bytes]:

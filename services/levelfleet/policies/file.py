@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from levelfleet.code.names import acts_by_users_code
 from levelfleet.code.running import current, may_import, running, stay_in
 from levelfleet.code.snapshot import Snapshot, snapshot_in
 from levelfleet.core.errors import BadInput, TaskError
-from levelfleet.core.formats.policy import POLICY_FORMAT, acts_by_users_code
+from levelfleet.core.formats.policy import POLICY_FORMAT
 from levelfleet.policies.actor_critic import ActorCriticPolicy
 from levelfleet.policies.policy import Policy
 from levelfleet.policies.q_learning import QPolicy

@@ -219,7 +219,7 @@ class _Lane:
         frames, step, ended = self.env.frames, self.env.step(actions), []
         self._stacks = push(self._stacks, self.env.frames, step.ended)
         for slot, episode in playing:
-            reward = float(step.rewards[slot])
+            reward = float(step.game_rewards[slot])
             episode.discounted += episode.discount * reward
             episode.discount *= settings.gamma
             if episode.recorder:

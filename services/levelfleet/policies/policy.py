@@ -62,7 +62,7 @@ class Policy(nn.Module, ABC):
         self.spaces = Spaces.from_json(metadata["spaces"])
         self.frame_stack = metadata["frame_stack"]
         self._family = family_of(metadata["env"]["id"])
-        self.env_stacks = self._family.gives_stacks
+        self.env_stacks = self._family.gives_stacks and self.spaces.frame_shape[2:] == (1,)
         self.is_recorded = False
         """Whether anyone reads a decision's `columns`. If not, it may leave them out."""
         self.skill = 0
@@ -168,7 +168,7 @@ class FrameStacks:
 
     def __init__(self, spaces: Spaces, depth: int, family: type[EnvSpec]) -> None:
         self._spaces, self._depth, self._family = spaces, depth, family
-        self._env_stacks = family.gives_stacks
+        self._env_stacks = family.gives_stacks and spaces.frame_shape[2:] == (1,)
         self._stacks = np.zeros(0)
 
     def push(self, frames: Any, first: Any, remembers: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from levelfleet.code.collecting import Collector
-from levelfleet.code.names import CodeError, is_code_name, module_in
+from levelfleet.code.names import CodeError, acts_by_users_code, is_code_name, module_in
 from levelfleet.code.record import CodeRecord, git_state
 from levelfleet.code.running import running
 from levelfleet.code.script import Script
 from levelfleet.code.snapshot import Snapshot, snapshot_in
-from levelfleet.core.formats.policy import POLICY_FORMAT, acts_by_users_code
 from levelfleet.core.layout import CODE_NAME
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.code import CodeSpec, trial, without_probes
@@ -152,6 +151,8 @@ class Workspace:
         if reference:
             return None if reference.job.startswith("$") else self._code_of(reference.job)
         if flag(written.get("trust_code")) and policy.strip().lower().endswith(".safetensors"):
+            from levelfleet.core.formats.policy import POLICY_FORMAT  # with NumPy
+
             header = POLICY_FORMAT.loads(find_file(policy.strip(), self.folder).read_bytes())[0]
             if snapshot := snapshot_in(header):
                 return Inheritance(CodeRecord(snapshot), acts_by_users_code(header))

@@ -10,10 +10,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from levelfleet.code.record import CODE_FORMAT, CodeRecord
+from levelfleet.code.snapshot import Snapshot
 from levelfleet.core.episodes import EpisodeResult
 from levelfleet.core.errors import BadInput
 from levelfleet.core.files import write_atomically, write_json
+from levelfleet.core.formats.code import CODE_FORMAT, load_code
 from levelfleet.core.formats.policy import (
     CHECKPOINT_FORMAT,
     POLICY_FORMAT,
@@ -37,7 +38,7 @@ MAX_UPLOAD_BYTES = 1024**3
 def store_upload(home: Path, data: bytes) -> str:
     """Returns the name by which a spec refers to it."""
     if CODE_FORMAT.is_format_of(data):
-        CodeRecord.of_upload(data)
+        Snapshot.loads(load_code(data)[0])
     else:
         _check_tensors(data)
     name = UPLOAD_PREFIX + hashlib.sha256(data).hexdigest()
@@ -87,8 +88,9 @@ def stored_upload(home: Path, name: str) -> Path:
 
 def keep_code(home: Path, code: CodeSpec, folders: Sequence[Path]) -> None:
     """Puts an uploaded snapshot into the folders of the jobs that run it."""
-    record = CodeRecord.of_upload(stored_upload(home, code.upload).read_bytes(), code.hash)
-    files = {CODE_NAME: record.snapshot.archive} | ({DIFF_NAME: record.diff} if code.commit else {})
+    archive, diff = load_code(stored_upload(home, code.upload).read_bytes())
+    Snapshot.loads(archive, code.hash)
+    files = {CODE_NAME: archive} | ({DIFF_NAME: diff} if code.commit else {})
     for name, data in files.items():
         write_atomically(folders[0] / name, data)
         for folder in folders[1:]:

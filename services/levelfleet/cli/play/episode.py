@@ -33,7 +33,7 @@ class Episode:
             action = self._pilot.act(frames, overruled_by=action)
         actions = np.array([action], np.float32 if self._env.spaces.bounds else np.int32)
         step = self._env.step(actions)
-        self._recorder.add(frames[0], actions[0], actions[0], float(step.rewards[0]))
+        self._recorder.add(frames[0], actions[0], actions[0], float(step.game_rewards[0]))
         self.actions.append(action)
         self.raw_return, self.completed = float(step.returns[0]), bool(step.completed[0])
         self.has_ended = bool(step.ended[0])

@@ -36,14 +36,6 @@ def policy_weights(agent: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return under("policy", agent) or under("network", agent)
 
 
-def acts_by_users_code(fields: dict[str, Any]) -> bool:
-    """From a policy's header, or the spec of its job. Losses and wrappers play no part in it."""
-    network, agent = (fields.get("network") or {}).get("name"), fields.get("algorithm")
-    has_own_policy = fields.get("policy", "own") == "own"
-    agent = agent["name"] if isinstance(agent, dict) else agent
-    return ":" in str(network) or (has_own_policy and ":" in str(agent))
-
-
 def levels_trained_on(header: dict[str, Any]) -> dict[str, LevelSet]:
     """By game. An expert's file lists none, as it was trained on its env's one level."""
     written = header.get("trained_levels") or {header["env"]["id"]: header["env"]["levels"]}

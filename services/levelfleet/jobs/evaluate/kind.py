@@ -7,9 +7,10 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from levelfleet.code.names import acts_by_users_code
 from levelfleet.core.errors import BadInput, SpecError
 from levelfleet.core.files import write_atomically, write_json
-from levelfleet.core.formats.policy import acts_by_users_code, levels_trained_on
+from levelfleet.core.formats.policy import levels_trained_on
 from levelfleet.core.layout import POLICY_NAME, VERSIONS_NAME, inputs_folder
 from levelfleet.core.levels import ALL_LEVELS, NO_LEVELS, LevelSet
 from levelfleet.core.records import Ending
