@@ -1,10 +1,15 @@
 """Agents that a spec names as `module:Class`, with no spec class."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 
-from levelfleet import SpecError, load_spec
+from benchmarks.common import metrics
+from levelfleet import SpecError, load_spec, run_serial
 from levelfleet.code.names import CodeError
+from levelfleet.core.formats.policy import POLICY_FORMAT
 from levelfleet.policies.file import policy_from_bytes
 from levelfleet.spec import registry
 from levelfleet.spec.agents import policy_path
@@ -148,6 +153,15 @@ def test_a_policy_of_its_own_is_imported_only_where_code_may_run(leave_code):
     leave_code()
     with pytest.raises(CodeError, match="not run here"):
         registry.implementation(policy_path(options))
+
+
+def test_a_subclass_of_base_agent_learns_with_no_network(tmp_path):
+    algorithm = {"name": "idea:Table", "step_size": 0.5, "epsilon": 0.5, "reward": "raw"}
+    status = run_serial({"env": LAKE, "algorithm": algorithm, "steps": 8192}, tmp_path)
+    assert status.state == "succeeded", status.error
+    header, weights = POLICY_FORMAT.loads(Path(status.policy).read_bytes())
+    assert header["policy"] == "own" and np.argmax(weights["q"][14]) == 2
+    assert metrics(status)[-1]["q_error"] >= 0
 
 
 @pytest.mark.parametrize(

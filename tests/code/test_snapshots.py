@@ -15,6 +15,7 @@ from levelfleet.code.output import Transcript
 from levelfleet.code.running import load, running
 from levelfleet.code.snapshot import Snapshot
 from levelfleet.spec.job import amend, load_in
+from levelfleet.spec.reading import apply_overrides
 
 
 def write(folder, files):
@@ -229,3 +230,29 @@ def test_a_flood_of_prints_is_cut_short_and_counted():
     first, *kept, notice = transcript.take(is_last=True)[0][1].splitlines()
     assert first == "unfinished" and len(kept) < 1100
     assert notice.startswith(f"({50_000 - len(kept):,} lines")
+
+
+@pytest.mark.parametrize(
+    ("written", "change", "expected"),
+    [
+        ({"losses": ["a:F", "a:g"]}, "losses.a:F.weight=2", {"a:F": {"weight": "2"}, "a:g": {}}),
+        ({"losses": {"a.b:f": 0.1}}, "losses.a.b:f.Tau=2", {"a.b:f": {"weight": 0.1, "Tau": "2"}}),
+        ({"bonuses": "a:f"}, "bonuses.a:g=3", {"a:f": {}, "a:g": "3"}),
+        ({"wrappers": ["a:V", "a:W"]}, "wrappers.a:W.k=2", [{"a:V": {}}, {"a:W": {"k": "2"}}]),
+        ({"wrappers": {"name": "a:W"}}, "wrappers.a:W.k=2", [{"name": "a:W", "k": "2"}]),
+    ],
+)
+def test_an_override_keeps_what_a_short_form_said(written, change, expected):
+    apply_overrides(data := {"section": written}, [f"section.{change}"])
+    assert list(data["section"].values()) == [expected]
+
+
+def test_an_override_keeps_the_case_of_users_options_alone():
+    data = {"network": "a:Net", "algorithm": "ppo"}
+    apply_overrides(data, ["Network.nLayers=2", "algorithm.Gamma=1"])
+    assert [*data["network"], *data["algorithm"]] == ["name", "nLayers", "name", "gamma"]
+
+
+def test_an_override_cannot_add_a_wrapper_by_a_slip():
+    with pytest.raises(SpecError, match="there is no wrapper 'a:X'"):
+        apply_overrides({"env": {"wrappers": ["a:W"]}}, ["env.wrappers.a:X.k=2"])

@@ -5,7 +5,6 @@ import io
 import numpy as np
 from PIL import Image
 
-from levelfleet.core.errors import BadInput
 from levelfleet.envs.making import make_camera, make_env
 from levelfleet.spec.envs import EnvSpec
 
@@ -13,13 +12,14 @@ _SIDE = 64
 
 
 def first_frame(env: EnvSpec, level: int) -> bytes:
-    """A small PNG. It is blank where the env cannot draw itself."""
-    if (env.spaces.frame_shape, env.spaces.frame_dtype) == ((_SIDE, _SIDE, 3), "uint8"):
-        pixels = make_env(env, 1, lambda slot: level).frames[0]  # far cheaper than a camera
-    else:
-        try:
+    """A small PNG. It is blank where the env cannot draw itself, or only with users' code."""
+    try:
+        env = env.without_wrappers()
+        if (env.spaces.frame_shape, env.spaces.frame_dtype) == ((_SIDE, _SIDE, 3), "uint8"):
+            pixels = make_env(env, 1, lambda slot: level).frames[0]  # far cheaper than a camera
+        else:
             pixels = make_camera(env, level).render()
-        except BadInput:
-            pixels = np.zeros((1, 1, 3), np.uint8)
+    except ValueError:
+        pixels = np.zeros((1, 1, 3), np.uint8)
     Image.fromarray(pixels).resize((_SIDE, _SIDE)).save(file := io.BytesIO(), "png")
     return file.getvalue()

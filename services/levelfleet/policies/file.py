@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from levelfleet.code.names import acts_by_users_code
+from levelfleet.code.names import acts_by_users_code, is_code_name
 from levelfleet.code.running import current, may_import, running, stay_in
 from levelfleet.code.snapshot import Snapshot, snapshot_in
 from levelfleet.core.errors import BadInput, TaskError
@@ -17,7 +17,7 @@ from levelfleet.policies.actor_critic import ActorCriticPolicy
 from levelfleet.policies.policy import Policy
 from levelfleet.policies.q_learning import QPolicy
 from levelfleet.spec import registry
-from levelfleet.spec.agents import BaseAgentSpec, agent_names, agent_section
+from levelfleet.spec.agents import BaseAgentSpec, agent_names, policy_path
 
 # A file names one of these or its agent, and never a module to import.
 _BUILT_IN: dict[str, type[Policy]] = {"actor_critic": ActorCriticPolicy, "q": QPolicy}
@@ -37,9 +37,9 @@ def new_policy(header: dict[str, Any]) -> Policy:
     kind = header.get("policy") or ("q" if is_q else "actor_critic")
     if kind != _OWN:
         return _BUILT_IN[kind](header).eval()
-    if (agent := header["algorithm"]) not in agent_names(agent):
+    if not is_code_name(agent := header["algorithm"]) and agent not in agent_names(agent):
         raise BadInput(f"it acts through the plug-in agent {agent!r}, which is not installed")
-    return registry.implementation(agent_section(agent).policy)(header).eval()
+    return registry.implementation(policy_path(header["options"] | {"name": agent}))(header).eval()
 
 
 def load_policy(

@@ -103,7 +103,9 @@ def _entry(
 ) -> Entry:
     fields, described = section.model_fields, section.descriptions()
     defaults = {n: None if f.is_required() else f.default for n, f in fields.items()}
-    options = {n: value for n, value in {**defaults, **preset}.items() if n not in left_out}
+    options = {
+        n: value for n, value in {**defaults, **preset}.items() if n not in (*left_out, "probed")
+    }
     descriptions = {n: described.get(n, "") for n in options}
     return Entry(name, summary_of(section), plain_defaults(options), [], descriptions)
 

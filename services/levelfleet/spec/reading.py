@@ -19,7 +19,7 @@ from yaml.composer import Composer
 from levelfleet.code.names import is_code_name
 from levelfleet.core.errors import SpecError
 from levelfleet.core.levels import LevelSet
-from levelfleet.spec.values import blame, flag
+from levelfleet.spec.values import as_list, blame, flag
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 16
@@ -29,6 +29,7 @@ MAX_CHARACTERS = 4 * MAX_BYTES
 
 SHORT_FORMS = {"algorithm": "name", "network": "name", "sampler": "name", "env": "id"}
 _TAKES_CODE = re.compile(r"\b(env|id|network|algorithm|wrappers|losses|bonuses)(\.name)?$")
+_LISTS_OF_CODE = ("losses", "bonuses")
 _NULLS = ("", "~", "null", "Null", "NULL")
 # What web pages and word processors put for a space. YAML takes each for a letter.
 _FALSE_SPACE = "[\u00a0\u2000-\u200b\u202f\u3000]"
@@ -173,7 +174,9 @@ def _folded(key: str, parent: str = "") -> str:
     that or under `options`."""
     if "options" in parent.split(".") or is_code_name(parent) or is_code_name(key):
         return key
-    ours, *theirs = re.split(r"(?i)(?<=\boptions)\.", key, maxsplit=1)
+    # What follows `network.` or `algorithm.` may be theirs too, which `apply_overrides` knows.
+    after = r"(?i)(?<=\boptions)\.|(?:(?<=^network)|(?<=^algorithm))\.(?=\w+$)"
+    ours, *theirs = re.split(after, key, maxsplit=1)
     return ".".join([ours.lower(), *theirs])
 
 
@@ -217,18 +220,47 @@ def apply_overrides(data: dict[str, Any], overrides: Iterable[str] | Mapping[str
             raise SpecError(_TOO_DEEP)
         section = data
         for key in parents:
-            child = section.get(key)
-            if not isinstance(child, dict):
-                # Opens the short forms, `algorithm: ppo` and `env: procgen/maze`.
-                label = SHORT_FORMS.get(key)
-                child = section[key] = {label: child} if label and child is not None else {}
-            section = child
-        section[last] = value
+            section = _opened(section, key, path)
+        if isinstance(section, _Wrappers):
+            raise SpecError(f"{path}: set one of a wrapper's options, or the whole list")
+        is_ours = parents in (["network"], ["algorithm"]) and not is_code_name(section.get("name"))
+        section[last.lower() if is_ours else last] = value
+
+
+class _Wrappers(dict[str, Any]):
+    """The options of each wrapper in a list, by its name."""
+
+
+def _opened(section: dict[str, Any], key: str, path: str) -> dict[str, Any]:
+    """The mapping under a key, in place of any short form such as `algorithm: ppo`."""
+    child = section.get(key)
+    if key == "wrappers":
+        section[key] = [{e: {}} if isinstance(e, str) else e for e in as_list(child or [])]
+        found = _Wrappers()
+        for each in (each for each in section[key] if isinstance(each, dict) and each):
+            name = str(each.get("name") or next(iter(each)))
+            found[name] = each if "name" in each else _opened(each, name, path)
+        return found
+    if isinstance(child, dict):
+        return child
+    if isinstance(section, _Wrappers):
+        raise SpecError(f"{path}: there is no wrapper {key[:60]!r} in the list")
+    opened: dict[str, Any] = {}
+    if key in _LISTS_OF_CODE:
+        for each in as_list(child or []):
+            opened |= each if isinstance(each, dict) else {str(each): {}}
+    elif child is not None and key in SHORT_FORMS:
+        opened[SHORT_FORMS[key]] = child
+    elif child is not None and is_code_name(key) and flag(child) is None:
+        opened["weight"] = child
+    section[key] = opened
+    return opened
 
 
 def _keys(path: str) -> list[str]:
     """A module's name may have dots of its own."""
-    return re.findall(r"(?:(?<=losses\.)|(?<=bonuses\.))[\w.]+:\w+|[^.]+", path) or [path]
+    after = "|".join(f"(?<={key}\\.)" for key in (*_LISTS_OF_CODE, "wrappers"))
+    return re.findall(rf"(?:{after})[\w.]+:\w+|[^.]+", path) or [path]
 
 
 def _pair(override: str) -> tuple[str, Any]:

@@ -8,6 +8,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from levelfleet.spec.agents import AgentSpec, BaseAgentSpec, agent_section
 from levelfleet.spec.base import JobSpec, job_kind
 from levelfleet.spec.catalogue import catalogue, plain_defaults
+from levelfleet.spec.code import CodeSpec
 from levelfleet.spec.curriculum import SAMPLERS, SamplerSpec
 from levelfleet.spec.envs import EnvSpec, env_family
 from levelfleet.spec.networks import NetworkSpec, network_section
@@ -48,6 +49,8 @@ class _AsWritten(GenerateJsonSchema):
 
     def model_schema(self, schema: Any) -> Schema:
         section, made = schema["cls"], super().model_schema(schema)
+        if section is CodeSpec:
+            return {"type": ["string", "array", "object"], "items": {"type": "string"}}
         for name, description in section.descriptions().items():
             made["properties"][name]["description"] = description
         # Most can be switched on with `true`, and macros can be listed.
@@ -113,6 +116,9 @@ def spec_schema() -> Schema:
     }
     for base in choices:
         forms.setdefault(base, [{"enum": list(choices[base])}, *by_name(base)])
+    own = {"type": "string", "pattern": ":"}  # its options are known only to the code
+    for base in (BaseAgentSpec, NetworkSpec):
+        forms[base] += [own, {"type": "object", "properties": {"name": own}, "required": ["name"]}]
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "Levelfleet job spec",

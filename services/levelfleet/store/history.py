@@ -35,7 +35,8 @@ class History:
 
     def recipe(self, spec: TrainingSpec) -> str:
         """A job that changed on its way did not train as one that always had its spec."""
-        options = (value for _, value in spec.algorithm)
+        options = [value for _, value in spec.algorithm]
+        options += [own.weight for _, _, own in spec.algorithm.own_parts]
         is_scheduled = any(isinstance(v, Schedule) and v.start != v.end for v in options)
         sections = ("algorithm", "sampler", "steps") if is_scheduled else ("algorithm", "sampler")
         felt = [c for c in self.changes if c.steps and c.field.split(".")[0] in sections]

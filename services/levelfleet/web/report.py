@@ -21,6 +21,7 @@ from levelfleet.jobs.evaluate.spec import PlaySpec
 from levelfleet.jobs.files import JobFiles, metrics_of, read_if_there, spec_of
 from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.base import JobSpec
+from levelfleet.spec.code import without_probes
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.web.charts import Chart, Run, diagnostic_charts, job_charts, method_charts
 from levelfleet.web.level_grid import grid_of, tiles_of
@@ -99,12 +100,13 @@ def _page(entries: Sequence[_Entry]) -> str:
 
     for entry in entries:
         grid = grid_of(tiles_of(entry.job, entry.spec, _episodes(entry.files)))
+        fields = without_probes(entry.spec.to_dict())
         sections.append({
             "job": entry.job,
             "charts": job_charts(entry.job, entry.rows) + diagnostic_charts(entry.rows),
             "grid": grid,
             "pictures": {tile.level: picture(entry.spec, tile.level) for tile in grid.tiles},
-            "spec": yaml.safe_dump(entry.spec.to_dict(), sort_keys=False, allow_unicode=True),
+            "spec": yaml.safe_dump(fields, sort_keys=False, allow_unicode=True),
         })  # fmt: skip
     return render("report.html", sections=sections, charts=_method_charts(entries), now=time.time())
 

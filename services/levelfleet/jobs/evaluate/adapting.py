@@ -35,7 +35,11 @@ def adapt(
             "of its own"
         )
     network, trained = policy.network, policy.metadata["options"]
-    names = PPOSpec.model_fields.keys() - {"name", "overlap"} if "clip_range" in trained else ()
+    names = (
+        PPOSpec.model_fields.keys() - {"name", "overlap", "losses", "bonuses"}
+        if "clip_range" in trained
+        else ()
+    )
     own = {"frame_stack": network.frame_stack}
     own |= {"fit_spaces": policy.spaces.is_fitted} if "fit_spaces" in dict(env) else {}
     spec = load_spec({

@@ -1,28 +1,25 @@
 """Our envs as RLlib trains on them, with rewards and endings as our own agents see them."""
 
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from levelfleet.algorithms.rewards import RewardShaper
-from levelfleet.code.running import current, running
+from levelfleet.code.running import stay_in
 from levelfleet.code.snapshot import Snapshot
 from levelfleet.envs.as_gymnasium import GymnasiumEnv
 from levelfleet.spec.job import stored_spec
 from levelfleet.spec.training import TrainingSpec
 
 EPISODES_KEY = "levelfleet_episodes"
-_for_good = ExitStack()
 
 
 class TrainingEnv(GymnasiumEnv):
     """Its observations are whole stacks. Each env keeps its own statistics of rewards."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        if (archive := config.get("code")) and not current():  # in an env runner's own process
-            _for_good.enter_context(running(Snapshot.loads(archive)))
+        stay_in(config["code"] and Snapshot.loads(config["code"]))  # a runner is its own process
         spec = stored_spec(config["spec"])
         assert isinstance(spec, TrainingSpec)
         super().__init__(spec.env)
