@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from levelfleet.algorithms.engine import Engine, Metrics, Term, gather, set_gradients
+from levelfleet.algorithms.engine import Engine, Metrics, Term, gather
 from levelfleet.algorithms.engine.optimizers import clip_and_step, start_moments
 from levelfleet.algorithms.samples import Minibatch, Samples
 from levelfleet.policies.cuda.capture import Captured, Tensors
@@ -62,10 +62,13 @@ class CapturedStep:
         )
         steps = (self._differentiate, self._group_step) if engine.group else (self._whole_step,)
         self.stages = [capture(step) for step in steps]
+        self._seed = 0
+        if engine.habits.draws:  # so the seed, which a graph would freeze, may be a number
+            self.stages[0].give_up("its network draws random numbers")
 
     def __call__(self, minibatch: Samples, progress: float, seed: int) -> Metrics | None:
         """None if memory ran out, in which case no step has been taken."""
-        engine = self._engine
+        engine, self._seed = self._engine, seed
         values = np.array([each.at(progress) for each in self._schedules], np.float32)
         try:
             start_moments(self._optimizer)
@@ -96,7 +99,7 @@ class CapturedStep:
             inputs = dict(minibatch.columns)
             inputs["_stacks"] = engine.send_stacks(observations, minibatch.source)
             inputs["_numbers"] = engine.tensor(_numbered(observations))
-        if (network := engine.network.spec).dropout:
+        if (network := engine.network.spec).dropout and not engine.habits.draws:
             width = network.hidden * (1 + (network.critic == "separate"))
             inputs["_noise"] = engine.noise((*observations.shape, width), seed)
         return inputs
@@ -142,11 +145,11 @@ class CapturedStep:
         minibatch = Samples(self._engine, given["_numbers"], columns, source)
         term = self._objective(minibatch, self._progress(inputs))
         parameters = self._optimizer.param_groups[0]["params"]
-        return self._engine.own_share([term], parameters, inputs.get("_noise", 0))
+        return self._engine.own_share([term], parameters, inputs.get("_noise", self._seed))
 
     def _descend(self, inputs: Tensors) -> Tensors:
         sums = {name: each for name, each in inputs.items() if name != "_schedules"}
-        metrics = set_gradients(self._optimizer.param_groups[0]["params"], sums)
+        metrics = self._engine.set_gradients(self._optimizer.param_groups[0]["params"], sums)
         rate = at(self._spec.learning_rate, self._progress(inputs))
         metrics["grad_norm"] = clip_and_step(self._optimizer, self._spec.max_grad_norm, rate)
         self._optimizer.zero_grad()

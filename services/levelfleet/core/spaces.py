@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 SMALLEST_IMAGE = 36
 """Pixels a side that convolutions need."""
+SMALLEST_GRID = 5
+"""Cells a side that an array needs to count as a grid."""
+_MOST_OBLONG = 4
 UNBOUNDED = 1e30
 """Stands for infinity, which JSON lacks."""
 
@@ -74,6 +77,46 @@ class Spaces:
     @property
     def has_images(self) -> bool:
         return any(self.pictures)
+
+    @property
+    def grids(self) -> list[Picture | None]:
+        """For each part, if it is an image, or a smaller grid such as a board."""
+        return [picture or self._grid(number) for number, picture in enumerate(self.pictures)]
+
+    def own_shapes(self, stack: int, pool: int = 1) -> list[tuple[int, ...]]:
+        """Of each part of an observation, as a user's network gets it."""
+        shapes = []
+        for part, grid in zip(self.parts, self.grids, strict=True):
+            shape = (stack,) * (stack > 1) + part.shape + (part.classes,) * (part.classes > 0)
+            if grid:
+                shape = stack * grid.planes * grid.channels, grid.height // pool, grid.width // pool
+            shapes.append(shape)
+        return shapes
+
+    def _grid(self, number: int) -> Picture | None:
+        part = self.parts[number]
+        match () if part.classes else part.shape:
+            case (height, width) if self._has_like_cells(number):
+                grid = Picture(1, height, width, 1)
+            # Equal sides tell where the channels are. Failing that, they are the shorter end.
+            case (a, b, c) if a != b and (b == c or a < c):
+                grid = Picture(a, b, c, 1)
+            case (height, width, channels):
+                grid = Picture(1, height, width, channels)
+            case (planes, height, width, channels):
+                grid = Picture(planes, height, width, channels)
+            case _:
+                return None
+        short, long = sorted(grid[1:3])
+        return grid if short >= SMALLEST_GRID and long <= _MOST_OBLONG * short else None
+
+    def _has_like_cells(self, number: int) -> bool:
+        """Unlike a table of measurements, whose columns have other bounds each, or none."""
+        if not self.is_fitted:
+            return False
+        low, high = self.ranges[number]
+        is_bounded = low[0] > -UNBOUNDED and high[0] < UNBOUNDED
+        return len(low) == len(high) == 1 and (is_bounded or "float" not in self.dtypes[number])
 
     def _picture(self, part: Field) -> Picture | None:
         shape = part.shape

@@ -3,10 +3,13 @@
 import json
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from levelfleet.core.errors import BadInput
 from levelfleet.core.spaces import Field
 from levelfleet.exporting.standalone import Standalone
 from levelfleet.policies.file import policy_from_bytes
@@ -48,7 +51,7 @@ def onnx_model(policy_file: bytes, skill: int = 0) -> bytes:
     inputs, batch = graph.examples(), {0: torch.export.Dim("batch")}
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _symbolic_len(policy):
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
             graph,
@@ -62,10 +65,32 @@ def onnx_model(policy_file: bytes, skill: int = 0) -> bytes:
         )
     assert program
     model = program.model_proto
+    if not model.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
+        raise BadInput(
+            "its network turns the batch's size into a Python number, as by int() or a loop over "
+            "rows, so it cannot be exported; use x.shape[0] as it is"
+        )
     for node in model.graph.node:
         del node.metadata_props[:]  # they hold this machine's paths
     model.metadata_props.add(key="levelfleet", value=json.dumps(policy.metadata))
     return model.SerializeToString()
+
+
+@contextmanager
+def _symbolic_len(policy: nn.Module) -> Iterator[None]:
+    """In users' layers, Python's `len(x)` would fix the batch at the example's size."""
+    kinds = {type(layer) for layer in policy.modules()}
+    modules = {kind.__module__: getattr(kind.forward, "__globals__", {}) for kind in kinds}
+    scopes = [s for n, s in modules.items() if not (n.startswith("torch.") or "len" in s)]
+    for scope in scopes:
+        scope["len"] = lambda value: (
+            value.shape[0] if isinstance(value, Tensor) else value.__len__()
+        )
+    try:
+        yield
+    finally:
+        for scope in scopes:
+            scope.pop("len", None)
 
 
 def _widest_dtype(field: Field) -> str:

@@ -63,6 +63,8 @@ class ActorCriticPolicy(Policy):
 
     def use_bfloat16(self) -> None:
         self._bfloat16 = True
+        if not self.network.spec.is_built_in:
+            return  # running statistics, for one, must keep their digits
         # The first layer may scale its weights, which must come before they are rounded.
         for encoder in filter(None, (self.network.encoder, self.network.value_encoder)):
             encoder[1:].bfloat16()

@@ -29,6 +29,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
     "networks": {
         "nature": "levelfleet.spec.networks:NatureSpec",
         "impala": "levelfleet.spec.networks:ImpalaNetworkSpec",
+        "grid": "levelfleet.spec.networks:GridSpec",
         "mlp": "levelfleet.spec.networks:MLPSpec",
     },
     "agents": {

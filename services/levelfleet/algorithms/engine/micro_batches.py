@@ -1,7 +1,6 @@
 """Cuts a minibatch into micro-batches. The cuts depend on the data alone, never on the machine."""
 
 import math
-from copy import deepcopy
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -9,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from levelfleet.policies.networks.actor_critic import ActorCritic, seeded
+from levelfleet.policies.networks.actor_critic import ActorCritic
+from levelfleet.policies.networks.probing import bytes_kept
+from levelfleet.spec.networks import OwnNetworkSpec
 
 Numbers = Any
 """An array of integers. Within a captured step it is a tensor, whose values nothing may read."""
@@ -61,19 +62,10 @@ def passes_per_micro_batch(network: ActorCritic) -> int:
     """Of the encoder. Several where it keeps little for its gradient, to spread the loss's cost."""
     if any(isinstance(layer, nn.Conv2d) for layer in network.modules()):
         return 1
-    probe, spaces = deepcopy(network).cpu(), network.spaces
-
-    def kept_for(count: int) -> int:
-        stacks = np.zeros((count, network.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
-        sizes: dict[int, int] = {}
-
-        def note(tensor: Tensor) -> Tensor:
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor.detach()
-
-        with seeded(0), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            probe.encode(torch.from_numpy(stacks))
-        return sum(sizes.values())
-
-    each = max((kept_for(8) - kept_for(4)) // 4, 1)
+    if isinstance(network.spec, OwnNetworkSpec):
+        each = network.spec.findings.sample_bytes
+    else:
+        spaces = network.spaces
+        stack = np.zeros((1, network.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
+        each = bytes_kept(lambda count: network.encode(torch.from_numpy(stack.repeat(count, 0))))
     return min(max(_LIGHT_BYTES // each, 1), _MOST_PASSES)

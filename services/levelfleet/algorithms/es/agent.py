@@ -19,9 +19,13 @@ from levelfleet.core.formats.tensors import Arrays
 from levelfleet.policies.policy import Policy
 
 
+def evolved(network: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: each for name, each in network.named_parameters() if each.requires_grad}
+
+
 def noise(network: nn.Module, seed: int) -> Arrays:
     rng = np.random.default_rng(seed)
-    return {n: rng.standard_normal(p.shape, np.float32) for n, p in network.named_parameters()}
+    return {n: rng.standard_normal(p.shape, np.float32) for n, p in evolved(network).items()}
 
 
 def fitness(rewards: np.ndarray, ended: np.ndarray) -> np.ndarray:
@@ -43,7 +47,7 @@ def perturb(
     pair, is_mirror = divmod(shard, 2)
     seed = int(rng(pair).integers(2**62))
     size, offsets = -spec.sigma if is_mirror else spec.sigma, noise(policy, seed).values()
-    for parameter, offset in zip(policy.parameters(), offsets, strict=True):
+    for parameter, offset in zip(evolved(policy).values(), offsets, strict=True):
         parameter.detach().add_(torch.from_numpy(size * offset).to(parameter.device))
     return {"seeds": seed}
 
@@ -58,11 +62,11 @@ class EvolutionStrategies(Agent[ESSpec]):
         scores = fitness(self.rewards(batch), batch["first"][:, 1:]).reshape(-1, slots).mean(axis=1)
         ranks, seeds = centred_ranks(scores), batch["seeds"][:: 2 * slots, 0]
         pulls = (ranks[::2] - ranks[1::2]) / (len(scores) * spec.sigma)
-        gradients = {n: np.zeros(p.shape, np.float32) for n, p in self.network.named_parameters()}
+        gradients = {n: np.zeros(p.shape, np.float32) for n, p in evolved(self.network).items()}
         for seed, pull in zip(seeds[pulls != 0].tolist(), pulls[pulls != 0].tolist(), strict=True):
             for name, offsets in noise(self.network, seed).items():
                 gradients[name] -= pull * offsets
-        for name, parameter in self.network.named_parameters():
+        for name, parameter in evolved(self.network).items():
             parameter.grad = self.engine.tensor(gradients[name])
         optimizer = self.optimizers["optimizer"]
         optimizer.param_groups[0]["lr"] = spec.learning_rate.at(progress)

@@ -42,6 +42,7 @@ class Reptile(PPO[ReptileSpec]):
 
     def state(self) -> Arrays:
         state = super().state()
-        names = (name for name, _ in self.network.named_parameters())
-        shared = {name: state[f"layers/shared.{index}"] for index, name in enumerate(names)}
+        places = {each: index for index, each in enumerate(self.network.parameters())}
+        named = self.network.named_parameters(remove_duplicate=False)  # tied weights have two names
+        shared = {name: state[f"layers/shared.{places[each]}"] for name, each in named}
         return state | prefixed("policy", under("network", state) | shared)

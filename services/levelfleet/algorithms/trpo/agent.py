@@ -49,6 +49,9 @@ class TRPO(Agent[TRPOSpec]):
         with without_tf32():  # it would round the probe away
             samples = samples.adding(advantages=advantages, outputs=samples.policy_outputs())
             metrics = self._improve_policy(samples, progress, rng)
+        if self.engine.habits.needs_whole_minibatch:  # one pass, to move the running statistics
+            surrogate = samples.term(partial(self._surrogate, progress), "policy")
+            self.engine.backward([surrogate], rng, self._policy)
         history = [
             self.descend([minibatch.term(self._value_loss, "value")], progress, rng)
             for minibatch in samples.minibatches(spec.minibatches, rng, spec.epochs)
@@ -111,7 +114,9 @@ class TRPO(Agent[TRPOSpec]):
     def _gradient(
         self, samples: Samples, loss: SampleLoss, rng: np.random.Generator, own: Sequence[Term] = ()
     ) -> tuple[Tensor, Metrics]:
-        metrics = self.engine.backward([samples.term(loss, "policy"), *own], rng, self._policy)
+        """In eval mode, since the trust region is that of the policy as it acts."""
+        terms = [samples.term(loss, "policy"), *own]
+        metrics = self.engine.backward(terms, rng, self._policy, training=False)
         return torch.cat([p.grad.flatten() for p in self._policy if p.grad is not None]), metrics
 
     def _weights(self) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from levelfleet.spec.envs import EnvSpec
+from levelfleet.spec.networks import GridSpec, OwnNetworkSpec
 from levelfleet.spec.training import TrainingSpec
 
 CONTEXT_BYTES = 600e6
@@ -36,6 +37,8 @@ def learner_footprint(spec: TrainingSpec, has_bfloat16: bool) -> Footprint:
     agent, size = spec.algorithm, network_size(spec, has_bfloat16)
     frames = agent.steps_per_update * frame_bytes(spec.env) * agent.sends_frames
     samples = min(agent.minibatch_size, max(_LARGEST_PASS, spec.resources.micro_batch))
+    if needs_whole_minibatch(spec):
+        samples = agent.minibatch_size
     passes = (1 + len(agent.parts)) * samples * size.sample_bytes * agent.sends_frames
     trained = size.weights * _BYTES_PER_TRAINED_WEIGHT + 2 * agent.policy_bytes(spec)
     kept = agent.kept_steps(spec.env.frame_stack)
@@ -61,7 +64,15 @@ def network_size(spec: TrainingSpec, has_bfloat16: bool) -> NetworkSize:
     is_half = has_bfloat16 if spec.precision == "auto" else spec.precision == "bfloat16"
     number, hidden = 2 if is_half else 4, network.hidden
     inputs, pixels = values * spec.env.frame_stack // network.pool**2, pixels // network.pool**2
-    if network.name == "mlp" or not (pixels and hidden):
+    if isinstance(network, OwnNetworkSpec):
+        found = network.findings
+        weights = found.weights + network.adds_dense * found.width * hidden
+        weights += hidden * (spec.env.spaces.actions + 1)  # the heads, as features may be many
+        kept = found.sample_bytes * number * 3 // 8  # and half as much for gradients in flight
+    elif isinstance(network, GridSpec):
+        maps = network.channels * sum(g.height * g.width for g in spec.env.spaces.grids if g)
+        weights, kept = 2 * maps * hidden + 18 * network.channels**2, 6 * maps * number
+    elif network.name == "mlp" or not (pixels and hidden):
         layers = getattr(network, "layers", 2)
         weights, kept = (inputs + layers * hidden) * hidden, 2 * layers * hidden * number
     elif network.name == "nature":
@@ -75,6 +86,11 @@ def network_size(spec: TrainingSpec, has_bfloat16: bool) -> NetworkSize:
         weights, kept = weights + 8 * hidden**2, kept + 16 * hidden * number
     copies = 2 if network.critic == "separate" else 1
     return NetworkSize(copies * weights, inputs * (5 + number) + copies * kept)
+
+
+def needs_whole_minibatch(spec: TrainingSpec) -> bool:
+    network = spec.network
+    return isinstance(network, OwnNetworkSpec) and network.findings.habits.needs_whole_minibatch
 
 
 def _frame_size(env: EnvSpec) -> tuple[int, int]:

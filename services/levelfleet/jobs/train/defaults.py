@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
+from levelfleet.code.names import is_code_name
 from levelfleet.core.errors import SpecError
-from levelfleet.core.spaces import UNBOUNDED, Spaces
+from levelfleet.core.spaces import SMALLEST_GRID, UNBOUNDED, Spaces
 from levelfleet.spec import registry
 from levelfleet.spec.agents import BaseAgentSpec, agent_section, resolve_agent
 from levelfleet.spec.curriculum import resolve_phases, resolve_sampler
@@ -55,12 +56,31 @@ def _network(
             raise SpecError(f"network: {agent.name} has none; leave it out")
         return NoNetwork()
     options: dict[str, Any] = {"center": expert}
-    if not (expert or env.has_images):
-        options["normalize"] = env.is_continuous or bool(env.spaces.fields) or _is_loose(env.spaces)
+    given = written if isinstance(written, dict) else {"name": written} if written else {}
+    spaces, default = env.spaces, default or {"name": _default_name(given, env, expert)}
+    name = str(given.get("name", default["name"])).strip().lower()
+    is_own = is_code_name(name)
+    if is_own and agent.name == registry.EXPERT_AGENT:
+        raise SpecError(
+            f"network: {agent.name} distils only into built-in ones; use algorithm: ppo"
+        )
+    if name == "grid" and not any(spaces.grids):
+        raise SpecError(f"network: grid needs a grid of {SMALLEST_GRID} cells a side; use mlp")
+    # To standardise each cell apart would undo what convolutions share.
+    if not (expert or env.has_images or ((is_own or name == "grid") and any(spaces.grids))):
+        is_mixed = bool(spaces.fields) and not is_own
+        options["normalize"] = env.is_continuous or is_mixed or _is_loose(spaces)
     if env.is_continuous:
         options["critic"] = "separate"
-    name = "mlp" if not env.has_images else "nature" if expert else env.image_network
-    return resolve_network(written, default or {"name": name}, options | _needed(agent, "network."))
+    options |= _needed(agent, "network.")
+    return resolve_network(written, default, options, (spaces, env.frame_stack))
+
+
+def _default_name(given: dict[str, Any], env: EnvSpec, expert: bool) -> str:
+    if env.has_images:
+        return "nature" if expert else env.image_network
+    means_mlp = given.keys() & {"layers", "activation", "pool"}
+    return "grid" if any(env.spaces.grids) and not means_mlp else "mlp"
 
 
 def _needed(agent: BaseAgentSpec, prefix: str) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Encoders, an optional memory, and the heads of a policy and a value."""
 
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial, reduce
@@ -18,20 +17,13 @@ from levelfleet.policies.networks.encoders import make_encoder, orthogonal, plan
 from levelfleet.policies.networks.kernels import convolve_patches, fits_patches, to_floats
 from levelfleet.policies.networks.macros import Macros
 from levelfleet.policies.networks.moments import Moments
+from levelfleet.policies.networks.own import own_encoder
 from levelfleet.policies.networks.scaling import input_scaling
-from levelfleet.spec.networks import Heads, NatureSpec, NetworkSpec
+from levelfleet.policies.networks.seeding import seeded
+from levelfleet.spec.networks import Heads, NatureSpec, NetworkSpec, OwnNetworkSpec
 
-_initialisation = threading.RLock()
 _MAX_INPUT = 10.0
 _PLAIN_HEADS = Heads()
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """For making layers, which draw their first weights from torch's one global generator."""
-    with _initialisation, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 class ActorCritic(nn.Module):
@@ -56,9 +48,10 @@ class ActorCritic(nn.Module):
     ) -> None:
         super().__init__()
         self.spec, self.spaces, self.frame_stack, self.head_spec = spec, spaces, frame_stack, heads
-        self.picture = None if spaces.fields else spaces.pictures[0]
+        pictures = spaces.grids if spec.takes_grids else spaces.pictures
+        self.picture = None if spaces.fields else pictures[0]
         """Also of one that is too small for convolutions."""
-        if not self.picture and len(spaces.frame_shape) == 3:
+        if not (self.picture or spec.takes_grids) and len(spaces.frame_shape) == 3:
             self.picture = Picture(1, *spaces.frame_shape)
         self._is_channels_last = bool(self.picture and self.picture[1:] == spaces.frame_shape)
         shape = (frame_stack, *spaces.frame_shape)
@@ -68,11 +61,11 @@ class ActorCritic(nn.Module):
         self.input_shape, trunks = shape, 1 + (spec.critic == "separate")
         bounds = spaces.bounds if spaces.is_fitted else None
         with seeded(seed):
-            self.encoder = make_encoder(spec, shape, spaces)
+            self.encoder = self.new_encoder()
             head = partial(GaussianHead, bounds=bounds) if spaces.bounds else nn.Linear
             self.policy = orthogonal(head(spec.hidden, spaces.actions + heads.macros), gain=0.01)
             self.value = orthogonal(nn.Linear(spec.hidden, 1), gain=1.0)
-            self.value_encoder = make_encoder(spec, shape, spaces) if trunks > 1 else None
+            self.value_encoder = self.new_encoder() if trunks > 1 else None
             cores = [Core(spec.core, spec.hidden) for _ in range(trunks)] if spec.core else []
             self.skills = (
                 nn.Embedding(heads.skills, 2 * trunks * spec.hidden) if heads.skills else None
@@ -98,7 +91,27 @@ class ActorCritic(nn.Module):
         if spec.center:
             self.register_buffer("input_mean", torch.zeros(1, *shape))
             self.register_buffer("input_scale", torch.ones(()))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if not isinstance(spec, OwnNetworkSpec):
+            self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def new_encoder(self) -> nn.Sequential:
+        """In eval mode, with weights from torch's generator."""
+        if isinstance(self.spec, OwnNetworkSpec):
+            return own_encoder(self.spec, self.spaces, self.frame_stack).eval()
+        return make_encoder(self.spec, self.input_shape, self.spaces).eval()
+
+    @contextmanager
+    def in_mode(self, training: bool) -> Iterator[None]:
+        """Only the encoders change: cuDNN would refuse the gradient of a core in eval mode."""
+        changes = not self.spec.is_built_in and self.encoder.training != training
+        encoders = [each for each in (self.encoder, self.value_encoder) if each and changes]
+        for encoder in encoders:
+            encoder.train(training)
+        try:
+            yield
+        finally:
+            for encoder in encoders:
+                encoder.train(not training)
 
     def encode(self, stacks: Tensor, only: str | None = None) -> Tensor:
         """`only` the policy's or the value's features can be asked for; the others are zero."""
@@ -199,10 +212,11 @@ class ActorCritic(nn.Module):
         return to_floats(pixels, 1 / scale)
 
     def policy_and_value_parameters(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-        """The second are those that only a separate critic uses."""
+        """Those that are trained. The second are those that only a separate critic uses."""
         assert self.value_encoder
         critic = list(nn.ModuleList([self.value_encoder, *self.cores[1:], self.value]).parameters())
-        return [each for each in self.parameters() if each not in set(critic)], critic
+        policy = [each for each in self.parameters() if each not in set(critic)]
+        return [p for p in policy if p.requires_grad], [p for p in critic if p.requires_grad]
 
     def weights(self) -> Arrays:
         """A copy, which later updates do not touch."""
@@ -223,4 +237,5 @@ def _block_sums(stacks: Tensor, size: int) -> Tensor:
 
 
 def to_array(tensor: Tensor) -> np.ndarray:
+    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # NumPy has none
     return np.array(tensor.detach().cpu().numpy(), order="C")

@@ -4,10 +4,11 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from levelfleet.core.spaces import Spaces
 from levelfleet.spec import registry
-from levelfleet.spec.networks import ImpalaNetworkSpec, MLPSpec, NetworkSpec
+from levelfleet.spec.networks import GridSpec, ImpalaNetworkSpec, MLPSpec, NetworkSpec
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
@@ -39,7 +40,8 @@ class FieldEncoder(nn.Module):
 
     def __init__(self, spec: NetworkSpec, spaces: Spaces, frame_stack: int) -> None:
         super().__init__()
-        self._sizes, self._pictures = [field.size for field in spaces.fields], spaces.pictures
+        self._sizes = [field.size for field in spaces.fields]
+        self._pictures = spaces.grids if spec.takes_grids else spaces.pictures
         self.branches = nn.ModuleList()
         for size, picture in zip(self._sizes, self._pictures, strict=True):
             if picture:
@@ -68,10 +70,18 @@ def make_encoder(
     spec: NetworkSpec, shape: tuple[int, ...], spaces: Spaces | None = None
 ) -> nn.Sequential:
     """`shape` is (channels, height, width) for images, and else begins with the stack's depth."""
-    if spaces and spaces.fields and spec.needs_images:
+    if spaces and spaces.fields and (spec.needs_images or spec.takes_grids):
         return nn.Sequential(FieldEncoder(spec, spaces, shape[0]))
     encoder = registry.implementation(spec.implementation)(spec, shape)
+    if any(map(is_lazy, (*encoder.parameters(), *encoder.buffers()))):
+        materialise(encoder, shape)
     return encoder if isinstance(encoder, nn.Sequential) else nn.Sequential(encoder)
+
+
+@torch.no_grad()
+def materialise(encoder: nn.Module, shape: tuple[int, ...]) -> None:
+    """Lazy layers make their weights in a first pass. In eval mode, it moves no statistics."""
+    encoder.eval()(torch.zeros(2, *shape))
 
 
 def nature(spec: NetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
@@ -95,6 +105,18 @@ def impala(spec: ImpalaNetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
         inputs = channels
     layers.append(FlattenChannelsLast()).append(nn.ReLU())
     layers.append(nn.Linear(_width(layers, shape), spec.hidden))
+    return layers.append(nn.ReLU(inplace=True))
+
+
+def grid(spec: GridSpec, shape: tuple[int, ...]) -> nn.Sequential:
+    """Nothing is pooled, as each cell counts."""
+    layers, inputs = nn.Sequential(), shape[0]
+    for channels in (spec.channels, 2 * spec.channels):
+        layers.append(orthogonal(nn.Conv2d(inputs, channels, 3, padding=0)))
+        layers.append(nn.ReLU(inplace=True))
+        inputs = channels
+    layers.append(FlattenChannelsLast())
+    layers.append(orthogonal(nn.Linear(_width(layers, shape), spec.hidden)))
     return layers.append(nn.ReLU(inplace=True))
 
 

@@ -11,7 +11,7 @@ from levelfleet.core.unroll import Unroll
 from levelfleet.envs.replays import Replays
 from levelfleet.policies.cuda.streams import PrivateStream
 from levelfleet.policies.devices import pick_device
-from levelfleet.policies.networks.actor_critic import seeded
+from levelfleet.policies.networks.seeding import seeded
 from levelfleet.spec import registry
 from levelfleet.training.task import Task
 

@@ -20,16 +20,19 @@ _VALUES_AT_ONCE = 256
 
 class TrainedModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
     def setup(self) -> None:
-        self.network: Any = (
-            policy_from_bytes(self.model_config["policy"]).get_submodule("network").train()
-        )
+        self.network: Any = policy_from_bytes(self.model_config["policy"]).get_submodule("network")
+
+    def train(self, mode: bool = True) -> "TrainedModule":
+        """It is in train mode for `_forward_train` alone, whatever RLlib asks."""
+        return self
 
     def _forward(self, batch: dict[str, Any], **options: Any) -> dict[str, Tensor]:
         features = self.network.encode(batch[Columns.OBS], "policy")
         return {Columns.ACTION_DIST_INPUTS: self.network.heads(features)[0]}
 
     def _forward_train(self, batch: dict[str, Any], **options: Any) -> dict[str, Tensor]:
-        features = self.network.encode(batch[Columns.OBS])
+        with self.network.in_mode(training=True):
+            features = self.network.encode(batch[Columns.OBS])
         outputs = self.network.heads(features)[0]
         return {Columns.ACTION_DIST_INPUTS: outputs, Columns.EMBEDDINGS: features}
 
