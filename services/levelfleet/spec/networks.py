@@ -89,9 +89,9 @@ class NetworkSpec(Section):
     """Subtracts the first batch's mean observation, scales up what is left, and clips it to ±10.
     It is on for experts, as the frames of one level differ little."""
     normalize: bool = False
-    """Standardises each input by its running mean and variance, and clips it to ±10. Without images
-    or grids, it is on for continuous actions and bounds over 255, and with a built-in network for
-    structured observations."""
+    """Standardises each input by its running mean and variance, and clips it to ±10. It is on for
+    envs without images that have continuous actions, structured observations or bounds over 255.
+    For a network of your own, it is on only for the first and the last, and not with grids."""
     pool: Annotated[Whole, Field(ge=1, le=8)] = 1
     """Averages squares of so many pixels a side. It is for `mlp` on images."""
     core: Annotated[str, one_of("lstm", "gru")] | None = None

@@ -66,8 +66,8 @@ def _network(
         )
     if name == "grid" and not any(spaces.grids):
         raise SpecError(f"network: grid needs a grid of {SMALLEST_GRID} cells a side; use mlp")
-    # To standardise each cell apart would undo what convolutions share.
-    if not (expert or env.has_images or ((is_own or name == "grid") and any(spaces.grids))):
+    # A user's network may take a grid's cells, or a one-hot part, for the codes that they are.
+    if not (expert or env.has_images or (is_own and any(spaces.grids))):
         is_mixed = bool(spaces.fields) and not is_own
         options["normalize"] = env.is_continuous or is_mixed or _is_loose(spaces)
     if env.is_continuous:
