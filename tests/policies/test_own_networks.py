@@ -1,6 +1,7 @@
 """A user's module as the network: its spec, what it is given, and plain torch code in it."""
 
 from copy import deepcopy
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -8,16 +9,22 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from levelfleet import SpecError, load_spec
-from levelfleet.code.running import load
+from levelfleet import SpecError, load_policy, load_spec, run_serial
+from levelfleet.code.running import load, running
 from levelfleet.coordinator.scheduling.footprints import network_size
 from levelfleet.core.episodes import PlaySettings
 from levelfleet.envs.gym.frames import to_frames
 from levelfleet.jobs.evaluate.adapting import adapt
 from levelfleet.spec.agents import agent_section
-from levelfleet.spec.job import amend, stored_spec
+from levelfleet.spec.job import amend, load_in, stored_spec
 from levelfleet.training.task import Task
-from tests.helpers import assert_same_arrays, one_torch_thread, own_code  # noqa: F401
+from tests.helpers import (
+    assert_same_arrays,
+    make_task,
+    one_torch_thread,  # noqa: F401
+    own_code,
+    roll_out,
+)
 from tests.toys import SMALLEST, Training
 
 IDEA = """
@@ -64,6 +71,13 @@ def maps(shape, casts=False):
     if casts:
         layers.register_forward_hook(lambda _, __, x: torch.zeros(x.shape).lerp(x, 0.5))
     return layers
+
+def steady(observations, features, encode, observation_shape):
+    image = observations["image"]
+    assert image.shape[1:] == observation_shape["image"] == (3, 7, 7)
+    before, loss = image.clone(), (encode(observations) - features).square().mean()
+    assert image.equal(before)
+    return loss
 
 def wrong(shape, how):
     noise = torch.randn(4)
@@ -162,13 +176,13 @@ def test_a_resolved_spec_resolves_to_itself_without_the_code():
     assert (spec.network.hidden, spec.network.memory_size) == (5, 5)
     assert (wider.hidden, wider.options["dropout"]) == (32, 0.25)
     for each in (spec, dense):
-        assert load_spec(each.to_dict()) == stored_spec(each.to_dict()) == each
+        assert load_in(None, each.to_dict()) == stored_spec(each.to_dict()) == each
     assert amend(spec, {"steps": 9999}).network == spec.network
     assert network_size(spec, False).weights == 25 + 5 * 3 + 8 * 5**2
     with pytest.raises(SpecError, match="not run here"):
-        load_spec(spec, ["network.channels=32"])
+        load_in(None, spec, ["network.channels=32"])
     with pytest.raises(SpecError, match=r"network\.probed"):
-        load_spec(spec, ["network.probed=junk"])
+        load_in(None, spec, ["network.probed=junk"])
 
 
 @pytest.mark.parametrize(
@@ -223,6 +237,7 @@ def awkward(name, network=None, **options):
     ("name", "network", "options"),
     [
         ("ppo", {"core": "lstm", "dropout": 0.1, "normalize": True}, {"rnd": {"batch": 4}}),
+        ("ppo", {}, {"losses": "idea:steady", "diayn": {"batch": 4}}),
         *((name, {}, {}) for name in ("dqn", "es", "reptile", "trpo", "ppg", "daac", "impala")),
     ],
 )
@@ -241,7 +256,8 @@ def test_awkward_code_trains_resumes_and_plays_with_every_agent(idea, name, netw
     assert "first.weight" in moved and not moved & {"frozen.weight", "order"}
     assert name == "es" or ("norm.running_mean" in moved and "unused.weight" not in moved)
     if name == "reptile":
-        shared = dict(zip(dict(training.network.named_parameters()), training.agent._shared))  # noqa: B905
+        names = dict(training.network.named_parameters())
+        shared = dict(zip(names, training.agent._shared, strict=True))
         assert (after["twin.weight"] == shared["encoder.0.module.tied.weight"].numpy()).all()
 
 
@@ -263,22 +279,44 @@ def test_a_policy_acts_in_eval_mode_and_can_adapt(idea):
     assert counts == [4, 6]
 
 
+def test_curls_keys_follow_the_running_statistics(idea):
+    algorithm = {"envs": 2, "rollout": 4, "epochs": 1, "minibatches": 1, "curl": {"batch": 4}}
+    training = Training(showing("image"), algorithm, "idea:maps").run(1)
+    before = training.network.encoder[0].module[1].running_mean.clone()
+    keys = training.run(1).agent.layers["curl"].keys
+    assert before.any() and keys[0].module[1].running_mean.equal(before) and not keys.training
+
+
 @pytest.mark.slow
-def test_exports_act_as_the_policy_does(idea, tmp_path):
+def test_the_grid_network_learns_minigrid_at_least_as_well_as_mlp():
+    def score(network):
+        runs = [Training(LAVA, {"envs": 16}, network, seed=seed).run(19) for seed in range(2)]
+        return np.mean([np.mean(returns) for run in runs for returns in run.returns[-4:]])
+
+    assert score("grid") >= score("mlp") > 0.1
+
+
+@pytest.mark.slow
+def test_a_job_exports_and_its_file_is_all_that_is_needed(tmp_path):
     import onnxruntime
     from ray.rllib.core.rl_module import RLModule
 
     from levelfleet.exporting.onnx_model import onnx_model
     from levelfleet.exporting.rl_module import write_rl_module
 
-    training = awkward("ppo").run(2)
-    frames = training.play()[0].arrays["frames"][:3]
-    logits, file = training.policy().logits(frames), training.policy_file()
-    session = onnxruntime.InferenceSession(onnx_model(file))
+    (code := tmp_path / "idea.py").write_text(IDEA)
+    algorithm = {"envs": 2, "rollout": 8, "epochs": 1, "minibatches": 2}
+    spec = {"code": str(code), "env": LAVA, "network": "idea:Awkward", "algorithm": algorithm}
+    path = Path(run_serial(spec | {"steps": 32}, tmp_path / "home").policy)
+    code.unlink()
+    frames = roll_out(make_task(LAVA))[0].arrays["frames"][:3]
+    logits, file = load_policy(path, trust_code=True).logits(frames), path.read_bytes()
+    with running(None):
+        session = onnxruntime.InferenceSession(onnx_model(file))
+        write_rl_module(file, 0, tmp_path / "module")
     image = frames[:, -147:].reshape(-1, 7, 7, 3).astype(np.uint8)
     inputs = {"obs.image": image, "obs.direction": frames[:, :4].argmax(axis=1)}
     np.testing.assert_allclose(session.run(["logits"], inputs)[0], logits, atol=1e-5)
-    write_rl_module(file, 0, tmp_path / "module")
     module = RLModule.from_checkpoint(str(tmp_path / "module"))
     found = module.forward_inference({"obs": torch.tensor(frames)})
     np.testing.assert_allclose(found["action_dist_inputs"], logits, atol=1e-5)

@@ -72,6 +72,11 @@ class Agent(BaseAgent[SpecT]):
         named = (*self.network.named_parameters(), *self.layers.named_parameters("layers"))
         return {name: parameter for name, parameter in named if parameter.requires_grad}
 
+    def learn(self, unrolls: Sequence[Unroll], updates: int, progress: float) -> dict[str, float]:
+        """In train mode, but for what goes through `Engine.evaluate`."""
+        with self.network.in_mode(training=True):
+            return super().learn(unrolls, updates, progress)
+
     def load_batch(self, unrolls: Sequence[Unroll], progress: float) -> Batch:
         batch = Batch(unrolls, merges=not self.engine.captures)
         if self.network.spec.center and not (self.updates or self.setup.is_pretrained):

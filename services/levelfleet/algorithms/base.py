@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from levelfleet.algorithms.batch import Batch
-from levelfleet.algorithms.chance import seeded_globals
 from levelfleet.algorithms.rewards import RewardShaper, novelty
 from levelfleet.code.names import CodeError, is_code_name
 from levelfleet.core.formats.tensors import Arrays, prefixed, under
 from levelfleet.core.unroll import Unroll
 from levelfleet.envs.replays import Replays
-from levelfleet.policies.networks.actor_critic import ActorCritic, seeded
+from levelfleet.policies.networks.actor_critic import ActorCritic
+from levelfleet.policies.networks.seeding import seeded, seeded_globals
 from levelfleet.policies.policy import Policy
 from levelfleet.spec.agents import BaseAgentSpec
 from levelfleet.spec.training import TrainingSpec

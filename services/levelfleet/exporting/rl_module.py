@@ -27,7 +27,8 @@ class LevelfleetModule(TorchRLModule, ValueFunctionAPI):
     """With a state, observations are [batch, time, ...], as RLlib has it; or one step's."""
 
     def setup(self) -> None:
-        policy = policy_from_bytes(self.model_config["policy"])
+        # RLlib's checkpoints are pickles, so whoever opens one has trusted it already.
+        policy = policy_from_bytes(self.model_config["policy"], trust_code=True)
         policy.is_recorded = True  # for its values
         self._samples = type(policy) is ActorCriticPolicy and not policy.network.head_spec.is_greedy
         """Whether its logits are those of the distribution that it acts by."""

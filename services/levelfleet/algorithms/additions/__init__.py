@@ -13,13 +13,13 @@ from levelfleet.algorithms.additions.calls import Call, made
 from levelfleet.algorithms.additions.requests import Heads, Requests, sizes, to_encode
 from levelfleet.algorithms.base import Setup
 from levelfleet.algorithms.batch import Batch, HeldFrames
-from levelfleet.algorithms.chance import seeded_globals
 from levelfleet.algorithms.engine import Engine, Metrics, Term
 from levelfleet.algorithms.parts.base import Part
 from levelfleet.algorithms.samples import Columns, Samples
 from levelfleet.algorithms.steps import Rollouts, Steps
 from levelfleet.code.names import CodeError
 from levelfleet.code.running import load
+from levelfleet.policies.networks.seeding import seeded_globals
 from levelfleet.spec.own_parts import ESTIMATES
 
 _STREAM = 2**16
@@ -96,7 +96,8 @@ class Additions:
     @torch.no_grad()
     def value_of(self, term: Term) -> Tensor:
         encoded = self._engine.evaluate(term.observations, source=term.source, encode=term.encode)
-        return term.loss(torch.arange(len(encoded)), encoded)[0]
+        with self._engine.network.in_mode(training=False):
+            return term.loss(torch.arange(len(encoded)), encoded)[0]
 
     @torch.no_grad()
     def added_to(self, rewards: np.ndarray) -> np.ndarray:
@@ -106,7 +107,7 @@ class Additions:
         steps, seed = self.rollouts.take(self.rollouts.numbers), self._seed()
         requests = self._evaluated(steps, self.bonuses, seed)
         for call in self.bonuses:
-            with seeded_globals(seed):
+            with seeded_globals(seed), self._engine.network.in_mode(training=False):
                 bonus, metrics = call.bonus(requests, rewards.size)
             self._metrics |= metrics
             weighted = call.weight.at(self._progress) * bonus.cpu().numpy()

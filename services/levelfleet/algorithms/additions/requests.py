@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from levelfleet.algorithms.engine import Encode, Engine
 from levelfleet.algorithms.steps import Steps
@@ -21,7 +22,7 @@ _FROM_HEADS = {"logits", "log_probs", "entropy", "values"}
 def sizes(network: ActorCritic) -> dict[str, Any]:
     return {
         "width": network.spec.hidden,
-        "observation_shape": network.input_shape,
+        "observation_shape": network.observation_shape,
         "action_count": network.spaces.actions,
     }
 
@@ -121,7 +122,9 @@ class Requests:
 
     def _run(self, encoder: nn.Module, observations: Tensor) -> Tensor:
         with autocast(self._engine.device, self._engine.bfloat16):
-            return encoder(observations).float()
+            # A user's network may change its input in place.
+            is_own = self._network.unpacker is not None
+            return encoder(tree_map(Tensor.clone, observations) if is_own else observations).float()
 
     def _through_heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
         if context := self._steps.context:

@@ -4,9 +4,9 @@ from copy import deepcopy
 from typing import Any
 
 from levelfleet.algorithms.base import BaseAgent, Setup
-from levelfleet.algorithms.chance import seeded_globals
 from levelfleet.code.names import CodeError
 from levelfleet.code.running import load
+from levelfleet.policies.networks.seeding import seeded_globals
 
 
 def make_agent(setup: Setup) -> BaseAgent[Any]:

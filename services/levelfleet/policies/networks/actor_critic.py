@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from levelfleet.policies.networks.encoders import make_encoder, orthogonal, plan
 from levelfleet.policies.networks.kernels import convolve_patches, fits_patches, to_floats
 from levelfleet.policies.networks.macros import Macros
 from levelfleet.policies.networks.moments import Moments
-from levelfleet.policies.networks.own import own_encoder
+from levelfleet.policies.networks.own import Unpacker, own_encoder
 from levelfleet.policies.networks.scaling import input_scaling
 from levelfleet.policies.networks.seeding import seeded
 from levelfleet.spec.networks import Heads, NatureSpec, NetworkSpec, OwnNetworkSpec
@@ -59,6 +60,11 @@ class ActorCritic(nn.Module):
             depth, height, width, channels = self.picture
             shape = (frame_stack * depth * channels, height // spec.pool, width // spec.pool)
         self.input_shape, trunks = shape, 1 + (spec.critic == "separate")
+        self.unpacker = (
+            Unpacker(spec, spaces, frame_stack) if isinstance(spec, OwnNetworkSpec) else None
+        )
+        self.observation_shape = self.unpacker.shape if self.unpacker else shape
+        """That of what `prepare` gives, where `input_shape` is that of what `scaled` gives."""
         bounds = spaces.bounds if spaces.is_fitted else None
         with seeded(seed):
             self.encoder = self.new_encoder()
@@ -91,13 +97,13 @@ class ActorCritic(nn.Module):
         if spec.center:
             self.register_buffer("input_mean", torch.zeros(1, *shape))
             self.register_buffer("input_scale", torch.ones(()))
-        if not isinstance(spec, OwnNetworkSpec):
+        if not self.unpacker:
             self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def new_encoder(self) -> nn.Sequential:
         """In eval mode, with weights from torch's generator."""
-        if isinstance(self.spec, OwnNetworkSpec):
-            return own_encoder(self.spec, self.spaces, self.frame_stack).eval()
+        if isinstance(self.spec, OwnNetworkSpec) and self.unpacker:
+            return own_encoder(self.spec, self.unpacker).eval()
         return make_encoder(self.spec, self.input_shape, self.spaces).eval()
 
     @contextmanager
@@ -172,13 +178,14 @@ class ActorCritic(nn.Module):
         """`heads` of a reactive network."""
         return self.heads(self.encode(stacks))
 
-    def prepare(self, stacks: Tensor) -> Tensor:
+    def prepare(self, stacks: Tensor) -> Any:
         """The encoder's input. Nothing that is trained goes into it."""
         inputs = self.scaled(stacks)
         if self.spec.center:
             inputs = (inputs - self.input_mean).mul_(self.input_scale)
             inputs.clamp_(-_MAX_INPUT, _MAX_INPUT)
-        return self.moments(inputs, _MAX_INPUT) if self.moments else inputs
+        inputs = self.moments(inputs, _MAX_INPUT) if self.moments else inputs
+        return self.unpacker(inputs) if self.unpacker else inputs
 
     def shrink(self, frames: Tensor) -> Tensor:
         """Pools frames, unless that is done. Wherever stacks are taken, they may be shrunk ones."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from levelfleet.code.names import CodeError
 from levelfleet.code.running import load
@@ -16,46 +17,20 @@ from levelfleet.policies.networks.seeding import all_seeded, seeded
 from levelfleet.spec.networks import OwnNetworkSpec
 
 
-class OwnEncoder(nn.Module):
-    """Hands the module each part of an observation in its own shape, and flattens its features."""
+class Unpacker(nn.Module):
+    """From scaled stacks to observations in their own shapes: a tensor, or dicts and tuples."""
 
-    def __init__(
-        self, spec: OwnNetworkSpec, spaces: Spaces, stack: int, make: Callable[..., Any]
-    ) -> None:
+    def __init__(self, spec: OwnNetworkSpec, spaces: Spaces, stack: int) -> None:
         super().__init__()
-        self._again = partial(OwnEncoder, spec, spaces, stack, make)
-        self._name, self._has_fields = spec.name, bool(spaces.fields)
-        self._parts, self._grids = spaces.parts, spaces.grids
+        self._parts, self._grids, self._has_fields = spaces.parts, spaces.grids, bool(spaces.fields)
         self._shapes = spaces.own_shapes(stack, spec.pool)
+        self.shape = self._nested(self._shapes)
         is_grid = not spaces.fields and self._grids[0]
-        self.input_shape = self._shapes[0] if is_grid else (stack, *spaces.frame_shape)
-        self.takes_channels_last = bool(spec.probed) and spec.findings.takes_channels_last
-        """Convolutions are quicker on it, but `view` cannot flatten what they then give."""
-        with all_seeded(int(torch.randint(2**62, ()))):
-            self.module = make(self._nested(self._shapes), **deepcopy(dict(spec.options)))
-            if not isinstance(self.module, nn.Module):
-                kind = type(self.module).__name__
-                raise CodeError(f"{spec.name} must make a torch.nn.Module, not a {kind}")
-            if spec.probed and spec.findings.is_lazy:
-                materialise(self, self.input_shape)
+        self.input_shape = self.shape if is_grid else (stack, *spaces.frame_shape)
+        self.is_channels_last = bool(spec.probed) and spec.findings.takes_channels_last
+        """Convolutions are quicker on that, but `view` cannot flatten what they then give."""
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """From what `ActorCritic.prepare` gives."""
-        features = self.module(self.observations(inputs))
-        if not isinstance(features, Tensor):
-            raise CodeError(
-                f"{self._name} returns a {type(features).__name__}, but must return one tensor of "
-                "features; leave out the layers for logits and values, as Levelfleet adds those"
-            )
-        if features.ndim < 2 or features.shape[0] != inputs.shape[0]:
-            raise CodeError(
-                f"{self._name} returns the shape {tuple(features.shape)} for a batch of "
-                f"{inputs.shape[0]}, but must return a row of features for each observation"
-            )
-        return features.flatten(1)
-
-    def observations(self, inputs: Tensor) -> Any:
-        """What the module is called with."""
+    def forward(self, inputs: Tensor) -> Any:
         sizes, parts = [part.size for part in self._parts], []
         columns = inputs.split(sizes, dim=2) if self._has_fields else [inputs]
         for values, grid, shape in zip(columns, self._grids, self._shapes, strict=True):
@@ -63,8 +38,40 @@ class OwnEncoder(nn.Module):
                 parts.append(values.reshape(-1, *shape).contiguous())
                 continue
             maps = planes(values.unflatten(2, grid).flatten(1, 2)) if self._has_fields else values
-            parts.append(maps if self.takes_channels_last else _row_major(maps))
+            parts.append(maps if self.is_channels_last else _row_major(maps))
         return self._nested(parts)
+
+    def _nested(self, leaves: Sequence[Any]) -> Any:
+        return _nested([(part.path, leaf) for part, leaf in zip(self._parts, leaves, strict=True)])
+
+
+class OwnEncoder(nn.Module):
+    """Checks what the module returns, and flattens it."""
+
+    def __init__(self, spec: OwnNetworkSpec, unpacker: Unpacker, make: Callable[..., Any]) -> None:
+        super().__init__()
+        self._name, self._again = spec.name, partial(OwnEncoder, spec, unpacker, make)
+        with all_seeded(int(torch.randint(2**32, ()))):
+            self.module = make(deepcopy(unpacker.shape), **deepcopy(dict(spec.options)))
+            if not isinstance(self.module, nn.Module):
+                kind = type(self.module).__name__
+                raise CodeError(f"{spec.name} must make a torch.nn.Module, not a {kind}")
+            if spec.probed and spec.findings.is_lazy:
+                materialise(nn.Sequential(unpacker, self), unpacker.input_shape)
+
+    def forward(self, observations: Any) -> Tensor:
+        count, features = tree_leaves(observations)[0].shape[0], self.module(observations)
+        if not isinstance(features, Tensor):
+            raise CodeError(
+                f"{self._name} returns a {type(features).__name__}, but must return one tensor of "
+                "features; leave out the layers for logits and values, as Levelfleet adds those"
+            )
+        if features.ndim < 2 or features.shape[0] != count:
+            raise CodeError(
+                f"{self._name} returns the shape {tuple(features.shape)} for a batch of {count}, "
+                "but must return a row of features for each observation"
+            )
+        return features.flatten(1)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "OwnEncoder":
         """It is made anew, as a module may hold what cannot be copied."""
@@ -74,12 +81,9 @@ class OwnEncoder(nn.Module):
         device = next((each.device for each in state.values()), None)
         return copy.to(device).train(self.training)
 
-    def _nested(self, leaves: Sequence[Any]) -> Any:
-        return _nested([(part.path, leaf) for part, leaf in zip(self._parts, leaves, strict=True)])
 
-
-def own_encoder(spec: OwnNetworkSpec, spaces: Spaces, stack: int) -> nn.Sequential:
-    layers = nn.Sequential(OwnEncoder(spec, spaces, stack, load(spec.name)))
+def own_encoder(spec: OwnNetworkSpec, unpacker: Unpacker) -> nn.Sequential:
+    layers = nn.Sequential(OwnEncoder(spec, unpacker, load(spec.name)))
     if spec.adds_dense:
         layers.append(orthogonal(nn.Linear(spec.findings.width, spec.hidden))).append(nn.ReLU())
     return layers

@@ -18,7 +18,7 @@ from levelfleet.core.spaces import Spaces
 from levelfleet.policies.devices import autocast
 from levelfleet.policies.networks.actor_critic import ActorCritic
 from levelfleet.policies.networks.encoders import materialise
-from levelfleet.policies.networks.own import OwnEncoder
+from levelfleet.policies.networks.own import OwnEncoder, Unpacker
 from levelfleet.policies.networks.seeding import OwnStream, all_seeded, seeded
 from levelfleet.spec.networks import Findings, Habits, OwnNetworkSpec
 
@@ -31,8 +31,11 @@ _UNSEEN = "unseen"
 def examine(spec: OwnNetworkSpec, spaces: Spaces, stack: int) -> Findings:
     """Raises a `CodeError` for a network that could not work."""
     with all_seeded(0):
-        encoder, twin = (OwnEncoder(spec, spaces, stack, load(spec.name)) for _ in range(2))
-        shape, made = encoder.input_shape, _made_weights(encoder)
+        unpacker, make = Unpacker(spec, spaces, stack), load(spec.name)
+        encoder, twin = (
+            nn.Sequential(unpacker, OwnEncoder(spec, unpacker, make)) for _ in range(2)
+        )
+        shape, made = unpacker.input_shape, _made_weights(encoder)
         for each in (encoder, twin):
             materialise(each, shape)
         inputs = _inputs(shape)
@@ -51,8 +54,8 @@ def examine(spec: OwnNetworkSpec, spaces: Spaces, stack: int) -> Findings:
         habits = find_habits(twin, shape)  # first, so that an error of its own is seen as that
         twin.load_state_dict(encoder.state_dict())
         kept = bytes_kept(lambda count: encoder.train()(inputs[:count].clone()))
-        encoder.takes_channels_last = True
-        encoder.takes_channels_last = works() and _agree(plain, _output(encoder, inputs))
+        unpacker.is_channels_last = True
+        unpacker.is_channels_last = works() and _agree(plain, _output(encoder, inputs))
         with autocast(inputs.device, bfloat16=spaces.has_images):
             takes_bfloat16 = spaces.has_images and works()
     state = {each.data_ptr(): each.numel() for each in encoder.state_dict().values()}
@@ -62,7 +65,7 @@ def examine(spec: OwnNetworkSpec, spaces: Spaces, stack: int) -> Findings:
         sample_bytes=kept,
         has_images=spaces.has_images,
         is_lazy=_made_weights(encoder) != made,
-        takes_channels_last=encoder.takes_channels_last,
+        takes_channels_last=unpacker.is_channels_last,
         takes_bfloat16=takes_bfloat16,
         habits=habits,
     )
@@ -131,7 +134,7 @@ def _check(name: str, encoder: nn.Module, twin: nn.Module, inputs: Tensor) -> No
         if is_lazy(value) or not isinstance(value, Tensor):
             problem = "is lazy, and `forward` never makes it" if is_lazy(value) else "is no tensor"
             raise CodeError(
-                f"{name}: {key.removeprefix('module.')} {problem}, so it cannot be saved"
+                f"{name}: {key.removeprefix('1.module.')} {problem}, so it cannot be saved"
             )
     if _mixes_samples(encoder, inputs):
         raise CodeError(

@@ -25,21 +25,29 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Python's, NumPy's and torch's on the CPU. Afterwards, the program has its own states back."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
 def all_seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
-    """For users' code, which may also draw from Python's, NumPy's or the device's generator."""
+    """As `seeded_globals`, with the device's generator too. Other threads wait their turn."""
     gpus = [device] if device.type == "cuda" else []
-    with seeded(seed), torch.random.fork_rng(devices=gpus):
-        python, numpy = random.getstate(), np.random.get_state()
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
+    with _generator_lock, seeded_globals(seed), torch.random.fork_rng(devices=gpus):
         for gpu in gpus:
             with torch.cuda.device(gpu):
                 torch.cuda.manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+        yield
 
 
 class OwnStream(TorchFunctionMode):

@@ -30,6 +30,8 @@ class CURL(Part[CURLSpec]):
         network = self.engine.network
         for key, query in zip(self.keys.parameters(), network.encoder.parameters(), strict=True):
             key.lerp_(query.detach(), 1 - self.lag)
+        for copy, buffer in zip(self.keys.buffers(), network.encoder.buffers(), strict=True):
+            copy.copy_(buffer)  # keys are made in eval mode, by the running statistics
         self.lag.fill_(self.spec.momentum)
         # Equal frames could not be told apart, so each is drawn once.
         observations = rng.permutation(self.batch.distinct)[: self.spec.batch]
