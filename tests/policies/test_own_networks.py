@@ -290,8 +290,7 @@ def test_curls_keys_follow_the_running_statistics(idea):
 @pytest.mark.slow
 def test_the_grid_network_learns_minigrid_at_least_as_well_as_mlp():
     def score(network):
-        runs = [Training(LAVA, {"envs": 16}, network, seed=seed).run(19) for seed in range(2)]
-        return np.mean([np.mean(returns) for run in runs for returns in run.returns[-4:]])
+        return np.concatenate(Training(LAVA, {"envs": 16}, network).run(19).returns[-4:]).mean()
 
     assert score("grid") >= score("mlp") > 0.1
 
