@@ -65,4 +65,4 @@ def versions_run(job):
     rows, weights = job.metrics(), load_file(job.status().policy)
     (loss,) = (name for name in rows if "stamp" in name)
     (network,) = (array for name, array in weights.items() if name.endswith("version"))
-    return {*(rows["mean_length"] - 2), *rows[loss].round(3), network.item()}
+    return {*(rows["episode_length"] - 2), *rows[loss].round(3), network.item()}

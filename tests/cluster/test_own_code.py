@@ -112,4 +112,4 @@ def test_rllib_runs_the_snapshot_in_its_own_processes(client, tmp_path):
     job = client.submit(write_idea(tmp_path, version=3, spec=spec))
     (tmp_path / "idea.py").unlink()
     job.wait()
-    assert set(job.metrics()["mean_length"]) == {5}
+    assert set(job.metrics()["episode_length"]) == {5}

@@ -12,7 +12,7 @@ import pytest
 
 from levelfleet import BadInput, SpecError, load_policy, open_job, run_serial
 from tests.cluster.helpers import LEVELFLEET
-from tests.commands import refusal, succeeds
+from tests.commands import attempt, succeeds
 from tests.ideas import SOURCE, SPEC, versions_run, write_idea
 
 FRAMES = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
@@ -65,7 +65,8 @@ def test_a_policy_that_only_trained_with_code_needs_no_trust(tmp_path, capsys):
 def test_files_and_folders_need_trust_and_a_report_needs_no_code(ran, tmp_path, capsys):
     for source in (ran.one.policy, ran.one.folder):
         for command, out in (("video", tmp_path / "a.gif"), ("export", tmp_path / "a.onnx")):
-            assert "--trust-code" in refusal(command, source, "--out", out)
+            refused = attempt(command, source, "--out", out)
+            assert refused.status and "--trust-code" in refused.err and not out.exists()
     succeeds("report", ran.one.folder, "--out", tmp_path / "report.html")
     succeeds("export", ran.one.folder, "--out", tmp_path / "copy.safetensors")
     assert "imported" not in "".join(capsys.readouterr())
@@ -77,7 +78,8 @@ def test_files_and_folders_need_trust_and_a_report_needs_no_code(ran, tmp_path, 
 def test_an_evaluation_runs_its_policys_code_whatever_the_file_says_now(ran, tmp_path):
     def lengths(fields):
         status = run_serial(write_idea(tmp_path, 5, TEST | fields), ran.home)
-        return set(open_job(status.folder).results()["length"]), " ".join(status.warnings)
+        on_code = (warning for warning in status.warnings if warning.startswith("code:"))
+        return set(open_job(status.folder).results()["length"]), " ".join(on_code)
 
     assert lengths({"policy": ran.one.id}) == ({3}, "")
     assert lengths({"policy": ran.two.policy, "trust_code": True}) == ({4}, "")

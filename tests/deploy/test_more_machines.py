@@ -132,5 +132,5 @@ def test_own_code_reaches_a_machine_that_cannot_see_its_file(network, tmp_path):
         steps = job.status().steps
         once(job, lambda status: status.steps > steps + 20 * UPDATE)
         job.cancel()
-        assert set(job.metrics()["mean_length"]) == {3}
-        assert set(edited.metrics()["mean_length"]) == {4}
+        assert set(job.metrics()["episode_length"]) == {3}
+        assert set(edited.metrics()["episode_length"]) == {4}

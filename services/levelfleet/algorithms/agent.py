@@ -285,7 +285,7 @@ class Agent(BaseAgent[SpecT]):
             raise TypeError("an objective must be a method of its agent")
         is_known = is_safe_to_capture(self.network)
         obstacles = {
-            "it has parts or losses of your own": has_parts,
+            "its parts or your losses draw their own samples": has_parts,
             "its agent does not set is_capturable": not vars(type(self)).get("is_capturable"),
             "a layer of its network does not set is_capturable": not is_known,
             "its optimiser needs Python's numbers": not is_capturable(optimizer),

@@ -20,7 +20,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from levelfleet.code.names import CodeError, split
+from levelfleet.code.names import HOW_TO_TRUST, CodeError, split
 from levelfleet.code.script import origin
 from levelfleet.code.snapshot import Snapshot
 
@@ -87,8 +87,7 @@ def load(name: str) -> Any:
 def import_module(name: str) -> ModuleType:
     if not may_import():
         raise CodeError(
-            f"this needs the module {name[:100]}, and users' code is not run here; submit it with "
-            "the Python API or the commands, or allow it with trust_code"
+            f"this would import {name[:100]}, which can do anything that you can; {HOW_TO_TRUST}"
         )
     try:
         return importlib.import_module(name)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from levelfleet.code.names import acts_by_users_code, is_code_name
+from levelfleet.code.names import HOW_TO_TRUST, acts_by_users_code, is_code_name
 from levelfleet.code.running import current, may_import, running, stay_in
 from levelfleet.code.snapshot import Snapshot, snapshot_in
 from levelfleet.core.errors import BadInput, TaskError
@@ -93,10 +93,7 @@ def _in_its_code(header: dict[str, Any], is_trusted: bool) -> Iterator[Snapshot 
         yield None
         return
     if not is_trusted:
-        raise BadInput(
-            "it acts by code of its own, which can do anything that you can; if you trust it, "
-            "give trust_code=True, or --trust-code to a command"
-        )
+        raise BadInput(f"it acts by its own code, which can do all that you can; {HOW_TO_TRUST}")
     if snapshot and (here := current()) and here.holds(snapshot):
         snapshot = here
     with running(snapshot):

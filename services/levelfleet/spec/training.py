@@ -54,8 +54,9 @@ class Resources(Section):
     """How many envs are stepped together: by default up to 16, or 32 for experts. It must divide
     `algorithm.envs`, and it changes the result."""
     micro_batch: Count
-    """Observations in one pass of a thread: 256 for `nature`, 64 for `impala`, else 128.
-    A GPU starts from at least 4096. It is halved when memory runs out."""
+    """Observations in one pass of a thread: 256 for `nature`, 64 for `impala` and for your own
+    network on images, else 128. A GPU starts from at least 4096. It is halved when memory runs
+    out."""
 
 
 class WandbSpec(Section):
@@ -84,7 +85,8 @@ class TrainingSpec(JobSpec):
     `search` for Procgen experts."""
     network: SerializeAsAny[NetworkSpec]
     """A name, or a mapping with `name` and options. By default `impala` for Procgen, `nature` for
-    other images and for experts, and `mlp` for vectors and for `search`."""
+    other images and for experts, `grid` for small grids, and `mlp` for vectors and for `search`.
+    Your own is named as `module:name`."""
     steps: Steps
     """How many agent steps it trains on, rounded up to an update; for experts, on each level. By
     default 25M on easy Procgen, 200M on hard, 10M on Atari, and 500k elsewhere and for experts;
@@ -112,7 +114,7 @@ class TrainingSpec(JobSpec):
     """Steps, such as `[1M, 5M]`, at which a checkpoint and a policy are kept for good."""
     precision: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"
     """That of the encoder; weights and heads stay float32. `auto` is bfloat16 where the hardware
-    has it. The default is float32 for `mlp`, `trpo` and `search`."""
+    has it. The default is float32 for `mlp`, `grid`, `trpo` and `search`."""
     resources: Resources
     """Where the job runs, and how its work is cut up."""
     wandb: Annotated[WandbSpec | None, BeforeValidator(switched)] = None

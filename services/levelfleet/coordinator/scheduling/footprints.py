@@ -40,6 +40,7 @@ def learner_footprint(spec: TrainingSpec, has_bfloat16: bool) -> Footprint:
     if needs_whole_minibatch(spec):
         samples = agent.minibatch_size
     passes = (1 + len(agent.parts)) * samples * size.sample_bytes * agent.sends_frames
+    passes += 2 * agent.minibatch_size * size.sample_bytes * bool(agent.own_parts)
     trained = size.weights * _BYTES_PER_TRAINED_WEIGHT + 2 * agent.policy_bytes(spec)
     kept = agent.kept_steps(spec.env.frame_stack)
     experience = kept.steps * frame_bytes(spec.env) / _USUAL_COMPRESSION if kept else 0
