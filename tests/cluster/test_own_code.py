@@ -43,11 +43,11 @@ def test_each_job_keeps_the_code_that_it_was_submitted_with(client, tmp_path):
     assert load_policy(first.status().policy, trust_code=True).act([[0.0] * 4]).shape == (1,)
 
     # A job's folder repeats it, beside the running cluster and with equal bits.
-    again = attempt("run", "--serial", f"{first.status().folder}/spec.json", "--home", client.home)
+    again = attempt("run", "--serial", f"{second.status().folder}/spec.json", "--home", client.home)
     assert again.status == 0 and f"--home {client.home}-2" in again.err
     (folder,) = client.home.with_name(f"{client.home.name}-2").glob("jobs/*")
-    assert outcome_in(folder)[0] == outcome_in(first.status().folder)[0]
-    assert versions_run(open_job(folder)) == {1}
+    assert outcome_in(folder)[0] == outcome_in(second.status().folder)[0]
+    assert versions_run(open_job(folder)) == {2}
 
 
 def test_output_and_an_exception_lead_to_the_users_line(client, tmp_path):
