@@ -14,8 +14,10 @@ import numpy as np
 from levelfleet.client.client import Client, Job
 from levelfleet.cluster.gpu_check import usable_gpus
 from levelfleet.cluster.programs import usable_cpus
+from levelfleet.core.actions import best_actions
 from levelfleet.core.errors import BadInput, JobFailed, SpecError
 from levelfleet.core.layout import METRICS_NAME
+from levelfleet.core.masks import masks_in
 from levelfleet.envs.making import draw_level, make_env
 from levelfleet.jobs.status import Phase, Worker
 from levelfleet.spec.agents import MinibatchSpec
@@ -178,6 +180,9 @@ def _rate(spec: EnvSpec, begin: float, seed: int) -> float:
         while not steps or time.monotonic() < end:
             if bounds := spaces.bounds:
                 env.step(rng.normal(size=(_SLOTS, spaces.actions)).clip(*bounds).astype(np.float32))
+            elif spaces.mask or spaces.choices:
+                legal = masks_in(spaces, env.frames) if spaces.mask else True
+                env.step(best_actions(spaces, legal + rng.random((_SLOTS, spaces.actions))))
             else:
                 env.step(rng.integers(spaces.actions, size=_SLOTS))
             steps += _SLOTS

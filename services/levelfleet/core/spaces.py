@@ -50,12 +50,21 @@ class Spaces:
     """(height, width, channels) for images."""
     frame_dtype: str
     actions: int
-    """How many there are, or for continuous ones how many numbers make one."""
+    """How many there are. For continuous ones, how many numbers make one; with `choices`, their
+    sum."""
     bounds: Bounds | None = None
     """The lowest and the highest continuous action."""
     fields: tuple[Field, ...] = ()
     first_action: int = 0
     """What the env calls our action 0."""
+    choices: tuple[int, ...] = field(default=(), kw_only=True)
+    """Where an action is several discrete choices: how many values each has."""
+    first_choices: tuple[int, ...] = field(default=(), kw_only=True)
+    """What the env calls the value 0 of each."""
+    mask: str = field(default="", kw_only=True, compare=False)
+    """Where the env says which actions are legal, if it does: observation, info or method."""
+    frame_path: tuple[str | int, ...] = field(default=(), kw_only=True)
+    """Where a plain frame lies in a Dict that holds only it and a mask."""
     # A network keeps the rest as it was made, so it can play an env that declares other bounds.
     is_fitted: bool = field(default=False, compare=False)
     """Whether a network follows the bounds, and finds images in any layout."""
@@ -63,11 +72,45 @@ class Spaces:
     """If so, the bounds of each part. One number stands for equal ones."""
     dtypes: tuple[str, ...] = field(default=(), compare=False)
     """Of each part, as the env declares them."""
+    action_shape: tuple[int, ...] | None = field(default=None, compare=False)
+    """Of one action, as the env declares it. By default, an action is flat."""
+    action_dtype: str = field(default="", compare=False)
+
+    @property
+    def packed_shape(self) -> tuple[int, ...]:
+        """Of a frame as simulators give it, and networks take it. `core.masks` packs frames."""
+        return (math.prod(self.frame_shape) + self.actions,) if self.mask else self.frame_shape
+
+    @property
+    def action_row(self) -> tuple[int, ...]:
+        """The shape of one of our actions."""
+        return (self.actions,) if self.bounds else (len(self.choices),) if self.choices else ()
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        """That of one of the env's."""
+        return self.action_row if self.action_shape is None else self.action_shape
+
+    @property
+    def own_dtype(self) -> str:
+        return self.action_dtype or ("float32" if self.bounds else "int64")
+
+    @property
+    def firsts(self) -> int | tuple[int, ...]:
+        """What turns one of our discrete actions into the env's, if it is added."""
+        return self.first_choices or self.first_action
+
+    @property
+    def is_grey(self) -> bool:
+        """Whether an observation is one grey frame, which a library may give in stacks."""
+        return self.frame_shape[2:] == (1,) and not self.frame_path
 
     @property
     def parts(self) -> tuple[Field, ...]:
         """Its fields, or a plain frame as one."""
-        return self.fields or (Field((), self.frame_shape, self.frame_dtype == "uint8"),)
+        return self.fields or (
+            Field(self.frame_path, self.frame_shape, self.frame_dtype == "uint8"),
+        )
 
     @property
     def pictures(self) -> list[Picture | None]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import zstandard
 
+from levelfleet.core.actions import action_dtype
 from levelfleet.core.errors import BadInput
 from levelfleet.core.formats.tensors import Arrays, TensorFormat
 from levelfleet.core.spaces import Spaces
@@ -56,7 +57,8 @@ class Unroll:
     episode_levels, episode_returns, episode_lengths, episode_completed
                       [E]           the episodes that ended
 
-    Continuous actions are [N, T, A]. An agent may add columns of [N, T]. Where they apply:
+    Continuous actions, and those of several choices, are [N, T, A]. Frames hold their action masks,
+    as in `core.masks`. An agent may add columns of [N, T]. Where they apply:
 
     memory, last_memory  [N, M]     a core's state before the first step, and after the last
     final_memory      [K, M]        and after the last step of each truncated episode
@@ -143,7 +145,7 @@ class UnrollLayout:
     @property
     def max_bytes(self) -> int:
         """The most that an honest unroll's arrays can hold: each step may add two frames."""
-        frame = int(np.prod(self.spaces.frame_shape)) * np.dtype(self.spaces.frame_dtype).itemsize
+        frame = int(np.prod(self.spaces.packed_shape)) * np.dtype(self.spaces.frame_dtype).itemsize
         others = 256 + 8 * (self.spaces.actions + self.memory + self.info + len(self.columns))
         return self.slots * (self.steps + self.frame_stack + 1) * (2 * frame + others)
 
@@ -157,7 +159,9 @@ class UnrollLayout:
         truncations = np.count_nonzero(arrays.get("truncated", ()))
         episodes = len(np.atleast_1d(arrays.get("episode_levels", ())))
         expected = {
-            "frames": (self.spaces.frame_dtype, (frames, *self.spaces.frame_shape)),
+            "frames": (self.spaces.frame_dtype, (frames, *self.spaces.packed_shape)),
+            "actions": (action_dtype(self.spaces), (n, t, *self.spaces.action_row)),
+            "levels": ("int32", (n, t)),
             "stacks": ("int32", (n, t + 1, s)),
             "first": ("bool", (n, t + 1)),
             "final_stacks": ("int32", (truncations, s)),
@@ -166,12 +170,9 @@ class UnrollLayout:
             "episode_lengths": ("int64", (episodes,)),
             "episode_completed": ("bool", (episodes,)),
         }
-        expected |= dict.fromkeys(("actions", "levels"), ("int32", (n, t)))
         expected |= dict.fromkeys(("log_probs", "values", "rewards"), ("float32", (n, t)))
         expected |= dict.fromkeys(("life_lost", "truncated"), ("bool", (n, t)))
         expected |= {name: (dtype, (n, t)) for name, dtype in self.columns.items()}
-        if self.spaces.bounds:
-            expected["actions"] = ("float32", (n, t, self.spaces.actions))
         if self.memory:
             expected |= dict.fromkeys(("memory", "last_memory"), ("float32", (n, self.memory)))
             expected["final_memory"] = ("float32", (truncations, self.memory))
@@ -188,8 +189,9 @@ class UnrollLayout:
                 raise BadUnroll(f"{name} is {array.dtype}{array.shape}, not {dtype}{shape}")
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 raise BadUnroll(f"{name} holds NaN or infinity")
-        limits = {"stacks": frames, "final_stacks": frames}
-        limits |= {} if self.spaces.bounds else {"actions": self.spaces.actions}
+        limits = {"stacks": np.array(frames), "final_stacks": np.array(frames)}
+        if not self.spaces.bounds:
+            limits["actions"] = np.array(self.spaces.choices or self.spaces.actions)
         for name, limit in limits.items():
             if ((arrays[name] < 0) | (arrays[name] >= limit)).any():
                 raise BadUnroll(f"{name} holds a value outside 0 to {limit - 1}")

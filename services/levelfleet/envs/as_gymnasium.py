@@ -1,14 +1,17 @@
 """Our envs behind Gymnasium's interface."""
 
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 from levelfleet.code.running import running
+from levelfleet.core.actions import from_env
 from levelfleet.core.errors import BadInput
 from levelfleet.core.levels import LevelSet
+from levelfleet.core.masks import MASK_KEY, frames_in, masks_in, observation_key
 from levelfleet.core.spaces import Spaces
 from levelfleet.core.stacking import push
 from levelfleet.envs.base import BatchedEnv
@@ -49,14 +52,32 @@ def observation_space(spaces: Spaces, shape: tuple[int, ...]) -> Box:
     return Box(0, 255, shape, np.uint8) if is_bytes else Box(-np.inf, np.inf, shape, np.float32)
 
 
+def beside_mask(spaces: Spaces, key: str, frames: Box) -> Dict:
+    return Dict({key: frames, MASK_KEY: MultiBinary(spaces.actions)})
+
+
 def action_space(spaces: Spaces) -> gymnasium.Space[Any]:
-    if not spaces.bounds:
-        return Discrete(spaces.actions)
-    low, high = np.array(spaces.bounds, np.float32)
-    return Box(low, high)
+    """In the env's own shape and type. Several choices of any kind make a MultiDiscrete."""
+    dtype: Any = np.dtype(spaces.own_dtype)
+    if spaces.bounds:
+        low, high = np.reshape(spaces.bounds, (2, *spaces.own_shape)).astype(dtype)
+        return Box(low, high, spaces.own_shape, dtype)
+    if not spaces.choices:
+        return Discrete(spaces.actions, start=spaces.first_action)
+    sizes, firsts = (np.reshape(each, spaces.own_shape) for each in (spaces.choices, spaces.firsts))
+    if dtype.kind == "b" or not spaces.own_shape or max(spaces.choices) > np.iinfo(dtype).max:
+        # A MultiDiscrete cannot hold these.
+        return Box(np.array(firsts, dtype), np.array(firsts + sizes - 1, dtype), dtype=dtype)
+    return MultiDiscrete(sizes, dtype, start=firsts)
 
 
-class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
+def flat_action_space(spaces: Spaces) -> gymnasium.Space[Any]:
+    """That of our own actions, which RLlib's distributions draw."""
+    flat = {"action_shape": None, "action_dtype": "", "first_choices": (0,) * len(spaces.choices)}
+    return action_space(replace(spaces, first_action=0, **flat))  # type: ignore[arg-type]
+
+
+class GymnasiumEnv(gymnasium.Env[Any, Any]):
     """Observations are as `Policy.act` takes them. `reset(options={"level": 7})` picks a level."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
@@ -65,8 +86,12 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
         if render_mode not in (None, "rgb_array"):
             raise BadInput(f"render_mode must be rgb_array or None, not {render_mode!r}")
         self._spec, self.render_mode, spaces = spec, render_mode, spec.spaces
-        self._stack = np.zeros((1, spec.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
-        self.observation_space = observation_space(spaces, self._observation().shape)
+        self._stack = np.zeros((1, spec.frame_stack, *spaces.packed_shape), spaces.frame_dtype)
+        self._spaces, frames = spaces, observation_space(spaces, self._frames(spaces).shape)
+        self._key = observation_key(spaces) if spaces.mask == "observation" else None
+        self.observation_space = beside_mask(spaces, self._key, frames) if self._key else frames
+        if spaces.mask:  # sb3-contrib looks for this method
+            self.action_masks = lambda: masks_in(spaces, self._stack[0, -1])
         self.action_space = action_space(spaces)
         self._env: BatchedEnv | None = None
         self._camera: BatchedEnv | None = None
@@ -76,7 +101,7 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         if "level" in (options := options or {}):
             with blame("level"):
@@ -95,12 +120,12 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
             with running(None):
                 self._camera = make_camera(self._spec, level)
             self._picture = self._camera.render()
-        return self._observation(), {"level": level}
+        return self._observation(), {"level": level} | self._mask()
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if not self._env or self._has_ended:
             raise gymnasium.error.ResetNeeded("call reset() before the first step of an episode")
-        step = self._env.step(actions := np.array([action]))
+        step = self._env.step(actions := self._ours(action))
         self._stack = push(self._stack, step.last_frames, np.zeros(1, bool))
         self._has_ended, truncated = bool(step.ended[0]), bool(step.truncated[0])
         if self._camera and not self._has_ended:
@@ -114,7 +139,13 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
         if self._spec.wrappers:
             info["game_reward"] = float(step.game_rewards[0])
         terminated = self._has_ended and not truncated
-        return self._observation(), float(step.rewards[0]), terminated, truncated, info
+        return (
+            self._observation(),
+            float(step.rewards[0]),
+            terminated,
+            truncated,
+            info | self._mask(),
+        )
 
     def render(self) -> Any:
         return self._picture
@@ -131,6 +162,16 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, Any]):
             return self._spec.levels[int(self.np_random.integers(len(self._spec.levels)))]
         return draw_level(self._spec, self._spec.levels, self.np_random)
 
-    def _observation(self) -> np.ndarray:
-        stack = self._stack[0]
+    def _ours(self, action: Any) -> np.ndarray:
+        return from_env(self._spaces, action, 1)
+
+    def _mask(self) -> dict[str, Any]:
+        return {MASK_KEY: self.action_masks().astype(np.int8)} if self._spaces.mask else {}
+
+    def _observation(self) -> Any:
+        frames = self._frames(self._spaces)
+        return {self._key: frames} | self._mask() if self._key else frames
+
+    def _frames(self, spaces: Spaces) -> np.ndarray:
+        stack = frames_in(spaces, self._stack[0])
         return (stack[..., 0] if self._spec.gives_stacks else stack[-1]).copy()

@@ -7,8 +7,9 @@ from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from levelfleet.core.errors import BadInput
+from levelfleet.core.errors import BadInput, TaskError
 from levelfleet.core.formats.tensors import Arrays
+from levelfleet.core.masks import dead_ends, masks_in
 from levelfleet.spec.envs import EnvSpec
 
 KeyBindings = tuple[dict[str, int], str]
@@ -60,6 +61,7 @@ class BatchedEnv(ABC):
     """Slots that play side by side. When an episode ends, its slot starts `next_level(slot)`.
 
     `frames` always shows what the next action will be played on, and is never changed in place.
+    Where the spaces have a mask, frames are packed with it, as in `core.masks`.
     The number of `cores` changes no result. Only the calling thread ever calls `next_level`.
 
     A family must write `_reset` and `_step`. This class counts returns and lengths, and applies
@@ -92,6 +94,7 @@ class BatchedEnv(ABC):
         self._known_actions = frozenset(range(self.spaces.actions))
         try:
             self.frames = np.array(self._reset(list(range(slots))))
+            self._check_masks()
         except BaseException:
             self.close()
             raise
@@ -131,8 +134,8 @@ class BatchedEnv(ABC):
 
     def key_bindings(self) -> KeyBindings:
         """For `levelfleet play`. With an action for no key at all, the game runs in real time."""
-        if self.spaces.bounds:
-            return {}, "continuous actions have no keys"
+        if self.spaces.action_row:
+            return {}, "these actions have no keys"
         count = self.spaces.actions
         digits = {str(action): action for action in range(min(count, 10))}
         return digits | {"left": 0, "right": count - 1}, "digits act; left is first, right last"
@@ -146,7 +149,11 @@ class BatchedEnv(ABC):
         if self._state != "ready":
             raise RuntimeError(f"cannot start a step of an env that is {self._state}")
         # Procgen plays any number unchecked, and ale-py hangs.
-        if not self.spaces.bounds and not (
+        if choices := self.spaces.choices:
+            fits = actions.shape == (self.slots, len(choices))
+            if not fits or ((actions < 0) | (actions >= choices)).any():
+                raise ValueError(f"expected {self.slots} actions, with choices below {choices}")
+        elif not self.spaces.bounds and not (
             actions.shape == (self.slots,) and self._known_actions.issuperset(actions.tolist())
         ):
             raise ValueError(f"expected {self.slots} actions below {self.spaces.actions}")
@@ -191,8 +198,22 @@ class BatchedEnv(ABC):
         )
         if slots and starts_episodes:
             self.start_episodes(slots)
+        if starts_episodes:
+            self._check_masks(step)
         self._state = "ready"
         return step
+
+    def _check_masks(self, step: Step | None = None) -> None:
+        """An episode's last frame may allow no action. To estimate its value, all are allowed."""
+        if not (spaces := self.spaces).mask:
+            return
+        if dead_ends(spaces, masks_in(spaces, self.frames)).any():
+            raise TaskError(
+                f"{self.spec.id}: the action mask allows no action, but the episode has not ended"
+            )
+        if step and step.last_frames is not self.frames:
+            is_dead = dead_ends(spaces, masks_in(spaces, step.last_frames))
+            step.last_frames[is_dead, -spaces.actions :] = 0
 
     def _await_step(self) -> RawStep:
         if self._state != "stepping":

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from levelfleet.core.episodes import EpisodeResult
 from levelfleet.core.errors import BadInput
 from levelfleet.core.formats.tensors import Arrays, TensorFormat, prefixed, under
 from levelfleet.core.layout import REPLAYS_FOLDER
+from levelfleet.core.masks import frames_in, masks_in
 from levelfleet.core.spaces import Spaces
 from levelfleet.spec.envs import EnvSpec
 
@@ -23,7 +24,10 @@ _LISTED = ("level", "episode", "env_seed", "raw_return", "discounted_return", "l
 
 @dataclass(frozen=True)
 class Trajectory:
-    """One episode. `frames[t]` is what `actions[t]` was played on."""
+    """One episode. `frames[t]` is what `actions[t]` was played on.
+
+    Actions are flat, and discrete ones are counted from 0.
+    """
 
     level: int
     episode: int
@@ -36,6 +40,8 @@ class Trajectory:
     rewards: np.ndarray
     truncated: bool = False
     """It was cut short, and not ended by the rules of the game."""
+    action_masks: np.ndarray | None = None
+    """If the env has them: which actions were legal at each step."""
 
 
 class EpisodeRecorder:
@@ -73,15 +79,16 @@ def dump_replay(header: dict[str, Any], episodes: Sequence[tuple[EpisodeResult, 
     return REPLAY_FORMAT.dumps(header | {"episodes": listed}, arrays)
 
 
-def unpack_trajectory(
-    played: EpisodeResult, recorded: Arrays, shape: Sequence[int], dtype: str
-) -> Trajectory:
-    frames = np.empty((played.length, *shape), dtype)
+def unpack_trajectory(played: EpisodeResult, recorded: Arrays, spaces: Spaces) -> Trajectory:
+    frames = np.empty((played.length, *spaces.packed_shape), spaces.frame_dtype)
     unpacker = zstandard.ZstdDecompressor().stream_reader(recorded["frames"].tobytes())
     if unpacker.readinto(frames.reshape(-1).view(np.uint8).data) != frames.nbytes:
         raise BadInput(f"the replay of level {played.level} has too few frames")
     steps = recorded["actions"], recorded["choices"], recorded["rewards"]
-    return Trajectory(*played[:3], played.completed, frames, *steps, bool(recorded["truncated"]))
+    masks, is_cut = masks_in(spaces, frames) if spaces.mask else None, bool(recorded["truncated"])
+    return Trajectory(
+        *played[:3], played.completed, frames_in(spaces, frames), *steps, is_cut, masks
+    )
 
 
 class Replays:
@@ -92,8 +99,8 @@ class Replays:
         """As `dump_replay` takes them."""
         for part in parts:
             header, arrays = REPLAY_FORMAT.loads(part)
-            for index, fields in enumerate(header.pop("episodes")):
-                self.packed.append((EpisodeResult(**fields), under(str(index), arrays)))
+            for index, listed in enumerate(header.pop("episodes")):
+                self.packed.append((EpisodeResult(**listed), under(str(index), arrays)))
             self.metadata: dict[str, Any] = header
         self.packed.sort(key=lambda episode: episode[0][:2])
 
@@ -110,8 +117,9 @@ class Replays:
         return len(self.packed)
 
     def __getitem__(self, index: int) -> Trajectory:
-        shape, dtype = self.metadata["frame_shape"], self.metadata["frame_dtype"]
-        return unpack_trajectory(*self.packed[index], shape, dtype)
+        names = self.metadata.keys() & {each.name for each in fields(Spaces)}
+        spaces = Spaces.from_json({name: self.metadata[name] for name in names})
+        return unpack_trajectory(*self.packed[index], spaces)
 
     def actions(self, index: int) -> np.ndarray:
         """An episode's, without unpacking its frames."""
@@ -134,7 +142,8 @@ class ReplaySteps:
         index = range(len(self))[index]
         number = int(np.searchsorted(self._offsets, index, side="right")) - 1
         trajectory, t = self._trajectories[number], index - int(self._offsets[number])
-        return {
+        masks = trajectory.action_masks
+        return ({} if masks is None else {"action_mask": masks[t]}) | {
             "frame": trajectory.frames[t],
             "action": _plain(trajectory.actions[t]),
             "choice": _plain(trajectory.choices[t]),

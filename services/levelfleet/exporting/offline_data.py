@@ -37,7 +37,7 @@ def _table(trajectory: Trajectory, env: EnvSpec, start: int) -> pyarrow.Table:
         "obs": _observations(trajectory, env, steps),
         # A replay holds no frame after its last action, so the one before stands in.
         "new_obs": _observations(trajectory, env, np.minimum(steps + 1, last)),
-        "actions": actions.astype(np.float32 if actions.ndim > 1 else np.int64),
+        "actions": actions.astype(np.float32 if actions.dtype.kind == "f" else np.int64),
         "rewards": trajectory.rewards[steps],
         "terminateds": (steps == last) & (not trajectory.truncated),
         "truncateds": (steps == last) & trajectory.truncated,
@@ -45,6 +45,8 @@ def _table(trajectory: Trajectory, env: EnvSpec, start: int) -> pyarrow.Table:
         "t": steps,
         "level": np.full(len(steps), trajectory.level),
     }
+    if (masks := trajectory.action_masks) is not None:
+        columns["action_mask"] = masks[steps].astype(np.int8)
     tensors = pyarrow.FixedShapeTensorArray.from_numpy_ndarray
     return pyarrow.table({name: tensors(v) if v.ndim > 1 else v for name, v in columns.items()})
 

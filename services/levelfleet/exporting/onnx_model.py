@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from levelfleet.core.errors import BadInput
+from levelfleet.core.masks import MASK_KEY
 from levelfleet.core.spaces import Field
 from levelfleet.exporting.standalone import Standalone
 from levelfleet.policies.file import policy_from_bytes
@@ -19,7 +20,7 @@ _EXAMPLE_BATCH = 2
 
 
 class _Graph(nn.Module):
-    """It takes one input for each field of an observation, and a state only if it needs one."""
+    """It takes each field of an observation, and a mask and a state if it needs them."""
 
     def __init__(self, step: Standalone) -> None:
         super().__init__()
@@ -31,6 +32,8 @@ class _Graph(nn.Module):
         for part, dtype in zip(spaces.parts, dtypes, strict=True):
             shape = part.shape if self._fields else self._step.input_shape
             inputs[".".join(["obs", *map(str, part.path)])] = shape, getattr(torch, dtype)
+        if spaces.mask:
+            inputs[MASK_KEY] = (spaces.actions,), torch.bool
         if size := self._step.state_size:
             inputs["state"] = (size,), torch.float32
         return {k: torch.zeros(_EXAMPLE_BATCH, *shape, dtype=t) for k, (shape, t) in inputs.items()}
@@ -40,7 +43,8 @@ class _Graph(nn.Module):
         if self._fields:
             frames = torch.cat(list(map(_flat, self._fields, inputs)), dim=1)
         state = inputs[-1] if has_state else torch.zeros(frames.shape[0], 0)
-        actions, state, logits, _ = self._step(frames, state)
+        masks = inputs[-1 - has_state] if self._step.spaces.mask else None
+        actions, state, logits, _ = self._step(frames, state, masks)
         found = {"action": actions, "logits": logits, "next_state": state if has_state else None}
         return {name: tensor for name, tensor in found.items() if tensor is not None}
 

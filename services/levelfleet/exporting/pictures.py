@@ -15,7 +15,7 @@ def first_frame(env: EnvSpec, level: int) -> bytes:
     """A small PNG. It is blank where the env cannot draw itself, or only with users' code."""
     try:
         env = env.without_wrappers()
-        if (env.spaces.frame_shape, env.spaces.frame_dtype) == ((_SIDE, _SIDE, 3), "uint8"):
+        if (env.spaces.packed_shape, env.spaces.frame_dtype) == ((_SIDE, _SIDE, 3), "uint8"):
             pixels = make_env(env, 1, lambda slot: level).frames[0]  # far cheaper than a camera
         else:
             pixels = make_camera(env, level).render()

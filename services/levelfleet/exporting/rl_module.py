@@ -3,24 +3,34 @@
 import logging
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from ray.rllib.core.columns import Columns
+from ray.rllib.core.distribution.torch.torch_distribution import TorchMultiCategorical
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor
 
 from levelfleet.core.errors import BadInput
-from levelfleet.envs.as_gymnasium import action_space, observation_space
+from levelfleet.core.masks import MASK_KEY, observation_key
+from levelfleet.core.spaces import Spaces
+from levelfleet.envs.as_gymnasium import beside_mask, flat_action_space, observation_space
 from levelfleet.exporting.standalone import Standalone
 from levelfleet.policies.actor_critic import ActorCriticPolicy
 from levelfleet.policies.file import policy_from_bytes
 from levelfleet.policies.policy import Decision
 
 _MARKER = "exported-by-levelfleet"
+
+
+def distribution_of(spaces: Spaces) -> Any:
+    """None where RLlib knows it by the action space."""
+    lengths = list(spaces.choices)
+    return TorchMultiCategorical.get_partial_dist_cls(input_lens=lengths) if lengths else None
 
 
 class LevelfleetModule(TorchRLModule, ValueFunctionAPI):
@@ -34,6 +44,7 @@ class LevelfleetModule(TorchRLModule, ValueFunctionAPI):
         """Whether its logits are those of the distribution that it acts by."""
         self.policy = policy  # checkpoints hold its weights under this name
         self._step = Standalone(policy, self.model_config["skill"])
+        self.action_dist_cls = distribution_of(policy.spaces)
 
     def get_initial_state(self) -> dict[str, np.ndarray]:
         size = self._step.state_size
@@ -59,15 +70,21 @@ class LevelfleetModule(TorchRLModule, ValueFunctionAPI):
         return found
 
     def _unroll(self, batch: dict[str, Any]) -> Decision:
-        frames = torch.as_tensor(batch[Columns.OBS])
+        frames, masks, spaces = batch[Columns.OBS], None, self._step.spaces
+        if spaces.mask:
+            if not (isinstance(frames, Mapping) and MASK_KEY in frames):
+                raise BadInput(f"this policy needs action masks: obs is {self.observation_space}")
+            frames, masks = frames[observation_key(spaces)], torch.as_tensor(frames[MASK_KEY])
+        frames = torch.as_tensor(frames)
         state = (batch.get(Columns.STATE_IN) or {}).get("state")
         if state is None:
             state = torch.zeros(len(frames), self._step.state_size, device=frames.device)
         if frames.shape[1:] == self._step.input_shape:
-            return self._step(frames, torch.as_tensor(state))
+            return self._step(frames, torch.as_tensor(state), masks)
         steps = []
-        for column in frames.unbind(1):
-            steps.append(last := self._step(column, torch.as_tensor(state)))
+        for time, column in enumerate(frames.unbind(1)):
+            mask = None if masks is None else masks[:, time]
+            steps.append(last := self._step(column, torch.as_tensor(state), mask))
             state = last.memory
         logits = [step.logits for step in steps if step.logits is not None]
         return Decision(
@@ -81,11 +98,13 @@ class LevelfleetModule(TorchRLModule, ValueFunctionAPI):
 def write_rl_module(policy_file: bytes, skill: int, folder: Path) -> None:
     """It replaces an earlier export, and nothing else."""
     policy = Standalone(policy_from_bytes(policy_file), skill)
-    spaces = policy.spaces
+    spaces, frames = policy.spaces, observation_space(policy.spaces, policy.input_shape)
     logging.getLogger("ray._common.deprecation").setLevel(logging.ERROR)  # of its own code
     module = LevelfleetModule(
-        observation_space=observation_space(spaces, policy.input_shape),
-        action_space=action_space(spaces),
+        observation_space=beside_mask(spaces, observation_key(spaces), frames)
+        if spaces.mask
+        else frames,
+        action_space=flat_action_space(spaces),
         model_config={"policy": policy_file, "skill": skill, "max_seq_len": 20},
     )
     try:

@@ -25,8 +25,12 @@ class Standalone:
         self._kept = 0 if policy.env_stacks else (policy.frame_stack - 1) * int(np.prod(frame))
         self.state_size = self._kept + policy.memory_size
 
-    def __call__(self, frames: Tensor, state: Tensor) -> Decision:
-        """The decision has the env's own actions, and the next state as its memory."""
+    def __call__(self, frames: Tensor, state: Tensor, masks: Tensor | None = None) -> Decision:
+        """The decision has the env's own actions, and the next state as its memory.
+
+        `masks` are [batch, actions], for a policy that has them. One that allows nothing is
+        taken for that of an episode's end, where any action will do.
+        """
         policy, kept, frames = self.policy, self._kept, frames.float()
         stacks = frames[..., None] if policy.env_stacks else frames[:, None]
         if kept:
@@ -34,7 +38,14 @@ class Standalone:
             stacks = torch.cat([earlier, stacks], dim=1)
         first = frames.new_zeros(frames.shape[0], dtype=torch.bool)
         noise = self._noise.to(frames.device).expand(frames.shape[0], -1)
-        decision = policy.step(stacks, state[:, kept:], first, noise)
+        packed = stacks
+        if masks is not None:
+            illegal = (masks.float() == 0) & (masks.float().sum(dim=1, keepdim=True) > 0)
+            illegal = illegal.float()[:, None].expand(-1, policy.frame_stack, -1)
+            packed = torch.cat(
+                [stacks.flatten(2) if stacks.ndim > 2 else stacks[..., None], illegal], dim=2
+            )
+        decision = policy.step(packed, state[:, kept:], first, noise)
         state = decision.memory
         if kept:
             state = torch.cat([stacks[:, 1:].flatten(1), state], dim=1)

@@ -8,6 +8,7 @@ from torch import Tensor
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.policies.devices import autocast
 from levelfleet.policies.networks.actor_critic import ActorCritic
+from levelfleet.policies.networks.distributions import Gaussian
 from levelfleet.policies.policy import Decision, Exploration, Policy
 from levelfleet.spec.networks import Heads, resolve_network
 
@@ -40,8 +41,8 @@ class ActorCriticPolicy(Policy):
         logits, values = network.heads(features)
         outputs = logits
         if self._takes_epsilon and self.is_recorded:
-            epsilon = noise[:, -1:]
-            outputs = ((1 - epsilon) * logits.softmax(dim=1) + epsilon / self.spaces.actions).log()
+            assert not isinstance(network.distribution, Gaussian)
+            outputs = network.distribution.mixed(logits, noise[:, -1:])
         actions = network.distribution.sample(outputs, noise[:, self.episode_noise : -1])
         if self.is_recorded:
             log_probs = network.distribution.log_prob(outputs, actions)

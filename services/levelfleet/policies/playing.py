@@ -17,13 +17,14 @@ from levelfleet.core.episodes import MAX_ENDLESS_STEPS, EpisodeResult, PlaySetti
 from levelfleet.core.errors import BadInput, TaskError
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.levels import UNSEEDED
+from levelfleet.core.masks import are_legal, idle_actions, legal_values
 from levelfleet.core.spaces import Spaces
 from levelfleet.core.stacking import push
 from levelfleet.envs.making import make_env
 from levelfleet.envs.replays import EpisodeRecorder
 from levelfleet.policies.file import policy_from_bytes
 from levelfleet.policies.inference import EagerStep, Inputs
-from levelfleet.policies.policy import Exploration, Policy
+from levelfleet.policies.policy import ILLEGAL_ACTION, Exploration, Policy
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.registry import implementation
 
@@ -62,10 +63,10 @@ class PolicyRunner:
 
     def act(self, playing: Sequence[tuple[EpisodeState, np.ndarray]]) -> Iterator[ChoiceAndAction]:
         """For each episode, given its observation."""
-        for (state, _), choice in zip(playing, self._choose(playing), strict=True):
+        for (state, stack), choice in zip(playing, self._choose(playing), strict=True):
             if self._epsilon and state.rng.random() < self._epsilon:
                 self.overrule(state)
-                yield choice, self._at_random(state.rng)
+                yield choice, self._at_random(state.rng, stack[-1])
             else:
                 yield choice, choice
 
@@ -76,24 +77,29 @@ class PolicyRunner:
 
     def _choose(self, playing: Sequence[tuple[EpisodeState, np.ndarray]]) -> Sequence[Any]:
         if self._step is None:
-            return [self._at_random(state.rng) for state, _ in playing]
+            return [self._at_random(state.rng, stack[-1]) for state, stack in playing]
         rows = ((stack, state.memory, state.first, next(state.noise)) for state, stack in playing)
-        decision = self._step(Inputs(*map(np.array, zip(*rows, strict=True))))
+        decision = self._step(inputs := Inputs(*map(np.array, zip(*rows, strict=True))))
         if not (decision.actions if decision.logits is None else decision.logits).isfinite().all():
             raise TaskError("the policy gives NaN or infinity on these levels")
+        if not are_legal(self._spaces, inputs.observation[:, -1], decision.actions.numpy()):
+            raise TaskError(ILLEGAL_ACTION)
         for (state, _), memory in zip(playing, decision.memory.numpy(), strict=True):
             state.memory, state.first = memory, False
         bounds = self._spaces.bounds
         return list(decision.actions.numpy().clip(*bounds)) if bounds else decision.actions.tolist()
 
-    def _at_random(self, rng: random.Random) -> Any:
+    def _at_random(self, rng: random.Random, frame: np.ndarray) -> Any:
         if bounds := self._spaces.bounds:
             ends = zip(*bounds, strict=True)
             return [
                 rng.uniform(a, b) if b - a < 1e29 else min(max(rng.gauss(0, 1), a), b)
                 for a, b in ends
             ]
-        return int(rng.random() * self._spaces.actions)
+        if not (self._spaces.mask or self._spaces.choices):
+            return int(rng.random() * self._spaces.actions)
+        drawn = [int(rng.choice(values.tolist())) for values in legal_values(self._spaces, frame)]
+        return drawn if self._spaces.choices else drawn[0]
 
 
 def _noise(
@@ -117,6 +123,11 @@ class _Episode:
     discount: float = 1.0
 
 
+def env_for(policy: Policy | None, env: EnvSpec) -> EnvSpec:
+    """A policy that was trained without masks plays without them."""
+    return env.without_masks() if policy and not policy.spaces.mask else env
+
+
 def play(
     policy: Policy | None,
     env: EnvSpec,
@@ -126,7 +137,7 @@ def play(
     record: bool = False,
 ) -> list[tuple[EpisodeResult, Arrays]]:
     """In the order of `starts`, each with its replay if asked. Without a policy, at random."""
-    if env.is_endless:
+    if (env := env_for(policy, env)).is_endless:
         env = env.model_copy(update={"max_episode_steps": MAX_ENDLESS_STEPS})
     waiting, runner = deque(starts), PolicyRunner(policy, env.spaces, settings)
 
@@ -154,7 +165,7 @@ class Autopilot:
         spaces = policy.spaces
         self._runner = PolicyRunner(policy, spaces, settings)
         self._state = _begin(self._runner, start, env, settings, False).state
-        self._stacks = np.zeros((1, policy.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
+        self._stacks = np.zeros((1, policy.frame_stack, *spaces.packed_shape), spaces.frame_dtype)
 
     def act(self, frames: np.ndarray, overruled_by: Any = None) -> Any:
         """It must see every step's frames, whoever chooses the action."""
@@ -212,8 +223,7 @@ class _Lane:
         """Takes a move for each slot in play, and returns the episodes that end."""
         playing = [(slot, episode) for slot, episode in enumerate(self.episodes) if episode]
         spaces = self.env.spaces
-        action_type = (np.float32, (spaces.actions,)) if spaces.bounds else np.int32
-        choices, actions = np.zeros((2, self.env.slots), action_type)
+        choices, actions = np.array([idle_actions(spaces, self.env.frames)] * 2)
         for slot, _ in playing:
             choices[slot], actions[slot] = next(moves)
         frames, step, ended = self.env.frames, self.env.step(actions), []

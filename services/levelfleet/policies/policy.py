@@ -1,5 +1,6 @@
 """The acting step. Training, evaluation, proofs, videos, `load_policy` and exports all take it."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,9 +11,20 @@ from torch import Tensor, nn
 
 from levelfleet.core.errors import BadInput
 from levelfleet.core.formats.tensors import Arrays
+from levelfleet.core.masks import dead_ends, masks_of_observations, pack, read_masks
 from levelfleet.core.spaces import Spaces
 from levelfleet.core.stacking import push
 from levelfleet.spec.envs import EnvSpec, family_of
+
+ILLEGAL_ACTION = (
+    "the policy chose an action that the env's mask forbids; make it choose by the network's "
+    "`heads`, or set env.action_masks: false"
+)
+_MASK_SOURCES = {
+    "observation": 'observation["action_mask"]',
+    "info": 'info["action_mask"]',
+    "method": "the env's action_masks()",
+}
 
 
 class Exploration(NamedTuple):
@@ -62,7 +74,7 @@ class Policy(nn.Module, ABC):
         self.spaces = Spaces.from_json(metadata["spaces"])
         self.frame_stack = metadata["frame_stack"]
         self._family = family_of(metadata["env"]["id"])
-        self.env_stacks = self._family.gives_stacks and self.spaces.frame_shape[2:] == (1,)
+        self.env_stacks = self._family.gives_stacks and self.spaces.is_grey
         self.is_recorded = False
         """Whether anyone reads a decision's `columns`. If not, it may leave them out."""
         self.skill = 0
@@ -71,7 +83,7 @@ class Policy(nn.Module, ABC):
         self.reset()
 
     def step(self, observation: Tensor, memory: Tensor, first: Tensor, noise: Tensor) -> Decision:
-        """One action for each slot. Observations are [slots, stack, *frame], in the env's dtype."""
+        """One action for each slot. Observations are [slots, stack, *spaces.packed_shape]."""
         return self.choose(self.encode(observation), memory, first, noise)
 
     def encode(self, observation: Tensor) -> Tensor:
@@ -107,31 +119,43 @@ class Policy(nn.Module, ABC):
 
     def for_env(self, actions: Tensor) -> Tensor:
         """A decision's actions as the env's own space has them."""
-        if not self.spaces.bounds:
-            return actions.long() + self.spaces.first_action
-        return actions.clamp(*torch.tensor(self.spaces.bounds, device=actions.device))
+        spaces, dtype = self.spaces, getattr(torch, self.spaces.own_dtype)
+        if spaces.bounds:
+            wide = torch.promote_types(dtype, torch.float32)
+            actions = actions.to(wide)
+            actions = actions.clamp(*actions.new_tensor(spaces.bounds))
+        else:
+            actions = actions.long() + torch.tensor(spaces.firsts, device=actions.device)
+        return actions.to(dtype).reshape(-1, *spaces.own_shape)
 
     def act(
-        self, frames: Any, greedy: bool = False, first: Any = None, previous_actions: Any = None
+        self,
+        frames: Any,
+        greedy: bool = False,
+        first: Any = None,
+        previous_actions: Any = None,
+        *,
+        action_mask: Any = None,
     ) -> np.ndarray:
         """One action for each frame in a batch, given exactly as the env returns it.
 
         Stacked frames, a core's memory and a macro under way are kept per slot; `first` marks the
         slots whose episode has just begun. `previous_actions` says what was really played: a macro
-        is given up where that was not its own action.
+        is given up where that was not its own action. A policy that was trained with action masks
+        needs `action_mask`, with a row for each frame, unless the frames hold it.
         """
         unplanned = self.drop_plan(self._memory)
         if previous_actions is not None and not np.array_equal(unplanned, self._memory):
             strayed = (self._actions != np.asarray(previous_actions)).reshape(len(unplanned), -1)
             self._memory = np.where(strayed.any(axis=1, keepdims=True), unplanned, self._memory)
-        actions = self.for_env(self.decide(frames, greedy, first).actions).numpy()
+        actions = self.for_env(self.decide(frames, greedy, first, action_mask).actions).numpy()
         self._actions = actions.copy()
         return actions
 
-    def logits(self, frames: Any, first: Any = None) -> np.ndarray:
+    def logits(self, frames: Any, first: Any = None, *, action_mask: Any = None) -> np.ndarray:
         """As `act`, but with the policy head's outputs for each frame."""
         plan = self._memory - self.drop_plan(self._memory)
-        if (logits := self.decide(frames, True, first).logits) is None:
+        if (logits := self.decide(frames, True, first, action_mask).logits) is None:
             raise BadInput("this policy has no logits; use act")
         # No action was played, so a macro neither begins nor moves on.
         self._memory = self.drop_plan(self._memory)
@@ -139,11 +163,13 @@ class Policy(nn.Module, ABC):
             self._memory = self._memory + plan * ~self._first[:, None]
         return logits.numpy()
 
-    def decide(self, frames: Any, greedy: bool = False, first: Any = None) -> Decision:
+    def decide(
+        self, frames: Any, greedy: bool = False, first: Any = None, action_mask: Any = None
+    ) -> Decision:
         """As `act`, but with all that the step gives."""
         if self.skill not in range(self.skills):
             raise BadInput(f"this policy has no skill {self.skill!r}")
-        stacks, first = self._stacks.push(frames, first, remembers=self.memory_size > 0)
+        stacks, first = self._stacks.push(frames, first, action_mask, self.memory_size > 0)
         exploration = Exploration(greedy, 0.0 if greedy else self.epsilon, self.skill)
         noise = self.draw_noise(self.rng, first.shape, exploration)
         if len(self._memory) != len(first):
@@ -168,15 +194,19 @@ class FrameStacks:
 
     def __init__(self, spaces: Spaces, depth: int, family: type[EnvSpec]) -> None:
         self._spaces, self._depth, self._family = spaces, depth, family
-        self._env_stacks = family.gives_stacks and spaces.frame_shape[2:] == (1,)
+        self._env_stacks = family.gives_stacks and spaces.is_grey
         self._stacks = np.zeros(0)
 
-    def push(self, frames: Any, first: Any, remembers: bool) -> tuple[np.ndarray, np.ndarray]:
+    def push(
+        self, frames: Any, first: Any, masks: Any, remembers: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Each slot's stack, and whether it begins an episode.
 
         The number of slots may change only where nothing is remembered of them.
         """
+        masks = masks_of_observations(frames) if masks is None and self._spaces.mask else masks
         frames, first = self._checked(frames, first)
+        masks = self._checked_masks(masks, len(frames))
         keeps_frames = self._depth > 1 and not self._env_stacks
         if len(self._stacks) != len(frames):
             if len(self._stacks) and (keeps_frames or remembers) and not first.all():
@@ -187,14 +217,36 @@ class FrameStacks:
             first = np.ones(len(frames), bool)
             self._stacks = np.zeros((len(frames), self._depth, *frames.shape[1:]), frames.dtype)
         if keeps_frames:
-            self._stacks = push(self._stacks, frames, first)
-            return self._stacks, first
-        return frames[..., None] if self._env_stacks else frames[:, None], first
+            stacks = self._stacks = push(self._stacks, frames, first)
+        else:
+            stacks = frames[..., None] if self._env_stacks else frames[:, None]
+        if masks is not None:  # only the newest frame's is read
+            stacks = np.stack([pack(each, masks) for each in stacks.swapaxes(0, 1)], axis=1)
+        return stacks, first
+
+    def _checked_masks(self, given: Any, count: int) -> np.ndarray | None:
+        if not (spaces := self._spaces).mask:
+            if given is not None:
+                raise BadInput("this policy was trained without action masks; give it none")
+            return None
+        if given is None:
+            raise BadInput(
+                "this policy was trained with action masks; give action_mask=, with a row for each "
+                f"observation, from {_MASK_SOURCES[spaces.mask]}"
+            )
+        try:
+            masks = read_masks(spaces, given, count)
+        except ValueError as error:
+            raise BadInput(str(error)) from None
+        # A vector env that resets a step later asks for an action at an episode's end, too.
+        if (is_dead := dead_ends(spaces, masks)).any():
+            warnings.warn("an action mask allows no action, so its row may get any", stacklevel=5)
+        return masks | is_dead[:, None]
 
     def _checked(self, frames: Any, first: Any) -> tuple[np.ndarray, np.ndarray]:
         spaces = self._spaces
         try:
-            frames = self._family.to_frames(spaces, frames)
+            frames = frames if self._env_stacks else self._family.to_frames(spaces, frames)
             frames, first = np.asarray(frames), np.asarray(False if first is None else first, bool)
         except (ValueError, TypeError, LookupError) as error:
             raise BadInput(f"frames and first must be arrays, in a batch: {error}") from None

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from levelfleet.policies.actor_critic import ActorCriticPolicy
 from levelfleet.policies.networks.actor_critic import ActorCritic
+from levelfleet.policies.networks.distributions import ILLEGAL, is_legal
 from levelfleet.policies.policy import Decision, Exploration
 
 UNDER_WAY = -1
@@ -16,6 +17,10 @@ UNDER_WAY = -1
 
 def q_values(network: ActorCritic, q: Tensor, values: Tensor, dueling: bool) -> Tensor:
     """From what the network's `heads` give."""
+    if dueling and network.spaces.mask:
+        legal = is_legal(q)
+        mean = q.where(legal, 0).sum(dim=1, keepdim=True) / legal.sum(dim=1, keepdim=True)
+        return (values[:, None] + q - mean).where(legal, ILLEGAL)
     if dueling:
         q = values[:, None] + q - q[:, : network.spaces.actions].mean(dim=1, keepdim=True)
     return network.macros(q) if network.macros else q
@@ -38,8 +43,8 @@ class QPolicy(ActorCriticPolicy):
         network, macros = self.network, self.network.macros
         logits, values = network.heads(features)
         q, epsilon = q_values(network, logits, values, self._dueling), noise[:, -1]
-        is_open, greedy = q > -1e8, q.argmax(dim=1)
-        at_random = (is_open * noise[:, :-2]).argmax(dim=1)
+        is_open, greedy = is_legal(q), q.argmax(dim=1)
+        at_random = noise[:, :-2].where(is_open, -1).argmax(dim=1)
         actions = choices = torch.where(noise[:, -2] < epsilon, at_random, greedy)
         chances = epsilon / is_open.sum(dim=1) + (1 - epsilon) * (choices == greedy)
         if macros:

@@ -113,6 +113,9 @@ class BaseAgentSpec(Section):
     has_network: ClassVar[bool] = False
     """Whether its jobs have a `network` section."""
     is_discrete_only: ClassVar[bool] = False
+    """Whether an action must be one choice, as in Gymnasium's Discrete."""
+    follows_masks: ClassVar[bool] = False
+    """For an agent with no network: whether it reads action masks, which frames then hold."""
     sends_frames: ClassVar[bool] = True
     learns_from_its_envs: ClassVar[bool] = True
 

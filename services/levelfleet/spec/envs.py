@@ -20,6 +20,7 @@ from levelfleet.spec.values import Levels, Section, Steps, Whole, blame, check, 
 from levelfleet.spec.wrappers import Probe, WithWrappers, Wrappers, probed_id, read_probe
 
 _UNPROBED = {"levels", "frame_stack", "max_episode_steps", "probed"}
+_OF_THE_METHOD = ("wrappers", "action_masks", "probed")
 
 
 class EnvSpec(Section):
@@ -49,6 +50,9 @@ class EnvSpec(Section):
     wrappers: Wrappers | None = Field(None, exclude_if=lambda value: value is None)
     """Gymnasium wrappers, innermost first, each as `"idea:Shaping"` or `{"idea:Shaping": {scale:
     2}}`. The agent learns from their rewards, and returns and scores stay the game's own."""
+    action_masks: bool | None = Field(None, exclude_if=lambda value: value is None)
+    """Whether only legal actions are played. By default they are, if the env is seen to give masks
+    and `fit_spaces` is not false. `true` insists on masks, and `false` ignores them."""
     probed: str = unless_empty("")
     """What a trial of users' code has shown."""
 
@@ -162,11 +166,20 @@ class EnvSpec(Section):
     def without_wrappers(self) -> "EnvSpec":
         return self
 
+    @property
+    def seeks_masks(self) -> bool:
+        return self.action_masks is not False
+
+    def without_masks(self) -> "EnvSpec":
+        """As a policy that was trained without them knows it."""
+        return self.model_copy(update={"action_masks": False}).tried() if self.spaces.mask else self
+
     def tried(self) -> "EnvSpec":
         """With `probed` up to date. Raises a `ValueError` if the env does not work."""
         text = ""
         if prober := self.prober:
             question = self.model_dump(mode="json", exclude=_UNPROBED | {*self.unscored_fields})
+            question |= {"action_masks": [self.action_masks, self.seeks_masks]}
             text = probed(
                 self.probed,
                 [question, self.wrappers or ()],
@@ -212,7 +225,7 @@ class EnvSpec(Section):
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         track_versions(cls.libraries)
         # Returns are the game's own, so wrappers are a part of the method and not of the test.
-        cls.unscored_fields = tuple(dict.fromkeys((*cls.unscored_fields, "wrappers", "probed")))
+        cls.unscored_fields = tuple(dict.fromkeys((*cls.unscored_fields, *_OF_THE_METHOD)))
 
     @property
     def game(self) -> str:
@@ -268,12 +281,16 @@ def resolve_env(written: Any, preset: Mapping[str, Any] = {}) -> EnvSpec:
         del written["wrappers"]
     env = check(section, {**section.preset(written), **preset, **written}, "env")
     try:
-        return env.tried()
+        env = env.tried()
     except SpecError:
         raise
     except (ValueError, MissingLibrary) as error:
         field = getattr(error, "field", "wrappers" if env.wrappers else "id")
         raise SpecError(f"env.{field}: {error}") from error
+    if env.action_masks and not env.spaces.mask:
+        lack = "has continuous actions" if env.is_continuous else "gives no masks"
+        raise SpecError(f"env.action_masks: {env.id} {lack}; leave it out")
+    return env
 
 
 @cache
@@ -322,6 +339,8 @@ def unlike_spaces(one: EnvSpec, other: EnvSpec) -> str | None:
     """Why the two differ in their frames or their actions, if they do."""
     if one.family != other.family:
         return "their observations differ"
+    if bool(one.spaces.mask) != bool(other.spaces.mask):
+        return "only one has action masks; env.action_masks: false switches them off"
     is_wrapped = one.wrappers or other.wrappers
     return one.unlike(other) or (EnvSpec.unlike(one, other) if is_wrapped else None)
 

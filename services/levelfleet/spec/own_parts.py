@@ -20,7 +20,8 @@ ESTIMATES = ("advantages", "returns")
 REQUESTS = (
     "observations", "next_observations", "features", "next_features", "actions", "rewards", "dones",
     "terminated", "levels", *FROM_ROLLOUTS, *ESTIMATES, "logits", "log_probs", "entropy", "values",
-    "encode", "network", "parameters", "progress", "rng", "device", *SIZES,
+    "encode", "network", "parameters", "action_mask", "next_action_mask", "progress", "rng",
+    "device", *SIZES,
 )  # fmt: skip
 
 OwnParts = Annotated[

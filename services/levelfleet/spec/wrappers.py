@@ -50,6 +50,8 @@ class Probe(NamedTuple):
     """How many of the last wrappers take the whole batch."""
     keeps_statistics: bool = False
     """Whether a wrapper normalises observations by what it has seen."""
+    has_masks: bool = False
+    """Whether it gives action masks, even if they are not used."""
 
     def warnings(self) -> list[str]:
         unseen = ", ".join(self.left_out)
@@ -93,7 +95,7 @@ class WithWrappers:
 
     @property
     def gives_stacks(self: Any) -> bool:
-        return self.family_spec.gives_stacks and self.spaces.frame_shape[2:] == (1,)
+        return self.family_spec.gives_stacks and self.spaces.is_grey
 
     def warnings(self: Any) -> list[str]:
         found, probe = self.family_spec.warnings(self), self.probe

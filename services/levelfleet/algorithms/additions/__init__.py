@@ -175,12 +175,12 @@ class Additions:
     def _blank_steps(self) -> Steps:
         network, count = self._engine.network, self._setup.job.algorithm.minibatch_size
         spaces, zeros = network.spaces, torch.zeros(count, device=self._engine.device)
-        stack = np.zeros((1, network.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
+        stack = np.zeros((1, network.frame_stack, *spaces.packed_shape), spaces.frame_dtype)
         columns = dict.fromkeys(("rewards", "old_log_probs", "old_values", *ESTIMATES), zeros)
-        columns |= dict.fromkeys(("actions", "levels", "envs"), zeros.long())
+        columns |= dict.fromkeys(("levels", "envs"), zeros.long())
         columns |= dict.fromkeys(("dones", "terminated"), zeros.bool())
-        if spaces.bounds:
-            columns["actions"] = zeros.new_zeros(count, spaces.actions)
+        actions = zeros.new_zeros(count, *spaces.action_row)
+        columns["actions"] = actions if spaces.bounds else actions.long()
         numbers = np.zeros(count, np.int64)
         return Steps(numbers, numbers, columns, source=HeldFrames.of_stacks(stack))
 

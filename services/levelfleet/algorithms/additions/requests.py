@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 from levelfleet.algorithms.engine import Encode, Engine
 from levelfleet.algorithms.steps import Steps
 from levelfleet.code.names import CodeError
+from levelfleet.core.masks import masks_in
 from levelfleet.policies.devices import autocast
 from levelfleet.policies.networks.actor_critic import ActorCritic
 
@@ -53,6 +54,7 @@ class Requests:
         self._engine, self._network, self._heads = engine, engine.network, heads
         self._steps, self._encoded, self._count = steps, encoded, steps.observations.size
         self.progress, self.rng, self.device = progress, rng, engine.device
+        self._given_next: list[Tensor] = []
         vars(self).update(sizes(engine.network))
 
     def answers(self, name: str, asked: Collection[str]) -> dict[str, Any]:
@@ -70,7 +72,16 @@ class Requests:
 
     @property
     def next_observations(self) -> Tensor:
-        return self._inputs(self._steps.following)
+        self._given_next.append(inputs := self._inputs(self._steps.following))
+        return inputs
+
+    @property
+    def action_mask(self) -> Tensor:
+        return self._masks(self._steps.observations)
+
+    @property
+    def next_action_mask(self) -> Tensor:
+        return self._masks(self._steps.following)
 
     @property
     def features(self) -> Tensor:
@@ -103,10 +114,25 @@ class Requests:
     def encode(self, observations: Tensor) -> Tensor:
         return self._run(self._network.encoder, observations)
 
-    def network(self, observations: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits and values. Each observation has the memory and the skill of its row's step."""
+    def network(self, observations: Tensor, action_mask: Any = None) -> tuple[Tensor, Tensor]:
+        """Logits and values. An observation has the memory, skill and mask of its row's step."""
         encoders = filter(None, (self._network.encoder, self._network.value_encoder))
-        return self._through_heads(torch.cat([self._run(e, observations) for e in encoders], dim=1))
+        parts = [self._run(encoder, observations) for encoder in encoders]
+        if self._network.spaces.mask:
+            parts.append(self._illegal(observations, action_mask, len(parts[0])))
+        return self._through_heads(torch.cat(parts, dim=1))
+
+    def _illegal(self, observations: Tensor, mask: Any, count: int) -> Tensor:
+        if mask is None:
+            if count != self._count:
+                raise CodeError(
+                    f"`network` got {count} observations for {self._count} steps, so it cannot "
+                    "know their masks; pass action_mask= too, or action_mask=True to allow all"
+                )
+            is_next = any(observations is each for each in self._given_next)
+            mask = self.next_action_mask if is_next else self.action_mask
+        illegal = torch.as_tensor(mask, device=self.device) == 0
+        return illegal.float().expand(count, self._network.spaces.actions)
 
     @cached_property
     def _outputs(self) -> tuple[Tensor, Tensor]:
@@ -116,9 +142,17 @@ class Requests:
         actions = self._steps.columns["actions"]
         return self._network.distribution.log_prob_and_entropy(self._outputs[0], actions)
 
-    def _inputs(self, observations: np.ndarray) -> Tensor:
+    def _stacks(self, observations: np.ndarray) -> Any:
         source = self._engine.batch if self._steps.source is None else self._steps.source
-        return self._network.prepare(self._engine.tensor(source.stacks_of(observations.ravel())))
+        return source.stacks_of(observations.ravel())
+
+    def _inputs(self, observations: np.ndarray) -> Tensor:
+        return self._network.prepare(self._engine.tensor(self._stacks(observations)))
+
+    def _masks(self, observations: np.ndarray) -> Tensor:
+        if not (spaces := self._network.spaces).mask:
+            return torch.ones(self._count, spaces.actions, dtype=torch.bool, device=self.device)
+        return self._engine.tensor(masks_in(spaces, self._stacks(observations)[:, -1]))
 
     def _run(self, encoder: nn.Module, observations: Tensor) -> Tensor:
         with autocast(self._engine.device, self._engine.bfloat16):

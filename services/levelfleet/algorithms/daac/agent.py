@@ -59,6 +59,8 @@ class DAAC(PPO[DAACSpec]):
     def loss(self, progress: Progress, old: Columns, features: Tensor) -> tuple[Tensor, Metrics]:
         loss, metrics = self.policy_loss(progress, old, self.network.heads(features)[0])
         taken = self.network.distribution.as_vectors(old["actions"])
-        guesses = (self.layers["advantage"](features.chunk(2, dim=-1)[0]) * taken).sum(dim=-1)
+        guesses = (self.layers["advantage"](self.network.policy_features(features)) * taken).sum(
+            dim=-1
+        )
         errors = (guesses - old["advantages"]).square()
         return loss + self.spec.advantage_coef * errors, metrics | {"advantage_loss": errors}

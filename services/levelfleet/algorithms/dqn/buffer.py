@@ -24,7 +24,7 @@ class ReplayBuffer:
     2 i, and the one that it leads to is 2 i + 1."""
 
     def __init__(self, capacity: int, spaces: Spaces, frame_stack: int, exponent: float) -> None:
-        self._like = np.zeros(spaces.frame_shape, spaces.frame_dtype)
+        self._like = np.zeros(spaces.packed_shape, spaces.frame_dtype)
         self._compresses = self._like.nbytes >= _SMALLEST_WORTH_COMPRESSING
         self._exponent, self._capacity, self.added = exponent, capacity, 0
         self._frames: dict[int, bytes] = {}

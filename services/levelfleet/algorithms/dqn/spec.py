@@ -129,6 +129,9 @@ class DQNSpec(AsyncSpec, AgentSpec):
         return KeptSteps("capacity", self.capacity, self.capacity * (16 * frame_stack + 24))
 
     def check_job(self, job: Any) -> None:
+        if self.macros and job.env.spaces.mask:
+            problem = f"a macro cannot know which actions {job.env.id} will allow; leave them out"
+            raise FieldProblem("algorithm.macros", problem)
         given, count = self.macros.given if self.macros else (), job.env.spaces.actions
         if not job.env.is_continuous and any(max(macro) >= count for macro in given):
             problem = f"{job.env.id} has no action {count} or above"

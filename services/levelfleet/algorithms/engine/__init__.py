@@ -221,11 +221,13 @@ class Engine:
             passes = partial(self._joint_pass, habits, parameters) if term.is_whole else self._pass
             features = self._features(observations, partial(passes, encode), habits.is_plain)
             if dropout and term.drops_out:
+                features, illegal = self.network.split_masks(features)
                 if isinstance(noise, Tensor):
                     draws = noise[indices].flatten()[: features.numel()].view(features.shape)
                 else:
                     draws = self.noise(features.shape, noise + index)
                 features = features * (draws >= dropout) / (1 - dropout)
+                features = features if illegal is None else torch.cat([features, illegal], dim=-1)
             with chance(habits, self.device, seed, index, 0):
                 share, metrics = term.loss(self.tensor(indices), features)
             gradients = torch.autograd.grad(share, parameters, materialize_grads=True)

@@ -66,6 +66,6 @@ def passes_per_micro_batch(network: ActorCritic) -> int:
         each = network.spec.findings.sample_bytes
     else:
         spaces = network.spaces
-        stack = np.zeros((1, network.frame_stack, *spaces.frame_shape), spaces.frame_dtype)
+        stack = np.zeros((1, network.frame_stack, *spaces.packed_shape), spaces.frame_dtype)
         each = bytes_kept(lambda count: network.encode(torch.from_numpy(stack.repeat(count, 0))))
     return min(max(_LIGHT_BYTES // each, 1), _MOST_PASSES)

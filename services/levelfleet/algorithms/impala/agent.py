@@ -70,7 +70,7 @@ class Impala(Agent[ImpalaSpec]):
                 + spec.value_coef * sums["value_loss"]
                 - at(spec.entropy, progress) * sums["entropy"]
             )
-            steps = rollouts["actions"].numel()
+            steps = rollouts["log_probs"].numel()
             return total, {name: value / steps for name, value in sums.items()}
 
         return Term(rollouts.observations, loss, rollouts.source)

@@ -1,5 +1,6 @@
 """Random changes to stacks of [n, depth, height, width, channels]. All of a stack changes alike."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -17,8 +18,11 @@ def augmented(
     change: Callable[[np.ndarray, np.random.Generator], np.ndarray],
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """For stacks of frames in any layout."""
+    """For stacks of frames in any layout. Action masks at their ends stay as they are."""
     assert picture
+    if (size := math.prod(picture)) < math.prod(stacks.shape[2:]):
+        changed = augmented(stacks[..., :size], picture, change, rng)
+        return np.concatenate([changed, stacks[..., size:]], axis=-1)
     return change(stacks.reshape(len(stacks), -1, *picture[1:]), rng).reshape(stacks.shape)
 
 

@@ -9,19 +9,26 @@ from levelfleet.algorithms.batch import Frames
 from levelfleet.algorithms.engine import Engine
 from levelfleet.algorithms.steps import Steps
 from levelfleet.core.layout import INPUTS_INDEX, inputs_folder
+from levelfleet.core.masks import pack
 from levelfleet.envs.replays import Trajectory
 
 
 class Demonstrations:
     """Steps are numbered through all the trajectories, and `stacks` has a row for each."""
 
-    def __init__(self, trajectories: Iterable[Trajectory], frame_stack: int) -> None:
+    def __init__(
+        self, trajectories: Iterable[Trajectory], frame_stack: int, mask_size: int = 0
+    ) -> None:
+        """Given a `mask_size`, episodes that were played without masks allow every action."""
         self.spans: list[np.ndarray] = []
         """The steps of each trajectory, in order of time."""
         blocks, stacks, choices, columns, steps = [], [], [], [], 0
         blank, count = np.zeros(frame_stack - 1, np.int64), 1
         for trajectory in trajectories:
-            blocks.append(trajectory.frames)
+            masks = trajectory.action_masks
+            if masks is None and mask_size:
+                masks = np.ones((len(trajectory.frames), mask_size), bool)
+            blocks.append(pack(trajectory.frames, masks))
             rows = np.concatenate([blank, np.arange(count, count := count + len(blocks[-1]))])
             stacks.append(np.lib.stride_tricks.sliding_window_view(rows, frame_stack))
             choices.append(trajectory.choices)

@@ -92,7 +92,7 @@ class PPG(PPO[PPGSpec]):
 
     def auxiliary_loss(self, old: Columns, features: Tensor) -> tuple[Tensor, Metrics]:
         outputs, values = self.network.heads(features)
-        guesses = self.layers["aux_value"](features.chunk(2, dim=-1)[0]).squeeze(-1)
+        guesses = self.layers["aux_value"](self.network.policy_features(features)).squeeze(-1)
         aux_loss, value_loss = (0.5 * (v - old["targets"]).square() for v in (guesses, values))
         kl = self.network.distribution.kl(old["outputs"], outputs)
         total = aux_loss + value_loss + self.spec.clone_coef * kl
@@ -119,7 +119,7 @@ class PPG(PPO[PPGSpec]):
     def _unpack(self, rollouts: Sequence[StoredRollout]) -> Samples:
         spaces = self.network.spaces
         blocks = [
-            np.frombuffer(unpacked, spaces.frame_dtype).reshape(-1, *spaces.frame_shape)
+            np.frombuffer(unpacked, spaces.frame_dtype).reshape(-1, *spaces.packed_shape)
             for unpacked in self.engine.spread(zstandard.decompress, [r.packed for r in rollouts])
         ]
         offsets = np.cumsum([0, *map(len, blocks[:-1])])

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from levelfleet.core.actions import action_dtype
 from levelfleet.core.episodes import EpisodeResult, PlaySettings, Start
 from levelfleet.core.formats.tensors import Arrays
+from levelfleet.core.masks import are_legal
 from levelfleet.envs.making import make_camera, make_env
 from levelfleet.envs.replays import EpisodeRecorder
 from levelfleet.policies.playing import Autopilot
@@ -26,12 +28,15 @@ class Episode:
         self._pilot = Autopilot(policy, env, Start(level, 0), settings) if policy else None
         self.picture = self.camera.render()
 
+    def allows(self, action: int) -> bool:
+        return are_legal(self._env.spaces, self._env.frames, np.array([action]))
+
     def step(self, action: Any = None) -> None:
         """Without an action, the policy chooses. It sees every frame, whoever plays."""
         frames = self._env.frames
         if self._pilot:
             action = self._pilot.act(frames, overruled_by=action)
-        actions = np.array([action], np.float32 if self._env.spaces.bounds else np.int32)
+        actions = np.array([action], action_dtype(self._env.spaces))
         step = self._env.step(actions)
         self._recorder.add(frames[0], actions[0], actions[0], float(step.game_rewards[0]))
         self.actions.append(action)

@@ -55,7 +55,9 @@ class Session:
         self.is_watching = True
         self._begin(0)
         if not (self.is_watching or self.controls.keys):
-            raise BadInput(f"{subject.env.id} has continuous actions, so only a policy can play it")
+            raise BadInput(
+                f"{subject.env.id} has no keys for its actions, so only a policy can play it"
+            )
 
     @property
     def caption(self) -> str:
@@ -116,6 +118,10 @@ class Session:
 
     def _step(self, action: int | None) -> None:
         if (episode := self.episode).has_ended:
+            return
+        if action is not None and not episode.allows(action):
+            if self._by_turns:
+                self._say("that action is not legal now")
             return
         episode.step(action)
         if episode.has_ended:

@@ -102,7 +102,7 @@ def _frame_size(env: EnvSpec) -> tuple[int, int]:
 
 def frame_bytes(env: EnvSpec) -> int:
     is_bytes = env.spaces.frame_dtype == "uint8"
-    return _frame_size(env)[0] * (1 if is_bytes else 4)
+    return math.prod(env.spaces.packed_shape) * (1 if is_bytes else 4)
 
 
 def gb(count: float) -> str:

@@ -10,6 +10,7 @@ from levelfleet.code.names import CodeError, is_code_name
 from levelfleet.core.errors import TaskError
 from levelfleet.core.levels import MAX_LEVEL
 from levelfleet.envs.gym.chance import OwnChance
+from levelfleet.envs.gym.masks import MaskReader
 
 NO_LEVEL = -1
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -82,19 +83,30 @@ class CheckedEnv:
         self.env.action_space.seed(seed + 2)
         self.info: Mapping[str, Any] = {}
         """That of the last reset or step."""
+        self.masks: MaskReader | None = None
+        self.mask: Any = None
+        """With `masks`, what they found at the last reset or step, unless that was terminal."""
 
     @property
     def level(self) -> int:
         return self._checks.level
 
     def reset(self, seed: int) -> Any:
-        result = self._chance.call(seed, lambda: self.env.reset(seed=seed))
-        observation, self.info = self._checks.reset(result)
-        return observation
+        return self._chance.call(seed, lambda: self._reset(seed))
 
     def step(self, action: Any) -> Transition:
-        step = self._checks.step(self._chance.call(None, lambda: self.env.step(action)))
-        self.info = step.info
+        return self._chance.call(None, lambda: self._step(action))
+
+    def _reset(self, seed: int) -> Any:
+        observation, self.info = self._checks.reset(self.env.reset(seed=seed))
+        self.mask = self.masks.find(observation, self.info) if self.masks else None
+        return observation
+
+    def _step(self, action: Any) -> Transition:
+        step = self._checks.step(self.env.step(action))
+        self.info, self.mask = step.info, None
+        if self.masks and not step.terminated:
+            self.mask = self.masks.find(step.observation, step.info)
         return step
 
 

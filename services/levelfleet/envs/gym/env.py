@@ -4,7 +4,6 @@ import math
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,13 +11,16 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from levelfleet.code.names import CodeError
+from levelfleet.core.actions import to_env
 from levelfleet.core.errors import BadInput, TaskError
 from levelfleet.core.levels import UNSEEDED
+from levelfleet.core.masks import MASK_KEY, pack
 from levelfleet.core.spaces import Spaces
 from levelfleet.envs.base import KeyBindings, RawStep
 from levelfleet.envs.gym import ids
 from levelfleet.envs.gym.checked import CheckedEnv
-from levelfleet.envs.gym.frames import to_frames
+from levelfleet.envs.gym.frames import to_frames, unstructured
+from levelfleet.envs.gym.masks import UNEXPECTED, MaskReader
 from levelfleet.envs.gym.spec import is_minigrid
 from levelfleet.envs.processes.groups import GroupedEnv, SlotGroup
 from levelfleet.envs.processes.pool import open_group
@@ -29,11 +31,12 @@ def is_completed(spec: EnvSpec, reward: float, terminated: bool, info: Mapping[s
     return terminated and reward > 0 if is_minigrid(spec.game) else bool(info.get("is_success"))
 
 
-def actions_in(space: Any, spaces: Spaces, actions: np.ndarray) -> np.ndarray:
-    """A batch of our actions, as an env with this action space takes them."""
-    if spaces.bounds:
-        return actions.clip(*spaces.bounds).astype(space.dtype).reshape(-1, *space.shape)
-    return actions + space.start
+def each_action(spaces: Spaces, actions: np.ndarray) -> list[Any]:
+    """Ours, as envs take them: Discrete ones as Python's integers, and all others as arrays."""
+    if not spaces.action_row:
+        return (actions + spaces.first_action).tolist()
+    played = to_env(spaces, actions)
+    return [played[row, ...] for row in range(len(played))]
 
 
 class GymGroup(SlotGroup):
@@ -43,7 +46,10 @@ class GymGroup(SlotGroup):
         self.envs = [slot.env for slot in self._slots]
         self._closers = [weakref.finalize(self, env.close) for env in self.envs]
         if isinstance(self.envs[0].observation_space, Box):  # another family's come flat
-            self.spaces = replace(self.spaces, fields=())
+            self.spaces = unstructured(self.spaces)
+        for slot in self._slots if self.spaces.mask else ():
+            slot.masks = MaskReader(slot.env, self.spaces)
+        self._watches_info = spec.seeks_masks and not (self.spaces.mask or self.spaces.bounds)
 
     @staticmethod
     def origin(spec: EnvSpec) -> str:
@@ -60,7 +66,8 @@ class GymGroup(SlotGroup):
         return self.envs[0]
 
     def reset(self, slots: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
-        return self._frames_of(list(map(self._start, slots, seeds)))
+        frames = self._frames_of(list(map(self._start, slots, seeds)))
+        return self._with_masks(frames, [self._slots[slot] for slot in slots], [False] * len(slots))
 
     def _start(self, slot: int, seed: int) -> Any:
         return self._slots[slot].reset(seed)
@@ -72,13 +79,28 @@ class GymGroup(SlotGroup):
             close()
 
     def step(self, actions: np.ndarray) -> RawStep:
-        played = actions_in(self.envs[0].action_space, self.spaces, actions)
-        steps = map(CheckedEnv.step, self._slots, played if self.spaces.bounds else played.tolist())
+        steps = map(CheckedEnv.step, self._slots, each_action(self.spaces, actions))
         observations, *columns, infos = zip(*steps, strict=True)
         rewards, terminated, truncated = map(np.array, columns, (float, bool, bool))
         frames, names = self._last_frames(observations, terminated), self._spec.logged_info
+        frames = self._with_masks(frames, self._slots, terminated | truncated)
         logged = np.array([[self._number(i, n) for n in names] for i in infos]) if names else None
         return self._outcome(RawStep(frames, rewards, terminated, truncated, info=logged), infos)
+
+    def _with_masks(self, frames: np.ndarray, slots: list[CheckedEnv], ended: Any) -> np.ndarray:
+        """An episode's last step needs no mask."""
+        if not self.spaces.mask:
+            if self._watches_info and any(MASK_KEY in slot.info for slot in slots):
+                raise CodeError(f"{self._name()}: {UNEXPECTED}")
+            return frames
+        masks = np.ones((len(slots), self.spaces.actions), bool)
+        for row, slot in enumerate(slots):
+            if slot.masks and not (ended[row] and slot.mask is None):
+                try:
+                    masks[row] = slot.masks.checked(slot.mask)
+                except ValueError as error:
+                    raise CodeError(f"{self._name()}: {error}") from None
+        return pack(frames, masks)
 
     def _outcome(self, raw: RawStep, infos: Sequence[Any]) -> RawStep:
         completed = map(partial(is_completed, self._spec), raw.rewards, raw.terminated, infos)
@@ -140,7 +162,7 @@ class GymEnv(GroupedEnv):
         return int(self._rng.integers(2**31 - 1)) if level == UNSEEDED else level
 
     def key_bindings(self) -> KeyBindings:
-        if self.spaces.bounds or not is_minigrid(self.spec.game):
+        if self.spaces.action_row or not is_minigrid(self.spec.game):
             return super().key_bindings()
         keys = ("left", "right", "up", "g", "d", "space", "e")[: self.spaces.actions]
         return {key: n for n, key in enumerate(keys)}, "arrows move, G gets, D drops, Space toggles"

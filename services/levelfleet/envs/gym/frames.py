@@ -1,6 +1,6 @@
 """Turns observations into frames. Dict, tuple and discrete ones become flat."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import getitem
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from levelfleet.core.masks import FLAT_KEY
 from levelfleet.core.spaces import Field, Spaces
 
 
@@ -18,7 +19,7 @@ def to_frames(spaces: Spaces, observations: Any) -> np.ndarray:
     """
     if spaces.fields:
         return np.concatenate([_columns(field, observations) for field in spaces.fields], axis=1)
-    values = _values(Field((), spaces.frame_shape), observations)
+    values = _values(Field(spaces.frame_path, spaces.frame_shape), observations)
     if spaces.frame_dtype == "uint8" and values.dtype != np.uint8:
         low, high = values.min(), values.max()
         if low < 0 or high > 255 or (high <= 1 and (values % 1).any()):
@@ -28,9 +29,26 @@ def to_frames(spaces: Spaces, observations: Any) -> np.ndarray:
 
 def frames_from_user(spaces: Spaces, observations: Any) -> np.ndarray:
     """Structured observations may also come flat, as replays and `gymnasium_env` hold them."""
-    is_floats = isinstance(observations, np.ndarray) and observations.dtype.kind == "f"
-    is_flat = is_floats and observations.shape[1:] == spaces.frame_shape
-    return to_frames(replace(spaces, fields=()) if is_flat else spaces, observations)
+    if spaces.mask == "observation" and (beside := _beside_masks(observations)) is not None:
+        observations = beside if beside.shape[1:] == spaces.frame_shape else observations
+    is_array = isinstance(observations, np.ndarray)
+    is_frames = is_array and (observations.dtype.kind == "f" or not spaces.fields)
+    is_flat = is_frames and observations.shape[1:] == spaces.frame_shape
+    return to_frames(unstructured(spaces) if is_flat else spaces, observations)
+
+
+def unstructured(spaces: Spaces) -> Spaces:
+    """For observations that are frames already."""
+    return replace(spaces, fields=(), frame_path=())
+
+
+def _beside_masks(observations: Any) -> np.ndarray | None:
+    """The frames of a list or a batch of dicts, if those are as `gymnasium_env` gives them."""
+    rows = observations if isinstance(observations, list) else [observations]
+    found = [row.get(FLAT_KEY) if isinstance(row, Mapping) else None for row in rows]
+    if not (found and all(isinstance(each, np.ndarray) for each in found)):
+        return None
+    return np.array(found) if rows is observations else found[0]
 
 
 def _columns(field: Field, observations: Any) -> np.ndarray:

@@ -86,7 +86,15 @@ class GymSpec(EnvSpec):
         return not (self.max_episode_steps or self.probe.time_limit)
 
     def warnings(self) -> list[str]:
-        return self.probe.warnings()
+        is_ignored = self.probe.has_masks and self.action_masks is None and not self.spaces.mask
+        reason = "a wrapper hides them" if self.fit_spaces else "fit_spaces is false"
+        ignored = f"env.action_masks: the env's are ignored, as {reason}"
+        return self.probe.warnings() + [ignored] * is_ignored
+
+    @property
+    def seeks_masks(self) -> bool:
+        """Jobs that were stored before spaces were fitted knew no masks either."""
+        return self.fit_spaces if self.action_masks is None else self.action_masks
 
     def changed(self, changes: dict[str, Any]) -> dict[str, Any]:
         if isinstance(changes.get("options"), dict) and "id" not in changes:

@@ -66,7 +66,7 @@ def action_dtype(spaces: Spaces) -> np.dtype[Any]:
 def step_dtype(spec: EnvSpec) -> np.dtype[Any]:
     """One slot's row of a `RawStep`."""
     spaces = spec.spaces
-    columns: list[Any] = [("frames", spaces.frame_dtype, spaces.frame_shape), ("rewards", float)]
+    columns: list[Any] = [("frames", spaces.frame_dtype, spaces.packed_shape), ("rewards", float)]
     columns += [(flag, bool) for flag in ("terminated", "truncated", "completed", "life_lost")]
     columns += [("info", float, (len(spec.logged_info),))] if spec.logged_info else []
     columns += [("game_rewards", float)] if spec.wrappers else []

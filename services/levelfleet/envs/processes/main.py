@@ -75,9 +75,7 @@ class _Server:
             slots, seeds = np.frombuffer(body, np.int64).reshape(-1, 2).T.tolist()
             return self.group.reset(slots, seeds).tobytes()
         actions = np.frombuffer(body, groups.action_dtype(self._spaces))
-        if self._spaces.bounds:
-            actions = actions.reshape(len(self._rows), -1)
-        raw = self.group.step(actions)
+        raw = self.group.step(actions.reshape(len(self._rows), *self._spaces.action_row))
         for name in self._rows.dtype.names or ():
             self._rows[name] = 0 if (column := getattr(raw, name)) is None else column
         return self._rows.tobytes()

@@ -19,6 +19,7 @@ import numpy as np
 
 from levelfleet.code.running import current, may_import
 from levelfleet.core.errors import TaskError
+from levelfleet.core.masks import idle_actions
 from levelfleet.envs.base import RawStep
 from levelfleet.envs.processes import groups
 from levelfleet.envs.processes.groups import SlotGroup
@@ -65,13 +66,13 @@ def _step_seconds(kind: Any, spec: EnvSpec) -> float:
     """What a slot's step costs. It plays a spare slot, so that the real ones are untouched."""
     with closing(kind(spec, [0])) as group:
         spaces, has_ended, times = spec.spaces, True, list[float]()
-        actions = np.zeros((1, spaces.actions) if spaces.bounds else 1, groups.action_dtype(spaces))
         while len(times) < _PROBE_STEPS and (len(times) < 3 or sum(times) < _PROBE_SECONDS):
             if has_ended:
-                group.reset([0], [len(times)])
-            began = time.perf_counter()
+                frames = group.reset([0], [len(times)])
+            actions, began = idle_actions(spaces, frames), time.perf_counter()
             raw = group.step(actions)
             times.append(time.perf_counter() - began)
+            frames = raw.frames
             has_ended = raw.terminated[0] or bool(raw.truncated)  # one slot's, or None
     return statistics.median(times)
 
@@ -146,7 +147,7 @@ class SubprocessGroup(SlotGroup):
                 worker.ask(groups.RESET, np.array(own, np.int64).tobytes())
                 asked.append(worker)
         frames = np.frombuffer(b"".join(each.answer() for each in asked), self.spaces.frame_dtype)
-        return frames.reshape(len(slots), *self.spaces.frame_shape)
+        return frames.reshape(len(slots), *self.spaces.packed_shape)
 
     def start_step(self, actions: np.ndarray) -> None:
         rows = np.asarray(actions, groups.action_dtype(self.spaces)).reshape(self._slots, -1)

@@ -75,7 +75,7 @@ class ProcgenSpec(EnvSpec):
         is_keyed = isinstance(observations, Mapping) and "rgb" in observations
         return (
             observations["rgb"]
-            if is_keyed and not spaces.fields
+            if is_keyed and not (spaces.fields or spaces.frame_path)
             else super().to_frames(spaces, observations)
         )
 

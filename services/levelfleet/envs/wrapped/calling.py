@@ -1,6 +1,6 @@
 """Puts a spec's wrappers on an env."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -30,13 +30,6 @@ def wrap_all(env: Any, wrappers: Sequence[Wrapper]) -> Any:
     for wrapper in wrappers:
         env = wrap(env, wrapper)
     return env
-
-
-def layers(env: Any) -> Iterator[Any]:
-    """From the outermost wrapper to the game."""
-    while env is not None:
-        yield env
-        env = vars(env).get("env")
 
 
 def title(spec: EnvSpec) -> str:

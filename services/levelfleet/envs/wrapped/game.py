@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.utils.seeding import np_random
 
 from levelfleet.code.names import CodeError
+from levelfleet.core.actions import from_env
 from levelfleet.core.levels import UNSEEDED
 from levelfleet.envs.as_gymnasium import action_space, observation_space
 from levelfleet.envs.base import BatchedEnv, Step
@@ -58,7 +59,7 @@ class SlotEnv(gymnasium.Env[np.ndarray, Any]):
     def step(self, action: Any) -> Any:
         if not self.simulator:
             raise gymnasium.error.ResetNeeded("call reset() before the first step")
-        actions = np.asarray(action).reshape((1, -1) if self.simulator.spaces.bounds else -1)
+        actions = from_env(self.simulator.spaces, action, 1)
         self.simulator.send(actions)
         step = self.simulator.receive(starts_episodes=False)
         ended, truncated = step.ended.item(), step.truncated.item()

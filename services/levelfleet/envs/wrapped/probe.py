@@ -12,13 +12,14 @@ from gymnasium.vector import VectorEnv
 
 from levelfleet.code.names import CodeError
 from levelfleet.code.running import load, place_of
-from levelfleet.core.spaces import Spaces
 from levelfleet.envs.gym.chance import OwnChance
 from levelfleet.envs.gym.checked import CheckedEnv
-from levelfleet.envs.gym.probe import describe, trial
+from levelfleet.envs.gym.layers import layers
+from levelfleet.envs.gym.masks import mask_source
+from levelfleet.envs.gym.probe import describe, describe_actions, trial, with_masks
 from levelfleet.envs.gym.spec import is_minigrid
 from levelfleet.envs.making import make_env
-from levelfleet.envs.wrapped.calling import layers, title, wrap
+from levelfleet.envs.wrapped.calling import title, wrap
 from levelfleet.envs.wrapped.env import UNDECLARED
 from levelfleet.envs.wrapped.game import Scorekeeper
 from levelfleet.envs.wrapped.vector import Batch, under_vector_wrappers
@@ -62,10 +63,13 @@ def _probe(spec: EnvSpec) -> Probe:
                 keepers[0].schedule(seed, seed)
                 return slot.reset(seed)
 
-            found = trial(title(spec), slot, is_minigrid(spec.game), reset, UNDECLARED.format(""))
+            minigrid, advice = is_minigrid(spec.game), UNDECLARED.format("")
+            found = trial(title(spec), slot, minigrid, reset, spec.seeks_masks, advice)
         else:
             pairs = ((each.observation_space, each.action_space) for each in (keepers[0], env))
             found = _changed(spec, Probe(spec.without_wrappers().spaces), *pairs)
+            source = mask_source(env, env.observation_space, {}) or "info" * bool(spec.action_masks)
+            found = with_masks(found, source, spec.seeks_masks)
         return found._replace(keeps_statistics=_keeps_statistics(env))
 
 
@@ -91,6 +95,12 @@ def _probe_batch(spec: EnvSpec, count: int) -> Probe:
         pairs = ((each.single_observation_space, each.single_action_space) for each in (batch, env))
         before = inner.probe if inner.probed or inner.single_env else Probe(inner.spaces)
         found = _changed(spec, before, *pairs)
+        source = mask_source(env, env.single_observation_space, {})
+        if not source and (before.has_masks or spec.action_masks):
+            # The batch passes masks on in its info. `Policy.act` finds them where it did before.
+            is_kept = env.single_observation_space == batch.single_observation_space
+            source = (is_kept and before.spaces.mask) or "info"
+        found = with_masks(found, source, spec.seeks_masks)
         keeps_statistics = found.keeps_statistics or _keeps_statistics(env)
         return found._replace(vector_wrappers=count, keeps_statistics=keeps_statistics)
 
@@ -98,11 +108,12 @@ def _probe_batch(spec: EnvSpec, count: int) -> Probe:
 def _changed(spec: EnvSpec, found: Probe, before: tuple[Any, Any], after: tuple[Any, Any]) -> Probe:
     """Each pair is an observation space and an action space. One that is unchanged stays as the
     family declares it, so that the network is the same as without wrappers."""
-    spaces, new = found.spaces, describe(title(spec), *after)
+    spaces, new = found.spaces, describe(title(spec), *after, spec.seeks_masks)
     if before[0] != after[0]:
         spaces, found = new.spaces, found._replace(left_out=found.left_out + new.left_out)
-    acting: Spaces = found.spaces if before[1] == after[1] else new.spaces
-    actions = {name: getattr(acting, name) for name in ("actions", "bounds", "first_action")}
+    actions = describe_actions(title(spec), after[1])
+    if before[1] == after[1]:
+        actions = {name: getattr(found.spaces, name) for name in actions}
     return found._replace(spaces=replace(spaces, **actions))
 
 

@@ -6,8 +6,8 @@ The batch resets in the step that ends an episode, which Gymnasium calls `SAME_S
 import math
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import deepcopy
-from dataclasses import replace
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -24,14 +24,18 @@ from gymnasium.vector import (
 from gymnasium.vector.utils import batch_space
 
 from levelfleet.code.names import CodeError
+from levelfleet.core.actions import from_env, to_env
+from levelfleet.core.errors import SpecError
+from levelfleet.core.masks import MASK_KEY, frames_in, masks_in, pack
 from levelfleet.core.spaces import UNBOUNDED, Spaces
 from levelfleet.envs.as_gymnasium import action_space, observation_space
 from levelfleet.envs.base import BatchedEnv, KeyBindings, RawStep, Step
 from levelfleet.envs.gym.chance import OwnChance
-from levelfleet.envs.gym.env import actions_in
-from levelfleet.envs.gym.frames import to_frames
+from levelfleet.envs.gym.frames import to_frames, unstructured
+from levelfleet.envs.gym.layers import layers
+from levelfleet.envs.gym.masks import UNEXPECTED, MaskReader
 from levelfleet.envs.making import make_camera, make_env
-from levelfleet.envs.wrapped.calling import Wrapper, layers, title, wrap
+from levelfleet.envs.wrapped.calling import Wrapper, title, wrap
 from levelfleet.envs.wrapped.env import UNDECLARED
 from levelfleet.envs.wrapped.game import info_of
 from levelfleet.spec.envs import EnvSpec, resolve_env
@@ -43,7 +47,13 @@ _LOCKSTEP = (
 
 
 def under_vector_wrappers(spec: EnvSpec, count: int) -> EnvSpec:
-    return resolve_env(spec.model_dump(mode="json") | {"wrappers": (spec.wrappers or ())[:-count]})
+    fields = spec.model_dump(mode="json") | {"wrappers": (spec.wrappers or ())[:-count]}
+    # `true` may be for a vector wrapper's masks, unless there are ordinary wrappers to give them.
+    if spec.action_masks and not fields["wrappers"]:
+        with suppress(SpecError):
+            return resolve_env(fields)
+        del fields["action_masks"]
+    return resolve_env(fields)
 
 
 class Batch(VectorEnv[Any, Any, Any]):
@@ -70,11 +80,18 @@ class Batch(VectorEnv[Any, Any, Any]):
             raise CodeError(f"env.wrappers: {_LOCKSTEP}")
         super().reset(seed=seed)
         self.game = self.game or self._open_game()
-        return self.game.frames.copy(), {"level": self.game.levels.copy()}
+        return self.shown(self.game.frames), {"level": self.game.levels.copy()} | self._masks()
+
+    def shown(self, packed: np.ndarray) -> np.ndarray:
+        """A copy of the game's frames, without masks."""
+        return frames_in(self.game.spaces, packed).copy()
+
+    def _masks(self) -> dict[str, np.ndarray]:
+        spaces = self.game.spaces
+        return {MASK_KEY: masks_in(spaces, self.game.frames)} if spaces.mask else {}
 
     def send(self, actions: Any) -> None:
-        shape = (self.num_envs, -1) if self.game.spaces.bounds else -1
-        self.actions, self.is_sent = np.asarray(actions).reshape(shape), True
+        self.actions, self.is_sent = from_env(self.game.spaces, actions, self.num_envs), True
         self.game.send(self.actions)
 
     def step(self, actions: Any) -> Any:
@@ -86,14 +103,15 @@ class Batch(VectorEnv[Any, Any, Any]):
         self.last = step = self.game.receive()
         # Wrappers get copies, as some write to what they are given.
         info = {name: column.copy() for name, column in info_of(self._spec, step).items()}
-        self.frames, self.trail, terminated = self.game.frames.copy(), [], step.ended.copy()
+        info |= self._masks()
+        self.frames, self.trail, terminated = self.shown(self.game.frames), [], step.ended.copy()
         if any(ended := step.ended.tolist()):
             info["final_obs"] = finals = np.empty(self.num_envs, object)
             for slot in compress(range(self.num_envs), ended):
-                finals[slot] = step.last_frames[slot].copy()
+                finals[slot] = self.shown(step.last_frames[slot])
             info["_final_obs"], terminated = terminated, terminated ^ step.truncated
             if self.num_envs == 1 or any(step.truncated.tolist()):
-                self.trail.append(self.game.frames)
+                self.trail.append(frames_in(self.game.spaces, self.game.frames))
         self.flags = terminated.tobytes(), step.truncated.tobytes()
         return self.frames, step.rewards.copy(), terminated, step.truncated.copy(), info
 
@@ -145,9 +163,11 @@ class VectorWrappedEnv(BatchedEnv):
         self._keeps_actions = all(map(_keeps_actions, self._layers))
         for layer in self._layers:
             layer.step = partial(_traced, layer.step, self._batch)
-        self._space = self._env.single_action_space
+        self._keeps_space = self._env.single_action_space == self._batch.single_action_space
         is_plain = isinstance(self._env.single_observation_space, Box)
-        self._seen = replace(self.spaces, fields=()) if is_plain else self.spaces
+        self._seen = unstructured(self.spaces) if is_plain else self.spaces
+        self._masks = MaskReader(self._env, self.spaces, self.slots) if self.spaces.mask else None
+        self._watches_info = spec.seeks_masks and not (self.spaces.mask or self.spaces.bounds)
         self._has_same_bytes = self.spaces == inner.spaces and self.spaces.frame_dtype == "uint8"
         self._camera = make_camera(inner, int(self.levels[0])) if self.renders else None
         self.render_fps = self._camera.render_fps if self._camera else self.render_fps
@@ -156,7 +176,18 @@ class VectorWrappedEnv(BatchedEnv):
         result = self._chance.call(self._seed, lambda: self._env.reset(seed=self._seed))
         if not (self._batch.game and isinstance(result, tuple) and len(result) == 2):
             raise self._fault("reset must reset the env under it, and return (observations, info)")
-        return self._frames_of(result[0])
+        return self._with_masks(self._frames_of(result[0]), *result)
+
+    def _with_masks(self, frames: np.ndarray, observations: Any, info: Any) -> np.ndarray:
+        if not self._masks:
+            if self._watches_info and info and MASK_KEY in info:
+                raise self._fault(UNEXPECTED)
+            return frames
+        found = self._chance.call(None, partial(self._masks.find, observations, info or {}))
+        try:
+            return pack(frames, self._masks.checked(found))
+        except ValueError as error:
+            raise self._fault(str(error)) from None
 
     def begin_rollout(self, rng: np.random.Generator, sequence: int) -> None:
         self._batch.game.begin_rollout(rng, sequence)
@@ -165,8 +196,8 @@ class VectorWrappedEnv(BatchedEnv):
         if self._state != "ready":
             raise RuntimeError(f"cannot start a step of an env that is {self._state}")
         self._state, spaces = "broken", self.spaces
-        is_plain = not (spaces.bounds or spaces.first_action)
-        self._actions = actions.copy() if is_plain else actions_in(self._space, spaces, actions)
+        is_plain = not (spaces.bounds or spaces.choices or spaces.first_action)
+        self._actions = actions.copy() if is_plain else to_env(spaces, actions)
         if self._keeps_actions:  # the game can then step while the caller does something else
             self._batch.send(self._actions)
         self._state = "stepping"
@@ -194,6 +225,7 @@ class VectorWrappedEnv(BatchedEnv):
             logged = np.column_stack([info.get(name, logged[:, n]) for n, name in names])
         is_ours = observations is self._batch.frames and self._has_same_bytes
         frames = observations if is_ours else self._frames_of(observations).copy()
+        frames = self._with_masks(frames, observations, info)
         return RawStep(frames, rewards, terminated, info=logged)
 
     def receive(self, into: np.ndarray | None = None, starts_episodes: bool = True) -> Step:
@@ -206,18 +238,25 @@ class VectorWrappedEnv(BatchedEnv):
             self.frames, into[:] = into, raw.frames
         if self._camera and not step.ended[0]:
             self._camera.step(self._batch.actions)
+        self._check_masks()
         self.levels, self._state = self._batch.game.levels, "ready"
         return step
 
     def _final_frames(self) -> np.ndarray | None:
         """None if a wrapper changes observations in its `step`, which cannot be run again."""
-        finals, trail = self._batch.last.last_frames.copy(), self._batch.trail
+        finals, trail = self._batch.shown(self._batch.last.last_frames), self._batch.trail
         for layer, given, returned in zip(self._layers, trail, trail[1:], strict=False):
             if isinstance(layer, VectorObservationWrapper):
                 finals = self._chance.call(None, partial(layer.observations, finals))
             elif not data_equivalence(given, returned, exact=True):
                 return None
-        return self._frames_of(finals).copy()
+        frames, inner = self._frames_of(finals).copy(), self._batch.game.spaces
+        if not self._masks:
+            return frames
+        # No wrapper is asked about a last observation, so the game's own mask stands, if it fits.
+        if inner.mask and self._keeps_space:
+            return pack(frames, masks_in(inner, self._batch.last.last_frames))
+        return pack(frames, np.ones((self.slots, self.spaces.actions), bool))
 
     def _frames_of(self, observations: Any) -> np.ndarray:
         try:
@@ -236,9 +275,10 @@ class VectorWrappedEnv(BatchedEnv):
         return self._camera.render()
 
     def key_bindings(self) -> KeyBindings:
-        is_same = self._space == self._batch.single_action_space
         return (
-            (self._camera or self._batch.game).key_bindings() if is_same else super().key_bindings()
+            (self._camera or self._batch.game).key_bindings()
+            if self._keeps_space
+            else super().key_bindings()
         )
 
     def _close(self) -> None:

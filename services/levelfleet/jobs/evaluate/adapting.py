@@ -41,7 +41,8 @@ def adapt(
         else ()
     )
     own = {"frame_stack": network.frame_stack}
-    own |= {"fit_spaces": policy.spaces.is_fitted} if "fit_spaces" in dict(env) else {}
+    if dict(env).get("fit_spaces") is (not policy.spaces.is_fitted):
+        own |= {"fit_spaces": policy.spaces.is_fitted, "action_masks": bool(policy.spaces.mask)}
     spec = load_spec({
         "env": env.model_dump(mode="json") | own,
         "algorithm": {"name": "ppo"} | {name: trained[name] for name in names if name in trained},

@@ -109,6 +109,8 @@ class Evaluate(JobKind[PlaySpec]):
             if (was := getattr(theirs, field, None)) != (now := getattr(env, field, None)):
                 text = f"policy: it was trained with env.{field}: {was}, and plays with {now}"
                 self.job.warn(text)
+        if env.spaces.mask and not theirs.spaces.mask:
+            self.job.warn("policy: it was trained without action masks, and plays without them")
         check_build(self.job, "policy", header, env)
         return header
 

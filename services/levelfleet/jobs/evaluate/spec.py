@@ -23,6 +23,9 @@ FREE_FOR_EXPERTS = ("env.levels", "env.frame_stack", "env.max_episode_steps", "e
 
 
 def require_same_spaces(source: Reference | str, theirs: EnvSpec, ours: EnvSpec) -> None:
+    """What was made without action masks fits an env whose masks can be switched off here."""
+    if ours.spaces.mask and not (theirs.spaces.mask or ours.probed):
+        ours = ours.without_masks()
     if reason := unlike_spaces(theirs, ours):
         raise BadInput(f"{source} is for {theirs.id}, which does not fit {ours.id}: {reason}")
 
@@ -83,7 +86,7 @@ class PlaySpec(PlayOptions, JobSpec):
                 )
 
     def _check_experts(self, reference: Reference, source: TrainingSpec) -> None:
-        self.require_equal(reference, source, ["env"], *FREE_FOR_EXPERTS)
+        self.require_equal(reference, source, ["env"], "env.action_masks", *FREE_FOR_EXPERTS)
         if missing := self.env.levels - source.env.levels:
             raise BadInput(
                 f"{reference} has no expert for levels {str(missing)[:60]}; it has "

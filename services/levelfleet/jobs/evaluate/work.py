@@ -13,7 +13,7 @@ from levelfleet.core.records import Ending, Records, TaskFiles
 from levelfleet.envs.replays import dump_replay, replay_header
 from levelfleet.jobs.evaluate.adapting import adapt
 from levelfleet.jobs.evaluate.plan import PlayPlan
-from levelfleet.policies.playing import play, policy_in
+from levelfleet.policies.playing import env_for, play, policy_in
 from levelfleet.spec.envs import stored_env
 from levelfleet.spec.stages import Order
 
@@ -21,7 +21,8 @@ from levelfleet.spec.stages import Order
 def play_episodes(order: Order, records: Records, check_stop: Callable[[], None]) -> Ending:
     plan = PlayPlan.loads(order.plan)
     env, policy_file = stored_env(plan.env), records.read_file(plan.policy) if plan.policy else b""
-    policy, spaces = policy_in(policy_file) if plan.policy else None, env.spaces
+    policy = policy_in(policy_file) if plan.policy else None
+    spaces = (env := env_for(policy, env)).spaces
     if policy and policy.spaces != spaces:
         raise TaskError(f"the policy is for {policy.spaces}, but {env.id} has {spaces}")
     if plan.settings.adapt:

@@ -3,6 +3,7 @@
 from operator import attrgetter
 
 from levelfleet.core.spaces import SMALLEST_IMAGE
+from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.own_parts import ROLES, check_requests
 from levelfleet.spec.parts import Needs
 from levelfleet.spec.training import TrainingSpec
@@ -32,8 +33,11 @@ def _check_agent(spec: TrainingSpec) -> None:
         keys = (option, *part.kinds) if (part := agent.parts.get(option)) else (option,)
         if value and (reason := next(filter(None, map(agent.refuses.get, keys)), None)):
             raise FieldProblem(f"algorithm.{option}", f"{agent.name} cannot take it, as {reason}")
-    if agent.is_discrete_only and env.is_continuous:
-        raise FieldProblem("algorithm", f"{agent.name} needs discrete actions, unlike {env.id}'s")
+    if agent.is_discrete_only and env.spaces.action_row:
+        raise FieldProblem("algorithm", f"{agent.name} {_needs_discrete(env)}")
+    if env.spaces.mask and not (agent.has_network or agent.follows_masks):
+        problem = f"{agent.name} cannot follow the masks of {env.id}; set this to false"
+        raise FieldProblem("env.action_masks", problem)
     if agent.shard_size not in (None, spec.resources.shard_size):
         raise FieldProblem("resources.shard_size", f"{agent.name} sets it; leave it out")
     if agent.epsilon and max(agent.epsilon.start, agent.epsilon.end) > 1:
@@ -44,6 +48,12 @@ def _check_agent(spec: TrainingSpec) -> None:
         raise FieldProblem("algorithm.overlap", f"{reason}; leave it out")
     if agent.perturbation and spec.resources.inference == "learner":
         raise FieldProblem("resources.inference", f"each shard of {agent.name} has its own weights")
+
+
+def _needs_discrete(env: EnvSpec) -> str:
+    if choices := env.spaces.choices:
+        return f"needs Discrete actions, and each of {env.id}'s is an array of {len(choices)}"
+    return f"needs discrete actions, unlike {env.id}'s"
 
 
 def obstacle_to_overlap(spec: TrainingSpec) -> str | None:
@@ -62,8 +72,8 @@ def _check_parts(spec: TrainingSpec) -> None:
     contexts += [f"algorithm.{name}" for name, part in parts.items() if part.skill_count]
     for name, part in parts.items():
         _check_needs(spec, name, part.needs)
-        if part.is_discrete_only and env.is_continuous:
-            raise FieldProblem(f"algorithm.{name}", f"needs discrete actions, unlike {env.id}'s")
+        if part.is_discrete_only and env.spaces.action_row:
+            raise FieldProblem(f"algorithm.{name}", _needs_discrete(env))
         if part.augments_images and (env.spaces.fields or not env.has_images):
             raise FieldProblem(f"algorithm.{name}", f"augments images, and {env.id} gives none")
         if part.acts_on_single_frames and contexts:

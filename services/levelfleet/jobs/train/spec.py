@@ -111,6 +111,10 @@ class TrainSpec(TrainingSpec):
 
     def check_source(self, reference: Reference, source: TrainingSpec | PlaySpec) -> None:
         require_same_spaces(reference, source.env, self.env)
+        if source.env.spaces.frame_shape != self.env.spaces.frame_shape:
+            raise BadInput(
+                f"{reference} saw the action mask as an input; set env.action_masks: false"
+            )
         if reference.field == "reuse":
             paths = [path for path in source.fixed_fields if path not in ("reuse", "init_from")]
             self.require_equal(reference, source, paths, "env.levels", "network.dropout")

@@ -13,7 +13,13 @@ from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.spaces import Picture, Spaces
 from levelfleet.policies.networks.changes import convolve_changes
 from levelfleet.policies.networks.cores import Core
-from levelfleet.policies.networks.distributions import Categorical, Gaussian, GaussianHead
+from levelfleet.policies.networks.distributions import (
+    ILLEGAL,
+    Categorical,
+    Gaussian,
+    GaussianHead,
+    MultiCategorical,
+)
 from levelfleet.policies.networks.encoders import make_encoder, orthogonal, planes
 from levelfleet.policies.networks.kernels import convolve_patches, fits_patches, to_floats
 from levelfleet.policies.networks.macros import Macros
@@ -28,10 +34,11 @@ _PLAIN_HEADS = Heads()
 
 
 class ActorCritic(nn.Module):
-    """Observations are stacks, [batch, stack, *frame_shape], in the env's own dtype.
+    """Observations are stacks, [batch, stack, *packed_shape], in the env's own dtype.
 
     They go through `encode`, then `unroll_core` (or `step`) where there is memory or a skill, and
     then `heads`. With a separate critic, the features are the policy's followed by the value's.
+    Where the env has action masks, those ride at the end of the features, and `heads` applies them.
     """
 
     input_mean: Tensor
@@ -81,6 +88,8 @@ class ActorCritic(nn.Module):
         self.distribution = (
             Gaussian(self.policy)
             if isinstance(self.policy, GaussianHead)
+            else MultiCategorical(spaces.choices)
+            if spaces.choices
             else Categorical(spaces.actions)
         )
         self.moments = Moments(shape) if spec.normalize else None
@@ -121,6 +130,27 @@ class ActorCritic(nn.Module):
 
     def encode(self, stacks: Tensor, only: str | None = None) -> Tensor:
         """`only` the policy's or the value's features can be asked for; the others are zero."""
+        features = self._encode(stacks, only)
+        if not self.spaces.mask:
+            return features
+        return torch.cat([features, self.illegal(stacks).to(features.dtype)], dim=1)
+
+    def illegal(self, stacks: Tensor) -> Tensor:
+        """[batch, actions], with 1 where the newest frame's mask forbids an action."""
+        return stacks[:, -1, -self.spaces.actions :]
+
+    def split_masks(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
+        """What the encoders made, and what is `illegal` if these features come with that."""
+        width = self.spec.hidden * (2 if self.value_encoder else 1)
+        if not self.spaces.mask or features.shape[-1] != width + self.spaces.actions:
+            return features, None
+        return features[..., :width], features[..., width:]
+
+    def policy_features(self, features: Tensor) -> Tensor:
+        """The part that the policy's head reads."""
+        return features[..., : self.spec.hidden]
+
+    def _encode(self, stacks: Tensor, only: str | None) -> Tensor:
         if not self.value_encoder:
             return self._run(self.encoder, stacks)
         encoders = {"policy": self.encoder, "value": self.value_encoder}
@@ -135,12 +165,21 @@ class ActorCritic(nn.Module):
     def _run(self, encoder: nn.Sequential, stacks: Tensor) -> Tensor:
         if not self.takes_patches:
             return encoder(self.prepare(stacks))
-        layers = list(encoder)
+        layers, stacks = list(encoder), self._frames(stacks)
         assert isinstance(layers[0], nn.Conv2d)
         maps, done = convolve_changes(layers, stacks) or (convolve_patches(layers[0], stacks), 1)
         for layer in layers[done:]:
             maps = layer(maps)
         return maps
+
+    def _frames(self, stacks: Tensor) -> Tensor:
+        if not (spaces := self.spaces).mask:
+            return stacks
+        return (
+            stacks[..., : -spaces.actions]
+            .reshape(-1, self.frame_stack, *spaces.frame_shape)
+            .contiguous()
+        )
 
     def unroll_core(self, features: Tensor, context: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The features that the heads read, and the memory after them.
@@ -149,6 +188,9 @@ class ActorCritic(nn.Module):
         in the context. A policy with skills takes each step's `skills`.
         """
         memory = features.new_empty(features.shape[0], 0)
+        if not (self.cores or self.skills):
+            return features, memory
+        features, illegal = self.split_masks(features)
         if count := len(self.cores):
             inputs = zip(
                 self.cores, features.chunk(count, 2), context["memory"].chunk(count, 1), strict=True
@@ -158,7 +200,7 @@ class ActorCritic(nn.Module):
         if self.skills:
             gain, shift = (0.5 * self.skills(context["skills"].long())).chunk(2, dim=-1)
             features = features * (1 + gain) + shift
-        return features, memory
+        return features if illegal is None else torch.cat([features, illegal], dim=-1), memory
 
     def step(self, features: Tensor, memory: Tensor, skills: Tensor) -> tuple[Tensor, Tensor]:
         """`unroll_core` for one step. The caller clears the memory between episodes."""
@@ -171,8 +213,14 @@ class ActorCritic(nn.Module):
 
     def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The policy's outputs, which `distribution` reads, and values."""
+        features, illegal = self.split_masks(features)
         for_policy, for_value = features.chunk(2, dim=-1) if self.value_encoder else (features,) * 2
-        return self.policy(for_policy), self.value(for_value).squeeze(-1)
+        outputs = self.policy(for_policy)
+        if illegal is not None:
+            outputs = outputs.masked_fill(illegal > 0, ILLEGAL)
+        elif self.spaces.mask:
+            raise ValueError("`heads` needs the action masks: give it features from `encode`")
+        return outputs, self.value(for_value).squeeze(-1)
 
     def forward(self, stacks: Tensor) -> tuple[Tensor, Tensor]:
         """`heads` of a reactive network."""
@@ -204,7 +252,7 @@ class ActorCritic(nn.Module):
 
     def scaled(self, stacks: Tensor) -> Tensor:
         """Floats in `input_shape`, with pixels from 0 to 1."""
-        scale = 255 if self.spaces.frame_dtype == "uint8" else 1
+        stacks, scale = self._frames(stacks), 255 if self.spaces.frame_dtype == "uint8" else 1
         if self.frame_scale is not None:
             stacks, scale = stacks * self.frame_scale + self.frame_shift, 1
         if not self.picture:

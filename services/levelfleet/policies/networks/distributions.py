@@ -9,6 +9,13 @@ from torch import Tensor, nn
 from levelfleet.core.spaces import Bounds
 from levelfleet.policies.networks.scaling import action_scaling
 
+ILLEGAL = -1e9
+"""The logit of an illegal action. Minus infinity would make entropies and gradients NaN."""
+
+
+def is_legal(logits: Tensor) -> Tensor:
+    return logits > ILLEGAL / 10
+
 
 class Categorical:
     """The outputs are logits."""
@@ -37,6 +44,59 @@ class Categorical:
 
     def as_vectors(self, actions: Tensor) -> Tensor:
         return (actions[..., None] == torch.arange(self._actions, device=actions.device)).float()
+
+    def mixed(self, outputs: Tensor, epsilon: Tensor) -> Tensor:
+        """The logits of playing any legal action at random with the chance `epsilon`, [n, 1]."""
+        legal = is_legal(outputs)
+        at_random = epsilon / legal.sum(dim=-1, keepdim=True)
+        return ((1 - epsilon) * outputs.softmax(dim=-1) + at_random).log().where(legal, ILLEGAL)
+
+
+class MultiCategorical(nn.Module):
+    """Independent choices. The outputs are the logits of each, end to end."""
+
+    places: Tensor
+    owners: Tensor
+    numbers: Tensor
+
+    def __init__(self, choices: tuple[int, ...]) -> None:
+        super().__init__()
+        self._shape, self._each = (len(choices), max(choices)), Categorical(max(choices))
+        is_real = torch.arange(max(choices)) < torch.tensor(choices)[:, None]
+        places = torch.full(self._shape, sum(choices))
+        places[is_real] = torch.arange(sum(choices))
+        owners, numbers = is_real.nonzero().T
+        for name, value in {"places": places.ravel(), "owners": owners, "numbers": numbers}.items():
+            self.register_buffer(name, value.contiguous(), persistent=False)
+
+    def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return self._each.draw_noise(rng, shape)
+
+    def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        return self._apart(outputs + noise).argmax(dim=-1)
+
+    def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        return self.log_prob_and_entropy(outputs, actions)[0]
+
+    def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs, entropies = self._each.log_prob_and_entropy(self._apart(outputs), actions)
+        return log_probs.sum(dim=-1), entropies.sum(dim=-1)
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        return self._each.kl(self._apart(old), self._apart(new)).sum(dim=-1)
+
+    def as_vectors(self, actions: Tensor) -> Tensor:
+        return (actions.index_select(-1, self.owners) == self.numbers).float()
+
+    def mixed(self, outputs: Tensor, epsilon: Tensor) -> Tensor:
+        """Each choice strays by itself, so that they stay independent."""
+        mixed = self._each.mixed(self._apart(outputs), epsilon[..., None]).flatten(-2)
+        return mixed.index_select(-1, self.owners * self._shape[1] + self.numbers)
+
+    def _apart(self, outputs: Tensor) -> Tensor:
+        """[..., choices, the most values], filled up with illegal ones."""
+        padded = nn.functional.pad(outputs, (0, 1), value=ILLEGAL)
+        return padded.index_select(-1, self.places).unflatten(-1, self._shape)
 
 
 class Gaussian:

@@ -26,7 +26,7 @@ class Unpacker(nn.Module):
         self._shapes = spaces.own_shapes(stack, spec.pool)
         self.shape = self._nested(self._shapes)
         is_grid = not spaces.fields and self._grids[0]
-        self.input_shape = self.shape if is_grid else (stack, *spaces.frame_shape)
+        self.input_shape = self._shapes[0] if is_grid else (stack, *spaces.frame_shape)
         self.is_channels_last = bool(spec.probed) and spec.findings.takes_channels_last
         """Convolutions are quicker on that, but `view` cannot flatten what they then give."""
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from levelfleet.core.actions import action_dtype
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.unroll import UnrollLayout
 from levelfleet.envs.base import Step
@@ -31,7 +32,7 @@ class UnrollBuilder:
         self._reported: set[int] = set()
         self._final_rows = np.zeros((layout.slots, layout.steps), np.int32)
         self._by_slot: np.ndarray | None = None
-        shape, dtype = layout.spaces.frame_shape, layout.spaces.frame_dtype
+        shape, dtype = layout.spaces.packed_shape, layout.spaces.frame_dtype
         if not allocate:
             self._frames, self._used = np.zeros((1, *shape), dtype), 1
             return
@@ -72,7 +73,7 @@ class UnrollBuilder:
         arrays = dict.fromkeys(("log_probs", "values"), np.zeros(first[:, 1:].shape, np.float32))
         arrays |= {name: _by_slot([c[name] for c in self._choices]) for name in self._choices[0]}
         arrays |= {name: _by_slot(column) for name, column in self._columns.items()}
-        arrays["actions"] = arrays["actions"].astype("float32" if layout.spaces.bounds else "int32")
+        arrays["actions"] = arrays["actions"].astype(action_dtype(layout.spaces))
         ended, cut = first[:, 1:], arrays["truncated"]
         arrays["episode_levels"] = arrays["levels"][ended]
         for name in ("returns", "lengths", "completed"):

@@ -2,13 +2,15 @@
 
 import numpy as np
 
+from levelfleet.core.errors import TaskError
 from levelfleet.core.formats.tensors import Arrays, prefixed, under
+from levelfleet.core.masks import are_legal
 from levelfleet.core.stacking import push
 from levelfleet.core.unroll import ShardPosition, Unroll, pack_state, unpack_state
 from levelfleet.envs.base import BatchedEnv
 from levelfleet.envs.making import draw_level, make_env
 from levelfleet.policies.inference import Inputs
-from levelfleet.policies.policy import Exploration, Policy
+from levelfleet.policies.policy import ILLEGAL_ACTION, Exploration, Policy
 from levelfleet.spec.registry import implementation
 from levelfleet.training.actor.recording import Allocate, UnrollBuilder
 from levelfleet.training.level_assignment import LevelAssignment
@@ -82,6 +84,8 @@ class Shard:
 
     def send(self, choice: Arrays) -> None:
         self._memory, self._choice = choice.pop("memory"), choice
+        if not are_legal(self._layout.spaces, self._env.frames, choice["actions"]):
+            raise TaskError(ILLEGAL_ACTION)
         self._env.send(choice["actions"])
 
     def receive(self) -> None:

@@ -82,7 +82,7 @@ class InferenceServer:
             policy, spaces = self._task.new_policy(), self._task.layout.spaces
             self._inference = Inference(policy, self._device, self._task.spec.precision, self._warn)
             self._row = Inputs(
-                np.zeros((1, policy.frame_stack, *spaces.frame_shape), spaces.frame_dtype),
+                np.zeros((1, policy.frame_stack, *spaces.packed_shape), spaces.frame_dtype),
                 np.zeros((1, policy.memory_size), np.float32),
                 np.zeros(1, bool),
                 policy.draw_noise(policy.rng, (1,), Exploration()),

@@ -8,7 +8,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from levelfleet.algorithms.rewards import RewardShaper
 from levelfleet.code.running import stay_in
 from levelfleet.code.snapshot import Snapshot
-from levelfleet.envs.as_gymnasium import GymnasiumEnv
+from levelfleet.envs.as_gymnasium import GymnasiumEnv, flat_action_space, observation_space
 from levelfleet.spec.job import stored_spec
 from levelfleet.spec.training import TrainingSpec
 
@@ -16,13 +16,15 @@ EPISODES_KEY = "levelfleet_episodes"
 
 
 class TrainingEnv(GymnasiumEnv):
-    """Its observations are whole stacks. Each env keeps its own statistics of rewards."""
+    """It has the network's stacks and actions. Each env keeps its own statistics of rewards."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         stay_in(config["code"] and Snapshot.loads(config["code"]))  # a runner is its own process
         spec = stored_spec(config["spec"])
         assert isinstance(spec, TrainingSpec)
         super().__init__(spec.env)
+        self.observation_space = observation_space(self._spaces, self._stack.shape[1:])
+        self.action_space = flat_action_space(self._spaces)
         self._shaper = RewardShaper(spec.algorithm)
         self._bootstraps = spec.algorithm.bootstrap_time_limits
         self._return, self._length, self._lost_life = 0.0, 0, False
@@ -44,6 +46,9 @@ class TrainingEnv(GymnasiumEnv):
         self._lost_life = facts["life_lost"] and not info
         terminated = terminated or self._lost_life or (truncated and not self._bootstraps)
         return stack, reward.item(), terminated, truncated and not terminated, info
+
+    def _ours(self, action: Any) -> np.ndarray:
+        return np.array([action])
 
     def _observation(self) -> np.ndarray:
         return self._stack[0].copy()

@@ -13,6 +13,7 @@ from ray.rllib.core.rl_module.apis import (
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
+from levelfleet.exporting.rl_module import distribution_of
 from levelfleet.policies.file import policy_from_bytes
 
 _VALUES_AT_ONCE = 256
@@ -20,7 +21,9 @@ _VALUES_AT_ONCE = 256
 
 class TrainedModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
     def setup(self) -> None:
-        self.network: Any = policy_from_bytes(self.model_config["policy"]).get_submodule("network")
+        policy = policy_from_bytes(self.model_config["policy"])
+        self.network: Any = policy.get_submodule("network")
+        self.action_dist_cls = distribution_of(policy.spaces)
 
     def train(self, mode: bool = True) -> "TrainedModule":
         """It is in train mode for `_forward_train` alone, whatever RLlib asks."""

@@ -1,6 +1,7 @@
 """The behaviour-cloning loss: cross-entropy with the choices in replays."""
 
 import os
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,9 @@ class Cloning(Part[CloningSpec]):
     def build(self) -> None:
         _check_fits_memory(replays := self.setup.replays[self.spec.replays])
         trajectories = (replays[index] for index in range(len(replays)))
-        self._shown = Demonstrations(trajectories, self.engine.network.frame_stack)
+        network = self.engine.network
+        mask_size = network.spaces.actions if network.spaces.mask else 0
+        self._shown = Demonstrations(trajectories, network.frame_stack, mask_size)
 
     def terms(self, rng: np.random.Generator) -> list[Term]:
         network, size = self.engine.network, self.spec.batch
@@ -28,19 +31,21 @@ class Cloning(Part[CloningSpec]):
         agent: Any = self.setup.job.algorithm
         bonus = 0.0 if agent.learns_from_its_envs else agent.entropy.at(self.progress)
         steps = rng.integers(len(self._shown.choices), size=size)
-        choices = self.engine.tensor(self._shown.choices[steps])
+        choices, has_masks = self.engine.tensor(self._shown.choices[steps]), network.spaces.mask
 
         def loss(indices: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
-            outputs = network.policy(features)
+            outputs = network.heads(features)[0] if has_masks else network.policy(features)
             log_probs, entropy = network.distribution.log_prob_and_entropy(
                 outputs, choices[indices]
             )
             shares = {"bc_loss": -log_probs.sum() / size}
             if not network.spaces.bounds:
-                shares["bc_accuracy"] = (outputs.argmax(dim=1) == choices[indices]).sum() / size
+                best = network.distribution.sample(outputs, outputs.new_zeros(()))
+                shares["bc_accuracy"] = (best == choices[indices]).sum() / choices.numel()
             return self.weight * (shares["bc_loss"] - bonus * entropy.sum() / size), shares
 
-        return [Term(steps, loss, self._shown, network.embed)]
+        encode = partial(network.encode, only="policy") if has_masks else network.embed
+        return [Term(steps, loss, self._shown, encode)]
 
 
 def _check_fits_memory(replays: Replays) -> None:

@@ -40,8 +40,7 @@ def level_pairs(spec: PSESpec, setup: Setup) -> DrawPair:
     def fresh(level: int, rng: np.random.Generator) -> Trajectory:
         settings = PlaySettings(int(rng.integers(2**62)), greedy=True, epsilon=spec.epsilon)
         (episode,) = play(expert(level), short, [Start(level, 0)], settings, record=True)
-        spaces = env.spaces
-        return unpack_trajectory(*episode, spaces.frame_shape, spaces.frame_dtype)
+        return unpack_trajectory(*episode, env.spaces)
 
     return lambda rng: [fresh(levels[i], rng) for i in _two_of(len(levels), rng)]
 

@@ -50,11 +50,12 @@ class PSE(Part[PSESpec]):
 
     def begin_update(self, batch: Batch, progress: float, rng: np.random.Generator) -> None:
         super().begin_update(batch, progress, rng)
-        pairs = []
+        pairs, network = [], self.engine.network
+        mask_size = network.spaces.actions if network.spaces.mask else 0
         for _ in range(self.spec.pairs):
             ours, theirs = pair = self.draw_pair(rng)
             distances = policy_distances(ours.choices, theirs.choices, self.spec.gamma)
-            pairs.append((Demonstrations(pair, self.engine.network.frame_stack), distances))
+            pairs.append((Demonstrations(pair, network.frame_stack, mask_size), distances))
         self._pairs = cycle(pairs)
 
     def terms(self, rng: np.random.Generator) -> list[Term]:
