@@ -154,6 +154,16 @@ def test_evaluations_play_legal_actions(env):
         assert len(play(player, env, STARTS, PlaySettings(**settings))) == len(STARTS)
 
 
+def test_a_policy_that_overrules_the_mask_is_stopped():
+    training = small_training(doors(is_strict=False))
+    for policy in (training.actor._inference.policy, player := training.policy()):
+        policy.network.distribution.sample = lambda outputs, noise: outputs.argmin(dim=1)
+    with pytest.raises(TaskError, match="an action that the env's mask forbids"):
+        training.play()
+    with pytest.raises(TaskError, match="an action that the env's mask forbids"):
+        play(player, training.task.spec.env, STARTS, PlaySettings())
+
+
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_policy_takes_masks_as_the_env_gives_them(source):
     options = {"source": source, "extra": True}

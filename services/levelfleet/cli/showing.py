@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from contextlib import AbstractContextManager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -173,6 +173,7 @@ def play(
     from levelfleet.cli.play.session import Session
     from levelfleet.core.episodes import PlaySettings
     from levelfleet.exporting.subjects import Subject
+    from levelfleet.policies.playing import env_for, policy_in
     from levelfleet.spec.envs import resolve_env
 
     if re.fullmatch(JOB_ID, source) or _is_file(source) or os.path.isdir(source):  # noqa: PTH112
@@ -184,9 +185,11 @@ def play(
         raise BadInput(f"{subject.name} holds replays, which `levelfleet video` shows")
     with running:
         subject = subject.varied(changes or ())
-        recording = ReplayFile(record, subject.env) if record else None
         settings = PlaySettings(seed, subject.is_expert if greedy is None else greedy)
         chosen = subject.env.levels if levels is None else subject.levels(levels)
+        if policy := subject.policy(chosen[0]):
+            subject = replace(subject, env=env_for(policy_in(policy), subject.env))
+        recording = ReplayFile(record, subject.env) if record else None
         run_window(Session(subject, chosen, settings, by_turns, recording, say))
     if recording:
         tell(recording.path)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -117,8 +117,10 @@ class Replays:
         return len(self.packed)
 
     def __getitem__(self, index: int) -> Trajectory:
-        names = self.metadata.keys() & {each.name for each in fields(Spaces)}
-        spaces = Spaces.from_json({name: self.metadata[name] for name in names})
+        header = self.metadata
+        spaces = Spaces(header["frame_shape"], header["frame_dtype"], actions=0)
+        if mask := header.get("mask"):
+            spaces = replace(spaces, actions=header["actions"], mask=mask)
         return unpack_trajectory(*self.packed[index], spaces)
 
     def actions(self, index: int) -> np.ndarray:

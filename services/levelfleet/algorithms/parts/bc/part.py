@@ -22,6 +22,10 @@ class Cloning(Part[CloningSpec]):
         _check_fits_memory(replays := self.setup.replays[self.spec.replays])
         trajectories = (replays[index] for index in range(len(replays)))
         network = self.engine.network
+        if tuple(replays.metadata["frame_shape"]) != network.spaces.frame_shape:
+            raise TaskError(
+                "the replays' policy saw the action mask as an input; set env.action_masks: false"
+            )
         mask_size = network.spaces.actions if network.spaces.mask else 0
         self._shown = Demonstrations(trajectories, network.frame_stack, mask_size)
 
