@@ -6,7 +6,8 @@ import sys
 import onnx
 import pytest
 
-from levelfleet import load_policy, open_job
+from levelfleet import Client, SpecError, load_policy, open_job
+from levelfleet.store.home import Home
 from tests.cluster.helpers import log_of, outcome_in, process_named
 from tests.commands import attempt, succeeds
 from tests.ideas import SOURCE, SPEC, UPDATE, versions_run, write_idea
@@ -26,6 +27,9 @@ def test_each_job_keeps_the_code_that_it_was_submitted_with(client, tmp_path):
 
     (tmp_path / "idea.py").unlink()
     first.resume(steps=4 * UPDATE)
+    stranger = Client(client.address, Home(client.home).token(), home=tmp_path / "elsewhere")
+    with stranger, pytest.raises(SpecError, match="set trust_code: true"):
+        stranger.submit({"kind": "evaluate", "env": SPEC["env"], "policy": first.id})
     test = client.submit(
         {"kind": "evaluate", "env": SPEC["env"], "policy": first.id, "episodes": 4}
     )

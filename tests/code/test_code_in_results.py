@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from levelfleet import BadInput, SpecError, load_policy, open_job, run_serial
+from levelfleet.client.uploads import load_for_cluster
 from tests.cluster.helpers import LEVELFLEET
 from tests.commands import attempt, succeeds
 from tests.ideas import SOURCE, SPEC, versions_run, write_idea
@@ -87,6 +88,24 @@ def test_an_evaluation_runs_its_policys_code_whatever_the_file_says_now(ran, tmp
     assert found == {3} and "runs idea.py as when the policy was trained" in warning
     with pytest.raises(SpecError, match=r"policy: .* set trust_code: true"):
         lengths({"policy": ran.two.policy})
+
+
+def test_a_resume_records_its_changes_without_what_trials_found(tmp_path):
+    status = run_serial(write_idea(tmp_path), home := tmp_path / "home")
+    changes = ("--set", "steps=256", "--set", "algorithm.losses={}")
+    shown = succeeds("run", "--serial", "--resume", status.id, "--home", home, *changes)
+    assert "idea:stamp" in shown and "probed" not in shown
+
+
+def test_a_remote_jobs_code_is_imported_only_on_trust(ran, capsys):
+    def load(**fields):
+        foreign = open_job(ran.one.folder)  # as untrusted as one on a remote cluster
+        return load_for_cluster(TEST | {"policy": ran.one.id} | fields, (), lambda _: foreign)
+
+    with pytest.raises(SpecError, match=r"policy: .* set trust_code: true"):
+        load()
+    assert "imported" not in "".join(capsys.readouterr())
+    assert "idea.py" in load(trust_code=True).code.record.snapshot.files
 
 
 def test_prints_and_an_exceptions_line_are_kept(tmp_path):

@@ -3,7 +3,9 @@ import json
 import os
 import subprocess
 import sys
+import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 from levelfleet import SpecError, load_spec
 from levelfleet.code.names import CodeError
 from levelfleet.code.output import Transcript
-from levelfleet.code.running import load, running
+from levelfleet.code.running import current, load, running
 from levelfleet.code.snapshot import Snapshot
 from levelfleet.spec.job import amend, load_in
 from levelfleet.spec.reading import apply_overrides
@@ -73,14 +75,15 @@ def test_files_lie_where_their_names_need_them(tmp_path, code, module, expected)
 
 
 def test_ignored_files_and_secrets_are_left_out(tmp_path):
-    kept = {"idea.py", "runs.py", "keep.log", "sub/a.py"}
+    kept = {"idea.py", "runs.py", "keep.csv", "sub/a.py", "tokens.json", "config.yaml"}
     others = (
-        ".env", "prod.env", "sub/key.PEM", "id_rsa", "credentials.json", "a.log", "runs/1/a.py",
+        ".env", "prod.env", "sub/key.PEM", "id_rsa", "credentials.json", "a.csv", "runs/1/a.py",
         "sub/big.bin", "venv/pyvenv.cfg", "venv/lib/a.py", "__pycache__/a.pyc", "home/jobs.sqlite",
-        "home/token", "keys.py",
+        "home/token", "keys.py", "client_secret_1.json", "wandb_api_key.txt", "hf_token.txt",
     )  # fmt: skip
     write(tmp_path / "work", dict.fromkeys((*kept, *others), ""))
-    write(tmp_path, {".git/info/exclude": "keys.py", ".gitignore": "\ufeff*.log\r\n!keep.log\r\n"})
+    write(tmp_path, {".git/info/exclude": "keys.py", ".gitignore": "\ufeff*.csv\r\n!keep.csv\r\n"})
+    write(tmp_path / "work", {"account.json": '{"key": "-----BEGIN PRIVATE' + ' KEY-----"}'})
     write(tmp_path / "work", {".gitignore": "runs/", "sub/.gitignore": "*.bin"})
     write(tmp_path / "work", {"idea.py": "def later():\n    import keys"})
     (tmp_path / "work/notes.txt").symlink_to(".env")
@@ -114,7 +117,10 @@ def test_too_much_is_refused_with_the_largest_files(tmp_path):
         ("broken.py", "cannot import broken: broken.py:2: SyntaxError"),
         ("raising.py", "raising.py:1: ModuleNotFoundError: No module named 'nowhere'"),
         ("exits.py", "exits.py:1: SystemExit"),
+        ("parses.py", "parses.py:2: RuntimeError: it reads the command line when it is imported"),
+        ("submits.py", "submits.py:2: RuntimeError: it submits a job when it is imported"),
         ([["idea.py"]], "must be the path of a file"),
+        ({"path": "idea.py"}, "must be the path of a file"),
         ("a\0b", "there is no file"),
     ],
 )
@@ -122,6 +128,9 @@ def test_bad_code_is_refused_with_its_cause(tmp_path, code, message):
     write(tmp_path, dict.fromkeys(("idea.py", ".env", "my-idea.py", "random.py"), ""))
     write(tmp_path, {"other/idea.py": "", "broken.py": "\ndef (", "raising.py": "import nowhere"})
     write(tmp_path, {"exits.py": "raise SystemExit(2)"})
+    write(tmp_path, {"parses.py": "import argparse\nargparse.ArgumentParser().parse_known_args()"})
+    submits = f"levelfleet.run_serial({{}}, {str(tmp_path / 'home')!r})"
+    write(tmp_path, {"submits.py": f"import levelfleet\n{submits}"})
     with pytest.raises(SpecError, match=f"^code: .*{message}"):
         record_of(tmp_path, code)
 
@@ -146,6 +155,48 @@ def test_the_recipe_follows_the_code_and_not_git_or_the_seed(tmp_path):
     first = recipe("x = 1", 0)
     git(tmp_path, "init", "-q"), git(tmp_path, "add", "."), git(tmp_path, "commit", "-qm", "a")
     assert first == recipe("x = 1", 1) != recipe("x = 2", 0)
+
+
+def test_the_recipe_of_a_folder_ignores_its_specs_and_outputs(tmp_path):
+    def recipe(name, seed):
+        write(tmp_path, {name: f"\ufeffcode: .\r\nenv: procgen/maze\r\nseed: {seed}"})
+        return load_spec(tmp_path / name).recipe
+
+    write(tmp_path, {"idea.py": ""})
+    first = recipe("a.yaml", 0)
+    outputs = ("slurm-7.out", "got/spec.json", "got/status.json", "plots.ipynb", "report.html")
+    write(tmp_path, dict.fromkeys(outputs, "{}"))
+    assert first == recipe("a.yaml", 1) == recipe("b.yaml", 2)
+    write(tmp_path, {"levels.yaml": "code: 7"})
+    assert first != recipe("a.yaml", 0)
+
+
+def test_a_compiled_package_beside_the_spec_is_a_library(tmp_path, monkeypatch):
+    write(tmp_path, {"idea.py": "import fast", "fast/__init__.py": "", "fast/core.so": ""})
+    monkeypatch.syspath_prepend(tmp_path)
+    assert files_of(tmp_path, "idea.py") == {"idea.py"}
+    del sys.modules["fast"]
+
+
+def test_a_slip_in_a_modules_name_is_forgiven_or_corrected(tmp_path):
+    def files(code, wrapper):
+        return files_of(tmp_path, code, env={"id": "gym/CartPole-v1", "wrappers": [wrapper]})
+
+    write(tmp_path, dict.fromkeys(("idea.py", "lib/nets.py"), "def same(env):\n    return env"))
+    assert files(None, "idea: same") == {"idea.py"}
+    for wrapper, meant in (("Idea:same", "idea"), ("nets:same", "lib.nets")):
+        with pytest.raises(SpecError, match=f"did you mean {meant}\\?"):
+            files(".", wrapper)
+
+
+def test_threads_take_their_own_snapshots(tmp_path):
+    write(tmp_path, {"slow.py": "import time\ntime.sleep(0.3)", "other.py": ""})
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(load_spec, {"env": "procgen/maze", "code": tmp_path / "slow.py"})
+        while not (current() or slow.done()):
+            time.sleep(0.001)
+        assert files_of(tmp_path, "other.py") == {"other.py"}
+    assert set(slow.result().code.record.snapshot.files) == {"slow.py"}
 
 
 def test_a_pipeline_hands_code_down_and_a_matrix_varies_it(tmp_path, monkeypatch):
@@ -178,6 +229,8 @@ def test_a_resume_cannot_change_the_code(tmp_path):
         with pytest.raises(SpecError, match="keeps the code that it began with"):
             amend(spec, [change])
     assert amend(spec, ["steps=1M"]).code == spec.code
+    with pytest.raises(SpecError, match="what your code is given cannot change"):
+        amend(spec, ["algorithm.losses.idea:small=1"])
 
 
 def test_the_program_has_its_own_modules_back(tmp_path, monkeypatch):

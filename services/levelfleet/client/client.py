@@ -56,6 +56,7 @@ class Client:
         # The home's token goes only to the home's own cluster.
         own = (None, local.address, local.address.replace(LOOPBACK, "localhost")) if local else ()
         self._is_own = address in own
+        self._submitted: set[str] = set()
         if local and self._is_own:
             self.dashboard, self.page = local.dashboard or None, local.page or None
             token = token or self._home.token()
@@ -104,9 +105,8 @@ class Client:
         """Queues a job. `spec` is a mapping, a `JobSpec`, or the path of a YAML or JSON file."""
         resolved = self.prepare(spec, overrides).model_dump_json()
         request = pb.SubmitRequest(spec=resolved, request_id=uuid.uuid4().hex)
-        job = Job(self, self._connection.call("Submit", request).id)
-        job.is_trusted = True
-        return job
+        self._submitted.add(job_id := self._connection.call("Submit", request).id)
+        return Job(self, job_id)
 
     def prepare(
         self, spec: SpecSource, overrides: Mapping[str, Any] | list[str] | None = None
@@ -171,7 +171,7 @@ class Job(JobHandle):
     """A handle on one job of a cluster."""
 
     def __init__(self, client: Client, job_id: str) -> None:
-        self.id, self.is_trusted = job_id, client._is_own
+        self.id, self.is_trusted = job_id, client._is_own or job_id in client._submitted
         self._client = client  # keeps a local cluster alive
         self._connection = client._connection
         self._request = pb.JobRequest(job_id=printable(job_id))
@@ -221,7 +221,7 @@ class Job(JobHandle):
 
     def member(self, job_id: str) -> "Job":
         job = Job(self._client, job_id)
-        job.is_trusted = self.is_trusted
+        job.is_trusted |= self.is_trusted
         return job
 
     def profile(self) -> Profile:

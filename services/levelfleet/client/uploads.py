@@ -5,6 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from levelfleet.code.names import acts_by_users_code
+from levelfleet.code.running import refuse_at_import
 from levelfleet.core.errors import BadInput
 from levelfleet.jobs.files import JobFiles, spec_of
 from levelfleet.spec.base import JobSpec
@@ -20,6 +21,7 @@ def load_for_cluster(
     source: SpecSource, overrides: Overrides, open_job: OpenJob, is_remote: bool = False
 ) -> JobSpec:
     """Resolves a spec, and finds the files that it names: here, or else in the spec's folder."""
+    refuse_at_import("submits a job")
     folder = folder_of(source)
     spec = load_in(Workspace(folder, partial(_code_of, open_job), is_remote), source, overrides)
     return _with_files(spec, lambda name: str(find_file(name, folder)))
@@ -46,7 +48,8 @@ def _code_of(open_job: OpenJob, job_id: str) -> Inheritance | None:
         return None
     if not spec.code:
         return None
-    return Inheritance(spec.code.read_record(job.read), acts_by_users_code(spec.to_dict()))
+    record = spec.code.read_record(job.read)
+    return Inheritance(record, acts_by_users_code(spec.to_dict()), job.is_trusted)
 
 
 def _with_files(spec: JobSpec, replace: Callable[[str], str]) -> JobSpec:

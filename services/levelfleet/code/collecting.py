@@ -2,9 +2,7 @@
 
 import ast
 import os
-import site
 import sys
-import sysconfig
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -15,9 +13,8 @@ from levelfleet.code.ignoring import files_in, is_ignored, is_secret
 from levelfleet.code.names import CodeError
 from levelfleet.code.running import current
 from levelfleet.code.snapshot import MAX_BYTES, RESERVED, top_modules
+from levelfleet.code.sources import is_own
 from levelfleet.core.versions import library_versions
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Collector:
@@ -129,10 +126,9 @@ class Collector:
             return near if is_named and near and near.is_file() else None
         known = _on_path(name)
         is_namespace = near and near.is_dir() and not (near / "__init__.py").is_file()
-        if not known or (near and not is_namespace and not self._follows_program):
+        if not known or (near not in (None, known) and not (is_namespace or self._follows_program)):
             return near
-        libraries = (*site.getsitepackages(), site.getusersitepackages(), _STANDARD_LIBRARY)
-        is_library = "site-packages" in known.parts or any(map(known.is_relative_to, libraries))
+        is_library = "site-packages" in known.parts or not is_own(str(known))
         is_compiled = known.suffix == ".so" or (not is_library and any(known.rglob("*.so")))
         return None if is_library or is_compiled or known.stem != name else known
 

@@ -8,7 +8,7 @@ from levelfleet.core.errors import BadInput, TaskError
 HOW_TO_TRUST = "if you trust it, give trust_code=True, or --trust-code to a command"
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _NAME = re.compile(f"{_DOTTED}:{_DOTTED}")
-_MENTION = re.compile(rf"(?:gym/)?({_DOTTED}):[\w./-]+", re.IGNORECASE)
+_MENTION = re.compile(rf"(?:gym/)?({_DOTTED}) *: *[\w./-]+", re.IGNORECASE)
 
 
 class CodeError(BadInput, TaskError):

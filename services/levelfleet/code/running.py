@@ -89,13 +89,42 @@ def import_module(name: str) -> ModuleType:
         raise CodeError(
             f"this would import {name[:100]}, which can do anything that you can; {HOW_TO_TRUST}"
         )
+    arguments, sys.argv = sys.argv, _CommandLine(sys.argv)
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-            advice = "name its file under `code`, or install it on every node"
-            raise CodeError(f"there is no module {name}; {advice}") from None
+            raise CodeError(f"there is no module {name}; {_advice_on(name)}") from None
         raise CodeError(f"cannot import {name}: {describe(error)}") from error
+    finally:
+        sys.argv = arguments
+
+
+def _advice_on(module: str) -> str:
+    files = snapshot.files if (snapshot := current()) else ()
+    held = [path[:-3].replace("/", ".") for path in files if path.endswith(".py")]
+    close = [each for each in held if each.endswith(f".{module}")]
+    for each in close or get_close_matches(module, held, n=1, cutoff=0.75):
+        return f"did you mean {each}?"
+    return "name its file under `code`, or install it on every node"
+
+
+def refuse_at_import(deed: str) -> None:
+    """For what a script does when it is run, and must not do in each process that imports it."""
+    files = (f.f_code for f, _ in traceback.walk_stack(None) if f.f_code.co_name == "<module>")
+    if (innermost := next(files, None)) and _PREFIX in innermost.co_filename:
+        raise RuntimeError(
+            f'it {deed} when it is imported; move that under `if __name__ == "__main__"`'
+        )
+
+
+class _CommandLine(list[str]):
+    """A worker has another than the script, so options that were parsed from it would differ."""
+
+    def __getitem__(self, key: Any) -> Any:
+        if key != 0:
+            refuse_at_import("reads the command line")
+        return super().__getitem__(key)
 
 
 def place_of(error: BaseException) -> str:

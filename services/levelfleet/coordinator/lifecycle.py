@@ -23,6 +23,7 @@ from levelfleet.core.settings import Settings
 from levelfleet.jobs.attempt import Attempt
 from levelfleet.jobs.kind import kind_for
 from levelfleet.spec.base import JobSpec
+from levelfleet.spec.code import without_probes
 from levelfleet.spec.job import with_job_ids
 from levelfleet.spec.stages import Order
 from levelfleet.spec.training import TrainingSpec
@@ -115,7 +116,8 @@ class Lifecycle:
         warnings: Sequence[str] = (),
     ) -> None:
         steps = sum(task["checkpoint_steps"] for task in job.tasks.where())
-        changes = list(changes_between(job.spec.to_dict(), spec.to_dict(), steps))
+        before, after = (without_probes(each.to_dict()) for each in (job.spec, spec))
+        changes = list(changes_between(before, after, steps))
         job.tasks.set_all("succeeded")
         for task in left[job.id]:
             job.tasks.update(task["id"], state="queued", **_CLEARED)

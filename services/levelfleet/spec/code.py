@@ -20,6 +20,7 @@ from levelfleet.core.layout import CODE_NAME, DIFF_NAME
 from levelfleet.spec.reading import typed
 from levelfleet.spec.values import FieldProblem, Section, suggest
 
+UNTRIED = "it names users' code, which is not run here; submit it with a client"
 _records: WeakValueDictionary[str, CodeRecord] = WeakValueDictionary()
 
 
@@ -99,7 +100,7 @@ def probed(stored: Any, question: Any, probe: Callable[[], Any]) -> str:
     if isinstance(stored, str) and stored.startswith(f"{key} "):
         return stored
     if not may_import():
-        raise CodeError("it names users' code, which is not run here; submit it with a client")
+        raise CodeError(UNTRIED)
     with trial():
         return f"{key} {json.dumps(probe())}"
 

@@ -1,7 +1,9 @@
 """Resolves a spec of any kind, with every default filled in."""
 
 import os
+import threading
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Union
@@ -10,6 +12,7 @@ from levelfleet.code.running import current
 from levelfleet.core.errors import SpecError
 from levelfleet.spec import registry
 from levelfleet.spec.base import JobSpec, job_kind
+from levelfleet.spec.code import UNTRIED
 from levelfleet.spec.envs import as_stored
 from levelfleet.spec.reading import apply_overrides, plain, read_file, read_overrides
 from levelfleet.spec.references import replace_references
@@ -18,9 +21,11 @@ from levelfleet.spec.workspace import Workspace
 
 SpecSource = Union[JobSpec, Mapping[str, Any], str, "os.PathLike[str]"]
 _NEW_CODE = "submit a new job, which can start from its policy with init_from"
+_FIXED_OPTIONS = "what your code is given cannot change once a job has begun; submit a new job"
 Overrides = Iterable[str] | Mapping[str, Any]
 
 _workspace: ContextVar[Workspace | None] = ContextVar("workspace", default=None)
+_one_at_a_time = threading.RLock()  # a process has one set of modules
 
 
 def load_spec(source: SpecSource, overrides: Overrides = ()) -> JobSpec:
@@ -51,11 +56,12 @@ def load_in(workspace: Workspace | None, source: SpecSource, overrides: Override
     if isinstance(overrides, Mapping):
         overrides = plain(overrides, name_of=name_of)
     apply_overrides(data, overrides)
-    token = _workspace.set(None if current() else workspace)  # a job has its snapshot already
-    try:
-        spec = _resolve_alone(data)
-    finally:
-        _workspace.reset(token)
+    with _one_at_a_time if workspace else nullcontext():
+        token = _workspace.set(None if current() else workspace)  # a job has its snapshot already
+        try:
+            spec = _resolve_alone(data)
+        finally:
+            _workspace.reset(token)
     spec.refuse_unused(source if isinstance(source, JobSpec) else None)
     return spec
 
@@ -98,7 +104,10 @@ def amend(spec: JobSpec, changes: Overrides) -> JobSpec:
     """The spec with changes that its job can go on under."""
     if any(field.partition(".")[0] == "code" for field in read_overrides(changes)):
         raise SpecError(f"code: a job keeps the code that it began with; {_NEW_CODE}")
-    amended = load_in(None, spec, changes)
+    try:
+        amended = load_in(None, spec, changes)
+    except SpecError as error:
+        raise SpecError(str(error).replace(UNTRIED, _FIXED_OPTIONS)) from None
     if change := spec.first_difference(amended, spec.fixed_fields):
         raise SpecError(f"{change[0]}: cannot change once a job has begun; submit a new job")
     return amended

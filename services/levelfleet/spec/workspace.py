@@ -1,7 +1,6 @@
 """Takes the snapshot of each job's code, while a client resolves a spec."""
 
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -21,7 +20,6 @@ from levelfleet.spec.references import find_file, read_reference
 from levelfleet.spec.registry import entry_points
 from levelfleet.spec.values import as_list, blame, check, flag
 
-_one_at_a_time = threading.RLock()  # a process has one set of modules
 _LABELS = ("name", "method", "code", "wandb", "policy")
 
 
@@ -31,6 +29,7 @@ class Inheritance(NamedTuple):
     record: CodeRecord
     is_needed: bool
     """Whether the policy acts by it."""
+    is_trusted: bool = True
 
 
 CodeOf = Callable[[str], Inheritance | None]
@@ -65,14 +64,14 @@ class Workspace:
                 raise CodeError(f"cannot read {error.filename}: {error.strerror}") from None
         if not (isinstance(was := written.get("code"), dict) and code and code.hash == was["hash"]):
             written = without_probes(written)
-        with _one_at_a_time, ExitStack() as stack:
+        with ExitStack() as stack:
             with blame("code"), trial():
                 stack.enter_context(running(code.record.snapshot if code and code.record else None))
             yield written | {"code": code}
 
     def _code(self, written: dict[str, Any], inherited: Inheritance | None) -> CodeSpec | None:
         code: CodeSpec | None
-        if isinstance(listed := written.get("code"), dict):
+        if isinstance(listed := written.get("code"), dict) and "hash" in listed:
             code = check(CodeSpec, listed, "code")
             if not (own := code.record or self._beside_spec(code)):
                 raise CodeError(f"its snapshot is not here; put its {CODE_NAME} beside the spec")
@@ -148,9 +147,16 @@ class Workspace:
         if reference and (source := earlier.get(reference.job[1:])):
             record = source.code.record if source.code else None
             return Inheritance(record, acts_by_users_code(source.to_dict())) if record else None
+        is_trusted = flag(written.get("trust_code"))
         if reference:
-            return None if reference.job.startswith("$") else self._code_of(reference.job)
-        if flag(written.get("trust_code")) and policy.strip().lower().endswith(".safetensors"):
+            found = None if reference.job.startswith("$") else self._code_of(reference.job)
+            if not found or found.is_trusted or is_trusted:
+                return found
+            raise CodeError(
+                "it is a remote job with code of its own, which would be imported here; "
+                "if you trust it, set trust_code: true"
+            )
+        if is_trusted and policy.strip().lower().endswith(".safetensors"):
             from levelfleet.core.formats.policy import POLICY_FORMAT  # with NumPy
 
             header = POLICY_FORMAT.loads(find_file(policy.strip(), self.folder).read_bytes())[0]

@@ -50,11 +50,8 @@ class OwnCode:
         with self._output.sent_to(log):
             with self._lock:
                 if not current():
-                    os.chdir(
-                        folder_of(
-                            snapshot := Snapshot.loads(records.read_file(CODE_NAME), code_hash)
-                        )
-                    )
+                    snapshot = Snapshot.loads(records.read_file(CODE_NAME), code_hash)
+                    os.chdir(folder_of(snapshot))
                     stay_in(snapshot)
             yield
 

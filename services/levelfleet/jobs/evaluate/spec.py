@@ -40,7 +40,7 @@ class PlaySpec(PlayOptions, JobSpec):
     seed: Seed = 0
     """Fixes the sample of levels and the actions that are drawn."""
     trust_code: bool = unless_empty(False)
-    """Runs the code that a policy file holds. A job of this home needs no such word."""
+    """Runs the code of a policy file or a remote job. A job of this home needs no such word."""
 
     @classmethod
     def resolve(cls, written: dict[str, Any]) -> JobSpec:
