@@ -244,7 +244,7 @@ def test_the_program_has_its_own_modules_back(tmp_path, monkeypatch):
             assert load("mine.part:x") == 2
         assert load("mine.part:x") == 1
     assert sys.modules.pop("mine.part") is part and sys.modules.pop("mine")
-    with pytest.raises(CodeError, match="not run here"):
+    with pytest.raises(CodeError, match="would import os"):
         load("os:getpid")
 
 
