@@ -143,7 +143,7 @@ def test_its_spec_and_its_policy_need_no_code(leave_code):
     changed = amend(spec, ["algorithm.Beta=3", "algorithm.sizes=[4]"]).algorithm
     assert (changed.Beta, changed.sizes) == (3, [4])
     assert_same_arrays(policy_from_bytes(file).weights(), run.network.weights())
-    with pytest.raises(SpecError, match="not run here"):
+    with pytest.raises(SpecError, match="cannot change once"):
         amend(spec, {"algorithm.name": "idea:Further"})
 
 
@@ -151,7 +151,7 @@ def test_a_policy_of_its_own_is_imported_only_where_code_may_run(leave_code):
     options = spec_of("idea:Table", LAKE, step_size=0.5).to_dict()["algorithm"]
     assert registry.implementation(policy_path(options)).__name__ == "TablePolicy"
     leave_code()
-    with pytest.raises(CodeError, match="not run here"):
+    with pytest.raises(CodeError, match="would import idea"):
         registry.implementation(policy_path(options))
 
 

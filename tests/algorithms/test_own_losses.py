@@ -369,7 +369,7 @@ def test_a_resolved_spec_is_read_and_amended_with_no_code(monkeypatch):
     assert changed["idea:contrastive"].weight.at(0) == 0.5
     assert changed["idea:contrastive"].options == {"Heat": 3}
     assert not amend(spec, [f"{path}=false"]).algorithm.losses
-    with pytest.raises(SpecError, match="not run here"):
+    with pytest.raises(SpecError, match="cannot change once"):
         amend(spec, ["algorithm.losses.idea:smoothness=1"])
 
 
