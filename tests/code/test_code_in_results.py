@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -132,3 +133,26 @@ def test_a_breakpoint_opens_one_debugger(tmp_path):
     )
     assert "(7, 'MainThread')" in ran.stderr and ran.stderr.count("forward()") == 1
     assert json.loads(ran.stdout)["state"] == "cancelled" and "Traceback" not in ran.stderr
+
+
+def test_policies_import_their_own_modules_while_they_act_on_threads(tmp_path):
+    lazy = "import late; time.sleep(0.001); self.version.fill_(late.VERSION)"
+    source = "import time\n" + SOURCE.replace("self.version.fill_(VERSION)", lazy)
+    policies = {}
+    for version in (1, 2):
+        (tmp_path / "late.py").write_text(f"VERSION = {version}")
+        status = run_serial(write_idea(tmp_path, source=source), tmp_path / "home")
+        policies[version] = load_policy(status.policy, trust_code=True)
+
+    def versions_seen(policy):
+        (buffer,) = (b for name, b in policy.named_buffers() if name.endswith("version"))
+        return {(policy.act(FRAMES), buffer.item())[1] for _ in range(20)}
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(versions_seen, policies.values())) == [{1}, {2}]
+
+
+def test_init_from_takes_weights_and_none_of_the_old_code(ran, tmp_path, capsys):
+    status = run_serial(write_idea(tmp_path, 3, SPEC | {"init_from": ran.one.id}), ran.home)
+    assert versions_run(open_job(status.folder)) == {3}
+    assert "version 1" not in "".join(capsys.readouterr())

@@ -9,6 +9,7 @@ import re
 import shutil
 import sys
 import tempfile
+import threading
 import traceback
 import weakref
 from collections.abc import Iterator
@@ -36,6 +37,7 @@ class _Unpacked:
 
 _unpacked: weakref.WeakKeyDictionary[Snapshot, _Unpacked] = weakref.WeakKeyDictionary()
 _entered: list[Snapshot | None] = []
+one_snapshot = threading.RLock()  # a process has one set of modules
 _for_life = ExitStack()
 _PREFIX = "levelfleet-code-"
 _FRAME = re.compile(rf'File "[^"\n]*/{_PREFIX}[^/"]+/([^"\n]+)", line (\d+)(?:, in (\S+))?')
@@ -53,10 +55,13 @@ def current() -> Snapshot | None:
 def running(snapshot: Snapshot | None) -> Iterator[None]:
     """Allows `load`. With no snapshot, only installed modules can be named.
 
-    It holds for the whole process. Afterwards, the program has its own modules back.
+    It holds for the whole process, so a thread with another snapshot waits. Afterwards, the
+    program has its own modules back.
     """
     with ExitStack() as stack:
         is_new = snapshot is not None and snapshot is not current()
+        if is_new:
+            stack.enter_context(one_snapshot)
         _entered.append(snapshot or current())
         stack.callback(_entered.pop)
         if snapshot and is_new:
@@ -70,6 +75,8 @@ def stay_in(snapshot: Snapshot | None) -> None:
     """For a process that serves this snapshot alone, from now on."""
     if not _entered or (snapshot and not current()):
         _for_life.enter_context(running(snapshot))
+        if snapshot:  # its later tasks run on other threads
+            one_snapshot.release()
 
 
 def load(name: str) -> Any:

@@ -70,7 +70,7 @@ def policy_from_bytes(
         with _in_its_code(header, is_trusted) as snapshot:
             policy = new_policy(header)
             policy.load_weights(weights)
-        policy.code = snapshot  # type: ignore[assignment]
+        policy.code = snapshot
         policy.rng = np.random.default_rng(seed)
         return policy
     except BadInput:

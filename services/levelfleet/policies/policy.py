@@ -3,12 +3,15 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from levelfleet.code.running import running
+from levelfleet.code.snapshot import Snapshot
 from levelfleet.core.errors import BadInput
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.masks import dead_ends, masks_of_observations, pack, read_masks
@@ -62,6 +65,8 @@ class Policy(nn.Module, ABC):
     skills = 1
     epsilon = 0.0
     """The chance of a random action outside training, unless it is told to be greedy."""
+    code: Snapshot | None = None
+    """That of its file, in which it acts, as its modules may import others only then."""
     _memory: np.ndarray
     _noise: np.ndarray
     _first: np.ndarray
@@ -177,7 +182,7 @@ class Policy(nn.Module, ABC):
         elif self.episode_noise and self.skills == 1:  # a new `skill` holds at once
             held = np.s_[~first, : self.episode_noise]
             noise[held] = self._noise[held]
-        with torch.inference_mode():
+        with torch.inference_mode(), running(self.code) if self.code else nullcontext():
             decision = self.step(*map(torch.tensor, (stacks, self._memory, first, noise)))
         self._memory, self._noise, self._first = decision.memory.numpy(), noise, first
         return decision

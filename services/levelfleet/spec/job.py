@@ -1,14 +1,13 @@
 """Resolves a spec of any kind, with every default filled in."""
 
 import os
-import threading
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Union
 
-from levelfleet.code.running import current
+from levelfleet.code.running import current, one_snapshot
 from levelfleet.core.errors import SpecError
 from levelfleet.spec import registry
 from levelfleet.spec.base import JobSpec, job_kind
@@ -25,7 +24,6 @@ _FIXED_OPTIONS = "what your code is given cannot change once a job has begun; su
 Overrides = Iterable[str] | Mapping[str, Any]
 
 _workspace: ContextVar[Workspace | None] = ContextVar("workspace", default=None)
-_one_at_a_time = threading.RLock()  # a process has one set of modules
 
 
 def load_spec(source: SpecSource, overrides: Overrides = ()) -> JobSpec:
@@ -56,7 +54,7 @@ def load_in(workspace: Workspace | None, source: SpecSource, overrides: Override
     if isinstance(overrides, Mapping):
         overrides = plain(overrides, name_of=name_of)
     apply_overrides(data, overrides)
-    with _one_at_a_time if workspace else nullcontext():
+    with one_snapshot if workspace else nullcontext():
         token = _workspace.set(None if current() else workspace)  # a job has its snapshot already
         try:
             spec = _resolve_alone(data)

@@ -56,7 +56,7 @@ def suggest(word: str, known: Collection[str]) -> str:
         return f"did you mean {meant!r}?"
     if close := get_close_matches(word[:100], known, n=1):
         return f"did you mean {close[0]!r}?"
-    names = list(known)
+    names = [name for name in known if name != "probed"]
     return f"choose from {', '.join(names[:24])}{', ...' if len(names) > 24 else ''}"
 
 

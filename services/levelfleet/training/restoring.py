@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from levelfleet.core.errors import BadInput, TaskError
+from levelfleet.core.formats.policy import POLICY_FORMAT
 from levelfleet.core.formats.tensors import Arrays, DamagedFile
 from levelfleet.core.records import Records
-from levelfleet.policies.file import policy_from_bytes
 
 
 class _State(Protocol):
@@ -43,7 +43,7 @@ def start_from_initial_policy(records: Records, load: Callable[[Arrays], None]) 
     """Whether the task has one."""
     if policy := records.initial_policy():
         try:
-            load(policy_from_bytes(policy).weights())
+            load(POLICY_FORMAT.loads(policy)[1])
         except (BadInput, RuntimeError) as error:
             raise TaskError(f"cannot open the policy to start from: {error}") from None
     return bool(policy)
