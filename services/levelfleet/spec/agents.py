@@ -108,6 +108,9 @@ class BaseAgentSpec(Section):
     """Likewise for the job's other fields."""
     fixed: ClassVar[tuple[str, ...]] = ("name", "envs", "rollout", "overlap")
     """Options that a resume cannot change. A subclass names only those that it adds."""
+    policy_options: ClassVar[tuple[str, ...]] = ()
+    """Options that shape a policy which is more than a network. A resume cannot change them, and
+    `init_from` needs a job with the same kind of policy and the same values."""
     columns: ClassVar[dict[str, str]] = {}
     """What else its actors record at each step, by name, with the dtype."""
     has_network: ClassVar[bool] = False
@@ -168,6 +171,10 @@ class BaseAgentSpec(Section):
     def check_job(self, job: Any) -> None:
         """Raises `FieldProblem` for a field of the job's `TrainingSpec` that it cannot take."""
 
+    def warnings(self, job: Any) -> list[str]:
+        """What `validate` and `run` should say of a job that it can take, each after a field."""
+        return []
+
     @property
     def parts(self) -> dict[str, PartSpec]:
         """Those that are on, by name, in the order in which they run."""
@@ -195,6 +202,7 @@ class BaseAgentSpec(Section):
     def fixed_options(self) -> list[str]:
         """Its own and its parts', as fields of the job. A part that has any cannot be switched."""
         own = [option for base in type(self).__mro__ for option in vars(base).get("fixed", ())]
+        own += self.policy_options
         own += [f"{n}.{option}" for n in self.model_extra or () for option in part_section(n).fixed]
         return [f"algorithm.{option}" for option in own]
 

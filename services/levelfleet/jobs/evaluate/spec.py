@@ -123,9 +123,9 @@ class EvaluateSpec(PlaySpec):
         return True
 
     def check_source(self, reference: Reference, source: TrainingSpec) -> None:
-        if self.adapt and source.algorithm.heads != Heads():
-            name = source.algorithm.name
-            raise BadInput(f"adapt trains with PPO, which cannot go on from {name}")
+        agent = source.algorithm
+        if self.adapt and (agent.heads != Heads() or agent.policy_options or not agent.has_network):
+            raise BadInput(f"adapt trains with PPO, which cannot go on from {agent.name}")
         super().check_source(reference, source)
 
     def check_sources(self, spec_of: SpecOf) -> list[str]:

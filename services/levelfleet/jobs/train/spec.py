@@ -120,10 +120,15 @@ class TrainSpec(TrainingSpec):
             self.require_equal(reference, source, paths, "env.levels", "network.dropout")
         elif reference.field == "init_from":
             assert isinstance(source, TrainingSpec)
+            ours, theirs = self.algorithm, source.algorithm
+            if (ours.policy_options or theirs.policy_options) and ours.policy != theirs.policy:
+                problem = f"a policy of {theirs.name}, which {ours.name} cannot start from"
+                raise BadInput(f"{reference} has {problem}")
             paths = ["kind", "env.frame_stack", "env.fit_spaces", "network"]
+            paths += [f"algorithm.{option}" for option in ours.policy_options]
             paths += ["env.id"] if self.is_per_level else []
             self.require_equal(reference, source, paths, "network.dropout")
-            if self.algorithm.heads[:3] != source.algorithm.heads[:3]:
+            if ours.heads[:3] != theirs.heads[:3]:
                 raise BadInput(f"{reference} has other skills or macros, and so another network")
         elif reference.field.endswith(".experts"):
             self.require_equal(reference, source, ["env"], *FREE_FOR_EXPERTS)
@@ -151,7 +156,7 @@ class TrainSpec(TrainingSpec):
                 f"{self.resources.actors} actors, so at most {self.shards} are used; "
                 "lower resources.shard_size for more"
             )
-        found += self.env.warnings()
+        found += self.env.warnings() + self.algorithm.warnings(self)
         if self.phases and self.phases[-1].at >= self.budget:
             found.append(f"phases: the last begins at {self.phases[-1].at:,}, after the job ends")
         if self.evaluation:
