@@ -14,6 +14,7 @@ from levelfleet.training.learner.trainer import Trainer
 from levelfleet.training.task import Task
 
 SMALLEST = {
+    "rows": 64,
     "envs": 4, "rollout": 16, "epochs": 1, "minibatches": 2, "batch": 32, "warm_up": 0,
     "policy_updates": 2, "inner_updates": 2, "aux_epochs": 1, "value_epochs": 1, "iterations": 2,
 }  # fmt: skip

@@ -69,7 +69,9 @@ def test_it_learns_and_acts_in_the_spaces_own_shape(kind):
     ours.step(ours.action_space.sample())
 
 
-@pytest.mark.parametrize("name", sorted(AGENTS.keys() - {"bc", "search", "dqn", "ppo"}))
+@pytest.mark.parametrize(
+    "name", sorted({n for n in AGENTS if not AGENTS[n].is_discrete_only} - {"bc", "search", "ppo"})
+)
 def test_other_agents_take_several_choices(name):
     row = small_training(dials(masks="flat") | {"levels": "0-99"}, name).run(2).rows[-1]
     assert np.isfinite(list(row.values())).all()

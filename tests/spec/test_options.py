@@ -74,6 +74,7 @@ def test_search_takes_ppos_options_only_to_robustify():
 
 
 OTHER_VALUES = {
+    "rows": 70, "key_size": 3, "neighbours": 2, "delta": 1, "table_rate": 0.9,
     "learning_rate": 0.003, "entropy": 0.3, "gamma": 0.5, "value_coef": 3, "max_grad_norm": 1e-3,
     "reward": "sign", "reward_scale": 30, "novelty": 1, "bootstrap_time_limits": False,
     "epsilon": 0.5, "epochs": 3, "minibatches": 4, "gae_lambda": 0.1, "clip_range": 1e-3,
@@ -98,7 +99,7 @@ def test_every_option_that_is_accepted_changes_the_weights(name):
     smallest = {key: value for key, value in SMALLEST.items() if key in section.model_fields}
     smallest |= {"name": name, "learning_rate": 0.03}
     env = {"id": "gym/Plane-v0", "options": {"goal": [1, 1]}, "max_episode_steps": 5}
-    if name == "dqn":
+    if name in ("dqn", "nec"):
         env = {"id": "gym/Lock-v0", "max_episode_steps": 5}
         smallest |= {"reward": "normalize"}
     if name == "es":

@@ -17,6 +17,7 @@ from levelfleet.policies.file import policy_from_bytes
 
 _OPSET = 18
 _EXAMPLE_BATCH = 2
+_MOST_BYTES = 2e9  # a protobuf message ends at 2 GiB
 
 
 class _Graph(nn.Module):
@@ -50,6 +51,11 @@ class _Graph(nn.Module):
 
 
 def onnx_model(policy_file: bytes, skill: int = 0) -> bytes:
+    if (size := len(policy_file)) > _MOST_BYTES:
+        raise BadInput(
+            f"the policy takes {size / 1e9:.1f} GB, and one ONNX file holds at most 2; "
+            "play it with load_policy"
+        )
     policy = policy_from_bytes(policy_file)
     graph = _Graph(Standalone(policy, skill)).eval()
     inputs, batch = graph.examples(), {0: torch.export.Dim("batch")}

@@ -41,6 +41,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "ppg": "levelfleet.algorithms.ppg.spec:PPGSpec",
         "daac": "levelfleet.algorithms.daac.spec:DAACSpec",
         "dqn": "levelfleet.algorithms.dqn.spec:DQNSpec",
+        "nec": "levelfleet.algorithms.nec.spec:NECSpec",
         "reptile": "levelfleet.algorithms.reptile.spec:ReptileSpec",
         "es": "levelfleet.algorithms.es.spec:ESSpec",
         "bc": "levelfleet.algorithms.bc.spec:BCSpec",
