@@ -14,7 +14,7 @@ import pytest
 from levelfleet import BadInput, SpecError, load_policy, open_job, run_serial
 from levelfleet.client.uploads import load_for_cluster
 from tests.cluster.helpers import LEVELFLEET
-from tests.commands import attempt, succeeds
+from tests.commands import refusal, succeeds
 from tests.ideas import SOURCE, SPEC, versions_run, write_idea
 
 FRAMES = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
@@ -67,8 +67,7 @@ def test_a_policy_that_only_trained_with_code_needs_no_trust(tmp_path, capsys):
 def test_files_and_folders_need_trust_and_a_report_needs_no_code(ran, tmp_path, capsys):
     for source in (ran.one.policy, ran.one.folder):
         for command, out in (("video", tmp_path / "a.gif"), ("export", tmp_path / "a.onnx")):
-            refused = attempt(command, source, "--out", out)
-            assert refused.status and "--trust-code" in refused.err and not out.exists()
+            assert "--trust-code" in refusal(command, source, "--out", out) and not out.exists()
     succeeds("report", ran.one.folder, "--out", tmp_path / "report.html")
     succeeds("export", ran.one.folder, "--out", tmp_path / "copy.safetensors")
     assert "imported" not in "".join(capsys.readouterr())

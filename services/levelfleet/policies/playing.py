@@ -177,13 +177,17 @@ class Autopilot:
         return overruled_by
 
 
+class _Unplayable(BadInput, TaskError):
+    """It is bad input to a command, and ends a task for good."""
+
+
 @lru_cache(maxsize=2)
 def policy_in(policy_file: bytes) -> Policy:
     """Playing leaves a policy as it is, so one copy serves every episode."""
     try:
         return policy_from_bytes(policy_file)
     except BadInput as error:
-        raise TaskError(f"cannot open the policy: {error}") from None
+        raise _Unplayable(f"cannot open the policy: {error}") from None
 
 
 def _begin(
