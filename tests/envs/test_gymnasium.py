@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.distributions import Independent, Normal, kl_divergence
 
-from levelfleet import BadInput, load_policy, load_replays, run_serial
+from levelfleet import BadInput, gymnasium_env, load_policy, load_replays, run_serial
 from levelfleet.algorithms.batch import Batch
 from levelfleet.envs.gym.lava import LavaField
 from levelfleet.policies.networks.distributions import Gaussian
@@ -16,6 +16,15 @@ from tests.toys import Training
 
 LAVA = {"id": "gym/MiniGrid-LavaField-v0", "options": {"size": 5, "density": 0.3}, "levels": "0-1"}
 PPO = {"envs": 8, "rollout": 16, "minibatches": 2, "learning_rate": 3e-3}
+
+
+def test_a_policy_takes_a_list_of_the_flat_observations_of_gymnasium_env(tmp_path):
+    spec = {"env": "Blackjack-v1", "algorithm": {"envs": 2, "rollout": 8}, "steps": 16}
+    policy = load_policy(run_serial(spec, tmp_path).policy)
+    ours = gymnasium_env("Blackjack-v1", wrappers=gymnasium.wrappers.RecordEpisodeStatistics)
+    flat, _ = ours.reset(options={"level": 3})
+    theirs, _ = gymnasium.make("Blackjack-v1").reset(seed=3)
+    assert np.array_equal(policy.logits([flat]), policy.logits([theirs]))
 
 
 def test_the_gaussian_equals_torchs():

@@ -19,13 +19,13 @@ from levelfleet.envs.making import draw_level, make_camera, make_env
 from levelfleet.spec import registry
 from levelfleet.spec.envs import EnvSpec, env_family, resolve_env
 from levelfleet.spec.reading import plain
-from levelfleet.spec.values import blame
+from levelfleet.spec.values import as_list, blame
 
 
 def gymnasium_env(env: str, render_mode: str | None = None, **fields: Any) -> "GymnasiumEnv":
     """`env` is an id such as procgen/maze, and `fields` are those of a spec's `env` section."""
-    if isinstance(wrappers := fields.get("wrappers"), list | tuple):
-        fields["wrappers"] = list(map(_named, wrappers))
+    if wrappers := fields.get("wrappers"):
+        fields["wrappers"] = list(map(_named, as_list(wrappers)))
     with running(None):
         return GymnasiumEnv(resolve_env(plain(fields) | {"id": env}), render_mode)
 

@@ -31,9 +31,10 @@ def frames_from_user(spaces: Spaces, observations: Any) -> np.ndarray:
     """Structured observations may also come flat, as replays and `gymnasium_env` hold them."""
     if spaces.mask == "observation" and (beside := _beside_masks(observations)) is not None:
         observations = beside if beside.shape[1:] == spaces.frame_shape else observations
-    is_array = isinstance(observations, np.ndarray)
-    is_frames = is_array and (observations.dtype.kind == "f" or not spaces.fields)
-    is_flat = is_frames and observations.shape[1:] == spaces.frame_shape
+    is_listed = isinstance(observations, list) and len(observations) > 0
+    first = observations[0] if is_listed else observations
+    is_frames = isinstance(first, np.ndarray) and (first.dtype.kind == "f" or not spaces.fields)
+    is_flat = is_frames and first.shape[not is_listed :] == spaces.frame_shape
     return to_frames(unstructured(spaces) if is_flat else spaces, observations)
 
 
