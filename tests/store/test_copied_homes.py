@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from levelfleet import Client, ClusterError, open_job, run_serial
+from levelfleet import BadInput, Client, ClusterError, open_job, run_serial
 from levelfleet.client.serial import SerialRunner
 from levelfleet.cluster.programs import scratch_folder
 from levelfleet.store.home import ClusterInfo, Home
@@ -64,3 +64,8 @@ def test_a_home_of_an_older_release_is_read_without_being_changed(tmp_path):
     job, *_ = json.loads(succeeds("jobs", "--offline", "--json", "--home", home))
     assert open_job(job["id"], home).status().steps == 16
     assert contents(home) == before
+
+
+def test_a_serial_run_is_not_called_a_cluster(tmp_path):
+    with Home(tmp_path).owned(), pytest.raises(BadInput, match="another run is using"):
+        run_serial(POLE, tmp_path)

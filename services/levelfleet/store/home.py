@@ -60,6 +60,8 @@ class Home:
                 raise BadInput(
                     f"a cluster already runs in {self.path}; give it the job with "
                     "`levelfleet submit`, or choose another --home"
+                    if self.cluster()
+                    else f"another run is using {self.path}; wait, or choose another --home"
                 ) from None
             except OSError as error:
                 raise BadInput(f"cannot use {self.path} as the home: {error.strerror}") from None
