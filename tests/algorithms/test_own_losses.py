@@ -352,7 +352,7 @@ def test_every_short_form_means_the_same():
     ):
         assert spec_with(losses=short) == whole
     assert whole.method == "ppo+idea:smoothness" and hash(whole.algorithm)
-    for off in (None, False, [], {"idea:smoothness": False}, {"idea:missing": None}):
+    for off in (None, False, [], {"idea:smoothness": False}, {"idea:missing": "off"}):
         assert spec_with(losses=off).to_dict() == spec_with().to_dict()
     assert not {"losses", "bonuses"} & spec_with().to_dict()["algorithm"].keys()
 

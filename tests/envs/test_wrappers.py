@@ -254,7 +254,7 @@ def test_gymnasiums_vector_wrappers_may_change_the_spaces(idea):
 @pytest.mark.parametrize(
     ("env", "wrappers", "message"),
     [
-        (POLE, ["Shaping"], "env.wrappers.0: write each wrapper as"),
+        (POLE, ["Shapes"], "env.wrappers.0: write each wrapper as"),
         (POLE, ["idea:Shapin"], "did you mean 'idea:Shaping'"),
         (POLE, [{"idea:Shaping": {"bonus": 1}}], "no option 'bonus'; did you mean 'Bonus'"),
         (POLE, ["idea:forgets"], "idea:forgets must return a gymnasium Env, not None"),

@@ -8,6 +8,7 @@ from levelfleet.core.errors import BadInput, TaskError
 HOW_TO_TRUST = "if you trust it, give trust_code=True, or --trust-code to a command"
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _NAME = re.compile(f"{_DOTTED}:{_DOTTED}")
+_WITH_A_DOT = re.compile(rf"({_DOTTED}?)(?:\.py)?\.(?!py$)([^\W\d]\w*)")
 _MENTION = re.compile(rf"(?:gym/)?({_DOTTED}) *: *[\w./-]+", re.IGNORECASE)
 
 
@@ -28,6 +29,11 @@ def split(name: str) -> tuple[str, str]:
     if not _NAME.fullmatch(f"{module}:{attribute}"):
         raise CodeError(f"{name[:100]!r} is not of the form module:name, as in 'idea:Net'")
     return module, attribute
+
+
+def with_colon(text: str) -> str | None:
+    """`idea:Net` from `idea.Net`."""
+    return ":".join(match.groups()) if (match := _WITH_A_DOT.fullmatch(text)) else None
 
 
 def module_in(text: str) -> str | None:

@@ -21,7 +21,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from levelfleet.code.names import HOW_TO_TRUST, CodeError, split
+from levelfleet.code.names import HOW_TO_TRUST, CodeError, split, with_colon
 from levelfleet.code.script import origin
 from levelfleet.code.snapshot import Snapshot
 
@@ -89,6 +89,15 @@ def load(name: str) -> Any:
         close = get_close_matches(attribute, dir(module), n=1)
         hint = f"; did you mean '{module_name}:{close[0]}'?" if close else ""
         raise CodeError(f"the module {module_name} has no {attribute!r}{hint}") from None
+
+
+def refuse_misspelt(written: Any) -> None:
+    """For what is no built-in name: refuses users' code with a dot for its colon, or no module."""
+    if meant := with_colon(text := str(written).strip()[:100]):
+        raise CodeError(f"a colon comes after the module; did you mean {meant!r}?")
+    for module in snapshot.imports if (snapshot := current()) else ():
+        if callable(getattr(sys.modules.get(module), text, None)):
+            raise CodeError(f"its module comes first; did you mean '{module}:{text}'?")
 
 
 def import_module(name: str) -> ModuleType:

@@ -32,9 +32,10 @@ from levelfleet.spec.values import (
     blame,
     check,
     choose,
+    choose_built_in,
     one_of,
-    suggest,
     switched,
+    unknown_key,
     whole_number,
 )
 
@@ -302,7 +303,7 @@ class AgentSpec(BaseAgentSpec):
     def refuse_unknown_keys(cls, data: Any) -> None:
         for key in data if isinstance(data, Mapping) else ():
             if key not in cls.model_fields and key not in registry.names("parts", key):
-                raise FieldProblem(key[:60], f"unknown key; {suggest(key, cls.known_keys())}")
+                raise FieldProblem(key[:60], unknown_key(key, cls.known_keys()))
 
     @classmethod
     def resolve(cls, fields: dict[str, Any]) -> BaseAgentSpec:
@@ -435,7 +436,7 @@ def resolve_agent(written: Any, env: EnvSpec, expert: bool) -> BaseAgentSpec:
             written = with_own_case(probe, written) | {"probed": probe}
             section = own_section(name, probe, base_section(facts(probe)["base"]), written)
         else:
-            section = agent_section(name := choose(name, agent_names(name), "agent"))
+            section = agent_section(name := choose_built_in(name, agent_names(name), "agent"))
             # It is left over where a user's agent is swapped for one of ours.
             written = {key: value for key, value in written.items() if key != "probed"}
         if obstacle := section.obstacle(env, expert):

@@ -4,19 +4,21 @@ import re
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from functools import cache
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from levelfleet.code.names import is_code_name
+from levelfleet.code.running import refuse_misspelt
 from levelfleet.core.errors import MissingLibrary, SpecError
 from levelfleet.core.levels import ALL_LEVELS
 from levelfleet.core.spaces import Spaces
 from levelfleet.core.versions import build_of, track_versions
 from levelfleet.spec import registry
 from levelfleet.spec.code import probed, unless_empty
-from levelfleet.spec.values import Levels, Section, Steps, Whole, blame, check, choose, suggest
+from levelfleet.spec.values import Levels, Section, Steps, Whole, blame, check, choose
 from levelfleet.spec.wrappers import Probe, WithWrappers, Wrappers, probed_id, read_probe
 
 _UNPROBED = {"levels", "frame_stack", "max_episode_steps", "probed"}
@@ -347,7 +349,7 @@ def unlike_spaces(one: EnvSpec, other: EnvSpec) -> str | None:
 
 def _read_id(text: str) -> dict[str, Any]:
     """Our own id for it, and the other fields that this spelling implies."""
-    family, slash, game = (lower := text.lower()).partition("/")
+    family, slash, _ = (lower := text.lower()).partition("/")
     names = registry.names("env_families", family)
     for section in map(family_of, names):
         if implied := section.read_foreign_id(lower):
@@ -356,8 +358,15 @@ def _read_id(text: str) -> dict[str, Any]:
         return {"id": f"gym/{env_family('gym').find_game(re.sub('(?i)^gym/', '', text))}"}
     if slash:
         section = env_family(choose(family, names, "family"))
+        game = text.partition("/")[2] if family == "gym" else lower.partition("/")[2]
         return {"id": f"{section.family}/{section.find_game(game)}"}
+    refuse_misspelt(text)
     *others, last = (f"{name}/" for name in names)
-    ids = [f"{name}/{game}" for name in names for game in family_of(name).games() or ()]
-    hint = suggest(next((i for i in ids if i.endswith(f"/{lower}")), f"{names[0]}/{lower}"), ids)
+    ids = {
+        re.sub(r"-v\d+$", "", game.lower()): f"{name}/{game}"
+        for name in reversed(names)  # the first family wins, and its latest version
+        for game in sorted(family_of(name).games() or ())
+    }
+    close = get_close_matches(lower, ids, n=1, cutoff=0.75)
+    hint = f"did you mean {ids[close[0]]!r}?" if close else "name your own env as module:name"
     raise ValueError(f"{text!r} names no family ({', '.join(others)} or {last}); {hint}")

@@ -21,7 +21,16 @@ from levelfleet.spec.code import (
     read_options,
     unless_empty,
 )
-from levelfleet.spec.values import FieldProblem, Real, Section, Whole, blame, check, choose, one_of
+from levelfleet.spec.values import (
+    FieldProblem,
+    Real,
+    Section,
+    Whole,
+    blame,
+    check,
+    choose_built_in,
+    one_of,
+)
 
 Units = Annotated[Whole, Field(ge=1, le=4096)]
 
@@ -236,7 +245,8 @@ def resolve_network(
     if is_code_name(name := written.get("name", default["name"])):
         return _resolve_own(written, preset, shown)
     with blame("network.name"):
-        section = network_section(name := choose(name, registry.names("networks", name), "network"))
+        name = choose_built_in(name, registry.names("networks", name), "network")
+        section = network_section(name)
     own = default if name == default["name"] else {}
     return check(section, {**preset, **own, **written, "name": name}, "network")
 

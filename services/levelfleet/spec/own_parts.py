@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, WithJsonSchema
 
 from levelfleet.code.names import is_code_name, split
+from levelfleet.code.running import refuse_misspelt
 from levelfleet.spec import registry
 from levelfleet.spec.code import facts, probed, read_options, unless_empty
 from levelfleet.spec.parts import PartSpec
@@ -23,6 +24,7 @@ REQUESTS = (
     "encode", "network", "parameters", "action_mask", "next_action_mask", "progress", "rng",
     "device", *SIZES,
 )  # fmt: skip
+_FORMS = '"idea:name", {"idea:name": 0.1} or {"idea:name": {weight: 0.1, option: 2}}'
 
 OwnParts = Annotated[
     dict[str, Any], WithJsonSchema({"type": ["object", "array", "string", "boolean", "null"]})
@@ -72,9 +74,12 @@ def _entries(written: Any) -> dict[str, Any]:
             continue
         for name, entry in (each if isinstance(each, dict) else {str(each): True}).items():
             if not is_code_name(name):
+                refuse_misspelt(name)
                 is_ours = name in registry.names("parts", name)
-                advice = f"switch it on as algorithm.{name}" if is_ours else "name it module:name"
+                advice = f"switch it on as algorithm.{name}" if is_ours else f"write {_FORMS}"
                 raise ValueError(f"{name[:60]!r} is not in your own code; {advice}")
+            if entry is None:  # as in a line `idea:name:`, which is hardly meant to switch it off
+                raise ValueError(f"{name[:60]} has no value; give it a weight, or false for off")
             if (name := ":".join(split(name))) in found:
                 raise ValueError(f"{name} is listed twice")
             found[name] = switched(entry)

@@ -16,7 +16,7 @@ from typing import Any
 import yaml
 from yaml.composer import Composer
 
-from levelfleet.code.names import is_code_name
+from levelfleet.code.names import is_code_name, with_colon
 from levelfleet.core.errors import SpecError
 from levelfleet.core.levels import LevelSet
 from levelfleet.spec.values import as_list, blame, flag
@@ -174,6 +174,8 @@ def _folded(key: str, parent: str = "") -> str:
     that or under `options`."""
     if "options" in parent.split(".") or is_code_name(parent) or is_code_name(key):
         return key
+    if parent.endswith((*_LISTS_OF_CODE, "wrappers")) and with_colon(key):
+        return key  # a slip, whose hint needs its case
     # What follows `network.` or `algorithm.` may be theirs too, which `apply_overrides` knows.
     after = r"(?i)(?<=\boptions)\.|(?:(?<=^network)|(?<=^algorithm))\.(?=\w+$)"
     ours, *theirs = re.split(after, key, maxsplit=1)

@@ -23,6 +23,8 @@ from pydantic import (
     model_validator,
 )
 
+from levelfleet.code.names import is_code_name
+from levelfleet.code.running import refuse_misspelt
 from levelfleet.core.errors import MissingLibrary, SpecError, explain_missing_libraries
 from levelfleet.core.levels import LevelSet
 
@@ -49,6 +51,7 @@ _FOREIGN_NAMES = {
     "total_timesteps": "steps",
     "vf_coef": "value_coef",
 }
+_SECTION_OF = {"wrappers": "env", "losses": "algorithm", "bonuses": "algorithm"}
 
 
 def suggest(word: str, known: Collection[str]) -> str:
@@ -65,6 +68,27 @@ def choose(value: Any, known: Collection[str], what: str = "value") -> str:
     if word not in known:
         raise ValueError(f"unknown {what} {str(value)[:60]!r}; {suggest(word, known)}")
     return word
+
+
+def choose_built_in(value: Any, known: Collection[str], what: str) -> str:
+    """Where users' own code could have stood too."""
+    try:
+        return choose(value, known, what)
+    except ValueError as error:
+        refuse_misspelt(value)
+        advice = "" if str(error).endswith("?") else "; or name your own as module:name"
+        raise ValueError(f"{error}{advice}") from None
+
+
+def unknown_key(key: str, known: Collection[str]) -> str:
+    if is_code_name(key) and "name" in known:
+        also = "; a loss goes under losses" * ("losses" in known)
+        return f'unknown key; write name: "{key[:60]}", with its options beside it{also}'
+    if (section := _SECTION_OF.get(key)) in known:
+        return f"unknown key; it goes under {section}"
+    if not (hint := suggest(key, known)).endswith("?") and {"id", "options"} <= {*known}:
+        hint += "; the env's own arguments go under options"
+    return f"unknown key; {hint}"
 
 
 def one_of(*known: str) -> BeforeValidator:
@@ -166,7 +190,7 @@ class Section(BaseModel):
     def refuse_unknown_keys(cls, data: Any) -> None:
         for key in data if isinstance(data, Mapping) else ():
             if key not in cls.model_fields:
-                raise FieldProblem(key[:60], f"unknown key; {suggest(key, cls.model_fields)}")
+                raise FieldProblem(key[:60], unknown_key(key, cls.model_fields))
 
 
 @cache

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator, Field
 
 from levelfleet.code.names import is_code_name, split
+from levelfleet.code.running import refuse_misspelt
 from levelfleet.core.spaces import Spaces
 from levelfleet.spec.code import Options, facts
 from levelfleet.spec.values import as_list
@@ -28,6 +29,7 @@ def _read_wrapper(written: Any) -> dict[str, Any]:
     elif isinstance(written, dict) and len(written) == 1:
         ((name, options),) = written.items()
     if not (is_code_name(name) and isinstance(options, dict | None)):
+        refuse_misspelt(name)
         raise ValueError(f"write each wrapper as {_FORMS}")
     return {":".join(split(name)): options or {}}
 

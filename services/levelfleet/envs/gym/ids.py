@@ -26,7 +26,7 @@ from levelfleet.envs.gym.old import (
 from levelfleet.envs.gym.spec import is_minigrid
 from levelfleet.spec import registry
 from levelfleet.spec.code import check_options
-from levelfleet.spec.values import choose
+from levelfleet.spec.values import choose_built_in
 
 
 def known_ids(with_minigrid: bool) -> list[str]:
@@ -48,7 +48,7 @@ def find_id(name: str) -> str:
     known = {i.lower(): i for i in known_ids(is_minigrid(name))}
     if name.lower() not in known:
         known |= {i.lower(): i for i in old_registry() if i.lower() == name.lower()}
-    return known[choose(name, known, "Gymnasium env")]
+    return known[choose_built_in(name, known, "Gymnasium env")]
 
 
 def single_env(spec: Any, renders: bool = False) -> Any:

@@ -20,6 +20,7 @@ class CompareSpec(JobSpec):
     implementation: ClassVar[str] = "levelfleet.jobs.compare.kind:Compare"
     sources: ClassVar[dict[str, tuple[str, ...]]] = {"evaluations": ("evaluate", "train")}
     runs_code: ClassVar[bool] = False
+    code: ClassVar[None] = None  # type: ignore[misc]  # so it is no field
     gathers: ClassVar[bool] = True
     status_keys: ClassVar[tuple[str, ...]] = ("comparison",)
 
