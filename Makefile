@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 VIEWERS := chromium chromium-driver xvfb xdotool prometheus
 
-.PHONY: demo test test-deploy test-gpu test-slow lint stubs reference
+.PHONY: demo test test-deploy test-gpu test-slow lint stubs reference pins
 
 demo: .venv/installed
 	@scripts/install-system.sh
@@ -45,11 +45,16 @@ stubs: .venv/installed-dev
 reference: .venv/installed-dev
 	$(BIN)/python scripts/generate_reference.py
 
-.venv/installed: pyproject.toml constraints.txt
+# It needs a .venv, but does not bring it up to date, which the old pins may not allow.
+pins:
+	$(BIN)/pip install --quiet uv
+	PATH=$(CURDIR)/$(BIN):$$PATH python scripts/generate_pins.py $(if $(UPGRADE),--upgrade-package $(UPGRADE))
+
+.venv/installed: pyproject.toml constraints.txt procgen.txt
 	scripts/install-python.sh '.[all]'
 	touch $@
 
-.venv/installed-dev: pyproject.toml constraints.txt examples/plugin/pyproject.toml
+.venv/installed-dev: pyproject.toml constraints.txt procgen.txt examples/plugin/pyproject.toml
 	scripts/install-python.sh '.[all,dev]'
 	$(BIN)/pip install --quiet --no-deps --editable examples/plugin
 	touch $@ .venv/installed

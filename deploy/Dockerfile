@@ -20,6 +20,9 @@ RUN if [ -n "$TORCH_INDEX" ]; then \
     fi \
     && pip install -c constraints.txt torch
 
+COPY procgen.txt ./
+RUN pip install --no-deps -r procgen.txt
+
 # What `.[all]` needs, in a layer that outlasts changes to the source.
 COPY pyproject.toml ./
 RUN python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \

@@ -11,5 +11,6 @@ conda=$(command -v micromamba || command -v mamba || command -v conda) || {
 }
 "$conda" create --yes --prefix "$prefix" --override-channels --channel conda-forge \
   python=3.11 pip redis-server libgl libglib
+"$prefix/bin/pip" install --no-deps --force-reinstall --requirement procgen.txt
 "$prefix/bin/pip" install --constraint constraints.txt .
 PATH=$prefix/bin:$PATH LD_LIBRARY_PATH=$prefix/lib "$prefix/bin/levelfleet" doctor

@@ -19,7 +19,7 @@ from levelfleet.cluster.addresses import LOOPBACK, free_ports
 from levelfleet.core.errors import require
 from levelfleet.store.home import Home
 
-_REINSTALL = "reinstall: pip install -c constraints.txt ."
+_REINSTALL = "reinstall: pip install --no-deps -r procgen.txt && pip install -c constraints.txt ."
 _ENV_PROBE = (
     "from levelfleet.envs.making import make_env; from levelfleet.spec import envs;"
     "env = envs.resolve_env('{0}/' + next(iter(envs.env_family('{0}').games())));"
