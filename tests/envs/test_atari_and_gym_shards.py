@@ -7,6 +7,7 @@ from ale_py.vector_env import AtariVectorEnv
 from levelfleet.core.errors import SpecError
 from levelfleet.core.levels import UNSEEDED
 from levelfleet.envs.atari.games import ATARI_GAMES
+from levelfleet.envs.atari.variant import _Console
 from levelfleet.envs.making import make_env
 from levelfleet.spec.envs import resolve_env
 from tests.helpers import joined, make_task, one_torch_thread, roll_out  # noqa: F401
@@ -132,6 +133,13 @@ def test_the_default_variant_is_preprocessed_like_the_vector_env(game, options):
         ours, theirs = variant.step(actions), plain.step(actions)
         for name in ("rewards", "ended", "truncated", "life_lost"):
             assert getattr(ours, name) == getattr(theirs, name), (name, t)
+
+
+def test_a_variants_frame_is_the_exact_mean_of_its_screens_pixels():
+    screen = np.random.default_rng(0).integers(256, size=(210, 160), dtype=np.uint8)
+    sums = screen.repeat(2, 0).repeat(21, 1).reshape(84, 5, 84, 40).sum((1, 3))
+    console = _Console(resolve_env({"id": "atari/pong", "difficulty": 1}), 0)
+    assert (console._shrink(screen)[..., 0] == np.rint(sums / 200)).all()
 
 
 @pytest.mark.parametrize(("mode", "difficulty"), [(12, 0), (0, 1)])

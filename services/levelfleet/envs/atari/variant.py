@@ -25,11 +25,13 @@ def variants_of(game: str) -> dict[str, list[int]]:
 
 
 def _area_weights(source: int, target: int) -> np.ndarray:
-    """How much of each target pixel each source pixel covers, along one axis."""
-    edges = np.linspace(0, source, target + 1)[:, None]
-    pixels = np.arange(source)
-    overlap = np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)
-    return (overlap.clip(min=0) * target / source).astype(np.float32)
+    """How many of a target pixel's `source` parts each source pixel covers, along one axis.
+
+    Whole numbers add up exactly in any order, so frames do not depend on BLAS or its threads.
+    """
+    edges, pixels = source * np.arange(target + 1)[:, None], target * np.arange(source)
+    overlap = np.minimum(edges[1:], pixels + target) - np.maximum(edges[:-1], pixels)
+    return overlap.clip(min=0).astype(np.float32)
 
 
 class _Console:
@@ -83,7 +85,7 @@ class _Console:
         return frame, reward, terminated, truncated, False, life_lost and self._spec.life_signal
 
     def _shrink(self, screen: np.ndarray) -> np.ndarray:
-        return np.rint(self._rows @ screen @ self._columns).astype(np.uint8)[..., None]
+        return np.rint(self._rows @ screen @ self._columns / screen.size).astype(np.uint8)[..., None]
 
 
 class ConsoleGroup(SlotGroup):
