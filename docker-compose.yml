@@ -11,6 +11,7 @@ x-environment: &environment
   LEVELFLEET_REDIS_ADDRESS: redis:6379
   # These pass through from your shell, if it sets them.
   LEVELFLEET_REDIS_URL:
+  LEVELFLEET_FIREWALLED:
   LEVELFLEET_HEARTBEAT:
   LEVELFLEET_WORKER_TIMEOUT:
   LEVELFLEET_HEAD_TIMEOUT:

@@ -7,7 +7,7 @@ from levelfleet import Client
 HERE = Path(__file__).parent
 
 with Client.local() as client:
-    print(f"Ray dashboard: {client.dashboard}; `levelfleet token` prints its token\n", flush=True)
+    print(f"Ray dashboard: {client.dashboard_link} (token: levelfleet token)\n", flush=True)
     jobs = [
         client.submit(HERE / "maze-experts.yaml"),
         client.submit({"kind": "experts", "env": {"id": "procgen/coinrun", "levels": "0-1"}}),

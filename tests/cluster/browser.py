@@ -10,7 +10,8 @@ from tests.cluster.helpers import until
 _FLAGS = (
     "--headless=new", "--window-size=1400,1000", "--disable-dev-shm-usage", "--disable-gpu",
     # It can reach nothing but loopback.
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE *.localhost",
+    "--no-proxy-server",
     "--disable-background-networking", "--disable-component-update", "--disable-sync",
 )  # fmt: skip
 

@@ -1,6 +1,9 @@
 """The live page, a report and Ray's dashboard, in a real browser."""
 
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 from urllib.error import HTTPError
+from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
@@ -8,6 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
 from levelfleet import BadInput, open_job
+from levelfleet.core.links import dashboard_link
 from levelfleet.store.home import Home
 from tests.cluster.browser import chromium
 from tests.cluster.helpers import ENDLESS, STEADY, TINY, dashboard_actors, once, until
@@ -48,7 +52,7 @@ def test_the_live_page_follows_a_job_and_its_report_opens(client, browser, tmp_p
     evaluated = {"milestones": [128], "evaluation": {"sample": 2}, "checkpoint_every": 60}
     job = client.submit(STEADY | {"name": NAME, "steps": "10M"} | evaluated)
     browser.shows(NAME, "running", "bottleneck:")  # with no reload
-    assert browser.one("header a[target]").get_attribute("href").rstrip("/") == client.dashboard
+    assert browser.one("header a[target]").get_dom_attribute("href") == client.dashboard_link
     browser.one(f"a[href='/jobs/{job.id}']").click()
     browser.shows(
         NAME, "test (held out)", "Bottleneck:", once(job, lambda s: s.workers).workers[0].name
@@ -122,13 +126,46 @@ def test_nothing_is_shown_without_the_token_and_nothing_can_be_changed(client, t
         assert fetch(client.page + path, token)[0] == 404
 
 
+@pytest.fixture(scope="module")
+def dashboard_cookie(shared_cluster, browser, token):
+    browser.log_in(shared_cluster.dashboard_link, token)
+    return until(lambda: browser.get_cookie("ray-authentication-token"), pause=0.2)["value"]
+
+
+def test_the_dashboards_cookie_goes_to_no_other_server(client, browser, token, dashboard_cookie):
+    assert dashboard_cookie == token
+    cookies = {}
+
+    class Neighbour(BaseHTTPRequestHandler):
+        def do_GET(self):
+            cookies[self.headers["Host"].partition(":")[0]] = self.headers["Cookie"] or ""
+            self.send_error(404)
+
+    own, other = (urlsplit(dashboard_link(client.dashboard, t)).hostname for t in (token, "other"))
+    hosts = ("127.0.0.1", "levelfleet.localhost", other, own)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Neighbour) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        for host in hosts:
+            browser.get(f"http://{host}:{server.server_port}")
+        server.shutdown()
+    browser.get_log("browser")
+    assert [host for host in hosts if token in cookies[host]] == [own]
+    # The live page's cookie does go there, and opens nothing else.
+    page_pass = cookies["127.0.0.1"].partition("=")[2]
+    assert page_pass and fetch(f"{client.dashboard}/api/v0/actors", page_pass)[0] == 403
+
+    browser.get(client.page)  # another site, from which a link carries no cookie
+    browser.execute_script("const a = document.querySelector('a[target]'); location = a.href")
+    browser.shows("Cluster status")
+    assert not browser.all("input[type=password]")
+
+
+@pytest.mark.usefixtures("dashboard_cookie")
 def test_rays_dashboard_shows_each_workers_role_job_level_and_log(client, browser, token):
     spec = ENDLESS | {"kind": "experts", "env": ENDLESS["env"] | {"levels": [7]}}
     job = client.submit(spec | {"algorithm": TINY["algorithm"] | {"rollout": 4000}})
     learner, actor = once(job, lambda status: len(status.workers) == 2).workers
-    browser.log_in(client.dashboard, token)
-    until(lambda: not browser.all("input[type=password]"))
-    browser.get(f"{client.dashboard}/#/actors")
+    browser.get(f"{client.dashboard_link}/#/actors")
     browser.shows("LevelfleetLearner", "LevelfleetActor", learner.name, actor.name)
     link = f"//tr[contains(., '{actor.name}')]//a[contains(@href, 'actors/')]"
     browser.get(browser.find_element("xpath", link).get_attribute("href"))

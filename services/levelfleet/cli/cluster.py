@@ -6,9 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from levelfleet.cli.options import Address, AsJson, Cpus, Gpus, HomeDir, RedisUrl
+from levelfleet.cli.options import Address, AsJson, Cpus, Firewalled, Gpus, HomeDir, RedisUrl
 from levelfleet.cli.output import print_result, print_warnings, say, table
 from levelfleet.core.errors import BadInput, ClusterError, require
+from levelfleet.core.links import dashboard_link
 from levelfleet.store.home import ClusterInfo, Home
 
 
@@ -20,6 +21,7 @@ def up(
             help="The coordinator's address. Off loopback, other machines can join.",
         ),
     ] = "127.0.0.1",
+    firewalled: Firewalled = False,
     dashboard_port: Annotated[
         int | None, Option(min=1, max=65535, help="Of Ray's dashboard. [default: a free one]")
     ] = None,
@@ -41,17 +43,21 @@ def up(
 
     def on_ready(info: ClusterInfo) -> None:
         print_warnings(info.notes)
+        link = dashboard_link(info.dashboard, folder.token() or "")
         rows = [
             ("coordinator", info.address),
             ("live page", info.page),
-            ("dashboard", info.dashboard),
+            ("dashboard", link),
             ("home", folder.path),
             ("token", f"in {folder.token_file}; `levelfleet token` prints it"),
         ]
-        print_result(asdict(info) | {"home": str(folder.path)}, table(rows), as_json)
+        more = {"dashboard_link": link, "home": str(folder.path)}
+        print_result(asdict(info) | more, table(rows), as_json)
 
     say(f"starting a cluster in {folder.path}")
-    run_cluster(folder, on_ready, cpus, gpus, redis_url, listen, dashboard_port, page_port)
+    run_cluster(
+        folder, on_ready, cpus, gpus, redis_url, listen, dashboard_port, page_port, firewalled
+    )
 
 
 def join(
@@ -69,6 +75,7 @@ def join(
             help="This machine's address. [default: the one that faces the coordinator]",
         ),
     ] = None,
+    firewalled: Firewalled = False,
     wait: Annotated[bool, Option("--wait", help="Waits for a cluster that is not up.")] = False,
     cpus: Cpus = None,
     gpus: Gpus = None,
@@ -87,7 +94,7 @@ def join(
         roles = tuple({choose(name, ROLES, "role"): None for name in role or ROLES})
     logging.basicConfig(format="%(asctime)s %(message)s")
     joined = f"joined {target} as {' and '.join(roles)}"
-    join_cluster(target, roles, listen, cpus, gpus, wait, lambda: say(joined))
+    join_cluster(target, roles, listen, firewalled, cpus, gpus, wait, lambda: say(joined))
 
 
 def token(home: HomeDir = None, as_json: AsJson = False) -> None:

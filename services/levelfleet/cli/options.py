@@ -43,6 +43,14 @@ Overrides = Annotated[
 AsJson = Annotated[bool, Option("--json", help="Prints one JSON document on stdout.")]
 Cpus = Annotated[int | None, Option(min=1, max=4096, help="Cores to use. [default: all]")]
 Gpus = Annotated[int | None, Option(min=0, max=64, help="GPUs to use. [default: all]")]
+Firewalled = Annotated[
+    bool,
+    Option(
+        "--firewalled",
+        envvar="LEVELFLEET_FIREWALLED",
+        help="Says that a firewall guards this machine's public addresses, where Ray listens too.",
+    ),
+]
 RedisUrl = Annotated[
     str | None,
     Option(

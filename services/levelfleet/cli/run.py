@@ -106,7 +106,9 @@ def _run_on_cluster(
 
     with client:
         say(f"live page: {client.page}")
-        say(f"Ray dashboard: {client.dashboard} (token: levelfleet token --home {client.home})")
+        say(
+            f"Ray dashboard: {client.dashboard_link} (token: levelfleet token --home {client.home})"
+        )
         if isinstance(work, str):
             if (job := client.job(work)).status().done or changes:
                 amend(spec_of(job), changes)  # a refusal must not leave it cancelled

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from levelfleet.cli.options import HomeDir
+from levelfleet.cli.options import Firewalled, HomeDir
 from levelfleet.core.errors import require
 from levelfleet.store.home import Home
 
@@ -44,23 +44,27 @@ def head(
     dashboard: Annotated[
         str, Option(metavar="HOST:PORT", help="Where it listens.")
     ] = "127.0.0.1:8265",
+    firewalled: Firewalled = False,
 ) -> None:
     """Run Ray's head, on the port of $LEVELFLEET_RAY_ADDRESS, with its dashboard."""
     from levelfleet.cluster.containers import run_head
 
-    run_head(dashboard)
+    run_head(dashboard, firewalled)
 
 
 @service.command()
 def coordinator(
     page: Annotated[str, Option(metavar="HOST:PORT", help="The live page.")] = "127.0.0.1:7461",
-    dashboard_url: Annotated[str, Option(help="What the page links to.")] = "http://127.0.0.1:8265",
+    dashboard_url: Annotated[
+        str, Option(help="What the page links to.")
+    ] = "http://levelfleet.localhost:8265",
+    firewalled: Firewalled = False,
     home: HomeDir = None,
 ) -> None:
     """Run the coordinator, which others reach at $LEVELFLEET_ADDRESS."""
     from levelfleet.cluster.containers import run_coordinator
 
-    run_coordinator(Home(home), page, dashboard_url)
+    run_coordinator(Home(home), page, dashboard_url, firewalled)
 
 
 @service.command()

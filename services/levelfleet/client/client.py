@@ -17,6 +17,7 @@ from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.addresses import LOOPBACK, with_port
 from levelfleet.core.errors import ClusterError, JobFailed, explain_missing_libraries, require
 from levelfleet.core.layout import JOB_ID
+from levelfleet.core.links import dashboard_link
 from levelfleet.exporting.results import INTERVALS, Comparison
 from levelfleet.jobs.status import JobStatus, LogLine, Phase, Profile
 from levelfleet.spec.base import JobSpec
@@ -44,6 +45,7 @@ class Client:
         self._stop_cluster: Callable[[], object] = lambda: None
         self._is_running: Callable[[], bool] = lambda: True
         self.dashboard: str | None = None
+        self.dashboard_link: str | None = None
         self.page: str | None = None
         local = self._home.cluster()
         if address:
@@ -60,6 +62,7 @@ class Client:
         if local and self._is_own:
             self.dashboard, self.page = local.dashboard or None, local.page or None
             token = token or self._home.token()
+            self.dashboard_link = dashboard_link(local.dashboard, token or "") or None
         locate = (lambda: address) if address else self._locate
         credentials = Credentials.from_environment(token)
         self._connection = Connection(locate, credentials, trusted=not address)

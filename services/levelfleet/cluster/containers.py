@@ -12,6 +12,7 @@ from pathlib import Path
 
 from levelfleet.cluster import programs
 from levelfleet.cluster.addresses import LOOPBACK, accepts, own_address, port_of, with_port
+from levelfleet.cluster.exposure import refuse_exposure
 from levelfleet.cluster.join import describe_cluster
 from levelfleet.cluster.launch import check_redis
 from levelfleet.cluster.programs import Site
@@ -38,12 +39,14 @@ def run_redis() -> None:
     _run(lambda site: [programs.redis_server(site, executable, port)])
 
 
-def run_head(dashboard: str) -> None:
+def run_head(dashboard: str, firewalled: bool) -> None:
+    refuse_exposure(_host(), firewalled)
     port = port_of(_variable("RAY_ADDRESS"))
     _run(lambda site: [programs.ray_head(site, port, dashboard)])
 
 
-def run_coordinator(home: Home, page: str, dashboard_url: str) -> None:
+def run_coordinator(home: Home, page: str, dashboard_url: str, firewalled: bool) -> None:
+    refuse_exposure(_host(), firewalled)
     address, head = with_port(_variable("ADDRESS")), _variable("RAY_ADDRESS")
 
     def plan(site: Site) -> list[Program]:

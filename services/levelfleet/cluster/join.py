@@ -9,6 +9,7 @@ import grpc
 
 from levelfleet.cluster import programs
 from levelfleet.cluster.addresses import address_facing, own_address, with_port
+from levelfleet.cluster.exposure import refuse_exposure
 from levelfleet.cluster.gpu_check import claim_gpus
 from levelfleet.cluster.supervisor import Supervisor
 from levelfleet.core.errors import BadInput, ClusterError
@@ -41,6 +42,7 @@ def join_cluster(
     address: str,
     roles: Sequence[str],
     listen: str | None,
+    firewalled: bool,
     cpus: int | None,
     gpus: int | None,
     wait: bool,
@@ -62,8 +64,9 @@ def join_cluster(
             # Asked anew each time, since a restart may move Ray's head.
             cluster = describe_cluster(address, credentials)
             _check_versions(cluster)
+            own = host or address_facing(address)
+            refuse_exposure(own, firewalled)
             with programs.scratch_folder() as scratch:
-                own = host or address_facing(address)
                 site = programs.Site(own, credentials.token, scratch, roles, cpus, gpus)
                 node = programs.ray_node(site, cluster.ray_address)
                 Supervisor([node], scratch, None).run(joined, restart=False)

@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from levelfleet.cluster import addresses, programs
 from levelfleet.cluster.addresses import DEFAULT_PORT, LOOPBACK, accepts, free_ports, is_loopback
+from levelfleet.cluster.exposure import refuse_exposure
 from levelfleet.cluster.gpu_check import claim_gpus
 from levelfleet.cluster.programs import Site
 from levelfleet.cluster.supervisor import Supervisor
@@ -25,11 +26,13 @@ def run_cluster(
     listen: str = LOOPBACK,
     dashboard_port: int | None = None,
     page_port: int | None = None,
+    firewalled: bool = False,
     parent: int | None = None,
 ) -> None:
     """Returns once a signal, or the end of the process `parent`, has stopped the cluster."""
     name, port = addresses.split_address(listen)
     host = addresses.own_address(name)
+    refuse_exposure(host, firewalled)
     gpus = claim_gpus(gpus)
     with home.owned(), programs.scratch_folder() as scratch:
         home.replace_scratch(scratch)

@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 from levelfleet.coordinator.scheduling.scheduler import Scheduler
 from levelfleet.core.errors import BadInput
 from levelfleet.core.levels import MAX_LEVEL
+from levelfleet.core.links import dashboard_link
 from levelfleet.store.jobs import Store
 from levelfleet.web.live import contents
 from levelfleet.web.live.renderer import Renderer
@@ -36,7 +37,7 @@ _log = logging.getLogger(__name__)
 class LivePage:
     def __init__(self, store: Store, scheduler: Scheduler, token: str, dashboard: str) -> None:
         self._store, self._scheduler = store, scheduler
-        self._token, self._dashboard = token, dashboard
+        self._token, self._dashboard = token, dashboard_link(dashboard, token)
         # Browsers send cookies to every port of a host, so this one opens nothing but the page.
         self._pass = hmac.new(token.encode(), b"live page", hashlib.sha256).hexdigest()
         self._cookie = f"levelfleet-{hashlib.sha256(self._pass.encode()).hexdigest()[:8]}"
