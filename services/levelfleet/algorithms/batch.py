@@ -66,27 +66,30 @@ class Batch:
     """Arrays are [envs, steps], as in `Unroll`, with observations replaced by numbers.
 
     `observations` is [envs, steps + 1], and `final_observations` has one entry for each truncated
-    step. Equal numbers mean equal stacks, and are given env by env in order of time. The
-    frames are the actors' memory, so whatever outlasts the update must copy them.
+    step. For an agent that `sees_endings`, `terminal_observations` has one for each other ending.
+    Equal numbers mean equal stacks, and are given env by env in order of time. The frames are the
+    actors' memory, so whatever outlasts the update must copy them.
     """
 
     def __init__(self, unrolls: Sequence[Unroll], merges: bool = True) -> None:
         """If it `merges`, and frames seem to repeat, equal stacks get the same number."""
         self._unrolls = unrolls
         self.frames = Frames([unroll.arrays["frames"] for unroll in unrolls])
-        played, finals = (
+        played, finals, *terminals = (
             np.concatenate([u.arrays[name] + self.frames.starts[i] for i, u in enumerate(unrolls)])
-            for name in ("stacks", "final_stacks")
+            for name in ("stacks", "final_stacks", "terminal_stacks")
+            if name in unrolls[0].arrays
         )
         envs, times, depth = played.shape
-        self.stacks = np.concatenate([played.reshape(-1, depth), finals])
+        self.stacks = np.concatenate([played.reshape(-1, depth), finals, *terminals])
         numbers = np.arange(len(self.stacks))
         self.is_merged = merges and self.frames.seem_to_repeat(self.stacks[:, -1])
         if self.is_merged:
             self.frames, rows = self.frames.without_repeats()
             self.stacks, numbers = distinct_rows(rows[self.stacks])
         self.observations = numbers[: envs * times].reshape(envs, times)
-        self.final_observations = numbers[envs * times :]
+        lasts = np.split(numbers[envs * times :], [len(finals)])
+        self.final_observations, self.terminal_observations = lasts
         slots = envs // len(unrolls)
         self.envs = np.concatenate([unroll.shard * slots + np.arange(slots) for unroll in unrolls])
 

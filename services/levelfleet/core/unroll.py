@@ -62,6 +62,7 @@ class Unroll:
 
     memory, last_memory  [N, M]     a core's state before the first step, and after the last
     final_memory      [K, M]        and after the last step of each truncated episode
+    terminal_stacks   [E - K, S]    the last observation of each episode that was not truncated
     info, has_info    [N, T, I]     the env's logged fields, and which steps had them
     reported_levels   [L]           those that a Gymnasium env said it played
     """
@@ -141,6 +142,7 @@ class UnrollLayout:
     memory: int = 0
     info: int = 0
     columns: Mapping[str, str] = field(default_factory=dict)
+    has_endings: bool = False
 
     @property
     def max_bytes(self) -> int:
@@ -176,6 +178,8 @@ class UnrollLayout:
         if self.memory:
             expected |= dict.fromkeys(("memory", "last_memory"), ("float32", (n, self.memory)))
             expected["final_memory"] = ("float32", (truncations, self.memory))
+        if self.has_endings:
+            expected["terminal_stacks"] = ("int32", (episodes - truncations, s))
         if self.info:
             expected["info"] = ("float32", (n, t, self.info))
             expected["has_info"] = ("bool", (n, t, self.info))
@@ -189,7 +193,7 @@ class UnrollLayout:
                 raise BadUnroll(f"{name} is {array.dtype}{array.shape}, not {dtype}{shape}")
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 raise BadUnroll(f"{name} holds NaN or infinity")
-        limits = {"stacks": np.array(frames), "final_stacks": np.array(frames)}
+        limits = {name: np.array(frames) for name in expected if name.endswith("stacks")}
         if not self.spaces.bounds:
             limits["actions"] = np.array(self.spaces.choices or self.spaces.actions)
         for name, limit in limits.items():

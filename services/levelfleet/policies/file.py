@@ -1,7 +1,7 @@
 """The policy file: one safetensors file that holds all that is needed to act."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from levelfleet.policies.actor_critic import ActorCriticPolicy
 from levelfleet.policies.policy import Policy
 from levelfleet.policies.q_learning import QPolicy
 from levelfleet.spec import registry
-from levelfleet.spec.agents import BaseAgentSpec, agent_names, policy_path
+from levelfleet.spec.agents import BaseAgentSpec, acting_with, agent_names, policy_path
 
 # A file names one of these or its agent, and never a module to import.
 _BUILT_IN: dict[str, type[Policy]] = {"actor_critic": ActorCriticPolicy, "q": QPolicy}
@@ -43,11 +43,16 @@ def new_policy(header: dict[str, Any]) -> Policy:
 
 
 def load_policy(
-    path: str | os.PathLike[str], seed: int | None = None, *, trust_code: bool = False
+    path: str | os.PathLike[str],
+    seed: int | None = None,
+    *,
+    trust_code: bool = False,
+    acting_options: Mapping[str, Any] | None = None,
 ) -> Policy:
     """Opens a policy file. It needs no cluster. `seed` fixes the actions that it samples.
 
     A policy with a network or an agent from users' code holds that code. `trust_code` runs it.
+    `acting_options` change how it plays, as those of an evaluate job do.
     """
     try:
         data = Path(path).expanduser().read_bytes()
@@ -55,17 +60,22 @@ def load_policy(
         reason = getattr(error, "strerror", None) or error
         raise BadInput(f"cannot read the policy {path}: {reason}") from None
     try:
-        return policy_from_bytes(data, seed, trust_code)
+        return policy_from_bytes(data, seed, trust_code, acting_options)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
 
 
 def policy_from_bytes(
-    data: bytes, seed: int | None = None, trust_code: bool | None = None
+    data: bytes,
+    seed: int | None = None,
+    trust_code: bool | None = None,
+    changes: Mapping[str, Any] | None = None,
 ) -> Policy:
     """By default, its code is trusted only where a job's is running."""
     try:
         header, weights = POLICY_FORMAT.loads(data)
+        if changes:
+            header["options"] = acting_with(header["options"], changes)
         is_trusted = may_import() if trust_code is None else trust_code
         with _in_its_code(header, is_trusted) as snapshot:
             policy = new_policy(header)

@@ -34,6 +34,7 @@ from levelfleet.spec.values import (
     choose,
     choose_built_in,
     one_of,
+    suggest,
     switched,
     unknown_key,
     whole_number,
@@ -78,6 +79,8 @@ class KeptSteps(NamedTuple):
     steps: int
     reserved_bytes: int = 0
     """Taken at the start, however few steps there will be."""
+    frame_share: float = 1.0
+    """How much of its frame a step keeps."""
 
 
 class BaseAgentSpec(Section):
@@ -120,7 +123,11 @@ class BaseAgentSpec(Section):
     """Whether an action must be one choice, as in Gymnasium's Discrete."""
     follows_masks: ClassVar[bool] = False
     """For an agent with no network: whether it reads action masks, which frames then hold."""
+    acting_options: ClassVar[tuple[str, ...]] = ()
+    """Options that decide how a saved policy plays, which an evaluation may change."""
     sends_frames: ClassVar[bool] = True
+    sees_endings: ClassVar[bool] = False
+    """Whether batches have `terminal_observations`, on which nothing acts."""
     learns_from_its_envs: ClassVar[bool] = True
 
     name: str
@@ -423,6 +430,20 @@ def policy_path(options: Mapping[str, Any]) -> str:
     if not is_code_name(name := options["name"]):
         return base_section(name).policy
     return policy_of(name, options["probed"], base_section(facts(options["probed"])["base"]))
+
+
+def acting_with(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The `options` of a policy file's header, with changes to how it plays."""
+    with blame("acting_options"):
+        name = options["name"]
+        section = base_section(facts(options["probed"])["base"] if is_code_name(name) else name)
+        known = section.acting_options
+        for key in (key for key in changes if key not in known):
+            hint = suggest(str(key), known) if known else "it has no such options"
+            raise ValueError(f"a policy of {name} cannot change {str(key)[:60]!r}; {hint}")
+    fields = {key: value for key, value in options.items() if key in section.model_fields}
+    changed = check(section, {**fields, **changes}, "acting_options")
+    return {**options, **changed.model_dump(mode="json", include=set(changes))}
 
 
 def resolve_agent(written: Any, env: EnvSpec, expert: bool) -> BaseAgentSpec:

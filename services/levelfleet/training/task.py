@@ -58,6 +58,7 @@ class Task:
             spec.network.memory_size,
             len(spec.env.logged_info),
             agent.columns | ({"skills": "int32"} if agent.heads.skills else {}),
+            agent.sees_endings,
         )
 
     def new_network(self) -> ActorCritic:

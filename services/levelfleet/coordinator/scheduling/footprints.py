@@ -43,7 +43,8 @@ def learner_footprint(spec: TrainingSpec, has_bfloat16: bool) -> Footprint:
     passes += 2 * agent.minibatch_size * size.sample_bytes * bool(agent.own_parts)
     trained = size.weights * _BYTES_PER_TRAINED_WEIGHT + 2 * agent.policy_bytes(spec)
     kept = agent.kept_steps(spec.env.frame_stack)
-    experience = kept.steps * frame_bytes(spec.env) / _USUAL_COMPRESSION if kept else 0
+    kept_frames = kept.steps * kept.frame_share if kept else 0
+    experience = kept_frames * frame_bytes(spec.env) / _USUAL_COMPRESSION
     return Footprint(
         CONTEXT_BYTES + 2 * frames + trained + passes,
         CUDA_PROCESS_BYTES + frames + trained + experience,

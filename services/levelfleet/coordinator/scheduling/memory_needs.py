@@ -50,7 +50,7 @@ def needs_of(spec: TrainingSpec) -> Iterator[Need]:
     played = agent.envs * agent.rollout * step
     yield Need("algorithm.rollout", what, agent.steps_per_update * step, played, is_shared=True)
     if kept := agent.kept_steps(env.frame_stack):
-        each = frame_bytes(env) / (_BEST_COMPRESSION if env.has_images else 1)
+        each = kept.frame_share * frame_bytes(env) / (_BEST_COMPRESSION if env.has_images else 1)
         frames = min(kept.steps, spec.budget) * (each + _BYTES_BESIDE_A_FRAME)
         what = f"keeping {kept.steps:,} steps"
         yield Need(f"algorithm.{kept.option}", what, kept.reserved_bytes + frames, 0)

@@ -10,7 +10,7 @@ from typing import Any
 from levelfleet.code.names import acts_by_users_code
 from levelfleet.core.errors import BadInput, SpecError
 from levelfleet.core.files import write_atomically, write_json
-from levelfleet.core.formats.policy import levels_trained_on
+from levelfleet.core.formats.policy import POLICY_FORMAT, levels_trained_on
 from levelfleet.core.layout import POLICY_NAME, VERSIONS_NAME, inputs_folder
 from levelfleet.core.levels import ALL_LEVELS, NO_LEVELS, LevelSet
 from levelfleet.core.records import Ending
@@ -31,6 +31,7 @@ from levelfleet.jobs.evaluate.results import record_episodes, stored_scores, wri
 from levelfleet.jobs.evaluate.spec import EvaluateSpec, PlaySpec, require_same_spaces
 from levelfleet.jobs.files import JobFiles, read_if_there
 from levelfleet.jobs.kind import JobKind
+from levelfleet.spec.agents import acting_with
 from levelfleet.spec.envs import stored_env
 from levelfleet.spec.held_out import check_held_out, repeats_starts, seen_levels
 from levelfleet.spec.playing import MAIN_SUITE, MAX_EPISODES
@@ -112,7 +113,20 @@ class Evaluate(JobKind[PlaySpec]):
         if env.spaces.mask and not theirs.spaces.mask:
             self.job.warn("policy: it was trained without action masks, and plays without them")
         check_build(self.job, "policy", header, env)
+        if self.spec.acting_options:
+            self._change_options(target)
         return header
+
+    def _change_options(self, policy: Path) -> None:
+        """In the job's own copy, so that its videos and exports play as its episodes did."""
+        changes, (header, weights) = (
+            self.spec.acting_options,
+            POLICY_FORMAT.loads(policy.read_bytes()),
+        )
+        header["options"] = acting_with(header["options"] | {"name": header["algorithm"]}, changes)
+        words = (f"{name}={header['options'][name]}" for name in sorted(changes))
+        header["method"] = " ".join([header.get("method") or header["algorithm"], *words])
+        write_atomically(policy, POLICY_FORMAT.dumps(header, weights))
 
     def _fetch_policy(self, target: Path) -> None:
         if self.spec.policy.startswith(UPLOAD_PREFIX):

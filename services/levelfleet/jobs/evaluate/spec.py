@@ -6,8 +6,9 @@ from pydantic import Field, SerializeAsAny, model_validator
 
 from levelfleet.core.errors import BadInput
 from levelfleet.core.levels import LevelSet
+from levelfleet.spec.agents import acting_with
 from levelfleet.spec.base import JobSpec, Seed, SpecOf
-from levelfleet.spec.code import unless_empty
+from levelfleet.spec.code import Options, unless_empty
 from levelfleet.spec.envs import EnvSpec, resolve_env, unlike_spaces
 from levelfleet.spec.held_out import check_held_out
 from levelfleet.spec.networks import Heads
@@ -37,6 +38,8 @@ class PlaySpec(PlayOptions, JobSpec):
     """The env and the levels to play. The frame stack is the policy's own."""
     policy: PolicySource
     """A job's id, `ID@STEPS`, the path of a `.safetensors` file, or `random`."""
+    acting_options: Options = unless_empty({})
+    """Changes to how the policy plays, where its agent allows them, such as `{subgoals: 0}`."""
     seed: Seed = 0
     """Fixes the sample of levels and the actions that are drawn."""
     trust_code: bool = unless_empty(False)
@@ -71,6 +74,10 @@ class PlaySpec(PlayOptions, JobSpec):
 
     def check_source(self, reference: Reference, source: TrainingSpec) -> None:
         require_same_spaces(reference, source.env, self.env)
+        if self.acting_options:
+            if source.is_per_level:
+                raise BadInput("acting_options are for the policy of a train job")
+            acting_with(source.algorithm.model_dump(mode="json"), self.acting_options)
         if source.is_per_level:
             if reference.steps is not None:
                 raise BadInput("only a train job has policies by step")
@@ -96,6 +103,8 @@ class PlaySpec(PlayOptions, JobSpec):
     @model_validator(mode="after")
     def _check_size(self) -> "PlaySpec":
         check_episode_count(self.env, self)
+        if self.acting_options and self.policy == RANDOM:
+            raise FieldProblem("acting_options", "random actions have none")
         return self
 
 

@@ -63,10 +63,11 @@ class UnrollBuilder:
             return
         if time + 1 == self._layout.steps:
             self._by_slot[:, -1] = next_frames
-        if count := np.count_nonzero(step.truncated):
+        is_kept = step.ended if self._layout.has_endings else step.truncated
+        if count := np.count_nonzero(is_kept):
             rows = np.arange(self._used, self._used + count)
-            self._frames[rows] = step.last_frames[step.truncated]
-            self._final_rows[step.truncated, time], self._used = rows, self._used + count
+            self._frames[rows] = step.last_frames[is_kept]
+            self._final_rows[is_kept, time], self._used = rows, self._used + count
 
     def arrays(self) -> Arrays:
         layout, first = self._layout, _by_slot(self._first)
@@ -88,9 +89,12 @@ class UnrollBuilder:
             arrays["memory"], arrays["last_memory"] = memories[:, 0].copy(), memories[:, -1].copy()
             arrays["final_memory"] = memories[:, 1:][cut]
         stacks = self._stacks(first)
-        finals = np.column_stack([stacks[:, :-1, 1:][cut], self._final_rows[cut]])
-        frames = self._frames[: self._used]
-        return arrays | {"first": first, "frames": frames, "stacks": stacks, "final_stacks": finals}
+        lasts = {"final_stacks": cut} | (
+            {"terminal_stacks": ended & ~cut} if layout.has_endings else {}
+        )
+        for name, steps in lasts.items():
+            arrays[name] = np.column_stack([stacks[:, :-1, 1:][steps], self._final_rows[steps]])
+        return arrays | {"first": first, "frames": self._frames[: self._used], "stacks": stacks}
 
     def _stacks(self, first: np.ndarray) -> np.ndarray:
         """The rows of each observation. What came before its episode is blank."""
