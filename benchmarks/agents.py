@@ -134,7 +134,9 @@ def main() -> None:
     with fresh_cluster() as client:
         runs = {name: partial(control, client, *given) for name, given in CONTROL.items()}
         names = (
-            name for name in ("random", *BUILT_IN["agents"]) if name != "search" and "/" not in name
+            name
+            for name in ("random", *BUILT_IN["agents"])
+            if name not in ("search", "leap") and "/" not in name
         )
         runs |= {name: partial(on_the_game, client, name) for name in names}
         runs["lava"] = partial(lava, client)

@@ -105,11 +105,11 @@ def assert_same_arrays(ours, theirs):
         assert np.array_equal(array, theirs[name]), name
 
 
-# Those with code of their own that runs without Ray.
+# Those with code of their own that runs without Ray, and that need no env of their own.
 AGENTS = {
     name: agent_section(name)
     for name in BUILT_IN["agents"]
-    if "/" not in name and not agent_section(name).with_parts
+    if "/" not in name and name != "leap" and not agent_section(name).with_parts
 }
 RLLIB_AGENTS = [name for name in BUILT_IN["agents"] if "/" in name]
 

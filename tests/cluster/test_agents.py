@@ -20,7 +20,7 @@ def replays(shared_cluster):
     return shared_cluster.submit({"kind": "replays", "env": FISH, "policy": "random"}).wait().id
 
 
-@pytest.mark.parametrize("name", sorted(set(agent_names()) - {"search", *RLLIB_AGENTS}))
+@pytest.mark.parametrize("name", sorted(set(agent_names()) - {"search", "leap", *RLLIB_AGENTS}))
 def test_train_checkpoint_resume_load_and_evaluate(client, replays, name):
     options = {key: v for key, v in SMALLEST.items() if key in agent_section(name).model_fields}
     options |= {"bc": {"replays": replays}, "ppo_pse": {"pse": {"replays": replays}}}.get(name, {})

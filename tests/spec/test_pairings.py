@@ -52,7 +52,7 @@ def test_a_pairing_that_cannot_work_is_refused(env, algorithm, fields, message):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(registry.BUILT_IN["agents"]) - {"bc", "ppo_pse", "search"})
+    "name", sorted(set(registry.BUILT_IN["agents"]) - {"bc", "ppo_pse", "search", "leap"})
 )
 @pytest.mark.parametrize("env", [MAZE, "atari/pong"])
 def test_every_preset_resolves_to_a_spec_that_resolves_to_itself(env, name):

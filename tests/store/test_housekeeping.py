@@ -103,7 +103,7 @@ def test_the_schema_takes_every_example_as_written_and_as_resolved(validator):
     for path in ROOT.glob("examples/**/*.yaml"):
         validator.validate(yaml.safe_load(path.read_text()))
         validator.validate(load_spec(path).to_dict() if "matrix" not in path.read_text() else {})
-    for name in set(agent_names()) - {"bc", "ppo_pse", "search"}:
+    for name in set(agent_names()) - {"bc", "ppo_pse", "search", "leap"}:
         for env in ("procgen/maze", "atari/pong"):
             spec = {"env": env, "algorithm": name, "evaluation": {}}
             validator.validate(load_spec(spec).to_dict())

@@ -25,7 +25,10 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "atari": "levelfleet.envs.atari.spec:AtariSpec",
         "gym": "levelfleet.envs.gym.spec:GymSpec",
     },
-    "envs": {"MiniGrid-LavaField-v0": "levelfleet.envs.gym.lava:LavaField"},
+    "envs": {
+        "MiniGrid-LavaField-v0": "levelfleet.envs.gym.lava:LavaField",
+        "MiniGrid-LavaMap-v0": "levelfleet.envs.gym.lava_map:LavaMap",
+    },
     "networks": {
         "nature": "levelfleet.spec.networks:NatureSpec",
         "impala": "levelfleet.spec.networks:ImpalaNetworkSpec",
@@ -45,6 +48,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "reptile": "levelfleet.algorithms.reptile.spec:ReptileSpec",
         "es": "levelfleet.algorithms.es.spec:ESSpec",
         "bc": "levelfleet.algorithms.bc.spec:BCSpec",
+        "leap": "levelfleet.algorithms.leap.spec:LEAPSpec",
         "search": "levelfleet.jobs.experts.search.spec:SearchSpec",
         "rllib/ppo": "levelfleet.worker.rllib.spec:RLlibPPOSpec",
         "rllib/appo": "levelfleet.worker.rllib.spec:RLlibAPPOSpec",

@@ -164,6 +164,8 @@ class GymEnv(GroupedEnv):
     def key_bindings(self) -> KeyBindings:
         if self.spaces.action_row or not is_minigrid(self.spec.game):
             return super().key_bindings()
+        if self.spaces.actions == 4:  # LavaMap's
+            return {"left": 0, "right": 1, "up": 2, "down": 3}, "arrows move"
         keys = ("left", "right", "up", "g", "d", "space", "e")[: self.spaces.actions]
         return {key: n for n, key in enumerate(keys)}, "arrows move, G gets, D drops, Space toggles"
 

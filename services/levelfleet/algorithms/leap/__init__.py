@@ -1,0 +1,1 @@
+"""LEAP: a planner over subgoals from a VAE."""
