@@ -136,7 +136,7 @@ def main() -> None:
         names = (
             name
             for name in ("random", *BUILT_IN["agents"])
-            if name not in ("search", "leap") and "/" not in name
+            if name not in ("search", "leap", "tree_a2c") and "/" not in name
         )
         runs |= {name: partial(on_the_game, client, name) for name in names}
         runs["lava"] = partial(lava, client)

@@ -109,7 +109,7 @@ def assert_same_arrays(ours, theirs):
 AGENTS = {
     name: agent_section(name)
     for name in BUILT_IN["agents"]
-    if "/" not in name and name != "leap" and not agent_section(name).with_parts
+    if "/" not in name and name != "leap" and not getattr(agent_section(name), "with_parts", None)
 }
 RLLIB_AGENTS = [name for name in BUILT_IN["agents"] if "/" in name]
 

@@ -118,4 +118,5 @@ def dials(kind="MultiDiscrete", masks=None):
 def small_training(env, name="ppo", network=None, **options):
     least = {k: v for k, v in SMALLEST.items() if k in agent_section(name).model_fields}
     least |= {"episodes": 1} if name == "es" else {}
-    return Training(env, {"name": name} | least | options, network or {"hidden": 8})
+    default = {"hidden": 8} if agent_section(name).has_network else None
+    return Training(env, {"name": name} | least | options, network or default)

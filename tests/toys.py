@@ -17,6 +17,7 @@ SMALLEST = {
     "rows": 64,
     "envs": 4, "rollout": 16, "epochs": 1, "minibatches": 2, "batch": 32, "warm_up": 0,
     "policy_updates": 2, "inner_updates": 2, "aux_epochs": 1, "value_epochs": 1, "iterations": 2,
+    "trees": 2, "min_leaf": 2,
 }  # fmt: skip
 """The least work that each agent can be asked for."""
 
@@ -136,7 +137,7 @@ class Training:
         spec = {"env": env, "algorithm": algorithm, "network": network, "precision": "float32"}
         self.task = task = Task(load_spec(spec | fields))
         self.trainer = Trainer(task, None, lambda: None, device="cpu", threads=1)
-        self.agent, self.network = self.trainer.agent, self.trainer.agent.network
+        self.agent, self.network = self.trainer.agent, getattr(self.trainer.agent, "network", None)
         self.actor, self.curriculum = Actor(task, lambda: None), Curriculum(task)
         for shard in range(task.spec.shards):
             self.actor.open(shard, ShardPosition())
@@ -144,7 +145,7 @@ class Training:
 
     def play(self):
         assignment = self.curriculum.assignment(0, len(self.rows))
-        self.actor.adopt(len(self.rows), self.network.weights() | assignment.arrays())
+        self.actor.adopt(len(self.rows), self.agent.acting_weights() | assignment.arrays())
         unrolls = self.actor.roll_out(range(self.task.spec.shards))
         for unroll in unrolls:
             self.task.layout.check(unroll.arrays)

@@ -9,6 +9,7 @@ from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.engine import Term
 from levelfleet.algorithms.parts.base import Part
 from levelfleet.core.errors import TaskError
+from levelfleet.spec.agents import AgentSpec
 from tests.helpers import (
     AGENTS,
     one_torch_thread,  # noqa: F401
@@ -16,7 +17,11 @@ from tests.helpers import (
 from tests.toys import SMALLEST, Training
 
 POLE = "gym/CartPole-v1"
-TAKE_PARTS = sorted(name for name, section in AGENTS.items() if "parts" not in section.refuses)
+TAKE_PARTS = sorted(
+    name
+    for name, section in AGENTS.items()
+    if issubclass(section, AgentSpec) and "parts" not in section.refuses
+)
 
 
 def small(name, **options):

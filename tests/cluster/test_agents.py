@@ -24,7 +24,8 @@ def replays(shared_cluster):
 def test_train_checkpoint_resume_load_and_evaluate(client, replays, name):
     options = {key: v for key, v in SMALLEST.items() if key in agent_section(name).model_fields}
     options |= {"bc": {"replays": replays}, "ppo_pse": {"pse": {"replays": replays}}}.get(name, {})
-    spec = {"env": FISH, "algorithm": options | {"name": name}, "network": NETWORK, "steps": 128}
+    spec = {"env": FISH, "algorithm": options | {"name": name}, "steps": 128}
+    spec |= {"network": NETWORK} if agent_section(name).has_network else {}
     job = client.submit(spec | {"resources": {"actors": 1}})
     before = weights(job.wait().policy)
     job.resume(steps=256)

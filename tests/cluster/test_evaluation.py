@@ -208,6 +208,7 @@ def shrunk(job):
         agent |= {"target": 0} if agent["robustify"] else {}
         return job
     sizes = {"envs": 4, "batch_envs": 4, "rollout": 4, "epochs": 1, "minibatches": 1, "batch": 16}
+    sizes |= {"min_leaf": 2}
     agent |= {name: size for name, size in sizes.items() if name in agent}
     for number, phase in enumerate(job["phases"], start=1):
         phase["at"] = 16 * number

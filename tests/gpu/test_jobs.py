@@ -14,7 +14,7 @@ from tests.helpers import RLLIB_AGENTS
 FISH = {"id": "procgen/bigfish", "levels": "0-3", "max_episode_steps": 12}
 CAPTURED = {"ppo", "appo", "impala", "ppg", "daac", "dqn", "reptile"}
 QUICK = CAPTURED | {"ppo_diayn"}
-NAMES = sorted(set(agent_names()) - {"search", "leap", *RLLIB_AGENTS})
+NAMES = sorted(set(agent_names()) - {"search", "leap", "tree_a2c", *RLLIB_AGENTS})
 SMALL = {
     "envs": 4, "rollout": 16, "epochs": 1, "minibatches": 2, "batch": 16, "warm_up": 0,
     "policy_updates": 2, "inner_updates": 2, "aux_epochs": 1, "value_epochs": 1, "iterations": 2,

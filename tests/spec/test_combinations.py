@@ -35,7 +35,7 @@ def test_what_passes_validation_runs():
         env, options = rng.choice(ENVS), options | {"name": name, "envs": 2, "rollout": 6}
         network |= {"name": "nature" if "maze" in env["id"] else "mlp", "hidden": 8}
         try:
-            training = Training(env, options, network)
+            training = Training(env, options, network if AGENTS[name].has_network else None)
         except SpecError:
             continue
         assert np.isfinite(list(training.run(2).rows[-1].values())).all(), (env, options, network)

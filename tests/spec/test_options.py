@@ -85,6 +85,8 @@ OTHER_VALUES = {
     "n_step": 1, "double": False, "dueling": False, "priority_exponent": 0.1,
     "importance_exponent": 1, "macros": [[0, 1]], "inner_updates": 3, "inner_levels": 2,
     "meta_rate": 0.1, "sigma": 0.5, "weight_decay": 0.5, "episodes": 2, "envs": 8, "rollout": 24,
+    "trees": 3, "depth": 2, "shrinkage": 0.5, "min_leaf": 20, "feature_share": 0.3, "pool": 3,
+    "target_kl": 0.001, "max_step": 0.01,
 }  # fmt: skip
 # These say how actors feed the learner.
 NOT_OF_THE_UPDATE = {"name", "overlap", "batch_envs", "max_lag"}
@@ -97,10 +99,13 @@ OWN = {"losses", "bonuses"}
 def test_every_option_that_is_accepted_changes_the_weights(name):
     section = AGENTS[name]
     smallest = {key: value for key, value in SMALLEST.items() if key in section.model_fields}
-    smallest |= {"name": name, "learning_rate": 0.03}
+    smallest |= {"name": name} | ({"learning_rate": 0.03} if section.has_network else {})
     env = {"id": "gym/Plane-v0", "options": {"goal": [1, 1]}, "max_episode_steps": 5}
     if name in ("dqn", "nec"):
         env = {"id": "gym/Lock-v0", "max_episode_steps": 5}
+        smallest |= {"reward": "normalize"}
+    if name == "tree_a2c":
+        env = {"id": "gym/CartPole-v1", "max_episode_steps": 12}
         smallest |= {"reward": "normalize"}
     if name == "es":
         smallest |= {"envs": 16}
@@ -109,7 +114,7 @@ def test_every_option_that_is_accepted_changes_the_weights(name):
     def weights(option, env_id=env["id"]):
         changes = {option: OTHER_VALUES[option]} if option else {}
         training = Training(env if env_id == env["id"] else env_id, smallest | changes).run(3)
-        return np.concatenate([each.ravel() for each in training.network.weights().values()])
+        return np.concatenate([each.ravel() for each in training.agent.acting_weights().values()])
 
     for option in section.model_fields.keys() - NOT_OF_THE_UPDATE - OWN - section.refuses.keys():
         if option in section.never_uses:
@@ -119,4 +124,7 @@ def test_every_option_that_is_accepted_changes_the_weights(name):
             where = ("gym/CartPole-v1",) if option in ("epsilon", "inner_levels") else ()
             if (name, option) == ("es", "rollout"):  # only the members' ranks count
                 where = ("gym/Pendulum-v1",)
+            where = {"pool": ("gym/Panel-v0",)}.get(option, where)
+            if (name, option) == ("tree_a2c", "novelty"):  # no state of CartPole comes twice
+                where = ("gym/Lock-v0",)
             assert not np.array_equal(weights(option, *where), weights(None, *where)), option

@@ -9,7 +9,7 @@ EXTRAS = {
     "cluster": (
         "aiohttp", "ale_py", "av", "google_crc32c", "grpc_health", "gym3", "jinja2", "matplotlib",
         "minigrid", "onnx", "onnxscript", "pandas", "PIL", "procgen", "pyarrow", "pygame", "ray",
-        "redis", "scipy", "tensorboard", "torch",
+        "redis", "scipy", "sklearn", "tensorboard", "torch",
     ),
     "wandb": ("wandb",),
 }  # fmt: skip

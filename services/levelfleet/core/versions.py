@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import metadata
 
-_tracked = ["levelfleet", "torch", "numpy", "gym3", "minigrid", "ray", "grpcio", "redis"]
+_tracked = [
+    "levelfleet", "torch", "numpy", "scikit-learn", "gym3", "minigrid", "ray", "grpcio", "redis",
+]  # fmt: skip
 
 
 def track_versions(libraries: Sequence[str]) -> None:

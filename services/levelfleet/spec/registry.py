@@ -49,6 +49,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "es": "levelfleet.algorithms.es.spec:ESSpec",
         "bc": "levelfleet.algorithms.bc.spec:BCSpec",
         "leap": "levelfleet.algorithms.leap.spec:LEAPSpec",
+        "tree_a2c": "levelfleet.algorithms.tree_a2c.spec:TreeA2CSpec",
         "search": "levelfleet.jobs.experts.search.spec:SearchSpec",
         "rllib/ppo": "levelfleet.worker.rllib.spec:RLlibPPOSpec",
         "rllib/appo": "levelfleet.worker.rllib.spec:RLlibAPPOSpec",

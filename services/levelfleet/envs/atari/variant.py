@@ -85,7 +85,9 @@ class _Console:
         return frame, reward, terminated, truncated, False, life_lost and self._spec.life_signal
 
     def _shrink(self, screen: np.ndarray) -> np.ndarray:
-        return np.rint(self._rows @ screen @ self._columns / screen.size).astype(np.uint8)[..., None]
+        return np.rint(self._rows @ screen @ self._columns / screen.size).astype(np.uint8)[
+            ..., None
+        ]
 
 
 class ConsoleGroup(SlotGroup):

@@ -239,7 +239,7 @@ class ActorCritic(nn.Module):
         """Pools frames, unless that is done. Wherever stacks are taken, they may be shrunk ones."""
         can_be_early = self._is_channels_last and self.frame_scale is None
         is_due = can_be_early and frames.shape[-3:] == self.spaces.frame_shape
-        return _block_sums(frames, self.spec.pool) if is_due and self.spec.pool > 1 else frames
+        return block_sums(frames, self.spec.pool) if is_due and self.spec.pool > 1 else frames
 
     def center_on(self, stacks: Tensor) -> None:
         """Makes what varies among these observations the input, at about unit size.
@@ -260,7 +260,7 @@ class ActorCritic(nn.Module):
         if not self._is_channels_last:
             stacks = stacks.reshape(-1, self.frame_stack * self.picture.planes, *self.picture[1:])
         if self.spec.pool > 1 and stacks.shape[2] == self.picture.height:
-            stacks = _block_sums(stacks, self.spec.pool)
+            stacks = block_sums(stacks, self.spec.pool)
         scale *= self.spec.pool**2
         # A conversion that also moves values is many times slower than the two apart.
         pixels = planes(stacks) if stacks.shape[1] > 1 else stacks[:, 0].permute(0, 3, 1, 2)
@@ -281,7 +281,7 @@ class ActorCritic(nn.Module):
         self.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
 
 
-def _block_sums(stacks: Tensor, size: int) -> Tensor:
+def block_sums(stacks: Tensor, size: int) -> Tensor:
     """Over squares of pixels. Adding rows as small integers is several times as fast as pooling."""
     sums = stacks.short() if stacks.dtype == torch.uint8 else stacks
     for axis in (sums.ndim - 3, sums.ndim - 2):

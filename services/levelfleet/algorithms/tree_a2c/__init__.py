@@ -1,0 +1,1 @@
+"""An actor and a critic of boosted regression trees."""
