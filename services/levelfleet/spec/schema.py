@@ -119,6 +119,7 @@ def spec_schema() -> Schema:
     own = {"type": "string", "pattern": ":"}  # its options are known only to the code
     for base in (BaseAgentSpec, NetworkSpec):
         forms[base] += [own, {"type": "object", "properties": {"name": own}, "required": ["name"]}]
+    forms[NetworkSpec].append({"type": "null"})  # for an agent that has none
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "Levelfleet job spec",
