@@ -23,7 +23,7 @@ def workers_of(job):
 
 def test_workers_are_forked_from_one_process(client):
     (server,) = {worker.parent() for worker in workers_of(client.submit(ENDLESS))}
-    assert "levelfleet.cluster.ray_node" in server.cmdline() and server.num_threads() == 1
+    assert "levelfleet.cluster.ray_node" in server.parent().cmdline() and server.num_threads() == 1
 
 
 @pytest.mark.slow

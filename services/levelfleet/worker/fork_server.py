@@ -18,6 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 
 from levelfleet.worker.fork_request import SOCKET_VARIABLE, WORKER_MODULE
@@ -33,7 +34,9 @@ def start() -> None:
     path.unlink(missing_ok=True)
     os.environ[SOCKET_VARIABLE] = str(path)
     with socket.create_server(str(path), family=socket.AF_UNIX) as listener:
-        _fork(partial(_serve, listener))
+        # Ray 2.60 reads a worker's job from the environment only once, as it is imported.
+        serve = _serve_without_ray if version("ray").startswith("2.60.") else _serve
+        _fork(partial(serve, listener))
 
 
 def _fork(work: Callable[[], None]) -> None:
@@ -49,6 +52,12 @@ def _fork(work: Callable[[], None]) -> None:
         traceback.print_exc()
     finally:
         os._exit(0)
+
+
+def _serve_without_ray(listener: socket.socket) -> None:
+    """In a new interpreter, so that each worker imports Ray for itself."""
+    listener.set_inheritable(True)
+    os.execv(sys.executable, [sys.executable, "-m", __name__, str(listener.fileno())])
 
 
 def _serve(listener: socket.socket) -> None:
@@ -85,3 +94,7 @@ def _become_worker(listener: socket.socket, connection: socket.socket) -> None:
     torch.default_generator.seed()
     sys.argv[1:] = request["arguments"]
     runpy.run_module(WORKER_MODULE, run_name="__main__")
+
+
+if __name__ == "__main__":
+    _serve(socket.socket(fileno=int(sys.argv[1])))
