@@ -1,4 +1,4 @@
-"""Trains `nec` on CartPole, and beside `dqn` on Ms. Pac-Man, in one process with one thread.
+"""Trains `nec` on CartPole, and beside `dqn` on Q*bert, in one process with one thread.
 
 A score is the mean return of the saved policy, which takes a random action once in a hundred.
 """
@@ -18,13 +18,12 @@ from benchmarks.common import metrics
 from levelfleet import run_serial
 
 SEEDS = (0, 1, 2)
-# Steps are rounded up to an update, and these are the most that stay within 60k.
-POLE = {"env": "gym/CartPole-v1", "steps": 59_392, "evaluation": {"episodes": 100}}
-GAME = {"env": "atari/ms_pacman", "steps": "200k", "evaluation": {"episodes": 30}}
+POLE = {"env": "gym/CartPole-v1", "steps": "30k", "evaluation": {"episodes": 20}}
+GAME = {"env": "atari/qbert", "steps": "200k", "evaluation": {"episodes": 20}}
 RUNS: dict[str, dict[str, Any]] = {
     "CartPole, nec": POLE | {"algorithm": "nec"},
-    "Ms. Pac-Man, nec": GAME | {"algorithm": "nec"},
-    "Ms. Pac-Man, dqn": GAME | {"algorithm": "dqn"},
+    "Q*bert, nec": GAME | {"algorithm": "nec"},
+    "Q*bert, dqn": GAME | {"algorithm": "dqn"},
 }
 CURVE_POINTS = 20
 
@@ -74,7 +73,8 @@ def main() -> None:
             if only in (name := f"{run}, seed {seed}"):
                 result = cells.get(name, partial(train, spec, seed))
                 print(f"{name}: {result['score']} in {result['seconds']} s", flush=True)
-    plot(cells.done)
+    if any(name.startswith("Q*bert") for name in cells.done):
+        plot(cells.done)
 
 
 if __name__ == "__main__":

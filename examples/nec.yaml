@@ -1,6 +1,6 @@
-# Neural Episodic Control on Ms. Pac-Man, scored every 50k steps.
-name: nec-ms-pacman
-env: atari/ms_pacman
+# Neural Episodic Control on Q*bert, scored every 50k steps.
+name: nec-qbert
+env: atari/qbert
 algorithm: nec
 steps: 200k
 evaluation: {every: 50k, episodes: 10}

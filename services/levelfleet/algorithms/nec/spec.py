@@ -11,13 +11,14 @@ from levelfleet.spec.values import FieldProblem, Fraction, Positive, Whole
 Count = Annotated[Whole, Field(ge=1, le=10**9)]
 
 _LARGE_BYTES = 100e6
+_LARGEST_SHARD = 16
 _PIXELS = {
-    "envs": 16, "rollout": 128, "gamma": 0.99, "n_step": 100, "rows": 20_000, "neighbours": 50,
-    "minibatches": 8, "batch": 128, "learning_rate": 1e-5, "entropy": 0, "max_grad_norm": 10.0,
+    "envs": 16, "rollout": 128, "gamma": 0.99, "n_step": 100, "rows": 10_000, "key_size": 64,
+    "minibatches": 8, "batch": 128, "learning_rate": 1e-6, "entropy": 0, "max_grad_norm": 10.0,
     "epsilon": {"start": 1, "end": 0.01, "over": 0.002},
 }  # fmt: skip
 _SMALL = _PIXELS | {
-    "envs": 8, "n_step": 50, "rows": 10_000, "neighbours": 11, "minibatches": 16, "batch": 64,
+    "envs": 8, "n_step": 50, "key_size": 32, "minibatches": 16, "batch": 64,
     "learning_rate": 1e-4, "epsilon": {"start": 1, "end": 0.02, "over": 0.1},
 }  # fmt: skip
 
@@ -51,9 +52,9 @@ class NECSpec(AgentSpec):
     """The chance of a random action in training."""
     rows: Count
     """How many states each action's table holds. The one longest unused gives way."""
-    key_size: Units = 32
+    key_size: Units
     """How many numbers a state's key has."""
-    neighbours: Annotated[Whole, Field(ge=1, le=1024)]
+    neighbours: Annotated[Whole, Field(ge=1, le=1024)] = 11
     """How many of a table's nearest rows a Q-value is the weighted mean of: the paper's p."""
     delta: Positive = 1e-3
     """A neighbour's weight is in proportion to 1 / (its squared distance + δ)."""
@@ -67,6 +68,12 @@ class NECSpec(AgentSpec):
     """How many replayed steps each optimiser step learns from."""
     capacity: Count = 100_000
     """How many steps the replay buffer holds. The oldest give way."""
+
+    @property
+    def job_defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        """Few shards, as each one's step reads all of the tables."""
+        size = max(size for size in range(1, _LARGEST_SHARD + 1) if self.envs % size == 0)
+        return {"resources": {"shard_size": size}}
 
     @property
     def minibatch_size(self) -> int:
