@@ -122,7 +122,8 @@ def test_a_step_is_rmsprop_on_the_touched_rows_alone():
 
 @pytest.mark.parametrize("bootstraps", [True, False])
 def test_returns_equal_naive_n_step_ones(bootstraps):
-    training = Training(POLE, NEC | {"bootstrap_time_limits": bootstraps}).run(2)
+    options = NEC | {"bootstrap_time_limits": bootstraps, "epsilon": 1}
+    training = Training(POLE | {"max_episode_steps": 20}, options).run(2)
     batch, policy = Batch(training.play()), training.policy()
     cuts = map(tuple, np.argwhere(batch["truncated"]))
     finals = dict(zip(cuts, batch.final_observations, strict=True))
