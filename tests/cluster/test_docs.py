@@ -11,6 +11,7 @@ Jobs run as written, except that a long train job is cut to two short updates.
 """
 
 import json
+import linecache
 import os
 import re
 import shlex
@@ -94,7 +95,7 @@ def check_spec(code):
     elif "jobs" not in spec:  # a page may show one section alone
         spec = {"env": "procgen/maze"} | spec
     jsonschema.validate(spec, spec_schema())
-    load_spec(spec)
+    load_spec(named[1] if named else spec)
 
 
 def check_other_program(words):
@@ -119,7 +120,7 @@ class Reader:
     def __init__(self, client, finished_runs):
         self._client = client
         self._finished_runs = finished_runs
-        self._names = {}
+        self._names = {"__name__": "__main__"}
         self._job_id = None
         self._printed = ""
 
@@ -130,7 +131,7 @@ class Reader:
                 self._printed = "".join(map(self._type, lines))
             case "python":
                 with redirect_stdout(StringIO()) as printed:
-                    exec(code.replace('"ID"', repr(self._job_id)), self._names)
+                    self._run_cell(code.replace('"ID"', repr(self._job_id)))
                 self._printed = printed.getvalue()
             case "output":
                 assert shows(self._printed, code), f"expected\n{code}\nin\n{self._printed}"
@@ -140,6 +141,12 @@ class Reader:
                 Change(**json.loads(code))
             case _:
                 assert language in ("text", "toml"), f"nothing checks a block of {language}"
+
+    def _run_cell(self, code):
+        """As IPython does, which keeps the source of what a page defines."""
+        name = f"<ipython-input-{abs(hash(code))}>"
+        linecache.cache[name] = len(code), None, code.splitlines(keepends=True), name
+        exec(compile(code, name, "exec"), self._names)
 
     def _type(self, line):
         words = shlex.split(line, comments=True)

@@ -59,8 +59,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Start a private local cluster, run one job with live progress, and stop."""
-    from levelfleet.client.job_folder import folders_in
-    from levelfleet.client.uploads import load_for_cluster
+    from levelfleet.client.uploads import folders_in, load_for_cluster
     from levelfleet.cluster.gpu_check import claim_gpus
     from levelfleet.coordinator.scheduling.memory_needs import check_fits_here
     from levelfleet.core.gpus import confine_to

@@ -20,8 +20,7 @@ def validate(
     """Print the resolved spec, and the memory that it needs. Starts nothing."""
     import yaml
 
-    from levelfleet.client.job_folder import folders_in
-    from levelfleet.client.uploads import load_for_cluster
+    from levelfleet.client.uploads import folders_in, load_for_cluster
     from levelfleet.coordinator.scheduling.memory_needs import check_fits_here, describe_need
     from levelfleet.core.memory_limits import memory_limits
     from levelfleet.spec.code import without_probes

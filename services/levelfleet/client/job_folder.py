@@ -21,16 +21,6 @@ from levelfleet.transport.status import job_status, load_status
 from levelfleet.transport.v1 import jobs_pb2
 
 
-def folders_in(home: Path) -> Callable[[str], "JobFolder"]:
-    """From an id to that job's files, whether or not a cluster runs there."""
-
-    def open_job(job_id: str) -> JobFolder:
-        (job := JobFolder(home / "jobs" / job_id)).is_trusted = True
-        return job
-
-    return open_job
-
-
 class JobFolder(JobHandle):
     """One in a home, or a download. `describe` asks the home's store about a job."""
 

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from levelfleet.client.job_folder import folders_in
-from levelfleet.client.uploads import load_for_cluster, with_uploads
+from levelfleet.client.uploads import folders_in, load_for_cluster, with_uploads
 from levelfleet.cluster.gpu_check import gpu_warning
 from levelfleet.code.output import Transcript
 from levelfleet.code.running import describe, place_of, running

@@ -17,6 +17,18 @@ from levelfleet.spec.workspace import Inheritance, Workspace
 OpenJob = Callable[[str], JobFiles]
 
 
+def folders_in(home: Path) -> OpenJob:
+    """From an id to that job's files, whether or not a cluster runs there."""
+
+    def open_job(job_id: str) -> JobFiles:
+        from levelfleet.client.job_folder import JobFolder  # with NumPy
+
+        (job := JobFolder(home / "jobs" / job_id)).is_trusted = True
+        return job
+
+    return open_job
+
+
 def load_for_cluster(
     source: SpecSource, overrides: Overrides, open_job: OpenJob, is_remote: bool = False
 ) -> JobSpec:
