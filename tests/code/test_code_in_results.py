@@ -13,6 +13,7 @@ import pytest
 
 from levelfleet import BadInput, SpecError, load_policy, open_job, run_serial
 from levelfleet.client.uploads import load_for_cluster
+from levelfleet.spec.code import _records
 from tests.cluster.helpers import LEVELFLEET
 from tests.commands import refusal, succeeds
 from tests.ideas import SOURCE, SPEC, versions_run, write_idea
@@ -28,6 +29,12 @@ def ran(tmp_path_factory):
     one, two = (run_serial(write_idea(folder / "work", n, spec), home) for n in (1, 2))
     shutil.rmtree(folder / "work")
     return SimpleNamespace(home=home, one=one, two=two)
+
+
+@pytest.fixture(autouse=True)
+def no_snapshot_in_memory():
+    """As in a new process, which has only what is stored."""
+    _records.clear()
 
 
 def test_jobs_in_one_process_each_run_and_keep_their_own_code(ran):

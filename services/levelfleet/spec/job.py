@@ -55,18 +55,15 @@ def load_in(workspace: Workspace | None, source: SpecSource, overrides: Override
         overrides = plain(overrides, name_of=name_of)
     apply_overrides(data, overrides)
     with one_snapshot if workspace else nullcontext():
-        token = _workspace.set(None if current() else workspace)  # a job has its snapshot already
-        try:
-            spec = _resolve_alone(data)
-        finally:
-            _workspace.reset(token)
+        # A running job has its snapshot already.
+        spec = _resolve_alone(data, None if current() else workspace)
     spec.refuse_unused(source if isinstance(source, JobSpec) else None)
     return spec
 
 
 def stored_spec(data: dict[str, Any]) -> JobSpec:
-    """Resolves that of a job which was accepted, without the checks that only a new one gets."""
-    return _resolve_alone(as_stored(data))
+    """Resolves that of an accepted job, without its code or the checks that only a new one gets."""
+    return _resolve_alone(as_stored(data), None)
 
 
 def kind_of(written: Mapping[str, Any]) -> str:
@@ -89,8 +86,12 @@ def resolve_job(written: dict[str, Any], earlier: Mapping[str, JobSpec] = {}) ->
         return section.resolve(with_code)
 
 
-def _resolve_alone(written: dict[str, Any]) -> JobSpec:
-    references = (spec := resolve_job(written)).references()
+def _resolve_alone(written: dict[str, Any], workspace: Workspace | None) -> JobSpec:
+    token = _workspace.set(workspace)
+    try:
+        references = (spec := resolve_job(written)).references()
+    finally:
+        _workspace.reset(token)
     if local := next((r for r in references if r.job.startswith("$")), None):
         raise SpecError(f"{local.field}: {local.job} names a job of a pipeline; here, give an id")
     if not references:
