@@ -5,6 +5,7 @@ maps it, and hands it back once nothing refers to it any more. The kernel frees 
 the last process that holds it, so no kill leaves one behind, and /dev/shm's size is no limit.
 """
 
+import ctypes
 import fcntl
 import math
 import mmap
@@ -24,6 +25,8 @@ from levelfleet.transport.v1.unrolls_pb2 import SharedMemory
 _SMALLEST_WORTH_SHARING = 64 * 1024
 _BUFFERS_PER_SHARD = 4
 """One is being played, one queued, one learnt from, and one on its way back."""
+# Linux's numbers. A Python that was built for old systems, as conda's is, has no names for them.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
 
 
 @cache
@@ -34,13 +37,20 @@ def machine_id() -> str:
     return secrets.token_hex(8)
 
 
+def _memory_file(name: str) -> int:
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (descriptor := libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 class _Buffer:
     def __init__(self, size: int) -> None:
         name = f"levelfleet-{secrets.token_hex(8)}"
-        descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = _memory_file(name)
         weakref.finalize(self, os.close, descriptor)
         os.ftruncate(descriptor, size)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
         self.bytes = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
         self.address = self.bytes.ctypes.data
         self.place = SharedMemory(pid=os.getpid(), descriptor=descriptor, name=name)
