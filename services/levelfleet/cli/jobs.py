@@ -60,7 +60,8 @@ def jobs(place: Place, as_json: AsJson = False, offline: Offline = False) -> Non
     from levelfleet.client.offline import stored_jobs
     from levelfleet.jobs.status import DETAILS
 
-    found = stored_jobs(Home(place.home)) if offline else place.connect().jobs()
+    home, offline = Home(place.home), offline or place.is_elsewhere
+    found = stored_jobs(home) if offline else place.connect().jobs()
     rows: list[Any] = [("ID", "STATE", "ENV", "STEPS", "RETURN", "SOLVED", "DISK", "NAME")]
     for job in found:
         steps, mean = f"{job.steps:,}", output.score(job.mean_return)
@@ -68,12 +69,19 @@ def jobs(place: Place, as_json: AsJson = False, offline: Offline = False) -> Non
         size = None if job.disk_bytes is None else decimal(job.disk_bytes, separator="")
         disk = size and size.replace("bytes", "B")
         rows.append((job.id, job.state, job.env or None, steps, mean, solved, disk, job.name))
+    if any(job.host for job in found):
+        hosts = ("HOST", *(job.host for job in found))
+        rows = [(*row, host) for row, host in zip(rows, hosts, strict=True)]
+    if offline and (owner := home.foreign_owner()):
+        silence = ", which has gone silent" if home.claims.is_silent(owner) else ""
+        say(f"read from files, as this home is in use on {owner}{silence}")
     summaries = [{k: v for k, v in job.to_dict().items() if k not in DETAILS} for job in found]
     print_result(summaries, table(rows), as_json)
 
 
 def status(place: Place, job_id: JobId, as_json: AsJson = False, offline: Offline = False) -> None:
     """Show one job."""
+    offline = offline or place.is_elsewhere
     job = levelfleet.open_job(job_id, place.home) if offline else place.connect().job(job_id)
     print_job(job.status(), as_json)
 
@@ -98,12 +106,14 @@ def logs(
     as_json: AsJson = False,
 ) -> None:
     """Print a job's log, with what its own code printed. Needs no cluster."""
+    from levelfleet.client.elsewhere import log_gap
     from levelfleet.client.offline import stored_log
 
     if place.has_cluster:
         lines = place.connect().job(job_id).logs(keep_on)
     else:
         lines = stored_log(Home(place.home), job_id, keep_on)
+        output.print_warnings(filter(None, [log_gap(Home(place.home))]))
     if as_json:
         return print_json([vars(line) for line in lines])
     for line in lines:

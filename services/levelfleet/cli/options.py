@@ -71,5 +71,10 @@ class Place(NamedTuple):
     def has_cluster(self) -> bool:
         return bool(self.address or Home(self.home).cluster())
 
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether a host that cannot be asked has the home, whose files must then tell."""
+        return bool(Home(self.home).foreign_owner()) and not self.has_cluster
+
     def connect(self) -> "levelfleet.Client":
         return levelfleet.Client(self.address, home=self.home)

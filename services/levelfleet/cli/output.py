@@ -75,6 +75,7 @@ def _job_sections(job: "JobStatus") -> Iterator[str]:
     facts = {
         "job": f"{job.id} ({job.name})",
         "state": job.state + (f": {job.waiting}" if job.waiting else ""),
+        "host": job.host,
         "error": job.error,
         "steps": f"{job.steps:,} of {budget}" if job.budget else None,
         "checkpoint": f"{job.checkpoint_steps:,}" if job.progress_unit == "steps" else None,

@@ -51,6 +51,7 @@ class Client:
         if address:
             address = with_port(address)
         elif not local:
+            self._refuse_another_hosts()
             raise ClusterError(
                 f"no cluster is running in {self._home.path}; start one with `levelfleet up`, or "
                 "give --home or --address; `levelfleet jobs --offline` lists its jobs without one"
@@ -166,8 +167,17 @@ class Client:
     def _locate(self) -> str | None:
         if not self._is_running():
             raise ClusterError(f"the local cluster has stopped; its logs are in {self._home.logs}")
-        info = self._home.cluster()
-        return info.address if info else None
+        if info := self._home.cluster():
+            return info.address
+        self._refuse_another_hosts()
+        return None
+
+    def _refuse_another_hosts(self) -> None:
+        if (owner := self._home.foreign_owner()) and not self._home.claims.is_silent(owner):
+            raise ClusterError(
+                f"{self._home.path} is in use on {owner}, and this host can only read it, as with "
+                f"`levelfleet jobs`. To run a command there, put `{owner.way_there}` before it"
+            )
 
 
 class Job(JobHandle):

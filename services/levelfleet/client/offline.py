@@ -1,4 +1,4 @@
-"""A home's jobs while no cluster runs in it, and finding a job wherever it is."""
+"""A home's jobs while no cluster in it can be asked, and finding a job wherever it is."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from levelfleet.client.client import Client, printable
+from levelfleet.client.elsewhere import describe_elsewhere, jobs_elsewhere, log_elsewhere
 from levelfleet.client.handle import JobHandle
 from levelfleet.client.job_folder import JobFolder
 from levelfleet.coordinator.deleting import delete_job, folders_to_delete, remove
@@ -46,19 +47,26 @@ def stored_job(home: Home, job_id: str) -> JobFolder:
 
 
 def stored_jobs(home: Home) -> list[JobStatus]:
-    with _store(home) as store:
-        DiskUse().fill_in(jobs := describe_jobs(store, {}))
+    if owner := home.foreign_owner():
+        jobs = jobs_elsewhere(home, owner)
+    else:
+        with _store(home) as store:
+            jobs = describe_jobs(store, {})
+    DiskUse().fill_in(jobs)
     return list(map(job_status, jobs))
 
 
 def stored_log(home: Home, job_id: str, follow: bool) -> Iterator[LogLine]:
-    """A serial run may be writing it."""
-    after = 0
+    """A serial run or another host may be writing it."""
+    after, job_id = 0, printable(job_id)
     while True:
         is_live = follow and home.is_owned()
-        with _store(home) as store:
-            has_ended = (job := store.job(printable(job_id))).has_ended
-            lines = [LogLine(**row) for row in job.log_lines(after)]
+        if home.foreign_owner():
+            has_ended, lines = log_elsewhere(home, job_id, after)
+        else:
+            with _store(home) as store:
+                has_ended = (job := store.job(job_id)).has_ended
+                lines = [LogLine(**row) for row in job.log_lines(after)]
         if lines:
             after = lines[-1].number
             yield from lines
@@ -70,8 +78,7 @@ def stored_log(home: Home, job_id: str, follow: bool) -> Iterator[LogLine]:
 
 def delete_stored_job(home: Home, job_id: str) -> None:
     """The files go first, since a full disk has no room to record anything until they have."""
-    with _store(home) as store:  # before the lock, which would make a home of any folder
-        store.job(job_id := printable(job_id))
+    job_id = stored_job(home, job_id).id  # before the lock, which would make a home of any folder
     with home.owned():
         with _store(home) as store:
             remove(folders_to_delete(store.job(job_id)))
@@ -80,6 +87,8 @@ def delete_stored_job(home: Home, job_id: str) -> None:
 
 
 def _describe(home: Home, job_id: str) -> jobs_pb2.Job:
+    if owner := home.foreign_owner():
+        return describe_elsewhere(home, owner, job_id)
     with _store(home) as store:
         return describe_job(store.job(job_id), {}, details=True)
 

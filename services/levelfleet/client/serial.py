@@ -15,6 +15,7 @@ from levelfleet.cluster.gpu_check import gpu_warning
 from levelfleet.code.output import Transcript
 from levelfleet.code.running import describe, place_of, running
 from levelfleet.code.snapshot import Snapshot
+from levelfleet.coordinator.bulletin import Bulletin
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.scheduling.memory_needs import check_fits_here
 from levelfleet.coordinator.views import Activity, describe_job
@@ -50,6 +51,7 @@ class SerialRunner:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self.lifecycle = lifecycle
         self._snapshots: dict[str, Snapshot] = {}
+        self._bulletin = Bulletin(lifecycle.store, Settings.from_environment())
 
     @classmethod
     @contextmanager
@@ -105,6 +107,7 @@ class SerialRunner:
 
         def show(job: StoredJob, attempt: Attempt) -> None:
             now = {attempt.job.id: Activity([attempt])}
+            self._bulletin.publish(lambda: now)
             on_progress(job_status(describe_job(job, now, details=False)))
 
         while not should_stop() and (task := self._next_task(job := self.lifecycle.job(job_id))):

@@ -63,6 +63,7 @@ def run_coordinator(home: Home, page: str, dashboard_url: str, firewalled: bool)
             weights_url=weights_url,
             page=f"{host_of(page)}:{port_of(page)}",
             dashboard=dashboard_url,
+            also_on_loopback=True,  # where `kubectl port-forward` connects
         )
         # Ray lets a process start workers only from one of its nodes.
         return [programs.ray_node(site, head), coordinator]

@@ -15,6 +15,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from levelfleet.coordinator.api.jobs import JobsApi
 from levelfleet.coordinator.api.workers import WorkersApi
+from levelfleet.coordinator.bulletin import Bulletin
 from levelfleet.coordinator.deleting import leftovers, remove
 from levelfleet.coordinator.gauges import Gauges
 from levelfleet.coordinator.lifecycle import Lifecycle
@@ -40,6 +41,8 @@ class Addresses(NamedTuple):
     page: str
     dashboard: str
     """Its URL, as a browser reaches it."""
+    also: str = ""
+    """A second address to listen on."""
 
 
 async def serve(
@@ -48,7 +51,7 @@ async def serve(
     credentials = Credentials.from_environment()
     # The URL may hold a password, so it does not come as an argument.
     scheduler = Scheduler(lifecycle, fleet, settings, os.environ["LEVELFLEET_WEIGHTS_URL"])
-    server, _ = open_server(addresses.listen, credentials, MAX_CONTROL_BYTES)
+    server, _ = open_server(addresses.listen, credentials, MAX_CONTROL_BYTES, addresses.also)
     jobs_pb2_grpc.add_JobsServicer_to_server(JobsApi(lifecycle, scheduler, addresses.ray), server)
     workers = WorkersApi(lifecycle, scheduler, settings)
     workers_pb2_grpc.add_WorkersServicer_to_server(workers, server)
@@ -65,6 +68,7 @@ async def serve(
     await server.start()
     _log.info("serving on %s", addresses.listen)
     gauges, published_at = Gauges(lifecycle.store, scheduler), 0.0
+    bulletin = Bulletin(lifecycle.store, settings)
 
     watcher = asyncio.create_task(_watch_nodes(fleet, scheduler, settings))
     while not stopping.is_set() or scheduler.groups:
@@ -74,6 +78,7 @@ async def serve(
             scheduler.drain()
         scheduler.tick()
         lifecycle.mirrors.tend()
+        bulletin.publish(scheduler.activities)
         if time.monotonic() - published_at > settings.heartbeat:
             gauges.publish()
             published_at = time.monotonic()

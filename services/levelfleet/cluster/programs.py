@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from site import getuserbase
 
-from levelfleet.cluster.addresses import accepts, free_ports, is_loopback, port_of
+from levelfleet.cluster.addresses import LOOPBACK, accepts, free_ports, is_loopback, port_of
 from levelfleet.cluster.supervisor import Program
 from levelfleet.coordinator.mirrors import user_surroundings
 from levelfleet.coordinator.scheduling.pool import role_resource
@@ -200,10 +200,13 @@ def coordinator(
     weights_url: str,
     page: str,
     dashboard: str,
+    also_on_loopback: bool = False,
 ) -> Program:
     """`name` is how workers address it, and so what its certificate must say."""
     listen = f"{site.host}:{port}"
     arguments = [str(home), listen, f"{name}:{port}", ray_address, page, dashboard]
+    if also_on_loopback and not is_loopback(site.host):
+        arguments.append(f"{LOOPBACK}:{port}")
     return Program(
         "coordinator",
         [sys.executable, "-m", "levelfleet.cluster.coordinator", *arguments],

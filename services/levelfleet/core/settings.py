@@ -19,6 +19,8 @@ class Settings:
     """Seconds that a task may take to save a checkpoint once told to stop."""
     head_timeout: float = 15.0
     """Seconds without an answer from Ray's head after which the coordinator starts afresh."""
+    owner_timeout: float = 60.0
+    """Seconds of silence after which another host may take over a home."""
     stall_notice: float = 30.0
     """Seconds that a learner waits for actors before the job's status says so."""
     hang_timeout: float = 300.0

@@ -119,6 +119,7 @@ class JobStatus:
     jobs: list["JobStatus"]
     disk_bytes: int | None = None
     changes: list[str] = field(default_factory=list)
+    host: str | None = None
 
     @property
     def done(self) -> bool:
@@ -150,5 +151,5 @@ class JobStatus:
         document["comparison"] = asdict(self.comparison) if self.comparison else None
         document["jobs"] = [child.to_dict() for child in self.jobs]
         unused = _KEYS_OF_SOME_KINDS - set(self._spec_class.status_keys)
-        unused |= {"disk_bytes"} if self.disk_bytes is None else set()
+        unused |= {key for key in ("disk_bytes", "host") if document[key] is None}
         return {key: value for key, value in document.items() if key not in unused}

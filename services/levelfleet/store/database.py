@@ -42,6 +42,11 @@ class Database:
             if number > version:
                 self._db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
 
+    @property
+    def changes(self) -> int:
+        """Grows with each row that is written."""
+        return self._db.total_changes
+
     def close(self) -> None:
         self._db.close()
 

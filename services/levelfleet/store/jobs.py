@@ -125,6 +125,12 @@ class Store(Database):
                  ORDER BY number DESC LIMIT ?2"""
         return self.run(sql, job_id, count).fetchall()
 
+    def newest_log(self, count: int) -> list[Any]:
+        """The last lines of all jobs' logs, oldest first."""
+        sql = """SELECT number, time, severity, message, job_id, pipeline_id, name
+                 FROM logs JOIN jobs ON id = job_id ORDER BY number DESC LIMIT ?"""
+        return self.run(sql, count).fetchall()[::-1]
+
     def unused_uploads(self) -> list[Path]:
         """Those of deleted jobs. One stays while a job descends from it, as it lists its levels."""
         rows = self.run("SELECT id, spec, deleted FROM jobs ORDER BY rowid DESC").fetchall()

@@ -84,9 +84,9 @@ def open_channel(
 
 
 def open_server(
-    address: str, credentials: Credentials, max_message_bytes: int
+    address: str, credentials: Credentials, max_message_bytes: int, also: str = ""
 ) -> tuple[grpc.aio.Server, int]:
-    """A server that is not started yet, and its port. Waiting peers cost it no threads."""
+    """A server that is not started yet, and its port. `also` is a second address for it."""
     check_server_credentials(credentials)
     options = [
         *_KEEPALIVE,
@@ -95,11 +95,18 @@ def open_server(
         ("grpc.so_reuseport", 0),
     ]
     server = grpc.aio.server(interceptors=[_RequireToken(credentials)], options=options)
+    port = _listen(server, address, credentials)
+    if also:
+        _listen(server, also, credentials)
+    return server, port
+
+
+def _listen(server: grpc.aio.Server, address: str, credentials: Credentials) -> int:
     try:
         if credentials.tls_cert and credentials.tls_key:
             pair = (_read(credentials.tls_key, "key"), _read(credentials.tls_cert, "certificate"))
-            return server, server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
-        return server, server.add_insecure_port(address)
+            return server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        return server.add_insecure_port(address)
     except RuntimeError:
         raise ClusterError(f"cannot listen on {address}; is the port in use?") from None
 

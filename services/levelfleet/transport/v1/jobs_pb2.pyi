@@ -150,6 +150,7 @@ class Job(_message.Message):
     PIPELINE_FIELD_NUMBER: _builtins.int
     REPLAYS_FIELD_NUMBER: _builtins.int
     DISK_BYTES_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
     EXPERTS_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
@@ -196,6 +197,8 @@ class Job(_message.Message):
     """The folder of a replays job's dataset."""
     disk_bytes: _builtins.int
     """The size of its folder, and of a pipeline's jobs'. Only List sets it."""
+    host: _builtins.str
+    """The host that has its home. Set only where another host reads an open job from its files."""
     comparison: _builtins.str
     """A compare job's comparison.json."""
     @_builtins.property
@@ -253,6 +256,7 @@ class Job(_message.Message):
         pipeline: _builtins.str | None = ...,
         replays: _builtins.str | None = ...,
         disk_bytes: _builtins.int | None = ...,
+        host: _builtins.str | None = ...,
         experts: _abc.Iterable[Global___Expert] | None = ...,
         results: _abc.Iterable[Global___LevelResult] | None = ...,
         scores: _abc.Iterable[Global___Score] | None = ...,
@@ -260,9 +264,9 @@ class Job(_message.Message):
         changes: _abc.Iterable[_builtins.str] | None = ...,
         jobs: _abc.Iterable[Global___Job] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_mean_return", b"_mean_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_waiting", b"_waiting", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "error", b"error", "finished_at", b"finished_at", "mean_return", b"mean_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "replays", b"replays", "seconds_left", b"seconds_left", "started_at", b"started_at", "waiting", b"waiting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_host", b"_host", "_mean_return", b"_mean_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_waiting", b"_waiting", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "error", b"error", "finished_at", b"finished_at", "host", b"host", "mean_return", b"mean_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "replays", b"replays", "seconds_left", b"seconds_left", "started_at", b"started_at", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_mean_return", b"_mean_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_waiting", b"_waiting", "budget", b"budget", "changes", b"changes", "checkpoint_steps", b"checkpoint_steps", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "env", b"env", "error", b"error", "experts", b"experts", "finished_at", b"finished_at", "folder", b"folder", "id", b"id", "jobs", b"jobs", "kind", b"kind", "levels", b"levels", "levels_done", b"levels_done", "levels_solved", b"levels_solved", "mean_return", b"mean_return", "name", b"name", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "priority", b"priority", "replays", b"replays", "results", b"results", "scores", b"scores", "seconds_left", b"seconds_left", "started_at", b"started_at", "state", b"state", "steps", b"steps", "steps_per_second", b"steps_per_second", "submitted_at", b"submitted_at", "tasks", b"tasks", "tasks_done", b"tasks_done", "waiting", b"waiting", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_host", b"_host", "_mean_return", b"_mean_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_waiting", b"_waiting", "budget", b"budget", "changes", b"changes", "checkpoint_steps", b"checkpoint_steps", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "env", b"env", "error", b"error", "experts", b"experts", "finished_at", b"finished_at", "folder", b"folder", "host", b"host", "id", b"id", "jobs", b"jobs", "kind", b"kind", "levels", b"levels", "levels_done", b"levels_done", "levels_solved", b"levels_solved", "mean_return", b"mean_return", "name", b"name", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "priority", b"priority", "replays", b"replays", "results", b"results", "scores", b"scores", "seconds_left", b"seconds_left", "started_at", b"started_at", "state", b"state", "steps", b"steps", "steps_per_second", b"steps_per_second", "submitted_at", b"submitted_at", "tasks", b"tasks", "tasks_done", b"tasks_done", "waiting", b"waiting", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__comparison: _TypeAlias = _typing.Literal["comparison"]  # noqa: Y015
     _WhichOneofArgType__comparison: _TypeAlias = _typing.Literal["_comparison", b"_comparison"]  # noqa: Y015
@@ -272,6 +276,8 @@ class Job(_message.Message):
     _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015
     _WhichOneofReturnType__finished_at: _TypeAlias = _typing.Literal["finished_at"]  # noqa: Y015
     _WhichOneofArgType__finished_at: _TypeAlias = _typing.Literal["_finished_at", b"_finished_at"]  # noqa: Y015
+    _WhichOneofReturnType__host: _TypeAlias = _typing.Literal["host"]  # noqa: Y015
+    _WhichOneofArgType__host: _TypeAlias = _typing.Literal["_host", b"_host"]  # noqa: Y015
     _WhichOneofReturnType__mean_return: _TypeAlias = _typing.Literal["mean_return"]  # noqa: Y015
     _WhichOneofArgType__mean_return: _TypeAlias = _typing.Literal["_mean_return", b"_mean_return"]  # noqa: Y015
     _WhichOneofReturnType__pipeline: _TypeAlias = _typing.Literal["pipeline"]  # noqa: Y015
@@ -296,6 +302,8 @@ class Job(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__error) -> _WhichOneofReturnType__error | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__finished_at) -> _WhichOneofReturnType__finished_at | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__host) -> _WhichOneofReturnType__host | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mean_return) -> _WhichOneofReturnType__mean_return | None: ...
     @_typing.overload
