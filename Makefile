@@ -31,6 +31,23 @@ test-slow: .venv/installed-dev
 	$(BIN)/pytest -m slow
 	scripts/test-deploy.sh -m slow tests/deploy
 
+# These two run real daemons, as root and in a network with no route out.
+ISOLATED = $(if $(filter 0,$(shell id -u)),,sudo --preserve-env) unshare --net --mount \
+	env PATH="$(CURDIR)/.venv/kubernetes/bin:$$PATH:/usr/sbin" $(BIN)/pytest -p no:cacheprovider
+.PHONY: test-kubernetes test-slurm
+
+test-kubernetes: .venv/installed-dev .venv/kubernetes
+	@scripts/install-system.sh bubblewrap iproute2 openssl
+	$(ISOLATED) tests/kubernetes
+
+test-slurm: .venv/installed-dev
+	@scripts/install-system.sh iproute2 strace munge slurmctld slurmd slurm-client
+	$(ISOLATED) tests/slurm
+
+.venv/kubernetes: | .venv/installed-dev
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge \
+		etcd kubernetes-client kubernetes-server
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

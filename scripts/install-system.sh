@@ -26,7 +26,7 @@ echo "Installing ${missing[*]}"
 # Debian would run these as open servers, at once and at each boot. Levelfleet starts its own.
 services=()
 for package in "${missing[@]}"; do
-  case $package in redis-server | prometheus) services+=("$package") ;; esac
+  case $package in redis-server | prometheus | munge | slurmctld | slurmd) services+=("$package") ;; esac
 done
 has_systemd() { command -v systemctl >/dev/null; }
 

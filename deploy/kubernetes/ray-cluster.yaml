@@ -12,7 +12,10 @@ spec:
     rayStartParams: {port: "6380"}
     template:
       spec:
-        securityContext: &identity {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
+        nodeSelector: &x86 {kubernetes.io/arch: amd64, kubernetes.io/os: linux}
+        automountServiceAccountToken: false
+        securityContext: &identity
+          {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
         volumes: &volumes
           - {name: token, secret: {secretName: levelfleet, defaultMode: 0440}}
           - {name: shm, emptyDir: {medium: Memory, sizeLimit: 512Mi}}
@@ -20,6 +23,7 @@ spec:
           - name: head
             image: levelfleet:0.1.0
             command: [levelfleet, service, head, --dashboard, "0.0.0.0:8265"]
+            securityContext: &unprivileged {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
             ports:
               - {name: gcs-server, containerPort: 6380}
               - {name: dashboard, containerPort: 8265}
@@ -51,6 +55,8 @@ spec:
       rayStartParams: {}
       template:
         spec:
+          nodeSelector: *x86
+          automountServiceAccountToken: false
           securityContext: *identity
           volumes: *volumes
           containers:
@@ -58,6 +64,7 @@ spec:
               # For a GPU, use the CUDA image, and add nvidia.com/gpu to the limits.
               image: levelfleet:0.1.0
               command: [levelfleet, join, --role, learner, --wait]
+              securityContext: *unprivileged
               env: *environment
               envFrom: *addresses
               volumeMounts: *mounts
@@ -75,12 +82,15 @@ spec:
       rayStartParams: {}
       template:
         spec:
+          nodeSelector: *x86
+          automountServiceAccountToken: false
           securityContext: *identity
           volumes: *volumes
           containers:
             - name: actor
               image: levelfleet:0.1.0
               command: [levelfleet, join, --role, actor, --wait]
+              securityContext: *unprivileged
               env: *environment
               envFrom: *addresses
               volumeMounts: *mounts

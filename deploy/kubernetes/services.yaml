@@ -25,7 +25,16 @@ spec:
   template:
     metadata: {labels: {app: levelfleet-coordinator}}
     spec:
-      securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
+      nodeSelector: {kubernetes.io/arch: amd64, kubernetes.io/os: linux} # as Procgen's builds are
+      # Every job saves a checkpoint first, which may take twice LEVELFLEET_STOP_TIMEOUT.
+      terminationGracePeriodSeconds: 60
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch # or each start would walk the whole home
+        seccompProfile: {type: RuntimeDefault}
       volumes:
         - {name: token, secret: {secretName: levelfleet, defaultMode: 0440}}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 512Mi}}
@@ -33,7 +42,8 @@ spec:
       containers:
         - name: coordinator
           image: levelfleet:0.1.0
-          command: [levelfleet, service, coordinator, --home, /data]
+          command: [levelfleet, service, coordinator, --home, /data, --page, "0.0.0.0:7461"]
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           envFrom: [{configMapRef: {name: levelfleet}}]
           volumeMounts:
             - {name: token, mountPath: /secrets, readOnly: true}
@@ -50,7 +60,7 @@ kind: Service
 metadata: {name: levelfleet-coordinator}
 spec:
   selector: {app: levelfleet-coordinator}
-  ports: [{port: 7460}]
+  ports: [{name: api, port: 7460}, {name: page, port: 7461}]
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -61,13 +71,17 @@ spec:
   template:
     metadata: {labels: {app: levelfleet-redis}}
     spec:
-      securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
+      nodeSelector: {kubernetes.io/arch: amd64, kubernetes.io/os: linux}
+      automountServiceAccountToken: false
+      securityContext:
+        {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
       volumes:
         - {name: token, secret: {secretName: levelfleet, defaultMode: 0440}}
       containers:
         - name: redis
           image: levelfleet:0.1.0
           command: [levelfleet, service, redis]
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           envFrom: [{configMapRef: {name: levelfleet}}]
           volumeMounts:
             - {name: token, mountPath: /secrets, readOnly: true}
