@@ -5,7 +5,7 @@ from collections import Counter
 from levelfleet import load_spec
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.scheduling.footprints import CONTEXT_BYTES
-from levelfleet.coordinator.scheduling.machines import Node
+from levelfleet.coordinator.scheduling.machines import Machine, Node
 from levelfleet.coordinator.scheduling.scheduler import Scheduler
 from levelfleet.core.settings import Settings
 from levelfleet.transport.v1.workers_pb2 import PollRequest
@@ -16,7 +16,8 @@ EXPERTS = {"kind": "experts", "env": {"id": "procgen/maze", "levels": "0-99"}}
 
 def node(name, roles="actor learner", cpus=2, gpus=0, gigabytes=64):
     """Nodes whose names are equal up to a slash are on one machine."""
-    return Node(name, name, tuple(roles.split()), cpus, gpus, gigabytes * 1e9)
+    machine = Machine(name.partition("/")[0], gigabytes * 1e9, gigabytes * 1e9)
+    return Node(name, name, tuple(roles.split()), cpus, gpus, gigabytes * 1e9, machine=machine)
 
 
 class Cluster:
@@ -52,7 +53,7 @@ class Cluster:
         return list(self.scheduler.groups.values())
 
     def _report(self, worker):
-        report = PollRequest(pid=1, machine=worker.node.id.partition("/")[0])
+        report = PollRequest(pid=1)
         if worker in self.reserved_gigabytes:
             report.gpu_bytes = int(self.reserved_gigabytes[worker] * 1e9)
         for gpu in self.scheduler.pool.gpus_of([worker.node]) if worker.gpu else ():

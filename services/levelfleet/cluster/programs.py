@@ -18,6 +18,7 @@ from site import getuserbase
 from levelfleet.cluster.addresses import LOOPBACK, accepts, free_ports, is_loopback, port_of
 from levelfleet.cluster.supervisor import Program
 from levelfleet.coordinator.mirrors import user_surroundings
+from levelfleet.coordinator.scheduling.machines import Machine
 from levelfleet.coordinator.scheduling.pool import role_resource
 from levelfleet.core.files import write_atomically
 from levelfleet.core.memory_limits import memory_limits
@@ -174,6 +175,7 @@ def _ray(site: Site, options: Mapping[str, object], head: str | None = None) -> 
         "num_cpus": (site.cpus or usable_cpus()) if site.roles else 0,
         "num_gpus": site.gpus if site.roles else 0,
         "resources": {role_resource(role): 1 for role in site.roles} | limits,
+        "labels": Machine.here().as_labels(),
         "object_store_memory": _OBJECT_STORE_BYTES,
         "include_log_monitor": False,  # it only copies workers' output to drivers
         # Port 0 lets clusters share a machine.

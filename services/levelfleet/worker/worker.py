@@ -24,7 +24,6 @@ from levelfleet.policies.cuda.capture import release_memory
 from levelfleet.spec.stages import TRAIN, Order
 from levelfleet.transport.messages import from_message
 from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
-from levelfleet.transport.shared_memory import machine_id
 from levelfleet.transport.v1 import workers_pb2, workers_pb2_grpc
 from levelfleet.worker.memory import Sweeper
 from levelfleet.worker.own_code import OwnCode
@@ -115,7 +114,6 @@ class Worker(ABC):
         request = workers_pb2.PollRequest(
             worker=self.name, revision=-1, host=self.host, pid=os.getpid(), address=self.address
         )
-        request.machine = machine_id()
         timeout = self.settings.heartbeat + self.settings.worker_timeout / 2
         assignments: dict[tuple[int, int], Assignment] = {}
         heard_at, is_cold, shown = time.monotonic(), True, ""

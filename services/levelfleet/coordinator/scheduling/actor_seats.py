@@ -82,8 +82,7 @@ class ActorSeats:
 
         def is_elsewhere(node: Node) -> bool:
             """A CPU actor would take cores from a GPU actor on its machine, and do less."""
-            own, near = pool.machines.get(node), {pool.machines.get(host) for host in hosts}
-            return own is not None and near.isdisjoint({own, None})
+            return all(node.machine.id != host.machine.id for host in hosts)
 
         passed_over = self.gpu_hosts(task_id, spec)
         nodes = [*hosts] + [

@@ -50,8 +50,8 @@ def shortage(
         seats = WORKERS_PER_CORE[role] * max(node.cpus, node.gpus)
         if sum(worker.role == role for worker in neighbours) >= seats:
             return f"waiting for a core: {node.host} has {node.cpus}, and {seats} {role}s on GPUs"
-    busy = (w for w in pool.workers.values() if w.task is not None and w.node == node)
-    if need.host > (left := node.memory - sum(worker.host_bytes for worker in busy)):
+    busy = [worker for worker in pool.workers.values() if worker.task is not None]
+    if need.host > (left := pool.memory_left(node, busy)):
         return (
             f"waiting for memory: it needs about {gb(need.host)}, and {node.host} has "
             f"{gb(left)} left"

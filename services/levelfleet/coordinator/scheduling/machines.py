@@ -1,19 +1,49 @@
 """Nodes, their GPUs and their workers, and how much memory each has or holds."""
 
 import asyncio
+import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import psutil
 
 from levelfleet.coordinator.scheduling.footprints import CUDA_PROCESS_BYTES, FOOTPRINTS, Footprint
 from levelfleet.core.gpus import Reading
 from levelfleet.core.memory_limits import MemoryLimits
 from levelfleet.spec.training import TrainingSpec
+from levelfleet.transport.shared_memory import machine_id
 
 # Actors of synchronous jobs idle while their learner learns, so two can share a core.
 WORKERS_PER_CORE = {"actor": 2, "learner": 1}
-_WORKER_BYTES = 600e6
+WORKER_BYTES = 600e6
 # The rest is for the error of estimates, and for fragments.
 _USABLE_SHARE = 0.95
+_LABELS = ("levelfleet/machine", "levelfleet/machine-bytes", "levelfleet/machine-free-bytes")
+
+
+class Machine(NamedTuple):
+    """What a node runs on, with its memory in bytes, whatever the node's own cap."""
+
+    id: str = ""
+    total: float = math.inf
+    free: float = math.inf
+    """When that node joined."""
+
+    @classmethod
+    def here(cls) -> "Machine":
+        memory = psutil.virtual_memory()
+        return cls(machine_id(), memory.total, memory.available)
+
+    def as_labels(self) -> dict[str, str]:
+        """For a Ray node to declare."""
+        return dict(zip(_LABELS, map(str, self), strict=True))
+
+    @classmethod
+    def of_labels(cls, labels: Mapping[str, str]) -> "Machine":
+        name, *sizes = (labels[key] for key in _LABELS)
+        return cls(name, *map(float, sizes))
 
 
 @dataclass(frozen=True)
@@ -26,13 +56,14 @@ class Node:
     memory: float
     """Bytes that were free when it joined."""
     limits: MemoryLimits = field(default_factory=MemoryLimits)
+    machine: Machine = field(default_factory=Machine)
 
     def capacity(self, role: str, taken: float = 0.0) -> int:
         """How many CPU workers of a role its cores allow, and its memory less `taken`."""
         if role not in self.roles:
             return 0
         per_core = sum(WORKERS_PER_CORE[each] for each in self.roles)
-        cores = min(self.cpus, max((self.memory - taken) / (per_core * _WORKER_BYTES), 1))
+        cores = min(self.cpus, max((self.memory - taken) / (per_core * WORKER_BYTES), 1))
         return int(cores * WORKERS_PER_CORE[role])
 
     @property
@@ -110,7 +141,7 @@ class Worker:
 
     @property
     def host_bytes(self) -> float:
-        return max(self.need.host, CUDA_PROCESS_BYTES) if self.gpu else _WORKER_BYTES
+        return max(self.need.host, CUDA_PROCESS_BYTES) if self.gpu else WORKER_BYTES
 
     def notify(self) -> None:
         self.revision += 1

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from levelfleet.coordinator.scheduling.footprints import frame_bytes, gb, network_size
 from levelfleet.coordinator.scheduling.machines import Node
+from levelfleet.coordinator.scheduling.shared_machines import by_machine
 from levelfleet.core.errors import SpecError
 from levelfleet.core.memory_limits import MemoryLimits
 from levelfleet.spec.base import JobSpec
@@ -78,17 +79,24 @@ def check_fits(spec: JobSpec, nodes: Sequence[Node]) -> None:
         return
     needs = list(needs_of(spec))
     learners, actors = ([n for n in nodes if role in n.roles] for role in ("learner", "actor"))
-    if len(nodes) == 1 and learners and actors:
+    if len(by_machine(nodes)) == 1 and learners and actors:
         shares = [(need.on_one_host, need) for need in needs]
-        _refuse(shares, nodes[0].limits.total, "of memory", f"{nodes[0].host} has")
+        whose = nodes[0].host if len(nodes) == 1 else "the cluster's machine"
+        _refuse(shares, _memory_of(nodes), "of memory", f"{whose} has")
     if learners:
         shares = [(need.learner, need) for need in needs]
         most = max(min(node.limits) for node in learners)
         _refuse(shares, most, "for its learner", "no process there may have more than")
     if actors:
         shares = [(need.actors, need) for need in needs]
-        room = sum(node.limits.total for node in actors)
-        _refuse(shares, room, "for its actors", "their nodes have")
+        _refuse(shares, _memory_of(actors), "for its actors", "their nodes have")
+
+
+def _memory_of(nodes: Sequence[Node]) -> float:
+    return sum(
+        min(sum(node.limits.total for node in near), near[0].machine.total)
+        for near in by_machine(nodes)
+    )
 
 
 _Shares = list[tuple[float, Need]]

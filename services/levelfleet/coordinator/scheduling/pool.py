@@ -10,6 +10,7 @@ from typing import Protocol
 
 from levelfleet.coordinator.scheduling.footprints import CONTEXT_BYTES, Footprint
 from levelfleet.coordinator.scheduling.machines import Gpu, Node, Worker
+from levelfleet.coordinator.scheduling.shared_machines import budget, by_machine, deal_workers
 from levelfleet.core.gpus import Reading
 from levelfleet.core.settings import Settings
 from levelfleet.spec.base import JobSpec
@@ -47,8 +48,8 @@ class Pool:
         self.nodes: list[Node] = []
         self.workers: dict[str, Worker] = {}
         self._gpus: dict[Node, list[Gpu]] = {}
-        self.machines: dict[Node, str] = {}
-        """As workers report them. Containers on one machine are nodes of their own."""
+        self._neighbours: dict[Node, tuple[Node, ...]] = {}
+        """All on each node's machine, with itself."""
         self.doubtful: set[Node] = set()
         """Nodes that have not been heard from since one of their workers fell silent."""
         self.specs: dict[int, JobSpec] = {}
@@ -60,7 +61,16 @@ class Pool:
         self._suffix = secrets.token_hex(2)
 
     def cores(self, role: str, among: Sequence[Node] | None = None) -> int:
-        return sum(min(n.cpus, n.capacity(role)) for n in (self.nodes if among is None else among))
+        nodes = self.nodes if among is None else among
+        return sum(min(node.cpus, self._capacity(node, role)) for node in nodes)
+
+    def memory_left(self, node: Node, workers: Sequence[Worker]) -> float:
+        """Bytes beside these workers, within both the node's memory and its machine's."""
+        near = self._neighbours[node]
+        return min(
+            node.memory - sum(worker.host_bytes for worker in workers if worker.node == node),
+            budget(near) - sum(worker.host_bytes for worker in workers if worker.node in near),
+        )
 
     @property
     def gpus(self) -> int:
@@ -153,7 +163,7 @@ class Pool:
             if gpu:
                 return [each for each in self._gpus[node] if in_all or not each.tasks]
             if in_all:
-                return [node] * node.capacity("learner")
+                return [node] * self._capacity(node, "learner")
             return [node] * self.room("learner", [node])
 
         found = {node: places(node) for node in among if "learner" in node.roles}
@@ -184,7 +194,7 @@ class Pool:
         worker.task, worker.need, worker.is_solo = None, Footprint(), False
         worker.idle_since = time.monotonic()
         worker.notify()
-        if worker.in_team:
+        if worker.in_team or self._is_surplus(worker):
             self._retire(worker)
 
     def trim(self) -> None:
@@ -193,15 +203,20 @@ class Pool:
             for gpu in gpus:
                 self._trim_gpu(gpu)
             if any(gpu.tasks for gpu in gpus):
-                workers = [worker for worker in self.workers.values() if worker.node == node]
-                excess = sum(worker.host_bytes for worker in workers) - node.memory
-                for worker in sorted(workers, key=lambda worker: worker.idle_since):
-                    if excess > 0 and worker.task is None:
-                        excess -= worker.host_bytes
-                        self._retire(worker)
+                self._trim_memory(node)
             elif not any(gpu.workers for gpu in gpus):
                 for gpu in gpus:  # no worker is left to tell when another program lets go
                     gpu.foreign_bytes = 0
+
+    def _trim_memory(self, node: Node) -> None:
+        workers = [w for w in self.workers.values() if w.node in self._neighbours[node]]
+        left = self.memory_left(node, workers)
+        for worker in sorted(workers, key=lambda worker: (worker.node != node, worker.idle_since)):
+            if left < 0 and worker.task is None:
+                others = [other for other in workers if other is not worker]
+                if (more := self.memory_left(node, others)) > left:  # a neighbour's may not help
+                    workers, left = others, more
+                    self._retire(worker)
 
     def _trim_gpu(self, gpu: Gpu) -> None:
         idle = [worker for worker in gpu.workers if worker.task is None]
@@ -217,18 +232,20 @@ class Pool:
     def set_nodes(self, nodes: list[Node]) -> None:
         known, self.nodes = set(self.nodes), nodes
         self._gpus = {n: self._gpus.get(n) or [Gpu(n, i) for i in range(n.gpus)] for n in nodes}
-        self.machines = {node: name for node, name in self.machines.items() if node in self._gpus}
+        self._neighbours = {node: near for near in by_machine(nodes) for node in near}
         self.doubtful &= set(nodes)
         for worker in list(self.workers.values()):
             if worker.node not in nodes:
                 self.lose(worker, "went with its node")
+        for worker in list(self.workers.values()) if known != set(nodes) else ():
+            if worker.task is None and self._is_surplus(worker):
+                self._retire(worker)
         for node in (node for node in nodes if node not in known):
             self._warm_up(node)
 
     def hear(self, worker: Worker, report: PollRequest) -> None:
         worker.heard_at = time.monotonic()
         self.doubtful.discard(worker.node)
-        self.machines[worker.node] = report.machine
         if report.HasField("gpu_bytes"):
             worker.gpu_bytes = CONTEXT_BYTES + report.gpu_bytes
             worker.is_on_gpu = report.gpu_bytes > 0
@@ -262,7 +279,7 @@ class Pool:
 
     def _warm_up(self, node: Node) -> None:
         """Starts the workers that a default job would take."""
-        actors = 1 if node.gpus else min(node.cpus, node.capacity("actor"), 4)
+        actors = 1 if node.gpus else min(node.cpus, self._capacity(node, "actor"), 4)
         for role, wanted in (("learner", 1), ("actor", actors)):
             for _ in range(wanted if role in node.roles else 0):
                 self._spawn(self._gpus[node][0] if node.gpus else node, role)
@@ -287,6 +304,21 @@ class Pool:
         return (w for w in self.workers.values() if w.role == role and not w.gpu)
 
     def _vacancies(self, node: Node, role: str) -> int:
-        on_gpus = (w for gpu in self.gpus_of([node]) for w in gpu.workers if w.task is not None)
-        limit = node.capacity(role, taken=sum(worker.host_bytes for worker in on_gpus))
-        return max(limit - sum(worker.node.id == node.id for worker in self._on_cpu(role)), 0)
+        gpus = self.gpus_of(self._neighbours[node])
+        on_gpus = [worker for gpu in gpus for worker in gpu.workers if worker.task is not None]
+        return max(self._capacity(node, role, on_gpus) - self._count(node, role), 0)
+
+    def _capacity(self, node: Node, role: str, beside: Sequence[Worker] = ()) -> int:
+        """How many CPU workers of a role it may have."""
+        own = node.capacity(role, sum(w.host_bytes for w in beside if w.node == node))
+        if len(near := self._neighbours.get(node, ())) < 2:
+            return own
+        return min(own, deal_workers(near, sum(w.host_bytes for w in beside))[node, role])
+
+    def _is_surplus(self, worker: Worker) -> bool:
+        """A node that has joined on the same machine needs its memory."""
+        node, role = worker.node, worker.role
+        return not worker.gpu and self._count(node, role) > self._capacity(node, role)
+
+    def _count(self, node: Node, role: str) -> int:
+        return sum(worker.node.id == node.id for worker in self._on_cpu(role))

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from levelfleet.coordinator.scheduling.machines import Node, Worker
+from levelfleet.coordinator.scheduling.machines import Machine, Node, Worker
 from levelfleet.coordinator.scheduling.pool import ROLES, role_resource
 from levelfleet.core.gpus import confine_to
 from levelfleet.core.memory_limits import MemoryLimits
@@ -57,7 +57,8 @@ class RayFleet:
                 cpus, gpus = int(resources["CPU"]), int(resources.get("GPU", 0))
                 host, memory = node["NodeManagerAddress"], resources.get("memory", math.inf)
                 limits = MemoryLimits.of_resources(resources)
-                found.append(Node(node["NodeID"], host, roles, cpus, gpus, memory, limits))
+                machine = Machine.of_labels(node["Labels"])
+                found.append(Node(node["NodeID"], host, roles, cpus, gpus, memory, limits, machine))
         return found
 
     def spawn(self, worker: Worker, on_exit: Callable[[str], None]) -> None:

@@ -65,7 +65,6 @@ class PollRequest(_message.Message):
     HOST_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
-    MACHINE_FIELD_NUMBER: _builtins.int
     GPU_BYTES_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
@@ -75,8 +74,6 @@ class PollRequest(_message.Message):
     pid: _builtins.int
     address: _builtins.str
     """Where a learner takes unrolls."""
-    machine: _builtins.str
-    """Equal for containers that share a machine."""
     gpu_bytes: _builtins.int
     """What torch has reserved on its GPU. Unset until it has a CUDA context."""
     @_builtins.property
@@ -91,13 +88,12 @@ class PollRequest(_message.Message):
         host: _builtins.str = ...,
         pid: _builtins.int = ...,
         address: _builtins.str = ...,
-        machine: _builtins.str = ...,
         gpu_bytes: _builtins.int | None = ...,
         gpus: _abc.Iterable[Global___GpuReading] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu_bytes", b"_gpu_bytes", "gpu_bytes", b"gpu_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu_bytes", b"_gpu_bytes", "address", b"address", "gpu_bytes", b"gpu_bytes", "gpus", b"gpus", "host", b"host", "machine", b"machine", "pid", b"pid", "revision", b"revision", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu_bytes", b"_gpu_bytes", "address", b"address", "gpu_bytes", b"gpu_bytes", "gpus", b"gpus", "host", b"host", "pid", b"pid", "revision", b"revision", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__gpu_bytes: _TypeAlias = _typing.Literal["gpu_bytes"]  # noqa: Y015
     _WhichOneofArgType__gpu_bytes: _TypeAlias = _typing.Literal["_gpu_bytes", b"_gpu_bytes"]  # noqa: Y015
