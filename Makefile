@@ -3,22 +3,28 @@ BIN := .venv/bin
 # Tests start hundreds of processes, which should not each compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
+IMAGE := levelfleet:test
 VIEWERS := chromium chromium-driver xvfb xdotool prometheus
 
-.PHONY: demo test test-deploy test-gpu test-slow lint stubs reference pins
+.PHONY: demo image test test-deploy test-gpu test-slow lint stubs reference pins
 
 demo: .venv/installed
 	@scripts/install-system.sh
 	$(BIN)/python examples/demo.py
 
-# With DEPLOY=1, the compose tests run too. They need root.
+# With DEPLOY=1, the quick tests of tests/deploy run too. They need root, and no Docker engine.
 test: .venv/installed-dev
-	@scripts/install-system.sh git strace $(VIEWERS)
-	scripts/test.sh $(if $(DEPLOY),$(MAKE) test-deploy)
+	@scripts/install-system.sh git strace $(VIEWERS) $(if $(DEPLOY),bubblewrap iproute2)
+	scripts/test.sh $(if $(DEPLOY),scripts/test-namespaces.sh)
 
-test-deploy: .venv/installed-dev
-	@scripts/install-system.sh bubblewrap iproute2 socat
-	scripts/test-deploy.sh
+# BUILD_FLAGS go to `docker build`.
+image:
+	docker build $(BUILD_FLAGS) --platform linux/amd64 --file deploy/Dockerfile --tag $(IMAGE) .
+
+# Compose on a real engine. With BUILT=1, it takes IMAGE as it is.
+test-deploy: .venv/installed-dev $(if $(BUILT),,image)
+	@scripts/install-system.sh git prometheus
+	TEST_IMAGE=$(IMAGE) $(BIN)/pytest tests/compose
 
 test-gpu: .venv/installed-dev
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else \
@@ -27,9 +33,9 @@ test-gpu: .venv/installed-dev
 	$(BIN)/levelfleet benchmark
 
 test-slow: .venv/installed-dev
-	@scripts/install-system.sh bubblewrap iproute2 socat
+	@scripts/install-system.sh bubblewrap iproute2
 	$(BIN)/pytest -m slow
-	scripts/test-deploy.sh -m slow tests/deploy
+	scripts/test-namespaces.sh -m slow tests/deploy
 
 # These two run real daemons, as root and in a network with no route out.
 ISOLATED = $(if $(filter 0,$(shell id -u)),,sudo --preserve-env) unshare --net --mount \

@@ -1,7 +1,6 @@
-# docker compose up                                   a cluster on this machine
-# docker compose exec coordinator levelfleet token    the token for its API, live page and dashboard
-# docker compose --profile monitoring up              with Prometheus and Grafana
-# docs/deployment.md has the rest.
+# docker compose up --detach --wait          a cluster on this machine
+# docker compose run --rm client COMMAND     any command of levelfleet, such as token or submit
+# Settings go in .env, as .env.example shows. docs/deployment.md has the rest.
 name: levelfleet
 
 x-environment: &environment
@@ -9,7 +8,9 @@ x-environment: &environment
   LEVELFLEET_ADDRESS: coordinator:7460
   LEVELFLEET_RAY_ADDRESS: ray-head:6380
   LEVELFLEET_REDIS_ADDRESS: redis:6379
-  # These pass through from your shell, if it sets them.
+  LEVELFLEET_RAY_LOGS: /logs
+  LEVELFLEET_HEALTH_FILE: /dev/shm/healthy
+  # These pass through from .env or your shell.
   LEVELFLEET_REDIS_URL:
   LEVELFLEET_FIREWALLED:
   LEVELFLEET_HEARTBEAT:
@@ -24,14 +25,17 @@ x-environment: &environment
   LEVELFLEET_FIRST_SLICE:
   LEVELFLEET_MAX_FAILURES:
 
+# A part makes this file again whenever it has passed its own check.
 x-check: &check
+  test: [CMD, rm, /dev/shm/healthy]
   interval: 15s
   timeout: 10s
   retries: 4
-  start_period: 180s
+  start_period: 600s
 
 x-service: &service
-  build: {context: ., dockerfile: deploy/Dockerfile}
+  image: ${LEVELFLEET_IMAGE:-levelfleet:0.1.0}
+  pull_policy: never
   platform: linux/amd64
   user: "10001:10001"
   init: true
@@ -40,7 +44,7 @@ x-service: &service
   restart: unless-stopped
   shm_size: 512m
   environment: *environment
-  volumes: ["secrets:/secrets:ro"]
+  volumes: ["secrets:/secrets:ro", "logs:/logs"]
   depends_on:
     secrets: {condition: service_completed_successfully}
   logging: {driver: json-file, options: {max-size: 10m, max-file: "3"}}
@@ -57,6 +61,8 @@ x-monitor: &monitor
 services:
   secrets:
     <<: *service
+    # It starts first, so it builds the image for all.
+    build: {context: ., dockerfile: deploy/Dockerfile}
     command: [levelfleet, service, secrets]
     restart: "no"
     volumes: ["secrets:/secrets"]
@@ -65,7 +71,8 @@ services:
   redis:
     <<: *service
     command: [levelfleet, service, redis]
-    healthcheck: {<<: *check, test: [CMD, levelfleet, service, check, redis]}
+    volumes: ["secrets:/secrets:ro"]
+    healthcheck: *check
 
   ray-head:
     <<: *service
@@ -77,18 +84,18 @@ services:
       RAY_PROMETHEUS_HOST: http://prometheus:9090
       RAY_GRAFANA_HOST: http://grafana:3000
       RAY_GRAFANA_IFRAME_HOST: http://127.0.0.1:3000
-    healthcheck: {<<: *check, test: [CMD, levelfleet, service, check, head]}
+    healthcheck: *check
 
   learner:
     <<: *service
     command: [levelfleet, join, --role, learner, --wait]
-    healthcheck: {<<: *check, test: [CMD, levelfleet, service, check, learner]}
+    healthcheck: *check
 
   actor:
     <<: *service
     command: [levelfleet, join, --role, actor, --cpus, "${LEVELFLEET_ACTOR_CPUS:-2}", --wait]
-    deploy: {replicas: 2}
-    healthcheck: {<<: *check, test: [CMD, levelfleet, service, check, actor]}
+    deploy: {replicas: "${LEVELFLEET_ACTORS:-2}"}
+    healthcheck: *check
 
   coordinator:
     <<: *service
@@ -99,7 +106,7 @@ services:
       WANDB_API_KEY:
       WANDB_BASE_URL:
       WANDB_MODE:
-    volumes: ["secrets:/secrets:ro", "home:/data"]
+    volumes: ["secrets:/secrets:ro", "logs:/logs", "home:/data"]
     # It stops first, so that every job saves a checkpoint while its workers are still there.
     depends_on:
       redis: {condition: service_healthy}
@@ -107,7 +114,22 @@ services:
       learner: {condition: service_started}
       actor: {condition: service_started}
     stop_grace_period: 50s
-    healthcheck: {<<: *check, test: [CMD, levelfleet, service, check, coordinator]}
+    healthcheck: *check
+
+  client:
+    <<: *service
+    profiles: [client]
+    # It starts as root only to become the owner of the folder that it works in.
+    user: "0:0"
+    cap_add: [SETUID, SETGID]
+    entrypoint: [/usr/local/bin/as-owner, levelfleet]
+    command: [--help]
+    restart: "no"
+    working_dir: /work
+    volumes:
+      - secrets:/secrets:ro
+      - {type: bind, source: "${LEVELFLEET_WORK:-.}", target: /work}
+    depends_on: {}
 
   panels:
     <<: *service
@@ -151,5 +173,6 @@ services:
 volumes:
   secrets:
   home:
+  logs:
   panels:
   metrics:

@@ -1,5 +1,5 @@
 # Opens the cluster to other machines, which reach this one at LEVELFLEET_HOST.
-#   LEVELFLEET_HOST=10.0.0.5 docker compose -f docker-compose.yml -f deploy/compose.multi-host.yml up
+# Name it in COMPOSE_FILE, as .env.example shows.
 # Ray's nodes call each other on ports of their own choosing, so all share the host's network.
 x-open: &open
   network_mode: host
@@ -13,6 +13,7 @@ services:
   redis: *open
   learner: *open
   actor: *open
+  client: *open
   ray-head:
     <<: *open
     command: [levelfleet, service, head, --dashboard, "127.0.0.1:8265"]

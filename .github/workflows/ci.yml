@@ -3,6 +3,8 @@ name: CI
 on:
   push: {branches: [main]}
   pull_request:
+  schedule: [{cron: "0 3 * * 1"}]
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -25,23 +27,15 @@ jobs:
       - run: .ci/run
       - run: make test-slow
 
+  # Too long for every change, so it runs on request and once a week.
   compose:
+    if: github.event_name == 'workflow_dispatch' || github.event_name == 'schedule'
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - run: docker compose up --build --detach --wait --wait-timeout 600
-      - name: Train experts
-        run: docker compose exec -T coordinator levelfleet submit examples/maze-experts.yaml --wait
-      - name: Read the workers from the Ray dashboard
-        run: |
-          token=$(docker compose exec -T coordinator levelfleet token)
-          echo "Authorization: Bearer $token" \
-            | curl --fail --silent --header @- http://127.0.0.1:8265/api/v0/actors \
-            | grep LevelfleetLearner
-      - name: Check that actor images carry no CUDA
-        run: docker compose exec -T actor python -c 'import torch; assert torch.version.cuda is None'
-      - if: failure()
-        run: docker compose logs
-      - if: always()
-        run: docker compose down --volumes
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.11"}
+      - run: make test-deploy
+      - name: Check that the image carries no CUDA
+        run: docker run --rm levelfleet:test python -c 'import torch; assert torch.version.cuda is None'

@@ -11,7 +11,6 @@ from levelfleet.core.records import Ending
 from tests.fleet import EXPERTS, TRAIN, Cluster, node
 
 
-
 @pytest.fixture
 def cluster(tmp_path):
     return Cluster(tmp_path)

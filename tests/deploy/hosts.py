@@ -1,9 +1,8 @@
-"""Hosts on a bridge, and containers on them, made of Linux namespaces."""
+"""Hosts on a bridge, and commands that see only their own host, made of Linux namespaces."""
 
 import os
 import subprocess
 import sys
-import threading
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -14,7 +13,7 @@ import levelfleet
 from tests.conftest import SHORT_TIMERS
 
 BRIDGE_ADDRESS = "10.77.0.1"
-# What stands in for the image: the system, Python, and the installed package.
+# What a host has: the system, Python, and the installed package.
 _IMAGE = ("/usr", "/etc", "/sys", sys.base_prefix, sys.prefix, Path(levelfleet.__file__).parents[1])
 _IMAGE_ENVIRONMENT = {
     "PATH": f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin",
@@ -33,7 +32,9 @@ class Network:
     def __init__(self, folder):
         links = subprocess.check_output(["ip", "-o", "link"], text=True).splitlines()
         routes = subprocess.check_output(["ip", "route"], text=True)
-        assert not routes and not any(",UP" in link for link in links), "run make test-deploy"
+        assert not routes and not any(",UP" in link for link in links), (
+            "run scripts/test-namespaces.sh"
+        )
         Path("/run/netns").mkdir(exist_ok=True)
         run("mount", "-t", "tmpfs", "netns", "/run/netns")
         run("ip", "link", "set", "lo", "up")
@@ -65,28 +66,18 @@ class Host:
         for link in ("lo", "eth0"):
             run("ip", "-n", self.name, "link", "set", link, "up")
 
-    def cut_off(self):
-        run("ip", "link", "set", self.name, "nomaster")
-
-    def reconnect(self):
-        run("ip", "link", "set", self.name, "master", "fleet")
-
 
 class Container:
     """A command with its own processes, /tmp and /dev/shm. Without a host, it has our network."""
 
-    def __init__(
-        self, network, host, command, *, log, environment, volumes=(), restart=False,
-        user="10001:10001", shm_bytes=2**29,
-    ):  # fmt: skip
-        self.host, self.log, self.starts = host, log, 0
+    def __init__(self, network, host, command, *, log, environment, volumes=()):
+        self.host, self.log = host, log
         self._environment = _IMAGE_ENVIRONMENT | SHORT_TIMERS | environment
-        uid, gid = user.split(":")
-        self._as_user = ["setpriv", f"--reuid={uid}", f"--regid={gid}", "--clear-groups", "--nnp"]
+        self._as_user = ["setpriv", "--reuid=10001", "--regid=10001", "--clear-groups", "--nnp"]
         sandbox = ["bwrap", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--die-with-parent"]
         sandbox += ["--hostname", host.name if host else "bridge", "--chdir", "/tmp"]
         sandbox += ["--proc", "/proc", "--dev", "/dev", "--perms", "1777", "--tmpfs", "/tmp"]
-        sandbox += ["--perms", "1777", "--size", str(shm_bytes), "--tmpfs", "/dev/shm"]
+        sandbox += ["--perms", "1777", "--size", str(2**29), "--tmpfs", "/dev/shm"]
         for path in map(Path, _IMAGE):
             sandbox += ["--dir", path.parent, "--ro-bind", path, path]
         for name in ("bin", "sbin", "lib", "lib64"):
@@ -94,22 +85,9 @@ class Container:
         sandbox += ["--ro-bind", network.hosts_file, "/etc/hosts"]
         for source, target, read_only in volumes:
             sandbox += ["--ro-bind" if read_only else "--bind", source, target]
-        self._arguments = [*(host.enter if host else ()), *sandbox, *self._as_user, *command]
-        self._restart, self._stopping = restart, threading.Event()
-        self._started = threading.Event()
-        self._keeper = threading.Thread(target=self._keep, daemon=True)
-        self._keeper.start()
-        self._started.wait()
-
-    def _keep(self):
-        with self.log.open("ab") as log:
-            while not self.starts or (self._restart and not self._stopping.wait(0.5)):
-                self.process = psutil.Popen(
-                    self._arguments, env=self._environment, stdout=log, stderr=log
-                )
-                self.starts += 1
-                self._started.set()
-                self.process.wait()
+        arguments = [*(host.enter if host else ()), *sandbox, *self._as_user, *command]
+        with log.open("ab") as file:
+            self.process = psutil.Popen(arguments, env=self._environment, stdout=file, stderr=file)
 
     def processes(self):
         """Below the sandbox's own two, the command comes first."""
@@ -125,18 +103,16 @@ class Container:
         )
 
     def wait(self):
-        self._keeper.join()
-        return self.process.returncode
+        return self.process.wait()
 
     def kill(self):
-        """As the kernel would. The restart policy still holds."""
         with suppress(psutil.Error):
             self.process.kill()
 
     def stop(self, grace=10):
-        self._stopping.set()
         for process in self.processes()[:1]:
             process.terminate()
-        self._keeper.join(grace)
+        with suppress(psutil.TimeoutExpired):
+            self.process.wait(grace)
         self.kill()
         return self.wait()

@@ -13,7 +13,6 @@ import yaml
 from levelfleet.cli import app
 from levelfleet.coordinator.scheduling.pool import ROLES
 from tests.cluster.helpers import ROOT
-from tests.deploy.compose import compose_config
 
 KUBERNETES = "1.33"
 MANIFESTS = [
@@ -26,39 +25,6 @@ RAY_GROUPS = [RAY_CLUSTER["spec"]["headGroupSpec"], *RAY_CLUSTER["spec"]["worker
 POD_TEMPLATES = [group["template"] for group in RAY_GROUPS] + [
     manifest["spec"]["template"] for manifest in MANIFESTS if manifest["kind"] == "Deployment"
 ]
-
-
-def test_only_the_api_and_the_pages_are_published_and_only_the_coordinator_has_a_disk():
-    services = compose_config()["services"]
-    published = {
-        (name, port["host_ip"], port["published"])
-        for name, service in services.items()
-        for port in service.get("ports", ())
-    }
-    assert published == {
-        ("coordinator", "127.0.0.1", "7460"),
-        ("coordinator", "127.0.0.1", "7461"),
-        ("ray-head", "127.0.0.1", "8265"),
-    }
-    writable = {
-        (name, mount["source"])
-        for name, service in services.items()
-        for mount in service["volumes"]
-        if not mount.get("read_only")
-    }
-    assert writable == {("secrets", "secrets"), ("coordinator", "home")}
-    assert not any("reservations" in str(service) for service in services.values())
-
-
-def test_the_gpu_override_changes_the_learner_alone():
-    plain, gpu = compose_config()["services"], compose_config("deploy/compose.gpu.yml")["services"]
-    assert [name for name in plain if plain[name] != gpu[name]] == ["learner"]
-    (device,) = gpu["learner"]["deploy"]["resources"]["reservations"]["devices"]
-    assert device["capabilities"] == ["gpu"]
-    assert gpu["learner"]["build"]["args"] == {"TORCH_INDEX": ""}
-    _, name, *arguments = gpu["learner"]["command"]
-    options = typer.main.get_command(app).commands[name].make_context(name, arguments).params
-    assert not (options["role"] or options["cpus"])  # so it hosts actors too, on every core
 
 
 def test_kubernetes_objects_and_pod_templates_fit_the_kubernetes_schema():

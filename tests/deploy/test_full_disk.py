@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from levelfleet import Client, JobFailed, load_policy
 from levelfleet.client.offline import stored_jobs
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.core.errors import ClusterError
@@ -15,8 +16,9 @@ from levelfleet.core.settings import Settings
 from levelfleet.spec.job import load_spec
 from levelfleet.store.home import Home
 from levelfleet.store.jobs import STORE_NAME
+from tests.cluster.helpers import STEADY, once, outcome_in, process_named
 from tests.commands import refusal, succeeds
-from tests.deploy.disks import fill
+from tests.deploy.disks import fill, kept_full
 from tests.deploy.hosts import run
 
 
@@ -124,3 +126,20 @@ def test_a_read_only_home_is_read_by_id(home, tmp_path_factory, was_running):
     run("mount", "-o", "remount,ro", home)
     read_by_id(home, job, tmp_path_factory.mktemp("out"))
     assert "Read-only file system" in refusal("delete", job, "--home", home)
+
+
+@pytest.mark.slow
+def test_a_full_disk_fails_a_running_job_with_the_cause_and_it_resumes(
+    network, home, undisturbed, tmp_path_factory
+):
+    with Client.local(home, cpus=1, gpus=0) as client:
+        coordinator, job = process_named(home, "cluster.coordinator"), client.submit(STEADY)
+        once(job, lambda status: status.checkpoint_steps > 0)
+        with kept_full(home):
+            with pytest.raises(JobFailed, match="No space left on device") as failure:
+                job.wait(timeout=120)
+            (policy,) = job.download(tmp_path_factory.mktemp("kept") / "policy.safetensors")
+        assert load_policy(policy).metadata["steps"] >= failure.value.status.checkpoint_steps > 0
+        job.resume()
+        assert outcome_in(job.wait().folder) == undisturbed
+        assert coordinator.is_running()

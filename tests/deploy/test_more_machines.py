@@ -11,8 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from levelfleet import Client, ClusterError
 from tests.cluster.helpers import ENDLESS, log_of, once, until
-from tests.deploy.compose import Compose, compose_config
-from tests.deploy.hosts import BRIDGE_ADDRESS, Container
+from tests.deploy.hosts import Container
 from tests.ideas import UPDATE, write_idea
 
 TOKEN = "a-token-that-both-machines-know"
@@ -78,28 +77,6 @@ def test_a_machine_joins_a_running_job_over_tls(network, tmp_path, monkeypatch):
         assert actor_hosts(status) == {first.address, second.address}
         assert joined.stop() == 0
         once(job, lambda status: actor_hosts(status) == {first.address})
-
-
-@pytest.mark.slow
-def test_the_multi_host_override_lets_a_machine_join(network, tmp_path):
-    config = compose_config("deploy/compose.multi-host.yml", LEVELFLEET_HOST=BRIDGE_ADDRESS)
-    config["services"]["actor"]["deploy"]["replicas"] = 0
-    compose, host = Compose(config, network, tmp_path), network.add_host()
-    with ExitStack() as stack:
-        stack.callback(compose.down)
-        compose.up()
-        token = compose.exec("coordinator", "levelfleet", "token")
-        joined = Container(
-            network,
-            host,
-            ["levelfleet", "join", BRIDGE_ADDRESS, "--role", "actor", "--cpus", "1"],
-            log=tmp_path / "joined.log",
-            environment={"LEVELFLEET_TOKEN": token},
-        )
-        stack.callback(joined.stop)
-        job = Client(BRIDGE_ADDRESS, token).submit(ENDLESS)
-        assert actor_hosts(once(job, lambda status: status.steps > 0)) == {host.address}
-        job.cancel()
 
 
 @pytest.mark.slow

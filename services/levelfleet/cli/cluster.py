@@ -94,7 +94,8 @@ def join(
         roles = tuple({choose(name, ROLES, "role"): None for name in role or ROLES})
     logging.basicConfig(format="%(asctime)s %(message)s")
     joined = f"joined {target} as {' and '.join(roles)}"
-    join_cluster(target, roles, listen, firewalled, cpus, gpus, wait, lambda: say(joined))
+    logs = Home(home).logs / "ray"
+    join_cluster(target, roles, listen, firewalled, cpus, gpus, wait, logs, lambda: say(joined))
 
 
 def token(home: HomeDir = None, as_json: AsJson = False) -> None:

@@ -8,12 +8,14 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from levelfleet.cluster import programs
 from levelfleet.cluster.addresses import LOOPBACK, accepts, own_address, port_of, with_port
 from levelfleet.cluster.exposure import refuse_exposure
-from levelfleet.cluster.join import describe_cluster
+from levelfleet.cluster.health import HealthFile
+from levelfleet.cluster.join import check_joined, describe_cluster
 from levelfleet.cluster.launch import check_redis
 from levelfleet.cluster.programs import Site
 from levelfleet.cluster.supervisor import Program, Supervisor
@@ -36,13 +38,13 @@ def run_redis() -> None:
     if not (executable := programs.find_redis()):
         raise ClusterError("redis-server is not installed")
     port = port_of(_variable("REDIS_ADDRESS"))
-    _run(lambda site: [programs.redis_server(site, executable, port)])
+    _run("redis", lambda site: [programs.redis_server(site, executable, port)])
 
 
 def run_head(dashboard: str, firewalled: bool) -> None:
     refuse_exposure(_host(), firewalled)
     port = port_of(_variable("RAY_ADDRESS"))
-    _run(lambda site: [programs.ray_head(site, port, dashboard)])
+    _run("head", lambda site: [programs.ray_head(site, port, dashboard)])
 
 
 def run_coordinator(home: Home, page: str, dashboard_url: str, firewalled: bool) -> None:
@@ -69,7 +71,7 @@ def run_coordinator(home: Home, page: str, dashboard_url: str, firewalled: bool)
         return [programs.ray_node(site, head), coordinator]
 
     with home.owned():
-        _run(plan, lambda: home.announce(ClusterInfo(address, dashboard="")))
+        _run("coordinator", plan, lambda: home.announce(ClusterInfo(address, dashboard="")))
 
 
 def write_panels(folder: Path) -> None:
@@ -98,19 +100,18 @@ def check_health(part: str) -> None:
         address = with_port(_variable("ADDRESS"))
         describe_cluster(f"{host}:{port_of(address)}", credentials, host_of(address))
     else:
-        nodes = describe_cluster(with_port(_variable("ADDRESS")), credentials).nodes
-        if not any(node.host == host and part in node.roles for node in nodes):
-            raise ClusterError(f"the coordinator knows of no {part} node at {host}")
+        check_joined(with_port(_variable("ADDRESS")), credentials, host, part)
 
 
 def _run(
-    plan: Callable[[Site], list[Program]], on_ready: Callable[[], None] = lambda: None
+    part: str, plan: Callable[[Site], list[Program]], on_ready: Callable[[], None] = lambda: None
 ) -> None:
     credentials = Credentials.from_environment()
     check_server_credentials(credentials)
     with programs.scratch_folder() as scratch:
         chosen = plan(Site(_host(), credentials.token, scratch))
-        Supervisor(chosen, scratch, None).run(on_ready, restart=False)
+        health = HealthFile(partial(check_health, part))
+        Supervisor(chosen, scratch, None).run(on_ready, False, health.renew)
 
 
 def _host() -> str:

@@ -4,6 +4,8 @@ import logging
 import platform
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 
 import grpc
 
@@ -11,6 +13,7 @@ from levelfleet.cluster import programs
 from levelfleet.cluster.addresses import address_facing, own_address, with_port
 from levelfleet.cluster.exposure import refuse_exposure
 from levelfleet.cluster.gpu_check import claim_gpus
+from levelfleet.cluster.health import HealthFile
 from levelfleet.cluster.supervisor import Supervisor
 from levelfleet.core.errors import BadInput, ClusterError
 from levelfleet.core.versions import library_versions
@@ -38,6 +41,12 @@ def describe_cluster(
             raise ClusterError(f"cannot use the coordinator at {address}: {reason}") from None
 
 
+def check_joined(address: str, credentials: Credentials, host: str, role: str) -> None:
+    nodes = describe_cluster(address, credentials).nodes
+    if not any(node.host == host and role in node.roles for node in nodes):
+        raise ClusterError(f"the coordinator knows of no {role} node at {host}")
+
+
 def join_cluster(
     address: str,
     roles: Sequence[str],
@@ -46,6 +55,7 @@ def join_cluster(
     cpus: int | None,
     gpus: int | None,
     wait: bool,
+    logs: Path,
     on_joined: Callable[[], None],
 ) -> None:
     """Returns after a signal. Once it has joined, or with `wait`, it outlasts any outage."""
@@ -67,9 +77,10 @@ def join_cluster(
             own = host or address_facing(address)
             refuse_exposure(own, firewalled)
             with programs.scratch_folder() as scratch:
-                site = programs.Site(own, credentials.token, scratch, roles, cpus, gpus)
+                site = programs.Site(own, credentials.token, scratch, roles, cpus, gpus, logs)
                 node = programs.ray_node(site, cluster.ray_address)
-                Supervisor([node], scratch, None).run(joined, restart=False)
+                health = HealthFile(partial(check_joined, address, credentials, own, roles[0]))
+                Supervisor([node], scratch, None).run(joined, False, health.renew)
             return
         except (ClusterError, OSError) as error:
             if not wait:

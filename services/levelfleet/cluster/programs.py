@@ -43,6 +43,7 @@ _CALM_RAY_SETTINGS = {
 }
 # Unrolls and weights travel outside Ray, so its object store can be the smallest it allows.
 _OBJECT_STORE_BYTES = 80 * 1024 * 1024
+_MOST_LOG_BYTES = 10 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Site:
     roles: Sequence[str] = ()
     cpus: int | None = None
     gpus: int | None = None
+    logs: Path | None = None
+    """Where Ray's logs outlast the scratch folder, unless $LEVELFLEET_RAY_LOGS says."""
 
 
 @contextmanager
@@ -114,6 +117,8 @@ def _environment(site: Site) -> dict[str, str]:
         "RAY_gcs_rpc_server_reconnect_timeout_s": str(math.ceil(settings.head_timeout)),
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # actors share GPUs that Ray gave to learners
         "DASHBOARD_METRIC_PORT": "0",
+        "RAY_ROTATION_MAX_BYTES": str(_MOST_LOG_BYTES),
+        "RAY_ROTATION_BACKUP_COUNT": "1",
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
         **_CALM_RAY_SETTINGS,
@@ -166,8 +171,11 @@ def ray_node(site: Site, head: str) -> Program:
 def _ray(site: Site, options: Mapping[str, object], head: str | None = None) -> Program:
     (node_port,) = free_ports(site.host, 1)
     limits = memory_limits().as_resources() if site.roles else {}
+    logs = os.environ.get("LEVELFLEET_RAY_LOGS") or site.logs
+    part = "-".join(site.roles) or ("coordinator" if head else "head")
     options = {
         **options,
+        "logs": logs and (str(Path(logs).resolve()), f"{part}-{site.host}"),
         "node_ip_address": site.host,
         "node_name": site.host,
         "node_manager_port": node_port,

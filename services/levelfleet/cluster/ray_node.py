@@ -1,7 +1,8 @@
 """The program that runs a Ray node, in place of `ray start`.
 
 It leaves out Ray's client server and log monitor, starts the dashboard only for its first visitor,
-and has workers forked. Its argument is JSON: the options of Ray's `RayParams`.
+and has workers forked. Its argument is JSON: the options of Ray's `RayParams`, and `logs`,
+which may give a folder to keep them in and the node's name there.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ import sys
 from asyncio import StreamReader, StreamWriter
 from contextlib import closing, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ray import _raylet
@@ -20,6 +22,7 @@ from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
+from levelfleet.cluster.ray_logs import claim_folder
 from levelfleet.worker import fork_request, fork_server
 
 _CHECK_SECONDS = 1.0
@@ -48,6 +51,23 @@ class PromptNode(Node):
 
     Left to choose them, the agents hold the raylet up while they import, and end it after 15 s.
     """
+
+    def __init__(self, options: dict[str, Any], head: bool = False) -> None:
+        self._kept_logs = options.pop("logs")
+        super().__init__(RayParams(**options), head=head)
+
+    def _init_temp(self, *arguments: Any, **options: Any) -> None:
+        """Ray has one folder for logs and sockets, so a link leads its logs elsewhere."""
+        if self._kept_logs:
+            parent, name = self._kept_logs
+            link = Path(self._ray_params.temp_dir, self._session_name, "logs")
+            try:
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(folder := claim_folder(Path(parent), name))
+                _log.info("Ray's logs are in %s", folder)
+            except OSError as error:
+                _log.warning("cannot keep Ray's logs in %s: %s", parent, error.strerror)
+        super()._init_temp(*arguments, **options)
 
     def start_raylet(self, *arguments: Any, **options: Any) -> None:
         params = self._ray_params
@@ -131,15 +151,16 @@ def main(options: dict[str, Any]) -> None:
         options["worker_path"] = fork_request.__file__
     if head := options.get("gcs_address"):
         options["gcs_address"] = services.canonicalize_bootstrap_address(head)
-        node, dashboard = PromptNode(RayParams(**options)), None
+        node, dashboard = PromptNode(options), None
     else:
         dashboard = socket.create_server((options["dashboard_host"], options["dashboard_port"]))
-        node = Head(RayParams(**options), head=True)
+        node = Head(options, head=True)
     asyncio.run(_watch(node, dashboard))
     node.kill_all_processes(check_alive=False, allow_graceful=False)
 
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    _log.setLevel(logging.INFO)
     main(json.loads(sys.argv[1]))
     os._exit(1)

@@ -121,7 +121,12 @@ class Supervisor:
         self._early_deaths: Counter[str] = Counter()
         self._signals = 0
 
-    def run(self, on_ready: Callable[[], None] = lambda: None, restart: bool = True) -> None:
+    def run(
+        self,
+        on_ready: Callable[[], None] = lambda: None,
+        restart: bool = True,
+        while_running: Callable[[], None] = lambda: None,
+    ) -> None:
         """Returns after SIGINT, SIGTERM or SIGHUP. Without `restart`, any death is an error."""
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
         handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
@@ -131,7 +136,7 @@ class Supervisor:
         try:
             self._start_missing()
             on_ready()
-            self._keep_running(restart)
+            self._keep_running(restart, while_running)
         except Interrupted:
             pass
         except ClusterError:
@@ -147,7 +152,7 @@ class Supervisor:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
 
-    def _keep_running(self, restart: bool) -> None:
+    def _keep_running(self, restart: bool, while_running: Callable[[], None]) -> None:
         backoff = 0.0
         while True:
             self._sleep(_POLL_SECONDS + backoff)
@@ -164,6 +169,7 @@ class Supervisor:
                         self._early_deaths[name] = deaths
                     self._discard(name)
                 self._start_missing()
+                while_running()
                 backoff = 0.0
             except ClusterError as error:
                 if not restart:
