@@ -1,11 +1,13 @@
 """Placement on clusters too large or too unlucky to start for real. Workers here only register."""
 
+import time
 from itertools import combinations
 
 import pytest
 
 from levelfleet import SpecError, load_spec
 from levelfleet.core.records import Ending
+from levelfleet.core.settings import Settings
 from levelfleet.store.inputs import store_upload
 from tests.fleet import EXPERTS, TRAIN, Cluster, node
 
@@ -178,3 +180,15 @@ def test_an_exception_ends_the_task_once_it_repeats_without_progress(cluster):
         cluster.scheduler.conclude(group, group.leader, ending)
         group, *_ = *cluster.groups(), None
     assert cluster.lifecycle.job(cluster.job)["error"] == "idea.py:3: KeyError"
+
+
+def test_timers_slow_down_only_while_nothing_happens(cluster, monkeypatch):
+    now = time.monotonic()
+    monkeypatch.setattr(time, "monotonic", lambda: now)
+    cluster.groups(node("box"))
+    assert cluster.scheduler.pace(2) == 2
+    now += 60
+    cluster.groups()
+    assert 2 < cluster.scheduler.pace(2) < Settings().worker_timeout / 2
+    cluster.run(TRAIN)
+    assert cluster.scheduler.pace(2) == 2

@@ -29,6 +29,7 @@ from levelfleet.web.live.server import LivePage
 
 _TICK_SECONDS = 0.25
 _NODES_SECONDS = 1.0
+_DORMANT_SECONDS = 0.5
 
 _log = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ async def serve(
     gauges, published_at = Gauges(lifecycle.store, scheduler), 0.0
     bulletin = Bulletin(lifecycle.store, settings)
 
-    watcher = asyncio.create_task(_watch_nodes(fleet, scheduler, settings))
+    watcher = asyncio.create_task(_watch_nodes(fleet, scheduler, settings, stopping))
     while not stopping.is_set() or scheduler.groups:
         if watcher.done():
             watcher.result()
@@ -82,15 +83,25 @@ async def serve(
         if time.monotonic() - published_at > settings.heartbeat:
             gauges.publish()
             published_at = time.monotonic()
-        await asyncio.sleep(_TICK_SECONDS)
+        await _pause(scheduler, _TICK_SECONDS, stopping)
     await server.stop(grace=0.3)
     page.close()
     lifecycle.mirrors.close(settings.stop_timeout)
 
 
-async def _watch_nodes(fleet: RayFleet, scheduler: Scheduler, settings: Settings) -> None:
+async def _pause(scheduler: Scheduler, seconds: float, stopping: asyncio.Event) -> None:
+    """Longer while the cluster is dormant, until a job or a signal comes."""
+    began = time.monotonic()
+    await asyncio.sleep(seconds)
+    while time.monotonic() - began < scheduler.pace(0) and not stopping.is_set():
+        await asyncio.sleep(_DORMANT_SECONDS)
+
+
+async def _watch_nodes(
+    fleet: RayFleet, scheduler: Scheduler, settings: Settings, stopping: asyncio.Event
+) -> None:
     while True:
-        await asyncio.sleep(_NODES_SECONDS)
+        await _pause(scheduler, _NODES_SECONDS, stopping)
         try:
             nodes = await asyncio.wait_for(fleet.nodes(), settings.head_timeout)
         except Exception as error:

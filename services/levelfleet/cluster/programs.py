@@ -34,12 +34,26 @@ ALLOCATOR_SETTINGS = {
 }
 # Ray only starts a worker now and then, so its timers need not run as for a stream of tasks.
 _CALM_RAY_SETTINGS = {
-    "RAY_raylet_report_resources_period_milliseconds": "500",
-    "RAY_raylet_check_gc_period_milliseconds": "2000",
-    "RAY_object_manager_timer_freq_ms": "1000",
-    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
-    "RAY_task_events_report_interval_ms": "5000",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "10000",
+    "RAY_object_manager_timer_freq_ms": "5000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",
+    "RAY_task_events_report_interval_ms": "30000",
+    "RAY_report_worker_backlog_interval_ms": "60000",
+    "RAY_core_worker_internal_heartbeat_ms": "10000",
+    "RAY_free_objects_period_milliseconds": "10000",
+    "RAY_kill_idle_workers_interval_ms": "5000",
+    "RAY_local_fs_monitor_interval_ms": "10000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_debug_dump_period_milliseconds": "60000",
+    "RAY_metrics_report_interval_ms": "30000",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "0",
+    "RAY_io_context_monitor_probe_interval_ms": "10000",
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
     "RAY_event_stats": "0",
+    # These two are for the dashboard's agent on each node.
+    "REPORTER_UPDATE_INTERVAL_MS": "15000",
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "30",
 }
 # Unrolls and weights travel outside Ray, so its object store can be the smallest it allows.
 _OBJECT_STORE_BYTES = 80 * 1024 * 1024
@@ -111,9 +125,9 @@ def _environment(site: Site) -> dict[str, str]:
         # A node's first workers wait for the fork server's imports.
         "RAY_worker_register_timeout_seconds": str(math.ceil(settings.start_timeout)),
         # Ray would take over a minute to give up on a lost node, or on a lost head.
-        "RAY_health_check_period_ms": "1000",
-        "RAY_health_check_timeout_ms": str(round(1000 * settings.worker_timeout / 4)),
-        "RAY_health_check_failure_threshold": "4",
+        "RAY_health_check_period_ms": str(round(1000 * settings.worker_timeout / 5)),
+        "RAY_health_check_timeout_ms": str(round(1000 * settings.worker_timeout / 2)),
+        "RAY_health_check_failure_threshold": "2",
         "RAY_gcs_rpc_server_reconnect_timeout_s": str(math.ceil(settings.head_timeout)),
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # actors share GPUs that Ray gave to learners
         "DASHBOARD_METRIC_PORT": "0",
@@ -147,6 +161,7 @@ def redis_server(site: Site, executable: str, port: int) -> Program:
         f"bind {site.host}",
         f"port {port}",
         f"requirepass {redis_password(site.token)}",
+        "hz 1",
         'save ""',  # learners publish lost weights again
     )
     write_atomically(config, "\n".join(lines).encode(), mode=0o600, durable=False)
@@ -217,10 +232,12 @@ def coordinator(
     arguments = [str(home), listen, f"{name}:{port}", ray_address, page, dashboard]
     if also_on_loopback and not is_loopback(site.host):
         arguments.append(f"{LOOPBACK}:{port}")
+    # Its metrics are the jobs' own, so they stay fresher than Ray's.
+    own = {"LEVELFLEET_WEIGHTS_URL": weights_url, "RAY_metrics_report_interval_ms": "10000"}
     return Program(
         "coordinator",
         [sys.executable, "-m", "levelfleet.cluster.coordinator", *arguments],
-        _environment(site) | user_surroundings() | {"LEVELFLEET_WEIGHTS_URL": weights_url},
+        _environment(site) | user_surroundings() | own,
         is_ready=lambda: accepts(listen),
         needs="ray",
         stop_seconds=2 * Settings.from_environment().stop_timeout + 3,

@@ -25,7 +25,7 @@ from ray._private.parameter import RayParams
 from levelfleet.cluster.ray_logs import claim_folder
 from levelfleet.worker import fork_request, fork_server
 
-_CHECK_SECONDS = 1.0
+_CHECK_SECONDS = 2.0
 _CHUNK_BYTES = 256 * 1024
 _DASHBOARD = ray_constants.PROCESS_TYPE_DASHBOARD
 _AGENT_PORTS = (

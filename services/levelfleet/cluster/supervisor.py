@@ -24,6 +24,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _OWNER_VARIABLE = "LEVELFLEET_PROGRAM"
 _POLL_SECONDS = 0.25
 _START_POLL_SECONDS = 0.05
+# Each container has a supervisor, so those that only watch look less often.
+_WATCH_SECONDS = 1.0
 _MAX_BACKOFF_SECONDS = 5.0
 # A program that dies this often in a row, each time this soon, is broken rather than unlucky.
 _MAX_EARLY_DEATHS = 12
@@ -155,7 +157,7 @@ class Supervisor:
     def _keep_running(self, restart: bool, while_running: Callable[[], None]) -> None:
         backoff = 0.0
         while True:
-            self._sleep(_POLL_SECONDS + backoff)
+            self._sleep(_POLL_SECONDS + backoff if restart else _WATCH_SECONDS)
             for program in self._programs:
                 if self._early_deaths[program.name] >= _MAX_EARLY_DEATHS:
                     raise ClusterError(f"{program.name} keeps dying{self._last_words(program)}")

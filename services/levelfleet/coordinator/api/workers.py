@@ -36,8 +36,9 @@ class WorkersApi(workers_pb2_grpc.WorkersServicer):
             self._scheduler.register(worker, request)
             if worker.revision == request.revision:
                 worker.orders_changed.clear()
+                seconds = self._scheduler.pace(self._settings.heartbeat)
                 with suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(worker.orders_changed.wait(), self._settings.heartbeat)
+                    await asyncio.wait_for(worker.orders_changed.wait(), seconds)
         if request.worker not in workers:
             await context.abort(grpc.StatusCode.NOT_FOUND, "this worker has been replaced")
         return self._scheduler.orders(workers[request.worker])

@@ -30,6 +30,7 @@ _SAME_FAULT_SECONDS = 2.0
 # Beyond the jobs that are running, so many are looked at for one that can start.
 _JOBS_CONSIDERED = 20
 _NO_TASK = -1
+_DORMANT_AFTER_SECONDS = 30.0
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +47,15 @@ class Scheduler:
         self._waits: dict[str, str] = {}
         """By job, why its next task has not started."""
         self._draining = False
-        self._ticked_at = time.monotonic()
+        self._ticked_at = self._busy_at = time.monotonic()
+
+    def pace(self, seconds: float) -> float:
+        """For a timer, which runs slower once nothing has happened for a while.
+
+        Each call wakes dozens of gRPC's threads, and that is most of what an idle cluster costs.
+        """
+        is_dormant = time.monotonic() - self._busy_at > _DORMANT_AFTER_SECONDS
+        return max(seconds, self._settings.worker_timeout / 3) if is_dormant else seconds
 
     def admit(self, spec: JobSpec) -> list[str]:
         """Refuses a spec that this cluster cannot run, and warns of what it must scale down."""
@@ -89,6 +98,8 @@ class Scheduler:
         if now - self._ticked_at > self._settings.worker_timeout / 2:
             self.pool.excuse_silence()  # it was we who stood still
         self._ticked_at = now
+        if self._lifecycle.store.open_jobs() or not all(w.pid for w in self.pool.workers.values()):
+            self._busy_at = now
         self.pool.drop_silent()
         for group in list(self.groups.values()):
             if group.stop_by is None:
