@@ -21,7 +21,7 @@ def test_it_survives_its_learner_and_is_resumed_and_evaluated(client):
         "evaluation": {"sample": 4, "video": True, "suites": {"train": {}}},
     }
     job = client.submit(spec)
-    status = once(job, lambda status: status.checkpoint_steps > 512)
+    status = once(job, lambda status: status.checkpoint_steps > 512, 240)
     psutil.Process(next(each.pid for each in status.workers if each.role == "learner")).kill()
     before = weights(job.wait().policy)
     assert "died" in log_of(job) and "restored the checkpoint of step" in log_of(job)
