@@ -1,5 +1,5 @@
 # Neural Episodic Control on Q*bert, scored every 50k steps.
-name: nec-qbert
+name: nec
 env: atari/qbert
 algorithm: nec
 steps: 200k
