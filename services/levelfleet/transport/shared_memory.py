@@ -15,7 +15,6 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -27,14 +26,6 @@ _BUFFERS_PER_SHARD = 4
 """One is being played, one queued, one learnt from, and one on its way back."""
 # Linux's numbers. A Python that was built for old systems, as conda's is, has no names for them.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
-
-
-@cache
-def machine_id() -> str:
-    """The same in all containers of a machine."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return secrets.token_hex(8)
 
 
 def _memory_file(name: str) -> int:

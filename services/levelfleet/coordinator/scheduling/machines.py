@@ -11,9 +11,9 @@ import psutil
 
 from levelfleet.coordinator.scheduling.footprints import CUDA_PROCESS_BYTES, FOOTPRINTS, Footprint
 from levelfleet.core.gpus import Reading
+from levelfleet.core.machine import machine_id
 from levelfleet.core.memory_limits import MemoryLimits
 from levelfleet.spec.training import TrainingSpec
-from levelfleet.transport.shared_memory import machine_id
 
 # Actors of synchronous jobs idle while their learner learns, so two can share a core.
 WORKERS_PER_CORE = {"actor": 2, "learner": 1}

@@ -13,12 +13,13 @@ import numpy as np
 
 from levelfleet.core.errors import TaskError
 from levelfleet.core.formats.tensors import Arrays
+from levelfleet.core.machine import machine_id
 from levelfleet.core.unroll import ShardPosition
 from levelfleet.policies.inference import Inputs
 from levelfleet.training.actor.actor import Actor
 from levelfleet.transport.codec import decode_arrays, encode_arrays, encode_unroll
 from levelfleet.transport.rpc import MAX_UNROLL_BYTES, Credentials
-from levelfleet.transport.shared_memory import Lender, machine_id
+from levelfleet.transport.shared_memory import Lender
 from levelfleet.transport.v1 import unrolls_pb2, unrolls_pb2_grpc
 from levelfleet.transport.v1.unrolls_pb2 import ActorMessage, Grant
 from levelfleet.transport.weights import UNREACHABLE, WeightSlot

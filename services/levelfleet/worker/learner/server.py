@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from levelfleet.core.machine import machine_id
 from levelfleet.core.unroll import BadUnroll, Trial, unpack_state
 from levelfleet.transport.codec import (
     ActorGone,
@@ -18,7 +19,7 @@ from levelfleet.transport.codec import (
     encode_arrays,
 )
 from levelfleet.transport.rpc import MAX_UNROLL_BYTES, Credentials, open_server
-from levelfleet.transport.shared_memory import Borrower, can_open, machine_id
+from levelfleet.transport.shared_memory import Borrower, can_open
 from levelfleet.transport.v1 import unrolls_pb2, unrolls_pb2_grpc
 from levelfleet.transport.v1.unrolls_pb2 import Grant
 from levelfleet.worker.learner.exchange import Exchange, Send
