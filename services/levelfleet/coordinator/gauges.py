@@ -48,7 +48,8 @@ class Gauges:
                 if "best_return" in row:
                     row["mean_return"] = row["best_return"]
                 for name in row.keys() & _GAUGES.keys():
-                    found[(name, *work)].append(row[name])
+                    series = name, *work
+                    found[series].append(row[name])
         for role in ROLES:
             found["restarts", role].append(self._scheduler.pool.losses[role])
         for state in ("queued", "running"):

@@ -136,7 +136,8 @@ class LavaMap(gymnasium.Env[Observation, int]):
     def _observe(self) -> Observation:
         grids = np.zeros((2, self._size, self._size, 2), np.uint8)
         grids[..., 0] = self._layout
-        grids[(0, *self._cell, 1)], grids[(1, *self._goal, 1)] = 1 + self._direction, 1
+        own, goal = grids[..., 1]
+        own[self._cell], goal[self._goal] = 1 + self._direction, 1
         return {"observation": grids[0], "goal": grids[1]}
 
 
