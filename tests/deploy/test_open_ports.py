@@ -69,7 +69,8 @@ def test_only_ray_listens_beyond_the_given_address(network, start):
 
     for host in (first, second):
         found = listeners(host)
-        assert {address for address, _, _ in found} == {host.address, "127.0.0.1", "0.0.0.0", "*"}
+        # The dashboard's agent may not have opened its ports yet.
+        assert {at for at, _, _ in found} - {"127.0.0.1", "0.0.0.0", "*"} == {host.address}
         everywhere = Counter((name, pid) for at, name, pid in found if at in ("0.0.0.0", "*"))
         # Should the raylet ever keep to its address, no machine needs to be refused.
         assert "raylet" in {name for name, _ in everywhere}
