@@ -28,7 +28,7 @@ x-environment: &environment
 # A part makes this file again whenever it has passed its own check.
 x-check: &check
   test: [CMD, rm, /dev/shm/healthy]
-  interval: 15s
+  interval: 20s
   timeout: 10s
   retries: 4
   start_period: 600s
