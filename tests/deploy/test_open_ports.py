@@ -28,6 +28,13 @@ def listeners(host):
     return re.findall(r' (?:\[::ffff:)?(\S+?)]?:\d+ .*\(\("(.*?)",pid=(\d+)', table)
 
 
+def wait_for_rays_agent(host):
+    """It may open its ports after a job has begun."""
+    until(
+        lambda: {"127.0.0.1", "0.0.0.0"} <= {at for at, _, _ in listeners(host)}, 120, "Ray's agent"
+    )
+
+
 @pytest.fixture
 def start(network, tmp_path):
     with ExitStack() as stack:
@@ -68,9 +75,9 @@ def test_only_ray_listens_beyond_the_given_address(network, start):
     once(job, lambda status: status.steps and len({w.host for w in status.workers}) == 2, 300)
 
     for host in (first, second):
+        wait_for_rays_agent(host)
         found = listeners(host)
-        # The dashboard's agent may not have opened its ports yet.
-        assert {at for at, _, _ in found} - {"127.0.0.1", "0.0.0.0", "*"} == {host.address}
+        assert {address for address, _, _ in found} == {host.address, "127.0.0.1", "0.0.0.0", "*"}
         everywhere = Counter((name, pid) for at, name, pid in found if at in ("0.0.0.0", "*"))
         # Should the raylet ever keep to its address, no machine needs to be refused.
         assert "raylet" in {name for name, _ in everywhere}
