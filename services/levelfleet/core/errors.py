@@ -8,8 +8,8 @@ from typing import Any
 EXTRAS = {
     "cluster": (
         "aiohttp", "ale_py", "av", "google_crc32c", "grpc_health", "gym3", "jinja2", "matplotlib",
-        "minigrid", "onnx", "onnxscript", "pandas", "PIL", "procgen", "pyarrow", "pygame", "ray",
-        "redis", "scipy", "sklearn", "tensorboard", "torch",
+        "minari", "minigrid", "onnx", "onnxscript", "optuna", "pandas", "PIL", "procgen", "pyarrow",
+        "pygame", "ray", "redis", "scipy", "sklearn", "tensorboard", "torch",
     ),
     "wandb": ("wandb",),
 }  # fmt: skip
