@@ -5,6 +5,7 @@ from .client.client import Job as Job
 from .client.job_folder import JobFolder as JobFolder
 from .client.offline import open_job as open_job
 from .client.serial import run_serial as run_serial
+from .client.uploads import load_spec as load_spec
 from .core.errors import BadInput as BadInput
 from .core.errors import ClusterError as ClusterError
 from .core.errors import JobFailed as JobFailed
@@ -32,6 +33,5 @@ from .policies.policy import Policy as Policy
 from .spec.base import JobSpec as JobSpec
 from .spec.catalogue import Entry as Entry
 from .spec.catalogue import catalogue as catalogue
-from .spec.job import load_spec as load_spec
 from .spec.schema import spec_schema as spec_schema
 from .web.report import write_report as write_report

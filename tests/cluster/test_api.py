@@ -162,3 +162,12 @@ def test_every_call_but_the_health_check_needs_the_token(client):
 def test_a_home_has_one_owner(client):
     with pytest.raises(BadInput, match="a cluster already runs"):
         Client.local(client.home)
+
+
+def test_a_name_or_the_start_of_an_id_stands_for_a_job(client):
+    job = client.submit(ENDLESS | {"name": "one of a kind"})
+    assert client.job("one of a kind").id == client.job(job.id[:8]).id == job.id
+    assert client.prepare(ENDLESS | {"init_from": "one of a kind"}).init_from == job.id
+    twin = client.submit(ENDLESS | {"name": "one of a kind"})
+    with pytest.raises(BadInput, match=f"(?s)fits 2 jobs.*{twin.id}.*{job.id}"):
+        client.job("one of a kind")

@@ -54,7 +54,7 @@ def test_validate_prints_the_resolved_spec_and_imports_nothing_heavy(tmp_path):
 
 
 def test_without_a_cluster_commands_say_how_to_start_one(tmp_path):
-    done = command("jobs", "--home", tmp_path)
+    done = command("cancel", "j0123456789", "--home", tmp_path)
     assert done.returncode == 1
     assert "no cluster is running" in done.stderr and "levelfleet up" in done.stderr
 

@@ -10,10 +10,10 @@ import levelfleet
 from levelfleet.cli import output
 from levelfleet.cli.options import AsJson, JobId, JobIds, Overrides, Place, SpecPath, out_option
 from levelfleet.cli.output import print_job, print_json, print_result, say, table, tell
-from levelfleet.core.errors import ClusterError
+from levelfleet.core.errors import BadInput, ClusterError
 from levelfleet.store.home import Home
 
-Offline = Annotated[bool, Option("--offline", help="Reads the home, with no cluster.")]
+Offline = Annotated[bool, Option("--offline", help="Reads the home, whatever --address says.")]
 Wait = Annotated[bool, Option("--wait", help="Shows progress until the job ends.")]
 
 
@@ -60,7 +60,7 @@ def jobs(place: Place, as_json: AsJson = False, offline: Offline = False) -> Non
     from levelfleet.client.offline import stored_jobs
     from levelfleet.jobs.status import DETAILS
 
-    home, offline = Home(place.home), offline or place.is_elsewhere
+    home, offline = Home(place.home), offline or not place.has_cluster
     found = stored_jobs(home) if offline else place.connect().jobs()
     rows: list[Any] = [("ID", "STATE", "ENV", "STEPS", "RETURN", "SOLVED", "DISK", "NAME")]
     for job in found:
@@ -80,9 +80,14 @@ def jobs(place: Place, as_json: AsJson = False, offline: Offline = False) -> Non
 
 
 def status(place: Place, job_id: JobId, as_json: AsJson = False, offline: Offline = False) -> None:
-    """Show one job."""
-    offline = offline or place.is_elsewhere
-    job = levelfleet.open_job(job_id, place.home) if offline else place.connect().job(job_id)
+    """Show one job. Needs no cluster."""
+    from levelfleet.client.offline import find_job
+
+    address = None if offline else place.address
+    try:  # a download that is called as its job is may be out of date
+        job = find_job(job_id, place.home, address)
+    except BadInput:
+        job = levelfleet.open_job(job_id, place.home, address)
     print_job(job.status(), as_json)
 
 
@@ -175,15 +180,15 @@ def download(
 
     job = place.connect().job(job_id) if place.has_cluster else stored_job(Home(place.home), job_id)
     paths = list(map(str, job.download(out, level=level, checkpoints=checkpoints)))
-    print_result({"id": job_id, "files": paths}, "\n".join(paths), as_json)
+    print_result({"id": job.id, "files": paths}, "\n".join(paths), as_json)
 
 
 def delete(place: Place, job_ids: JobIds, as_json: AsJson = False) -> None:
     """Remove jobs that have ended, and all their files, for good. It needs no cluster."""
-    from levelfleet.client.offline import delete_stored_job
+    from levelfleet.client.offline import delete_stored_job, find_job
 
     client = place.connect() if place.has_cluster else None
-    for job_id in (ids := list(dict.fromkeys(job_ids))):
+    for job_id in (ids := list(dict.fromkeys(find_job(name, *place).id for name in job_ids))):
         if client:
             client.job(job_id).delete()
         else:

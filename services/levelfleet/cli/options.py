@@ -18,7 +18,14 @@ def out_option(formats: str) -> object:
 
 
 SpecPath = Annotated[str, Argument(metavar="SPEC", help="A job spec, as a YAML or JSON file.")]
-JobId = Annotated[str, Argument(metavar="ID", help="The job's id.", autocompletion=complete_job_id)]
+JobId = Annotated[
+    str,
+    Argument(
+        metavar="ID",
+        help="The job's id, the start of its id, or its name.",
+        autocompletion=complete_job_id,
+    ),
+]
 JobIds = Annotated[list[str], Argument(metavar="ID...", autocompletion=complete_job_id)]
 HomeDir = Annotated[
     str | None,
@@ -70,11 +77,6 @@ class Place(NamedTuple):
     @property
     def has_cluster(self) -> bool:
         return bool(self.address or Home(self.home).cluster())
-
-    @property
-    def is_elsewhere(self) -> bool:
-        """Whether a host that cannot be asked has the home, whose files must then tell."""
-        return bool(Home(self.home).foreign_owner()) and not self.has_cluster
 
     def connect(self) -> "levelfleet.Client":
         return levelfleet.Client(self.address, home=self.home)

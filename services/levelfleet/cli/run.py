@@ -59,6 +59,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Start a private local cluster, run one job with live progress, and stop."""
+    from levelfleet.client.stored import stored_id
     from levelfleet.client.uploads import folders_in, load_for_cluster
     from levelfleet.cluster.gpu_check import claim_gpus
     from levelfleet.coordinator.scheduling.memory_needs import check_fits_here
@@ -71,7 +72,7 @@ def run(
     work = (
         load_for_cluster(spec, overrides or (), folders_in(Home(home).path))
         if spec
-        else str(resume)
+        else stored_id(Home(home), str(resume))
     )
     if not isinstance(work, str):
         check_fits_here(work, memory_limits())  # before a cluster is started for it

@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,12 +13,13 @@ from typer import Argument, Option
 import levelfleet
 from levelfleet.cli.options import AsJson, Place, complete_job_id, out_option
 from levelfleet.cli.output import comparison_text, print_result, print_warnings, say, tell
-from levelfleet.core.errors import BadInput
+from levelfleet.core.errors import BadInput, UnknownJob
 from levelfleet.core.files import unused_path, user_path
-from levelfleet.core.layout import JOB_ID
+from levelfleet.core.naming import is_id
 from levelfleet.exporting import MAX_VIDEO_STEPS
 
 if TYPE_CHECKING:
+    from levelfleet.client.handle import JobHandle
     from levelfleet.exporting.subjects import Subject
 
 Source = Annotated[
@@ -63,11 +64,7 @@ def compare(
     """Compare methods over seeds and games: IQM, optimality gap, probability of improvement."""
     from levelfleet.client.comparing import compare_jobs
 
-    named = []
-    for argument in jobs:
-        name, _, listed = argument.rpartition("=")
-        for job in listed.split(","):
-            named.append((name or None, levelfleet.open_job(job, *place)))
+    named = [pair for argument in jobs for pair in _methods_and_jobs(argument, place)]
     comparison = compare_jobs(named, suite, interval)
     print_warnings(comparison.warnings)
     print_result(asdict(comparison), comparison_text(comparison), as_json)
@@ -176,7 +173,7 @@ def play(
     from levelfleet.policies.playing import env_for, policy_in
     from levelfleet.spec.envs import resolve_env
 
-    if re.fullmatch(JOB_ID, source) or _is_file(source) or os.path.isdir(source):  # noqa: PTH112
+    if _is_file(source) or os.path.isdir(source) or _names_a_job(source, place):  # noqa: PTH112
         subject, running = _subject(source, place, trust_code)
     else:
         subject = Subject(source, resolve_env(source))
@@ -197,6 +194,28 @@ def play(
 
 def _or_default(out: str | None, name: str) -> str:
     return str(unused_path(Path(name))) if out is None else out
+
+
+def _methods_and_jobs(argument: str, place: Place) -> list[tuple[str | None, "JobHandle"]]:
+    """Names of methods and of jobs may hold = too, as a matrix's do, so each one is tried."""
+    refusals = []
+    starts = [match.end() for match in re.finditer("=", argument)]
+    for start in (0, *starts):
+        method, listed = argument[: max(start - 1, 0)] or None, argument[start:]
+        for names in dict.fromkeys([(listed,), tuple(listed.split(","))]):
+            try:
+                return [(method, levelfleet.open_job(name, *place)) for name in names]
+            except UnknownJob as error:
+                refusals.append(error)
+    raise refusals[-1]
+
+
+def _names_a_job(source: str, place: Place) -> bool:
+    if is_id(source) or "/" in source:  # an env's id needs no home
+        return is_id(source)
+    with suppress(UnknownJob):
+        return bool(levelfleet.open_job(source, *place))
+    return False
 
 
 def _is_file(source: str) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import uuid
 import warnings
 import weakref
@@ -12,12 +11,12 @@ from typing import Any
 
 from levelfleet.client.connection import Connection
 from levelfleet.client.handle import JobHandle
-from levelfleet.client.job_folder import JobFolder
+from levelfleet.client.job_folder import job_or_folder
 from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.addresses import LOOPBACK, with_port
 from levelfleet.core.errors import ClusterError, JobFailed, explain_missing_libraries, require
-from levelfleet.core.layout import JOB_ID
 from levelfleet.core.links import dashboard_link
+from levelfleet.core.naming import is_id, printable
 from levelfleet.exporting.results import INTERVALS, Comparison
 from levelfleet.jobs.status import JobStatus, LogLine, Phase, Profile
 from levelfleet.spec.base import JobSpec
@@ -28,11 +27,6 @@ from levelfleet.transport.messages import from_message
 from levelfleet.transport.rpc import Credentials, chunks
 from levelfleet.transport.status import job_status
 from levelfleet.transport.v1 import jobs_pb2 as pb
-
-
-def printable(job_id: str) -> str:
-    """An argument that is not UTF-8 holds surrogates, which gRPC and SQLite refuse."""
-    return job_id.encode(errors="replace").decode()
 
 
 class Client:
@@ -54,7 +48,7 @@ class Client:
             self._refuse_another_hosts()
             raise ClusterError(
                 f"no cluster is running in {self._home.path}; start one with `levelfleet up`, or "
-                "give --home or --address; `levelfleet jobs --offline` lists its jobs without one"
+                "give --home or --address"
             )
         # The home's token goes only to the home's own cluster.
         own = (None, local.address, local.address.replace(LOOPBACK, "localhost")) if local else ()
@@ -135,12 +129,14 @@ class Client:
         for method, group in groups.items():
             for job in [group] if isinstance(group, JobHandle | str | os.PathLike) else group:
                 if not isinstance(job, JobHandle):
-                    name = os.fspath(job)
-                    job = self.job(name) if re.fullmatch(JOB_ID, name) else JobFolder(name)
+                    job = job_or_folder(job, self.job)
                 named.append((method, job))
         return compare_jobs(named, suite, interval)
 
     def job(self, job_id: str) -> "Job":
+        """By its id, the start of its id, or its name."""
+        if not is_id(job_id):
+            job_id = self._connection.call("Find", pb.FindRequest(text=printable(job_id))).job_id
         return Job(self, job_id)
 
     def jobs(self) -> list[JobStatus]:

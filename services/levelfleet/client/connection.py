@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from levelfleet.core.errors import BadInput, ClusterError
+from levelfleet.core.errors import BadInput, ClusterError, UnknownJob
 from levelfleet.core.settings import Settings
 from levelfleet.transport.rpc import TRANSIENT, Credentials, open_channel
 from levelfleet.transport.v1 import jobs_pb2_grpc
@@ -77,7 +77,9 @@ class Connection:
 
     def _wait_or_raise(self, error: grpc.RpcError) -> None:
         code, details = error.code(), error.details()
-        if code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND):
+        if code == grpc.StatusCode.NOT_FOUND:
+            raise UnknownJob(details) from None
+        if code == grpc.StatusCode.INVALID_ARGUMENT:
             raise BadInput(details) from None
         if code == grpc.StatusCode.UNAUTHENTICATED:
             raise ClusterError(

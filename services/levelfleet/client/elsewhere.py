@@ -8,6 +8,7 @@ from levelfleet.client.job_folder import JobFolder
 from levelfleet.coordinator.bulletin import LOG_LINES, read_bulletin
 from levelfleet.core.errors import BadInput
 from levelfleet.core.layout import JOB_ID, SPEC_NAME, STATUS_NAME
+from levelfleet.core.naming import unknown_job
 from levelfleet.jobs.status import LogLine
 from levelfleet.store.claims import Owner
 from levelfleet.store.home import Home
@@ -19,7 +20,7 @@ class JobElsewhere(JobFolder):
     def __init__(self, home: Home, job_id: str) -> None:
         folder = home.path / "jobs" / job_id
         if not (re.fullmatch(JOB_ID, job_id) and (folder / SPEC_NAME).is_file()):
-            raise BadInput(f"there is no job {job_id[:60]!r}; `levelfleet jobs` lists them")
+            raise unknown_job(job_id)
         super().__init__(folder)
         self._home = home
 

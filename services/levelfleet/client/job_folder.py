@@ -9,10 +9,11 @@ from pathlib import Path
 
 from levelfleet.client.handle import JobHandle
 from levelfleet.core import layout
-from levelfleet.core.errors import BadInput, TaskError
+from levelfleet.core.errors import BadInput, TaskError, UnknownJob
 from levelfleet.core.files import user_path
 from levelfleet.core.formats.metrics import MetricsFile
 from levelfleet.core.formats.solution import Solution
+from levelfleet.core.naming import is_id
 from levelfleet.exporting.results import Summary
 from levelfleet.jobs.files import read_if_there, spec_of
 from levelfleet.store.folders import file_in, files_in
@@ -29,7 +30,7 @@ class JobFolder(JobHandle):
     ) -> None:
         path = user_path(path)
         if not os.path.isfile(path / layout.SPEC_NAME):  # noqa: PTH113 (it never raises)
-            raise BadInput(f"{str(path)[-200:]} is neither a job's id nor a job's folder")
+            raise UnknownJob(f"{str(path)[-200:]} is neither a job's id nor a job's folder")
         self.path, self.id, self._describe = path, path.name, describe
         self.is_trusted = describe is not None
 
@@ -108,3 +109,15 @@ class JobFolder(JobHandle):
             )
             expert.steps, expert.best_return = solution.steps, solution.raw_return
         return expert
+
+
+def job_or_folder(job: PathLike, find: Callable[[str], JobHandle]) -> JobHandle:
+    """A job's folder comes before a job of that name, and an id before a download of that name."""
+    if not is_id(name := os.fspath(job)) and os.path.isfile(user_path(name) / layout.SPEC_NAME):  # noqa: PTH113
+        return JobFolder(name)
+    try:
+        return find(name)
+    except UnknownJob:
+        if os.path.isdir(user_path(name)) or "/" in name:  # noqa: PTH112
+            return JobFolder(name)
+        raise

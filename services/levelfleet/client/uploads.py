@@ -7,26 +7,42 @@ from pathlib import Path
 from levelfleet.code.names import acts_by_users_code
 from levelfleet.code.running import refuse_at_import
 from levelfleet.core.errors import BadInput
+from levelfleet.core.naming import is_id
 from levelfleet.jobs.files import JobFiles, spec_of
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import Overrides, SpecSource, folder_of, load_in
 from levelfleet.spec.references import find_file, local_files
 from levelfleet.spec.values import blame
 from levelfleet.spec.workspace import Inheritance, Workspace
+from levelfleet.store.home import Home, PathLike
 
 OpenJob = Callable[[str], JobFiles]
 
 
 def folders_in(home: Path) -> OpenJob:
-    """From an id to that job's files, whether or not a cluster runs there."""
+    """From an id or a name to that job's files, whether or not a cluster runs there."""
 
     def open_job(job_id: str) -> JobFiles:
         from levelfleet.client.job_folder import JobFolder  # with NumPy
+        from levelfleet.client.stored import stored_id
 
+        job_id = job_id if is_id(job_id) else stored_id(Home(home), job_id)
         (job := JobFolder(home / "jobs" / job_id)).is_trusted = True
         return job
 
     return open_job
+
+
+def load_spec(
+    source: SpecSource, overrides: Overrides = (), home: PathLike | None = None
+) -> JobSpec:
+    """Resolves a spec given as a mapping or as the path of a YAML or JSON file.
+
+    It takes a snapshot of the code that the spec names, and imports that to check it. Jobs that it
+    names by anything but their ids are looked up in `home`.
+    """
+    workspace = Workspace(folder_of(source), id_of=lambda job: folders_in(Home(home).path)(job).id)
+    return load_in(workspace, source, overrides)
 
 
 def load_for_cluster(
@@ -35,7 +51,9 @@ def load_for_cluster(
     """Resolves a spec, and finds the files that it names: here, or else in the spec's folder."""
     refuse_at_import("submits a job")
     folder = folder_of(source)
-    spec = load_in(Workspace(folder, partial(_code_of, open_job), is_remote), source, overrides)
+    code_of = partial(_code_of, open_job)
+    workspace = Workspace(folder, code_of, is_remote, id_of=lambda name: open_job(name).id)
+    spec = load_in(workspace, source, overrides)
     return _with_files(spec, lambda name: str(find_file(name, folder)))
 
 

@@ -14,7 +14,7 @@ from levelfleet.coordinator.dependencies import plan_or_hold, review
 from levelfleet.coordinator.mirrors import Mirrors
 from levelfleet.coordinator.states import derived_state
 from levelfleet.coordinator.views import describe_job
-from levelfleet.core.errors import BadInput, cause_of
+from levelfleet.core.errors import BadInput, UnknownJob, cause_of
 from levelfleet.core.files import write_atomically, write_json
 from levelfleet.core.formats.changes import changes_between
 from levelfleet.core.layout import SPEC_NAME, STATUS_NAME, VERSIONS_NAME
@@ -30,7 +30,7 @@ from levelfleet.spec.training import TrainingSpec
 from levelfleet.spec.values import blame, blame_job
 from levelfleet.store.history import History
 from levelfleet.store.inputs import keep_code
-from levelfleet.store.jobs import ENDED, Store, StoredJob, UnknownJob
+from levelfleet.store.jobs import ENDED, Store, StoredJob
 from levelfleet.transport.status import dump_status
 
 _MEASURED = ("greedy_return", "best_return", "robustness", "cpu_seconds")

@@ -28,6 +28,10 @@ class SpecError(BadInput):
     """A job spec was refused. The message names the field."""
 
 
+class UnknownJob(BadInput):
+    """No job has that id or name."""
+
+
 class ClusterError(LevelfleetError):
     """The cluster could not be started or reached, or could not do what was asked."""
 

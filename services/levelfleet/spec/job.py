@@ -14,7 +14,7 @@ from levelfleet.spec.base import JobSpec, job_kind
 from levelfleet.spec.code import UNTRIED
 from levelfleet.spec.envs import as_stored
 from levelfleet.spec.reading import apply_overrides, plain, read_file, read_overrides
-from levelfleet.spec.references import replace_references
+from levelfleet.spec.references import replace_names, replace_references
 from levelfleet.spec.values import blame, choose
 from levelfleet.spec.workspace import Workspace
 
@@ -27,10 +27,7 @@ _workspace: ContextVar[Workspace | None] = ContextVar("workspace", default=None)
 
 
 def load_spec(source: SpecSource, overrides: Overrides = ()) -> JobSpec:
-    """Resolves a spec given as a mapping or as the path of a YAML or JSON file.
-
-    It takes a snapshot of the code that the spec names, and imports that to check it.
-    """
+    """As `levelfleet.load_spec`, but with no home in which to look up the names of jobs."""
     return load_in(Workspace(folder_of(source)), source, overrides)
 
 
@@ -80,7 +77,9 @@ def resolve_job(written: dict[str, Any], earlier: Mapping[str, JobSpec] = {}) ->
     written = {key: value for key, value in written.items() if value is not None}
     written["kind"] = kind_of(written)
     section = job_kind("pipeline" if "matrix" in written else written["kind"])
-    if not (section.runs_code and (workspace := _workspace.get())):
+    if (workspace := _workspace.get()) and workspace.id_of:
+        replace_names(written, section.sources, workspace.id_of)
+    if not (section.runs_code and workspace):
         return section.resolve(written)
     with workspace.entered(written, earlier) as with_code:
         return section.resolve(with_code)

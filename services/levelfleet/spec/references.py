@@ -1,16 +1,17 @@
-"""How one job names another's output: by id, or in a pipeline as `$name`."""
+"""How one job names another's output: by id or name, or in a pipeline as `$name`."""
 
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator
 
-from levelfleet.core.errors import BadInput
+from levelfleet.core.errors import BadInput, UnknownJob
 from levelfleet.core.layout import JOB_ID
-from levelfleet.spec.values import whole_number
+from levelfleet.spec.values import blame, whole_number
 
 RANDOM = "random"
 UPLOAD_PREFIX = "upload:"
@@ -19,6 +20,7 @@ UPLOAD = UPLOAD_PREFIX + "[0-9a-f]{64}"
 
 _UPLOAD = re.compile(UPLOAD)
 _JOB = re.compile("(" + JOB_ID + r"|\$[a-z0-9_.-]{1,80})(?:@(.{1,40}))?")
+_NO_NAME = re.compile(rf"{_JOB.pattern}|{RANDOM}|{UPLOAD_PREFIX}.*|.*\.safetensors")
 
 
 class Reference(NamedTuple):
@@ -64,6 +66,26 @@ def replace_references(
         section[key] = replaced if is_list else replaced[0]
 
 
+def replace_names(spec: dict[str, Any], fields: Iterable[str], id_of: Callable[[str], str]) -> None:
+    """Puts ids in place of names, and of the starts of ids. What names no job is left as it is."""
+
+    def replaced(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(replaced, value))
+        text = str(value).strip()
+        if isinstance(value, str | int) and not _NO_NAME.fullmatch(text.lower()):
+            name, _, steps = text.rpartition("@")
+            with suppress(UnknownJob):
+                return id_of(text)
+            with suppress(UnknownJob):
+                return f"{id_of(name)}@{steps}" if name else value
+        return value
+
+    for field, section, key in _places(spec, fields):
+        with blame(field):
+            section[key] = replaced(section[key])
+
+
 def local_files(
     spec: dict[str, Any], fields: Iterable[str]
 ) -> list[tuple[str, dict[str, Any], str]]:
@@ -99,8 +121,8 @@ def _places(
 def _job_id(value: Any) -> str:
     if not (reference := read_reference("", value)) or reference.steps is not None:
         raise ValueError(
-            f"{str(value)[:60]!r} is not a job's id; `levelfleet jobs` lists them, and in a "
-            "pipeline another job is $its_name"
+            f"{str(value)[:60]!r} is not a job's id or name; `levelfleet jobs` lists them, and in "
+            "a pipeline another job is $its_name"
         )
     return reference.job
 
@@ -113,7 +135,7 @@ def _policy(value: Any) -> str:
         return text.lower()
     if not text.lower().endswith(".safetensors") or text.startswith(UPLOAD_PREFIX):
         raise ValueError(
-            f"{text[:60]!r} is not a policy; write a job's id, ID@STEPS, the path of a "
+            f"{text[:60]!r} is not a policy; write a job's id or name, ID@STEPS, the path of a "
             ".safetensors file, or random"
         )
     return text

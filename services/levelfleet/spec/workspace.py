@@ -40,10 +40,16 @@ class Workspace:
     """A spec's folder, and the program that submits it."""
 
     def __init__(
-        self, folder: Path, code_of: CodeOf = lambda job: None, is_remote: bool = False
+        self,
+        folder: Path,
+        code_of: CodeOf = lambda job: None,
+        is_remote: bool = False,
+        id_of: Callable[[str], str] | None = None,
     ) -> None:
         """If the job `is_remote`, the envs that the program has registered must go with it."""
         self.folder, self.script = folder, Script()
+        self.id_of = cache(id_of) if id_of else None
+        """From a job's name, or the start of its id."""
         self._code_of, self._is_remote = cache(code_of), is_remote
         self._taken: dict[Any, CodeRecord | None] = {}
 

@@ -9,8 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from levelfleet.core.errors import BadInput
 from levelfleet.core.layout import JOB_ID
+from levelfleet.core.naming import Named, pick_job, unknown_job
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import stored_spec
 from levelfleet.spec.references import UPLOAD, UPLOAD_PREFIX
@@ -43,10 +43,6 @@ _TOTALS = """
 """
 
 
-class UnknownJob(BadInput):
-    pass
-
-
 @lru_cache(maxsize=1024)
 def _spec_in(text: str) -> JobSpec:
     return stored_spec(json.loads(text))
@@ -59,6 +55,12 @@ class Store(Database):
 
     def job(self, job_id: str) -> "StoredJob":
         return StoredJob(self, StoredJob(self, job_id)["id"])  # which refuses an unknown one
+
+    def find(self, text: str) -> "StoredJob":
+        """The job that a user means by an id, the start of one, or a name."""
+        sql = """SELECT id, name, state, submitted_at FROM jobs
+                 WHERE (name = ?1 OR id BETWEEN ?1 AND ?1 || 'g') AND NOT deleted"""
+        return StoredJob(self, pick_job(text, (Named(*row) for row in self.run(sql, text))))
 
     def jobs(self, sql: str, *parameters: Any) -> list["StoredJob"]:
         """Those that a condition picks, in the order in which they were submitted."""
@@ -154,7 +156,7 @@ class StoredJob:
             f"SELECT {column} FROM jobs WHERE id = ? AND NOT deleted", self.id
         ):
             return row[0]
-        raise UnknownJob(f"there is no job {self.id[:60]!r}; `levelfleet jobs` lists them")
+        raise unknown_job(self.id)
 
     @property
     def spec(self) -> JobSpec:

@@ -72,6 +72,9 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
         await asyncio.to_thread(self._disk_use.fill_in, jobs)
         return pb.JobList(jobs=jobs)
 
+    async def Find(self, request: pb.FindRequest, context: Any) -> pb.JobRequest:
+        return pb.JobRequest(job_id=self._store.find(request.text).id)
+
     async def Status(self, request: pb.JobRequest, context: Any) -> pb.Job:
         return self._describe(request.job_id)
 

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from grpc import StatusCode
 
-from levelfleet.core.errors import BadInput
-from levelfleet.store.jobs import UnknownJob
+from levelfleet.core.errors import BadInput, UnknownJob
 
 _T = TypeVar("_T")
 # gRPC carries the message in a header, and drops headers over 8 KB.

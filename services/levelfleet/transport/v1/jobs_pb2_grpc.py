@@ -49,6 +49,11 @@ class JobsStub:
                 request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ListRequest.SerializeToString,
                 response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobList.FromString,
                 _registered_method=True)
+        self.Find = channel.unary_unary(
+                '/levelfleet.v1.Jobs/Find',
+                request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.FindRequest.SerializeToString,
+                response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/levelfleet.v1.Jobs/Status',
                 request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
@@ -119,6 +124,13 @@ class JobsServicer:
 
     def List(self, request, context):
         """Every job, oldest first, without its details.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Find(self, request, context):
+        """The job that a name, or the start of an id, stands for. Every other call takes a whole id.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -206,6 +218,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.List,
                     request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ListRequest.FromString,
                     response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobList.SerializeToString,
+            ),
+            'Find': grpc.unary_unary_rpc_method_handler(
+                    servicer.Find,
+                    request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.FindRequest.FromString,
+                    response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -339,6 +356,33 @@ class Jobs:
             '/levelfleet.v1.Jobs/List',
             levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ListRequest.SerializeToString,
             levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Find(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/levelfleet.v1.Jobs/Find',
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.FindRequest.SerializeToString,
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.FromString,
             options,
             channel_credentials,
             insecure,
