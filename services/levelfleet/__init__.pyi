@@ -5,6 +5,7 @@ from .client.client import Job as Job
 from .client.job_folder import JobFolder as JobFolder
 from .client.offline import open_job as open_job
 from .client.serial import run_serial as run_serial
+from .client.studies import compare as compare
 from .client.uploads import load_spec as load_spec
 from .core.errors import BadInput as BadInput
 from .core.errors import ClusterError as ClusterError
@@ -18,6 +19,7 @@ from .envs.replays import Replays as Replays
 from .envs.replays import Trajectory as Trajectory
 from .envs.replays import load_replays as load_replays
 from .exporting.results import Comparison as Comparison
+from .exporting.results import Curve as Curve
 from .exporting.results import Estimate as Estimate
 from .exporting.results import MethodResult as MethodResult
 from .exporting.results import Score as Score
@@ -34,4 +36,5 @@ from .spec.base import JobSpec as JobSpec
 from .spec.catalogue import Entry as Entry
 from .spec.catalogue import catalogue as catalogue
 from .spec.schema import spec_schema as spec_schema
+from .web.comparison_files import write_comparison as write_comparison
 from .web.report import write_report as write_report

@@ -1,53 +1,24 @@
 """What a comparison sets side by side, what it refuses, and what its intervals include."""
 
-import io
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas
 import pytest
 
-from levelfleet import BadInput, Comparison, load_spec, open_job, run_serial
+import levelfleet
+from levelfleet import BadInput, Comparison, open_job, run_serial
 from levelfleet.client.comparing import compare_jobs
 from levelfleet.core.versions import build_of
 from levelfleet.envs.procgen.spec import ProcgenSpec
-from levelfleet.exporting.results import Summary
+from levelfleet.exporting import tables
 from levelfleet.jobs.compare import statistics
 from levelfleet.jobs.compare.comparison import compare
 from levelfleet.jobs.compare.runs import Run, read_run
-from levelfleet.jobs.evaluate.summaries import scores_of
-from tests.commands import succeeds
-
-MAZE = {"id": "procgen/maze", "levels": "all"}
-HEIST = {"id": "procgen/heist", "levels": "all"}
-PONG = {"id": "atari/pong"}
-
-
-def run(method, seed, returns, env=MAZE, *, held_out=True, first=1000, levels=None, **others):
-    """Read from the files of an evaluate job with these returns, one on each level by default."""
-    job = f"{method}-{seed}-{env['id']}"
-    spec = {"kind": "evaluate", "env": env, "policy": f"j{hash(job) % 16**10:010x}"}
-    spec = load_spec(spec | others.get("spec", {}))
-    levels = levels or range(first, first + len(returns))
-    fields = {"steps": others.get("steps", 5), "suite": "main", "held_out": held_out}
-    rows = [
-        fields | {"level": level, "episode": n, "return": float(value)}
-        | {"discounted_return": 0.0, "completed": True}
-        for n, (level, value) in enumerate(zip(levels, returns, strict=True))
-    ]  # fmt: skip
-    scores = scores_of(rows, {"main": spec.env}, spec.env)
-    pandas.DataFrame(rows).to_parquet(table := io.BytesIO())
-    files = {
-        "summary.json": Summary(job, method, seed, others.get("recipe", method), scores).dumps(),
-        "spec.json": json.dumps(spec.to_dict()).encode(),
-        "episodes.parquet": table.getvalue(),
-        "versions.json": json.dumps({others.get("build", "procgen"): "0.10.7"}).encode(),
-    }
-    return read_run(job, files.get, others.get("suite"), others.get("name"))
-
-
-def seeds(method, means, env=MAZE, **others):
-    return [run(method, n, [mean, mean], env, **others) for n, mean in enumerate(means)]
+from tests.commands import refusal, succeeds
+from tests.runs import HEIST, MAZE, PONG, run, seeds
 
 
 def test_a_comparison_has_intervals_over_seeds_and_none_for_one_seed():
@@ -84,6 +55,43 @@ NAMED = MAZE | {"levels": "1000-1001"}
 def test_scores_from_different_tests_are_refused(env, other, words):
     with pytest.raises(BadInput, match=words):
         compare([run("a", 0, [5, 6], env), run("b", 0, [9, 10], **{"env": env} | other)])
+
+
+STICKY = {"gymnasium.wrappers:StickyAction": {"repeat_action_probability": 0.25}}
+STICKIER = {"gymnasium.wrappers:StickyAction": {"repeat_action_probability": 0.5}}
+SHAPED = {"gymnasium.wrappers:ClipReward": {"max_reward": 1}}
+
+
+def wrapped(method, trained, tested, seed=0):
+    env = {"id": "gym/CartPole-v1", "wrappers": tested}
+    return run(method, seed, [5, 6], env, trained_wrappers=trained)
+
+
+def test_a_wrapper_that_only_a_test_has_must_be_in_every_test():
+    for other in ([], [STICKIER]):
+        with pytest.raises(BadInput, match=r"different tests.*StickyAction.* on, .* has off"):
+            compare([wrapped("a", [], [STICKY]), wrapped("b", other, other)])
+    found = compare([wrapped("a", [], [STICKY]), wrapped("b", [STICKY], [STICKY])])
+    assert not any("wrapper" in warning for warning in found.warnings)
+
+
+def test_a_wrapper_from_training_is_a_part_of_the_method_and_is_named():
+    found = compare([wrapped("a", [], [STICKY]), wrapped("b", [SHAPED], [SHAPED, STICKY])])
+    assert any("from training" in text and "ClipReward" in text for text in found.warnings)
+    with pytest.raises(BadInput, match=r"not seeds of one method.*env.wrappers"):
+        compare([wrapped("a", [SHAPED], [SHAPED]), wrapped("a", [SHAPED], [], seed=1)])
+
+
+def test_real_jobs_know_which_wrappers_they_were_trained_under(tmp_path):
+    env, suites = {"id": "CartPole-v1", "wrappers": [SHAPED]}, {"own": None}
+    suites["sticky"] = {"wrappers": [SHAPED, STICKY]}
+    train = {"env": env, "algorithm": {"envs": 2, "rollout": 64}, "steps": 128}
+    test = {"kind": "evaluate", "policy": "$train", "env": env | suites["sticky"], "episodes": 1}
+    jobs = {"train": train | {"evaluation": {"suites": suites, "episodes": 1}}, "test": test}
+    train, test = (open_job(job.folder) for job in run_serial({"jobs": jobs}, tmp_path).jobs)
+    for job, suite, count in ((train, "own", 0), (train, "sticky", 1), (test, None, 1)):
+        found = read_run(job.id, job.read, suite)
+        assert found.test_wrappers == found.wrappers[1:] and len(found.test_wrappers) == count
 
 
 def test_what_leaves_the_test_as_it_is_may_differ_between_methods():
@@ -160,6 +168,7 @@ def test_seeds_that_agree_still_have_the_error_of_their_levels():
 def test_intervals_hold_the_truth_when_three_seeds_share_their_test_levels(monkeypatch):
     estimate, rng = statistics.estimate, np.random.default_rng(0)
     monkeypatch.setattr(statistics, "estimate", lambda *a, **k: estimate(*a, **k, repetitions=300))
+    monkeypatch.setattr(statistics, "performance_profile", lambda *arguments: None)
     model, held = vars(run("a", 0, [0])), {"calibrated": [], "rliable": []}
     for _ in range(400):
         hardness, runs = rng.random(50), []
@@ -177,9 +186,12 @@ def test_intervals_hold_the_truth_when_three_seeds_share_their_test_levels(monke
 
 def test_a_comparison_from_the_first_release_opens_as_rliables():
     stored = json.loads(compare(seeds("a", [6, 8]), "rliable").dumps())
-    del stored["interval"], stored["notes"]
+    for name in ("interval", "notes", "splits", "training", "is_normalised"):
+        del stored[name]
+    del stored["methods"][0]["iqm_over_steps"], stored["methods"][0]["profile"]
     found = Comparison.loads(json.dumps(stored))
     assert (found.interval, found.methods[0].mean.high) == ("rliable", pytest.approx(0.6))
+    assert "| maze | 7.00 [6.00, 8.00] |" in tables.markdown(found)
 
 
 @pytest.fixture(scope="module")
@@ -215,7 +227,34 @@ def test_a_compare_job_and_the_command_agree_and_show_the_note(study, tmp_path):
     assert "repeats layouts" in succeeds("compare", *folders)
     for name in ("report.html", "report.svg"):
         text = open_job(study["table"].folder).report(tmp_path / name).read_text()
-        assert "repeats layouts" in text and "rliable" in text
+        assert "repeats layouts" in text and "rliable" in text and "Performance profiles" in text
+
+
+def test_tables_come_from_jobs_a_pipeline_or_a_compare_job(study, tmp_path):
+    table, home = study["table"], Path(study["table"].folder).parents[1]
+    runs = [study[name].id for name in ("both seed=0", "both seed=1", "random")]
+    alone = shutil.copytree(table.folder, tmp_path / "elsewhere" / "table")
+    for name, jobs in {"runs": [*runs, "--interval", "rliable"], "job": [alone]}.items():
+        outs = [f"--out={tmp_path / name}.{extension}" for extension in ("tex", "md", "csv")]
+        succeeds("compare", *jobs, *outs, "--home", home)
+    for extension in ("tex", "md", "csv"):
+        assert len({path.read_text() for path in tmp_path.glob(f"*.{extension}")}) == 1
+    assert "| both train | both held-out | random train |" in (tmp_path / "job.md").read_text()
+    again = levelfleet.compare(table.id, interval="calibrated", home=home)
+    assert again == levelfleet.compare(runs, home=home) != table.comparison
+    assert ".tex, .md" in refusal("compare", "j0000000000", "--out", tmp_path / "table.doc")
+
+
+def test_a_pipelines_csv_holds_its_comparison(study, tmp_path):
+    table = study["table"]
+    pipeline = open_job(Path(table.folder).with_name(table.pipeline))
+    rows = pandas.read_csv(pipeline.report(tmp_path / "report.csv")).query("kind == 'compare'")
+    rows = rows.set_index(["method", "split", "statistic"])["value"]
+    both, training = table.comparison.methods[0], table.comparison.training[0]
+    assert rows["both", "held_out", "iqm"] == pytest.approx(both.iqm.value)
+    assert rows["both", "train", "return"] == pytest.approx(training.returns["procgen/maze"].value)
+    assert rows["both", "held_out", "improves_on random"] == both.improves_on["random"].value
+    assert rows.notna().all()
 
 
 def test_an_evaluate_job_records_its_build(study):

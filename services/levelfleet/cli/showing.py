@@ -52,22 +52,34 @@ def compare(
         list[str],
         Argument(
             metavar="[NAME=]JOB[,JOB]...",
-            help="Ids of evaluated jobs or of pipelines, or their folders. NAME= names a method.",
+            help="Evaluated jobs, pipelines or compare jobs, or folders. NAME= names a method.",
         ),
     ],
     suite: Annotated[str | None, Option(help="Which suite, where there are several.")] = None,
     interval: Annotated[
-        str, Option(help="calibrated, or rliable: the narrower bootstrap that papers report.")
-    ] = "calibrated",
+        str | None,
+        Option(help="calibrated (the default), or rliable: the narrower bootstrap of papers."),
+    ] = None,
+    out: Annotated[
+        list[str] | None,
+        out_option("A table as .tex, .md or .csv, or figures as .pdf, .svg or .png. Repeatable."),
+    ] = None,
+    figure: Annotated[
+        str | None, Option(help="Draws only iqm (over steps) or profiles. [default: both]")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare methods over seeds and games: IQM, optimality gap, probability of improvement."""
     from levelfleet.client.comparing import compare_jobs
+    from levelfleet.web.comparison_files import check_outputs, write_comparison
 
+    check_outputs(out or (), figure)
     named = [pair for argument in jobs for pair in _methods_and_jobs(argument, place)]
     comparison = compare_jobs(named, suite, interval)
     print_warnings(comparison.warnings)
     print_result(asdict(comparison), comparison_text(comparison), as_json)
+    for path in out or ():
+        say(f"wrote {write_comparison(comparison, path, figure)}")
 
 
 def report(

@@ -5,9 +5,9 @@ import os
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from levelfleet.client.connection import Connection
 from levelfleet.client.handle import JobHandle
@@ -17,7 +17,7 @@ from levelfleet.cluster.addresses import LOOPBACK, with_port
 from levelfleet.core.errors import ClusterError, JobFailed, explain_missing_libraries, require
 from levelfleet.core.links import dashboard_link
 from levelfleet.core.naming import is_id, printable
-from levelfleet.exporting.results import INTERVALS, Comparison
+from levelfleet.exporting.results import Comparison
 from levelfleet.jobs.status import JobStatus, LogLine, Phase, Profile
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import SpecSource
@@ -27,6 +27,9 @@ from levelfleet.transport.messages import from_message
 from levelfleet.transport.rpc import Credentials, chunks
 from levelfleet.transport.status import job_status
 from levelfleet.transport.v1 import jobs_pb2 as pb
+
+if TYPE_CHECKING:
+    from levelfleet.client.comparing import Jobs
 
 
 class Client:
@@ -116,21 +119,12 @@ class Client:
 
     @explain_missing_libraries()
     def compare(
-        self,
-        jobs: Sequence["Job | str"] | Mapping[str, Sequence["Job | str"]],
-        suite: str | None = None,
-        interval: str = INTERVALS[0],
+        self, jobs: "Jobs", suite: str | None = None, interval: str | None = None
     ) -> Comparison:
         """Aggregates evaluated jobs, or pipelines of them. A mapping names their methods."""
-        from levelfleet.client.comparing import compare_jobs
+        from levelfleet.client.comparing import by_method, compare_jobs
 
-        groups: Mapping[Any, Any] = jobs if isinstance(jobs, Mapping) else {None: jobs}
-        named = []
-        for method, group in groups.items():
-            for job in [group] if isinstance(group, JobHandle | str | os.PathLike) else group:
-                if not isinstance(job, JobHandle):
-                    job = job_or_folder(job, self.job)
-                named.append((method, job))
+        named = by_method(jobs, lambda job: job_or_folder(job, self.job))
         return compare_jobs(named, suite, interval)
 
     def job(self, job_id: str) -> "Job":

@@ -1,32 +1,57 @@
 """Gathers the runs of jobs, and compares them."""
 
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from levelfleet.core.errors import BadInput
 from levelfleet.core.layout import SPEC_NAME, SUMMARY_NAME
-from levelfleet.exporting.results import Comparison
+from levelfleet.exporting.results import INTERVALS, Comparison
 from levelfleet.jobs.compare.comparison import compare
 from levelfleet.jobs.compare.runs import UNREADABLE, read_run
-from levelfleet.jobs.files import JobFiles, read_if_there
+from levelfleet.jobs.files import JobFiles, read_if_there, spec_of
 from levelfleet.spec.base import job_kind
 from levelfleet.spec.registry import names
 
+AnyJob = JobFiles | str | os.PathLike[str]
+Jobs = AnyJob | Sequence[AnyJob] | Mapping[str, AnyJob | Sequence[AnyJob]]
+"""A mapping names their methods."""
+
+
+def by_method(jobs: Jobs, find: Callable[[Any], JobFiles]) -> list[tuple[str | None, JobFiles]]:
+    """`find` opens an id or a folder."""
+    groups: Mapping[Any, Any] = jobs if isinstance(jobs, Mapping) else {None: jobs}
+    return [
+        (method, job if isinstance(job, JobFiles) else find(job))
+        for method, group in groups.items()
+        for job in ([group] if isinstance(group, JobFiles | str | os.PathLike) else group)
+    ]
+
 
 def compare_jobs(
-    jobs: Iterable[tuple[str | None, JobFiles]], suite: str | None, interval: str
+    jobs: Iterable[tuple[str | None, JobFiles]], suite: str | None, interval: str | None
 ) -> Comparison:
     """Each job comes with the name of its method, or None for the one that it was trained under."""
-    runs = []
+    runs, jobs = [], list(jobs)
     for method, job in jobs:
-        children = [job.member(child.id) for child in job.status().jobs] or [job]
-        if not (scored := list(filter(_evaluates, children))):
+        status = job.status()
+        members, its_suite = [child.id for child in status.jobs], suite
+        if status.kind == "compare":
+            spec: Any = spec_of(job)
+            is_as_it_ran = suite in (None, spec.suite) and interval in (None, spec.interval)
+            if status.comparison and is_as_it_ran and len(jobs) == 1 and not method:
+                return status.comparison  # its runs may be gone
+            members, its_suite = spec.evaluations, suite or spec.suite
+            interval = interval or spec.interval
+        if not (scored := list(filter(_evaluates, list(map(job.member, members)) or [job]))):
             raise BadInput(f"{job.id} has no scores; name a job that evaluates, or its folder")
-        runs += [read_run(each.id, partial(read_if_there, each), suite, method) for each in scored]
+        for each in scored:
+            runs.append(read_run(each.id, partial(read_if_there, each), its_suite, method))
     if not runs:
         raise BadInput("there are no jobs to compare")
-    return compare(runs, interval)
+    return compare(runs, INTERVALS[0] if interval is None else interval)
 
 
 def _evaluates(job: JobFiles) -> bool:

@@ -1,14 +1,15 @@
 """What evaluations and comparisons come to, as plain data. Clients import it, so it is light."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from levelfleet.core.errors import BadInput
 from levelfleet.spec.envs import family_of
 
 INTERVALS = ("calibrated", "rliable")
+AGGREGATES = {"iqm": "IQM", "mean": "Mean", "optimality_gap": "Optimality gap"}
 _VERSION = 1
 
 
@@ -57,6 +58,8 @@ class Summary:
     scores: list[Score]
     final: bool = True
     """False while a train job has further to go."""
+    trained_wrappers: list[dict[str, Any]] = field(default_factory=list)
+    """Of an evaluate job: those under which its policy was trained."""
 
     def dumps(self) -> bytes:
         return _dumps(self)
@@ -84,6 +87,16 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class Curve:
+    """Estimates along an axis. `lows` and `highs` are empty if it has no band."""
+
+    xs: list[float]
+    values: list[float]
+    lows: list[float]
+    highs: list[float]
+
+
+@dataclass(frozen=True)
 class MethodResult:
     method: str
     seeds: int
@@ -95,6 +108,29 @@ class MethodResult:
     """Raw, by game."""
     improves_on: dict[str, Estimate]
     """By method: the probability that a run of this one beats a run of that one."""
+    iqm_over_steps: Curve | None = None
+    """At the steps at which all its runs were scored."""
+    profile: Curve | None = None
+    """The share of its runs that score above each x."""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "MethodResult":
+        for name in AGGREGATES:
+            fields[name] = fields[name] and Estimate(**fields[name])
+        for name in ("returns", "improves_on"):
+            fields[name] = {key: Estimate(**value) for key, value in fields[name].items()}
+        for name in ("iqm_over_steps", "profile"):
+            fields[name] = Curve(**fields[name]) if fields.get(name) else None
+        return cls(**fields)
+
+
+class Cell(NamedTuple):
+    method: str
+    split: str
+    game: str | None
+    statistic: str
+    """`return` on a game, or one of the aggregates over them."""
+    estimate: Estimate
 
 
 @dataclass(frozen=True)
@@ -104,6 +140,12 @@ class Comparison:
     warnings: list[str]
     interval: str = "rliable"
     notes: list[str] = field(default_factory=list)
+    splits: dict[str, str] = field(default_factory=dict)
+    """By game, the levels that `methods` were scored on: train or held_out."""
+    training: list[MethodResult] = field(default_factory=list)
+    """Beside held-out scores: those of the same policies on their training levels, if known."""
+    is_normalised: bool | None = None
+    """Whether aggregates are of normalised scores, and not of raw returns."""
 
     def dumps(self) -> bytes:
         return _dumps(self)
@@ -111,13 +153,27 @@ class Comparison:
     @classmethod
     def loads(cls, data: bytes | str) -> "Comparison":
         fields = _loads(data, "comparison")
-        for method in fields["methods"]:
-            for name in ("iqm", "mean", "optimality_gap"):
-                method[name] = method[name] and Estimate(**method[name])
-            for name in ("returns", "improves_on"):
-                method[name] = {key: Estimate(**value) for key, value in method[name].items()}
-        fields["methods"] = [MethodResult(**method) for method in fields["methods"]]
+        for name in ("methods", "training"):
+            fields[name] = list(map(MethodResult.from_json, fields.get(name, ())))
         return cls(**fields)
+
+    @property
+    def split(self) -> str:
+        """That of the aggregates. It is `test` where the games differ, or it was not stored."""
+        splits = set(self.splits.values())
+        return splits.pop() if len(splits) == 1 else "test"
+
+    def cells(self) -> Iterator[Cell]:
+        """Every return and aggregate, for tables."""
+        for methods, splits in ((self.training, None), (self.methods, self.splits)):
+            for m in methods:
+                for game, estimate in m.returns.items():
+                    split = "train" if splits is None else splits.get(game, self.split)
+                    yield Cell(m.method, split, game, "return", estimate)
+                for name in AGGREGATES:
+                    if estimate := getattr(m, name):
+                        split = "train" if splits is None else self.split
+                        yield Cell(m.method, split, None, name, estimate)
 
 
 def _dumps(result: Any) -> bytes:

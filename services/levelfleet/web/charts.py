@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from levelfleet.core.formats.metrics import Row
-from levelfleet.exporting.results import Comparison, notes_on
+from levelfleet.exporting.results import Comparison, Curve, notes_on
 from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.training import TrainingSpec
 
@@ -43,6 +43,7 @@ class Chart:
     series: Sequence[Series]
     has_y_axis: bool = True
     notes: Sequence[str] = ()
+    y_label: str = ""
 
 
 class Run(NamedTuple):
@@ -67,8 +68,40 @@ def job_charts(job: JobStatus, rows: Sequence[Row]) -> list[Chart]:
     if not seconds or any(series.ys[0] < series.ys[-1] for series in ranked):
         axis = "levels, worst first"
         charts.append(Chart("Return by level", axis, _coloured(ranked), notes=notes))
-    charts += [_intervals(job.comparison)] if job.comparison else []
+    if job.comparison:
+        charts += [_intervals(job.comparison), *comparison_charts(job.comparison).values()]
     return [chart for chart in charts if chart.series]
+
+
+def comparison_charts(comparison: Comparison) -> dict[str, Chart]:
+    """Those of Agarwal et al. (2021) that it has the data for: `iqm` and `profiles`."""
+
+    def lines(curves: Sequence[Curve | None], most_marks: int) -> list[Series]:
+        return [
+            Series(
+                method.method,
+                curve.xs,
+                curve.values,
+                COLOURS[place % len(COLOURS)],
+                has_marks=len(curve.xs) <= most_marks,
+                is_dashed=place // len(COLOURS) % 2 == 1,
+                band=(curve.lows, curve.highs) if curve.lows else None,
+            )
+            for place, (method, curve) in enumerate(zip(comparison.methods, curves, strict=True))
+            if curve
+        ]
+
+    levels = "held-out" if comparison.split == "held_out" else "training"
+    score = f"{levels} {'score' if comparison.is_normalised else 'return'}"
+    charts, notes = {}, comparison.notes
+    over_steps = lines([m.iqm_over_steps for m in comparison.methods], most_marks=30)
+    if any(len(series.xs) > 1 for series in over_steps):
+        title = f"IQM over steps, with {comparison.interval} 95% intervals"
+        charts["iqm"] = Chart(title, "steps", over_steps, notes=notes, y_label=f"IQM of {score}")
+    if profiles := lines([m.profile for m in comparison.methods], most_marks=0):
+        title, y_label = "Performance profiles, with rliable 95% bands", "share of runs above τ"
+        charts["profiles"] = Chart(title, f"{score} τ", profiles, notes=notes, y_label=y_label)
+    return charts
 
 
 def diagnostic_charts(rows: Sequence[Row]) -> list[Chart]:

@@ -1,12 +1,11 @@
 """Reports on jobs, as a page, a figure or a table."""
 
 import base64
-import csv
 import io
 import os
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +16,8 @@ from levelfleet.core.errors import BadInput
 from levelfleet.core.files import output_path, output_writer
 from levelfleet.core.formats.metrics import Row
 from levelfleet.core.layout import EPISODES_NAME
+from levelfleet.exporting.escaping import csv_text
+from levelfleet.exporting.results import Cell
 from levelfleet.jobs.evaluate.spec import PlaySpec
 from levelfleet.jobs.files import JobFiles, metrics_of, read_if_there, spec_of
 from levelfleet.jobs.status import JobStatus
@@ -32,6 +33,7 @@ _MOST_PICTURES = 2000
 _MOST_PANELS = 36
 _JOB_COLUMNS = ("id", "name", "kind", "env", "state", "steps", "mean_return", "levels_solved")
 _SCORE_COLUMNS = ("suite", "split", "episodes", "mean", "deviation", "normalised", "gap", "note")
+_COMPARISON_COLUMNS = ("method", "seeds", "statistic", "value", "low", "high")
 
 
 class _Entry(NamedTuple):
@@ -122,19 +124,33 @@ def _episodes(files: JobFiles) -> list[dict[str, Any]]:
 
 
 def _table(entries: Sequence[_Entry]) -> str:
-    """A row for each of a job's newest scores, or one row if it has none."""
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(_JOB_COLUMNS + _SCORE_COLUMNS)
-    for job in (entry.job for entry in entries):
-        newest: list[Any] = [s for s in job.scores if s.steps == job.scores[-1].steps]
-        for score in newest or [None]:
-            cells = [getattr(job, name) for name in _JOB_COLUMNS]
-            cells += [getattr(score, name, None) for name in _SCORE_COLUMNS]
-            writer.writerow(map(_as_text, cells))
-    return text.getvalue()
+    columns = (*_JOB_COLUMNS, *_SCORE_COLUMNS, *_COMPARISON_COLUMNS)
+    rows = [
+        {name: getattr(entry.job, name) for name in _JOB_COLUMNS} | own
+        for entry in entries
+        for own in _score_rows(entry.job) or _comparison_rows(entry.job) or [{}]
+    ]
+    return csv_text([columns, *(map(row.get, columns) for row in rows)])
 
 
-def _as_text(cell: object) -> object:
-    """A spreadsheet would run text that begins as a formula does."""
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if is_formula else cell
+def _score_rows(job: JobStatus) -> list[dict[str, Any]]:
+    newest = (score for score in job.scores if score.steps == job.scores[-1].steps)
+    return [{name: getattr(s, name) for name in _SCORE_COLUMNS} | {"env": s.env} for s in newest]
+
+
+def _comparison_rows(job: JobStatus) -> list[dict[str, Any]]:
+    if not (comparison := job.comparison):
+        return []
+    chances = (
+        Cell(m.method, comparison.split, None, f"improves_on {other}", estimate)
+        for m in comparison.methods
+        for other, estimate in m.improves_on.items()
+    )
+    seeds = {m.method: m.seeds for m in comparison.methods}
+    rows = []
+    for method, split, game, statistic, estimate in (*comparison.cells(), *chances):
+        values = method, seeds[method], statistic, *astuple(estimate)
+        note = "; ".join(comparison.notes) if split != "train" else None
+        own = dict(zip(_COMPARISON_COLUMNS, values, strict=True))
+        rows.append(own | {"env": game, "split": split, "note": note})
+    return rows

@@ -3,9 +3,10 @@
 import io
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from levelfleet.core.errors import BadInput
@@ -42,13 +43,21 @@ class Run:
     """What must be equal for them to be seeds of one method."""
     level_effects: dict[object, float]
     """What each level adds to the mean return, beyond an average level."""
+    wrappers: tuple[str, ...] = ()
+    """Those that it was tested under, each with its options."""
+    test_wrappers: tuple[str, ...] = ()
+    """Those of them that it was not trained under."""
+    on_training_levels: "Run | None" = None
+    """The same policy's score there, if this one is held out."""
+    earlier: Mapping[int, Callable[[], "Run"]] = field(default_factory=dict)
+    """By step, how to get the run as it was then."""
 
     @property
     def game(self) -> str:
         """Its id, and its mode unless that is the default."""
         env, mode = self.score.env, self.score.mode
-        field = family_of(env).model_fields.get("mode")
-        return env if field and mode == field.default else f"{env} {mode}".strip()
+        option = family_of(env).model_fields.get("mode")
+        return env if option and mode == option.default else f"{env} {mode}".strip()
 
     @property
     def scale(self) -> float:
@@ -66,15 +75,18 @@ def read_run(job: str, read: Read, suite: str | None, method: str | None = None)
         spec = json.loads(read(SPEC_NAME))  # unresolved, as its plug-ins may not be here
         options = spec.get("evaluation") or spec
         played = options["suites"][score.suite] if "suites" in options else spec
-        episodes = _episodes(read(EPISODES_NAME), score)
+        table = _episode_table(read(EPISODES_NAME))
+        episodes = _episodes(table, score)
         test = _test(played, score, episodes, json.loads(read(VERSIONS_NAME) or "{}"))
         training = {"training settings": summary.recipe, "steps": score.steps}
         training |= {"greedy": bool(options["greedy"]), "epsilon": options["epsilon"]}
         effects = _level_effects(episodes, score.mean)
+        wrappers, trained = _wrappers(played["env"]), _trained_wrappers(spec, summary)
+        training["env.wrappers"] = ", ".join(wrappers) or "none"
     except UNREADABLE:
-        raise BadInput(f"cannot read the {SPEC_NAME} or {EPISODES_NAME} of job {job}") from None
+        raise _unreadable(job) from None
     policy = spec.get("policy", RANDOM)
-    return Run(
+    run = Run(
         job=summary.job,
         method=method or summary.method,
         is_named=bool(method),
@@ -84,7 +96,55 @@ def read_run(job: str, read: Read, suite: str | None, method: str | None = None)
         test=test,
         training=training,
         level_effects=effects,
+        wrappers=wrappers,
+        test_wrappers=tuple(each for each in wrappers if each not in trained),
     )
+    return _with_other_scores(run, summary.scores, table)
+
+
+def _unreadable(job: str) -> BadInput:
+    return BadInput(f"cannot read the {SPEC_NAME} or {EPISODES_NAME} of job {job}")
+
+
+def _wrappers(env: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(
+        f"{name} {json.dumps(options, sort_keys=True)}" if options else name
+        for wrapper in env.get("wrappers") or ()
+        for name, options in wrapper.items()
+    )
+
+
+def _trained_wrappers(spec: dict[str, Any], summary: Summary) -> set[str]:
+    envs = [{"wrappers": summary.trained_wrappers}]
+    if spec.get("evaluation"):
+        envs = [each["env"] for each in (spec, *spec.get("phases", ()))]
+    return {wrapper for env in envs for wrapper in _wrappers(env)}
+
+
+def _with_other_scores(run: Run, scores: list[Score], table: Any) -> Run:
+    """Those of earlier steps, and that on training levels."""
+
+    def scored(score: Score) -> Run:
+        try:
+            effects = _level_effects(_episodes(table, score), score.mean)
+        except UNREADABLE:
+            raise _unreadable(run.job) from None
+        return replace(run, score=score, level_effects=effects)
+
+    final = run.score
+    scores = [s for s in scores if (s.env, s.mode) == (final.env, final.mode)]
+    earlier = {
+        s.steps: partial(scored, s)
+        for s in scores
+        if (s.suite, s.split) == (final.suite, final.split) and s.steps < final.steps
+    }
+    # Of several suites on training levels, it is the one that the gap was taken from.
+    references = (
+        scored(s)
+        for s in scores
+        if (s.steps, s.split) == (final.steps, "train") and s.mean - final.mean == final.gap
+    )
+    return replace(run, earlier=earlier, on_training_levels=next(references, None))
 
 
 def _score_range(score: Score) -> tuple[float, float] | None:
@@ -114,16 +174,20 @@ def _final_score(summary: Summary, suite: str | None) -> Score:
     return best[0]
 
 
-def _episodes(table: bytes, score: Score) -> list[dict[str, Any]]:
+def _episode_table(data: bytes) -> Any:
     import pyarrow.parquet  # slow to import, and only comparisons need it
 
-    wanted = {"suite": score.suite, "steps": score.steps, "held_out": score.split == "held_out"}
-    episodes = pyarrow.parquet.read_table(
-        io.BytesIO(table),
-        columns=["level", "episode", "return"],
-        filters=[(name, "=", value) for name, value in wanted.items()],
-        use_threads=False,
-    ).to_pylist()
+    columns = ["suite", "steps", "held_out", "level", "episode", "return"]
+    return pyarrow.parquet.read_table(io.BytesIO(data), columns=columns, use_threads=False)
+
+
+def _episodes(table: Any, score: Score) -> list[dict[str, Any]]:
+    from pyarrow.compute import equal
+
+    wanted = {"steps": score.steps, "suite": score.suite, "held_out": score.split == "held_out"}
+    for name, value in wanted.items():
+        table = table.filter(equal(table[name], value))
+    episodes = table.select(["level", "episode", "return"]).to_pylist()
     if len(episodes) != score.episodes:
         raise ValueError("these are not the episodes that were scored")
     return episodes

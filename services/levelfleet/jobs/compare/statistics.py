@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from levelfleet.exporting.results import Estimate
+from levelfleet.exporting.results import Curve, Estimate
 
 Statistic = Callable[..., np.ndarray]
 
+FEWER_REPETITIONS = 2000
+"""For pairs of methods and for curves, which take many estimates."""
 _VALUES_AT_ONCE = 4_000_000
 _NORMAL_QUANTILE = 1.959964
 
@@ -31,6 +33,19 @@ def probability_of_improvement(ours: np.ndarray, theirs: np.ndarray) -> np.ndarr
     """That a run of ours beats one of theirs on a random game. A tie counts half."""
     signs = np.sign(ours[..., :, None, :] - theirs[..., None, :, :])
     return (signs.mean(axis=(-3, -2, -1)) + 1) / 2
+
+
+def performance_profile(scores: np.ndarray, thresholds: np.ndarray) -> Curve:
+    """The share of runs above each threshold, with rliable's pointwise 95% band."""
+
+    def shares(scores: np.ndarray) -> np.ndarray:
+        return np.stack([mean(scores > threshold) for threshold in thresholds], axis=-1)
+
+    lows, highs = [], []
+    if len(scores) > 1:
+        draws = _bootstrap(shares, [scores], None, FEWER_REPETITIONS)
+        lows, highs = np.percentile(draws, [2.5, 97.5], axis=0).tolist()
+    return Curve(thresholds.tolist(), shares(scores).tolist(), lows, highs)
 
 
 def _critical_value(variances: np.ndarray, freedoms: np.ndarray) -> np.ndarray:

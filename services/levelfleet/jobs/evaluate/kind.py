@@ -152,7 +152,8 @@ class Evaluate(JobKind[PlaySpec]):
         header = policy_header(self.job.folder / policy) if policy else {}
         method = str(header.get("method") or header.get("algorithm", RANDOM))
         method += f"+adapt{adapt}" if (adapt := getattr(self.spec, "adapt", 0)) else ""
-        return Summary(self.job.id, method, header.get("seed"), header.get("recipe"), scores)
+        summary = Summary(self.job.id, method, header.get("seed"), header.get("recipe"), scores)
+        return replace(summary, trained_wrappers=header.get("env", {}).get("wrappers") or [])
 
     def summary(self, totals: Any) -> dict[str, Any]:
         is_done = totals["state"] == "succeeded"
