@@ -8,7 +8,7 @@ import pandas
 
 from levelfleet import load_spec
 from levelfleet.exporting.results import Summary
-from levelfleet.jobs.compare.runs import read_run
+from levelfleet.jobs.compare.runs import read_runs
 from levelfleet.jobs.evaluate.summaries import scores_of
 
 MAZE = {"id": "procgen/maze", "levels": "all"}
@@ -23,6 +23,7 @@ def run(method, seed, returns, env=MAZE, *, held_out=True, first=1000, levels=No
     spec = load_spec(spec | others.get("spec", {}))
     levels = levels or range(first, first + len(returns))
     fields = {"steps": others.get("steps", 5), "suite": "main", "held_out": held_out}
+    fields["env"] = spec.env.id
     rows = [
         fields | {"level": level, "episode": n, "return": float(value)}
         | {"discounted_return": 0.0, "completed": True}
@@ -38,7 +39,7 @@ def run(method, seed, returns, env=MAZE, *, held_out=True, first=1000, levels=No
         "episodes.parquet": table.getvalue(),
         "versions.json": json.dumps({others.get("build", "procgen"): "0.10.7"}).encode(),
     }
-    return read_run(job, files.get, others.get("suite"), others.get("name"))
+    return read_runs(job, files.get, others.get("suite"), others.get("name"))[0]
 
 
 def seeds(method, means, env=MAZE, **others):
@@ -51,7 +52,7 @@ def trained(method, seed, game, returns):
     rows = [
         {"steps": steps, "suite": suite, "held_out": suite == "test", "episode": 0}
         | {"level": level + 1000 * (suite == "test"), "return": float(value)}
-        | {"discounted_return": 0.0, "completed": True}
+        | {"discounted_return": 0.0, "completed": True, "env": spec.env.id}
         for (steps, suite), values in returns.items()
         for level, value in enumerate(values)
     ]
@@ -62,7 +63,7 @@ def trained(method, seed, game, returns):
         "spec.json": json.dumps(spec.to_dict()).encode(),
         "episodes.parquet": table.getvalue(),
     }
-    return read_run(job, files.get, None)
+    return read_runs(job, files.get, None)[0]
 
 
 @cache

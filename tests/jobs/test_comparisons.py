@@ -16,7 +16,7 @@ from levelfleet.envs.procgen.spec import ProcgenSpec
 from levelfleet.exporting import tables
 from levelfleet.jobs.compare import statistics
 from levelfleet.jobs.compare.comparison import compare
-from levelfleet.jobs.compare.runs import Run, read_run
+from levelfleet.jobs.compare.runs import Run, read_runs
 from tests.commands import refusal, succeeds
 from tests.runs import HEIST, MAZE, PONG, run, seeds
 
@@ -90,7 +90,7 @@ def test_real_jobs_know_which_wrappers_they_were_trained_under(tmp_path):
     jobs = {"train": train | {"evaluation": {"suites": suites, "episodes": 1}}, "test": test}
     train, test = (open_job(job.folder) for job in run_serial({"jobs": jobs}, tmp_path).jobs)
     for job, suite, count in ((train, "own", 0), (train, "sticky", 1), (test, None, 1)):
-        found = read_run(job.id, job.read, suite)
+        found = read_runs(job.id, job.read, suite)[0]
         assert found.test_wrappers == found.wrappers[1:] and len(found.test_wrappers) == count
 
 
@@ -258,5 +258,5 @@ def test_a_pipelines_csv_holds_its_comparison(study, tmp_path):
 
 
 def test_an_evaluate_job_records_its_build(study):
-    run = read_run("random", open_job(study["random"].folder).read, None)
+    (run,) = read_runs("random", open_job(study["random"].folder).read, None)
     assert run.test["the build"] == build_of(ProcgenSpec.libraries).split()[0]

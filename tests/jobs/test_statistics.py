@@ -6,7 +6,7 @@ from rliable import library, metrics
 from scipy import stats
 
 from levelfleet.jobs.compare import statistics
-from levelfleet.jobs.evaluate.summaries import normalised, scores_of
+from levelfleet.jobs.evaluate.summaries import scores_of
 from levelfleet.spec.envs import resolve_env
 
 RNG = np.random.default_rng(0)
@@ -124,14 +124,14 @@ def test_the_errors_of_one_policy_on_several_games_do_not_average_out():
 
 
 def test_scores_are_normalised_by_the_published_scales():
-    assert normalised(MAZE, 7.5) == 0.5
-    assert normalised(resolve_env({"id": "procgen/maze", "mode": "hard"}), 7) == 0.5
-    assert normalised(resolve_env("atari/breakout"), 30.5) == 1
-    assert normalised(resolve_env({"id": "procgen/maze", "mode": "memory"}), 7) is None
+    assert MAZE.normalised(7.5) == 0.5
+    assert resolve_env({"id": "procgen/maze", "mode": "hard"}).normalised(7) == 0.5
+    assert resolve_env("atari/breakout").normalised(30.5) == 1
+    assert resolve_env({"id": "procgen/maze", "mode": "memory"}).normalised(7) is None
 
 
 def rows(returns, held_out, suite="main"):
-    fields = {"steps": 5, "suite": suite, "held_out": held_out, "completed": True}
+    fields = {"steps": 5, "suite": suite, "env": MAZE.id, "held_out": held_out, "completed": True}
     return [fields | {"return": value, "discounted_return": value / 2} for value in returns]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from levelfleet import load_policy, load_replays
+from levelfleet import JobFolder, load_policy, load_replays
 from levelfleet.client.serial import SerialRunner
 from levelfleet.core.errors import BadInput
 from levelfleet.core.versions import build_of
@@ -79,6 +79,7 @@ def test_queued_evaluations_videos_and_replays_are_made(procgen):
     runner, jobs = procgen
     status = runner.run(jobs["evaluated"], print)
     assert status.state == "succeeded" and [s.steps for s in status.scores] == [8, 8, 16, 16]
+    assert set(JobFolder(status.folder).results()["env"]) == {status.env}
     assert len(list(Path(status.folder).glob("videos/*-step-000000000016.mp4"))) == 2
     films = runner.lifecycle.job(status.id).tasks.where(stage="film")
     assert [task["policy_steps"] for task in films] == [8, 8, 16, 16]

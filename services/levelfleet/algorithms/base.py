@@ -91,7 +91,7 @@ class BaseAgent(ABC, Generic[SpecT]):
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.spec: SpecT = setup.job.algorithm  # type: ignore[assignment]
-        self.reward_shaper = RewardShaper(self.spec)
+        self.reward_shaper = RewardShaper(self.spec, setup.job.games_of_envs)
 
     @abstractmethod
     def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Report:

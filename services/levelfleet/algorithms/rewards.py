@@ -1,5 +1,7 @@
 """Turns the games' raw rewards into the ones that are trained on."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -19,12 +21,17 @@ def novelty(observations: np.ndarray) -> np.ndarray:
 
 
 class RewardShaper:
-    """`normalize` divides by the running deviation of discounted returns, pooled over all envs."""
+    """`normalize` divides by the running deviation of discounted returns, pooled within a game.
 
-    def __init__(self, spec: BaseAgentSpec) -> None:
+    With one deviation for all games, the one with the largest rewards would drown the others.
+    """
+
+    def __init__(self, spec: BaseAgentSpec, games: Sequence[int] | None = None) -> None:
+        """`games` numbers each env's game, from 0."""
         self._spec = spec
         self._returns = np.zeros(spec.envs)
-        self._moments = np.array([1e-4, 0.0, 1.0])
+        self._games = np.array(games or [0] * spec.envs)
+        self._moments = np.tile([1e-4, 0.0, 1.0], (self._games.max() + 1, 1))
 
     def __call__(self, rewards: np.ndarray, first: np.ndarray, envs: np.ndarray) -> np.ndarray:
         """Shapes [envs, steps] rewards. `envs` says which of the job's envs each row is."""
@@ -48,15 +55,23 @@ class RewardShaper:
         arrays = self._returns[envs], rewards.astype(np.float64), self._spec.gamma * ~first
         returns = running_returns(*map(torch.from_numpy, arrays)).numpy()
         self._returns[envs] = returns[:, -1]
-        # Each step is scaled by the variance of the returns up to it.
+        games, variances = self._games[envs], np.empty(returns.shape)
+        for game in np.unique(games):
+            variances[games == game] = self._variances(game, returns[games == game])
+        return (rewards / np.sqrt(variances + 1e-8)).clip(-10, 10)
+
+    def _variances(self, game: int, returns: np.ndarray) -> np.ndarray:
+        """For each step, that of the game's returns up to it."""
         counts = len(returns) * np.arange(1, returns.shape[1] + 1)
         means, squares = (each.sum(axis=0).cumsum() / counts for each in (returns, returns**2))
-        moments = np.array(pooled(self._moments, counts, means, (squares - means**2).clip(min=0)))
-        self._moments = moments[:, -1]
-        return (rewards / np.sqrt(moments[2] + 1e-8)).clip(-10, 10)
+        variances = (squares - means**2).clip(min=0)
+        moments = np.array(pooled(self._moments[game], counts, means, variances))
+        self._moments[game] = moments[:, -1]
+        return moments[2]
 
     def state(self) -> Arrays:
-        return {"returns": self._returns.copy(), "moments": self._moments.copy()}
+        return {"returns": self._returns.copy(), "moments": self._moments.flatten()}
 
     def load_state(self, state: Arrays) -> None:
-        self._returns, self._moments = state["returns"].copy(), state["moments"].copy()
+        self._returns = state["returns"].copy()
+        self._moments = state["moments"].reshape(-1, 3).copy()

@@ -81,6 +81,7 @@ def _job_sections(job: "JobStatus") -> Iterator[str]:
         "checkpoint": f"{job.checkpoint_steps:,}" if job.progress_unit == "steps" else None,
         "speed": f"{job.steps_per_second:,.0f} steps/s" if job.steps_per_second else None,
         "return": None if job.mean_return is None else score(job.mean_return),
+        "normalised": None if job.normalised_return is None else score(job.normalised_return),
         "solved": f"{job.levels_solved} of {job.levels} levels" if job.levels else None,
         "workers": ", ".join(
             f"{w.name} ({w.device or 'starting'}, {w.host}, pid {w.pid})" for w in job.workers
@@ -92,6 +93,8 @@ def _job_sections(job: "JobStatus") -> Iterator[str]:
     }
     shown = [(name, value) for name, value in facts.items() if value]
     yield table(shown + [("changed", change) for change in job.changes])
+    if returns := job.game_returns:
+        yield table([("GAME", "TRAINING RETURN"), *((g, score(r)) for g, r in returns.items())])
     if job.experts:
         yield _experts_text(job.experts)
     if job.scores:
@@ -118,12 +121,14 @@ def _scores_text(scores: Sequence["Score"]) -> str:
     from levelfleet.exporting.results import notes_on
 
     fields = ("mean", "deviation", "p10", "median", "p90", "normalised", "gap")
-    rows = [
-        (f"{s.steps:,}", s.suite, s.split, s.episodes, *(score(getattr(s, f)) for f in fields))
-        for s in scores[-_SHOWN_LEVELS:]
-    ]
-    header = ("STEPS", "SUITE", "LEVELS", "EPISODES", *map(str.upper, fields))
-    return with_notes(table([header, *rows]), notes_on(scores))
+    shown = max(_SHOWN_LEVELS, sum(s.steps == scores[-1].steps for s in scores))
+    rows = [("STEPS", "SUITE", "GAME", "LEVELS", "EPISODES", *map(str.upper, fields))]
+    for s in scores[-shown:]:
+        figures = (score(getattr(s, field)) for field in fields)
+        rows.append((f"{s.steps:,}", s.suite, s.env, s.split, str(s.episodes), *figures))
+    if len({s.env for s in scores}) == 1:
+        rows = [row[:2] + row[3:] for row in rows]
+    return with_notes(table(rows), notes_on(scores))
 
 
 def comparison_text(comparison: "Comparison") -> str:

@@ -18,7 +18,11 @@ def describe(job: JobStatus) -> str:
     parts = [f"{job.steps:,} steps"]
     if not job.done:
         parts.append(f"{job.steps_per_second:,.0f} steps/s")
-    if job.progress_unit in ("steps", "levels"):
+    if job.normalised_return is not None:
+        parts.append(f"normalised return {score(job.normalised_return)}")
+    elif returns := job.game_returns:
+        parts.append(f"mean returns {' '.join(map(score, returns.values()))}")
+    elif job.progress_unit in ("steps", "levels"):
         parts.append(f"mean return {score(job.mean_return)}")
     else:
         done = f"{job.tasks_done}/{job.tasks} {job.progress_unit} done"

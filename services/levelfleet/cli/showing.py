@@ -194,6 +194,9 @@ def play(
         raise BadInput(f"{subject.name} holds replays, which `levelfleet video` shows")
     with running:
         subject = subject.varied(changes or ())
+        if subject.env.has_several_games:
+            say(f"playing {subject.env.id}; --set env.id=ID picks another game")
+            subject = replace(subject, env=subject.env.per_game[0])
         settings = PlaySettings(seed, subject.is_expert if greedy is None else greedy)
         chosen = subject.env.levels if levels is None else subject.levels(levels)
         if policy := subject.policy(chosen[0]):

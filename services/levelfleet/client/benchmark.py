@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from statistics import harmonic_mean
 
 import numpy as np
 
@@ -74,7 +75,7 @@ def run_benchmark(
         raise BadInput("a benchmark is of a train job with actors and a learner")
     cards, cores = usable_gpus(gpus), min(cpus or usable_cpus(), usable_cpus())
     say(f"timing the bare simulator on {cores} cores")
-    limit = _simulator_limit(spec.env, cores)
+    limit = harmonic_mean([_simulator_limit(game, cores) for game in spec.env.per_game])
     on_gpu = bool(cards) and spec.resources.device != "cpu"
     keeps_rollout = on_gpu or "algorithm.rollout" in read_overrides(overrides)
     timed = spec if keeps_rollout else _shortened(spec, _STEPS_PER_CORE * cores)
@@ -104,7 +105,7 @@ def run_benchmark(
         )
     rate = updates * timed.algorithm.steps_per_update / spent
     return Benchmark(
-        env=spec.env.id,
+        env=spec.env_id,
         algorithm=spec.algorithm.name,
         network=spec.network.name,
         cpus=cores,

@@ -10,7 +10,7 @@ from levelfleet.core.errors import BadInput
 from levelfleet.core.layout import SPEC_NAME, SUMMARY_NAME
 from levelfleet.exporting.results import INTERVALS, Comparison
 from levelfleet.jobs.compare.comparison import compare
-from levelfleet.jobs.compare.runs import UNREADABLE, read_run
+from levelfleet.jobs.compare.runs import UNREADABLE, read_runs
 from levelfleet.jobs.files import JobFiles, read_if_there, spec_of
 from levelfleet.spec.base import job_kind
 from levelfleet.spec.registry import names
@@ -48,7 +48,7 @@ def compare_jobs(
         if not (scored := list(filter(_evaluates, list(map(job.member, members)) or [job]))):
             raise BadInput(f"{job.id} has no scores; name a job that evaluates, or its folder")
         for each in scored:
-            runs.append(read_run(each.id, partial(read_if_there, each), its_suite, method))
+            runs += read_runs(each.id, partial(read_if_there, each), its_suite, method)
     if not runs:
         raise BadInput("there are no jobs to compare")
     return compare(runs, INTERVALS[0] if interval is None else interval)

@@ -16,6 +16,7 @@ from levelfleet.core.formats.solution import Solution
 from levelfleet.core.naming import is_id
 from levelfleet.exporting.results import Summary
 from levelfleet.jobs.files import read_if_there, spec_of
+from levelfleet.jobs.status import game_returns_in
 from levelfleet.store.folders import file_in, files_in
 from levelfleet.store.home import PathLike
 from levelfleet.transport.status import job_status, load_status
@@ -87,7 +88,7 @@ class JobFolder(JobHandle):
         job.state, job.folder = "unknown", str(self.path)
         for row in rows:
             job.MergeFrom(jobs_pb2.Job(steps=int(row["steps"]), mean_return=row.get("mean_return")))
-            job.budget = spec.budget
+            job.MergeFrom(jobs_pb2.Job(budget=spec.budget, **game_returns_in(row)))
         if summary := read_if_there(self, layout.SUMMARY_NAME):
             job.scores.extend(jobs_pb2.Score(**asdict(s)) for s in Summary.loads(summary).scores)
         if comparison := read_if_there(self, layout.COMPARISON_NAME):

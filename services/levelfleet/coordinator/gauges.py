@@ -43,7 +43,7 @@ class Gauges:
         found: _Values = defaultdict(list)
         for group in self._scheduler.groups.values():
             if not (attempt := group.attempt).plan:
-                work = attempt.training.env.id, attempt.training.algorithm.name
+                work = attempt.training.env_id, attempt.training.algorithm.name
                 row = attempt.newest | {"steps_per_second": attempt.steps_per_second}
                 if "best_return" in row:
                     row["mean_return"] = row["best_return"]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from levelfleet.core.errors import BadInput
 from levelfleet.core.levels import ALL_LEVELS, UNSEEDED, LevelSet
 from levelfleet.envs.base import BatchedEnv
 from levelfleet.spec.envs import EnvSpec
@@ -14,12 +15,18 @@ def make_env(
     spec: EnvSpec, slots: int, next_level: Callable[[int], int], seed: int = 0, cores: int = 1
 ) -> BatchedEnv:
     """With `cores` above 1, its steps run beside the calling thread, on that many cores at most."""
-    return implementation(spec.simulator)(spec, slots, next_level, seed, cores)
+    return _simulator(spec)(spec, slots, next_level, seed, cores)
 
 
 def make_camera(spec: EnvSpec, env_seed: int) -> BatchedEnv:
     """One slot that can `render`. Given an episode's seed and actions, it plays that episode."""
-    return implementation(spec.simulator)(spec, 1, lambda slot: env_seed, 0, renders=True)
+    return _simulator(spec)(spec, 1, lambda slot: env_seed, 0, renders=True)
+
+
+def _simulator(spec: EnvSpec) -> type[BatchedEnv]:
+    if spec.has_several_games:
+        raise BadInput(f"env.id: {spec.label} is several games; choose one, such as {spec.id}")
+    return implementation(spec.simulator)
 
 
 def draw_level(spec: EnvSpec, levels: LevelSet, rng: np.random.Generator) -> int:

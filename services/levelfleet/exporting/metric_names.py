@@ -1,8 +1,8 @@
 """Our metrics under the names that CleanRL gives them, so that curves line up with its own."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
-from levelfleet.exporting.results import Score
+from levelfleet.exporting.results import Score, suites_of_several_games
 
 _LOSSES = ("value_loss", "policy_loss", "entropy", "approx_kl", "explained_variance")
 _NAMES = {name: f"losses/{name}" for name in _LOSSES} | {
@@ -20,11 +20,13 @@ def tagged(row: Mapping[str, float]) -> dict[str, float]:
     return {_tag(name): value for name, value in row.items() if name not in ("steps", "time")}
 
 
-def tagged_scores(scores: Iterable[Score]) -> dict[int, dict[str, float]]:
+def tagged_scores(scores: Sequence[Score]) -> dict[int, dict[str, float]]:
     """By the step of the policy that was evaluated."""
     found: dict[int, dict[str, float]] = {}
+    with_games = suites_of_several_games(scores)
     for score in scores:
         tag = f"eval/{score.suite}/{score.split}/episodic_return"
+        tag += f"/{score.env}" * (score.suite in with_games)
         found.setdefault(score.steps, {})[tag] = score.mean
     return found
 
@@ -32,4 +34,7 @@ def tagged_scores(scores: Iterable[Score]) -> dict[int, dict[str, float]]:
 def _tag(name: str) -> str:
     if name.endswith("seconds"):
         return f"timings/{name}"
+    metric, _, game = name.partition("/")
+    if game and metric in ("episode_return", "episode_length"):
+        return f"{_NAMES[metric]}/{game}"
     return _NAMES.get(name) or f"{'losses' if name.endswith('_loss') else 'charts'}/{name}"

@@ -1,6 +1,7 @@
 """What evaluations and comparisons come to, as plain data. Clients import it, so it is light."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
@@ -47,6 +48,11 @@ class Score:
 def notes_on(scores: Iterable[Score]) -> list[str]:
     """What to say beside any figure that is made from these scores, each thing once."""
     return list(dict.fromkeys(score.note for score in scores if score.note))
+
+
+def suites_of_several_games(scores: Iterable[Score]) -> set[str]:
+    games = Counter(suite for suite, _ in {(score.suite, score.env) for score in scores})
+    return {suite for suite, count in games.items() if count > 1}
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def subject_in(path: Path) -> Subject:
             replays = Replays([data])
             return Subject(str(path), stored_env(replays.metadata["env"]), replays=lambda: replays)
         header = POLICY_FORMAT.loads(data)[0]
-        is_expert = len((env := stored_env(header["env"])).levels) == 1
+        is_expert = len((env := stored_env(header["env"])).levels) == len(env.ids) == 1
         snapshot = snapshot_in(header)
         return Subject(
             str(path), env, lambda level: data, is_expert=is_expert, code=lambda: snapshot

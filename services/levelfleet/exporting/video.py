@@ -4,7 +4,8 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, repeat
+from dataclasses import replace
+from itertools import chain, product, repeat
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -34,6 +35,8 @@ class Clip(NamedTuple):
     actions: Sequence[Any] | np.ndarray
     raw_return: float | None
     """What the camera should see too, if that is known."""
+    game: EnvSpec | None = None
+    """Where a video shows several."""
 
 
 def write_video(
@@ -48,13 +51,17 @@ def write_video(
     max_steps: int = MAX_VIDEO_STEPS,
 ) -> Path:
     path, chosen = output_path(out, FORMATS), subject.levels(levels)
-    if len(chosen) > MAX_LEVELS:
-        raise BadInput(f"levels: a video shows at most {MAX_LEVELS}, not {len(chosen):,}")
+    if (count := len(chosen) * len(games := subject.env.per_game)) > MAX_LEVELS:
+        hint = "; each game counts, so set env.id to fewer" * (len(games) > 1)
+        raise BadInput(f"levels: a video shows at most {MAX_LEVELS}, not {count:,}{hint}")
     if max_steps < 1:
         raise BadInput("max_steps: must be at least 1")
     with output_writer(path) as file:
-        clips = [clip_of(subject, level, episode, greedy, seed, max_steps) for level in chosen]
-        film(subject.env, clips, file, path.suffix.lower(), grid)
+        clips = []
+        for game, level in product(games, chosen):
+            clip = clip_of(replace(subject, env=game), level, episode, greedy, seed, max_steps)
+            clips.append(clip._replace(game=game) if len(games) > 1 else clip)
+        film(games[0], clips, file, path.suffix.lower(), grid)
     return path
 
 
@@ -124,6 +131,8 @@ def _pictures_of(
     is_labelled: bool,
     check_stop: Callable[[], None],
 ) -> Iterator[np.ndarray]:
+    label = f"{clip.game.game} {clip.level}" if clip.game else str(clip.level)
+    env = clip.game or env
     camera, font = make_camera(env, clip.env_seed), ImageFont.load_default(max(size[0] // 18, 11))
     for action in clip.actions:
         check_stop()
@@ -132,7 +141,7 @@ def _pictures_of(
         image = image.resize(size, filters.NEAREST if size[0] > image.width else filters.BOX)
         if is_labelled:
             ImageDraw.Draw(image).text(
-                (6, 4), str(clip.level), "white", font, stroke_width=2, stroke_fill="black"
+                (6, 4), label, "white", font, stroke_width=2, stroke_fill="black"
             )
         yield np.asarray(image)
         if (step := camera.step(np.array([action]))).ended[0]:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from levelfleet.core.formats.metrics import NORMALISED_RETURN, Row, returns_by_game
 from levelfleet.exporting.results import Comparison, Score
 from levelfleet.spec.base import JobSpec, job_kind
 from levelfleet.spec.registry import names
@@ -50,6 +51,7 @@ class LevelResult:
     returns: list[float]
     expert: int | None
     held_out: bool
+    env: str = ""
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,8 @@ class JobStatus:
     disk_bytes: int | None = None
     changes: list[str] = field(default_factory=list)
     host: str | None = None
+    game_returns: dict[str, float] = field(default_factory=dict)
+    normalised_return: float | None = None
 
     @property
     def done(self) -> bool:
@@ -152,4 +156,10 @@ class JobStatus:
         document["jobs"] = [child.to_dict() for child in self.jobs]
         unused = _KEYS_OF_SOME_KINDS - set(self._spec_class.status_keys)
         unused |= {key for key in ("disk_bytes", "host") if document[key] is None}
+        unused |= set() if self.game_returns else {"game_returns", "normalised_return"}
         return {key: value for key, value in document.items() if key not in unused}
+
+
+def game_returns_in(row: Row) -> dict[str, Any]:
+    """The fields of a status that a job on several games has in place of `mean_return`."""
+    return {"game_returns": returns_by_game(row), "normalised_return": row.get(NORMALISED_RETURN)}

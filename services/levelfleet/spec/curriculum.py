@@ -71,6 +71,8 @@ def resolve_phases(written: Any, env: EnvSpec) -> list[CurriculumPhase]:
         if not env.has_fixed_level:
             levels = str(env.levels)
         env = vary_env(before := env, changes, f"{path}.env")
+        if env.ids != before.ids and (env.has_several_games or before.has_several_games):
+            raise SpecError(f"{path}.env.id: a list of games must be the same in all phases")
         if env.logged_info != before.logged_info:
             raise SpecError(f"{path}.env.info: must be the same in all phases")
         is_freed = before.has_fixed_level and not env.has_fixed_level

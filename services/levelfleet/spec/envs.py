@@ -2,13 +2,13 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr, field_serializer
 
 from levelfleet.code.names import is_code_name
 from levelfleet.code.running import refuse_misspelt
@@ -18,9 +18,12 @@ from levelfleet.core.spaces import Spaces
 from levelfleet.core.versions import build_of, track_versions
 from levelfleet.spec import registry
 from levelfleet.spec.code import probed, unless_empty
-from levelfleet.spec.values import Levels, Section, Steps, Whole, blame, check, choose
+from levelfleet.spec.values import Levels, Section, Steps, Whole, as_list, blame, check, choose
 from levelfleet.spec.wrappers import Probe, WithWrappers, Wrappers, probed_id, read_probe
 
+MAX_GAMES = 128
+A_JOB_FOR_EACH = "for a job on each, list them in a matrix, as in matrix: {env.id: [...]}"
+_ALL = "all"
 _UNPROBED = {"levels", "frame_stack", "max_episode_steps", "probed"}
 _OF_THE_METHOD = ("wrappers", "action_masks", "probed")
 
@@ -31,6 +34,8 @@ class EnvSpec(Section):
     A family must give `family`, `games`, `spaces` and `simulator`; all else has a default. A client
     imports its module to check a spec, so it names heavy code as "module:name" and imports none.
     A class variable may be overridden by a property, where its value depends on the options.
+
+    An env of several games answers as its first does. Whatever plays or scores takes `per_game`.
     """
 
     family: ClassVar[str]
@@ -41,7 +46,8 @@ class EnvSpec(Section):
     """Its subclass of `BatchedEnv`, as "module:name"."""
 
     id: str
-    """The family and the game, as in `procgen/coinrun`, `atari/pong` or `gym/CartPole-v1`."""
+    """The family and the game, as in `procgen/coinrun`, `atari/pong` or `gym/CartPole-v1`. A list,
+    or `procgen/all`, is one policy on several games."""
     levels: Levels = ALL_LEVELS
     """The set of seeds to play: `0-199`, `[7, 3]`, `"0-9,500"`, `{start: 0, count: 200}` or `all`.
     Procgen's default is 0-199 in easy mode, and 0-499 in others. A bare number is refused."""
@@ -57,11 +63,56 @@ class EnvSpec(Section):
     and `fit_spaces` is not false. `true` insists on masks, and `false` ignores them."""
     probed: str = unless_empty("")
     """What a trial of users' code has shown."""
+    _ids: tuple[str, ...] = PrivateAttr(())
 
     @classmethod
     @abstractmethod
     def games(cls) -> Collection[str]:
         """What may follow the slash in an id."""
+
+    # Several games
+
+    has_all: ClassVar[bool] = False
+    """Whether one policy can play all its games, so that `family/all` names them."""
+    joint_preset: ClassVar[dict[str, Any]] = {}
+    """Defaults that let one policy play several of its games."""
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return self._ids or (self.id,)
+
+    @property
+    def has_several_games(self) -> bool:
+        return bool(self._ids)
+
+    @property
+    def label(self) -> str:
+        """Its ids as one, such as `procgen/heist+maze`."""
+        games = [each.partition("/")[2] for each in self.ids]
+        is_all = self._ids and self.has_all and set(games) == set(self.games())
+        others = (
+            i if "/" in game else game for i, game in zip(self.ids[1:], games[1:], strict=True)
+        )
+        return f"{self.family}/{_ALL}" if is_all else "+".join([self.id, *others])
+
+    @property
+    def short_name(self) -> str:
+        """For the name of a job."""
+        name = self.label.partition("/")[2]
+        is_unwieldy = self._ids and (name == _ALL or len(name) > 40)
+        return f"{len(self._ids)}-games" if is_unwieldy else name
+
+    @property
+    def per_game(self) -> tuple["EnvSpec", ...]:
+        probes = _by_id(self.probed) if self._ids else {}
+        envs = [self.model_copy(update={"id": i, "probed": probes.get(i, "")}) for i in self._ids]
+        for env in envs:
+            env._ids = ()
+        return tuple(envs) or (self,)
+
+    @field_serializer("id")
+    def _id_as_written(self, value: str) -> str | list[str]:
+        return list(self._ids) or value
 
     # Levels
 
@@ -159,7 +210,7 @@ class EnvSpec(Section):
 
     @property
     def probe(self) -> Probe:
-        return read_probe(self.probed)
+        return read_probe(self.probed.partition("\n")[0])  # each game has a line
 
     def as_seen(self, spaces: Spaces) -> Spaces:
         """Probed spaces, as its options have a network see them."""
@@ -233,6 +284,10 @@ class EnvSpec(Section):
     def game(self) -> str:
         return self.id.partition("/")[2]
 
+    def normalised(self, score: float) -> float | None:
+        ends = self.score_range(self.game, self.score_mode)
+        return None if ends is None else (score - ends[0]) / (ends[1] - ends[0])
+
     @property
     def is_continuous(self) -> bool:
         return self.spaces.bounds is not None
@@ -259,24 +314,90 @@ def env_family(name: str) -> type[EnvSpec]:
     return family
 
 
-def family_of(env_id: str) -> type[EnvSpec]:
+def family_of(env_id: str | list[str]) -> type[EnvSpec]:
     """For reading stored files: if the id's plug-in is not here, `EnvSpec` gives the defaults."""
-    with suppress(KeyError, ValueError):
-        return env_family(env_id.partition("/")[0])
+    with suppress(LookupError, ValueError):
+        return env_family(str(as_list(env_id)[0]).partition("/")[0])
     return EnvSpec
 
 
 def resolve_env(written: Any, preset: Mapping[str, Any] = {}) -> EnvSpec:
-    if isinstance(written, str):
+    if isinstance(written, str | list):
         written = {"id": written}
-    if not isinstance(written, dict) or not isinstance(written.get("id"), str):
+    if not isinstance(written, dict) or not isinstance(written.get("id"), str | list):
         raise SpecError("env.id: this field is required; for example, env: {id: procgen/coinrun}")
+    probes = _by_id(written.get("probed"))
     with blame("env.id"):
-        text = written["id"].strip()[:100]
         # An id that was probed may be known only to users' code.
-        implied = {"id": text} if probed_id(written.get("probed")) == text else _read_id(text)
-        section = env_family(implied["id"].partition("/")[0])
-    written = implied | written | {"id": implied["id"]}
+        games = [{"id": i} if i in probes else _read_id(i) for i in listed_ids(written["id"])]
+        section = env_family(games[0]["id"].partition("/")[0])
+        _check_ids([game["id"] for game in games])
+    if len(games) > 1:
+        preset = {**section.joint_preset, **preset}
+    envs = []
+    for game in sorted(games, key=lambda game: game["id"]):
+        fields = game | written | {"id": game["id"]}
+        if len(games) > 1 or len(probes) > 1:
+            fields["probed"] = probes.get(game["id"], "")
+        envs.append(_resolve_game(section, fields, preset))
+    return _joined(envs) if len(envs) > 1 else envs[0]
+
+
+def listed_ids(written: str | list[Any]) -> list[str]:
+    """One for each game, from a list, a `label` or a single id. They are not checked."""
+    if not written or not all(isinstance(each, str) for each in as_list(written)):
+        raise ValueError("must be an id, or a list such as [procgen/maze, procgen/heist]")
+    found = []
+    for text in as_list(written):
+        first, *others = (part.strip()[:100] for part in text.split("+"))
+        family, slash, game = first.lower().partition("/")
+        if game == _ALL and (section := family_of(family)) is not EnvSpec:
+            if not section.has_all:
+                raise ValueError(f"one policy cannot play all of {family}; list its games")
+            found += [f"{family}/{each}" for each in section.games()]
+        else:
+            found.append(first)
+        found += [each if "/" in each or not slash else f"{family}/{each}" for each in others]
+    if len(found) > MAX_GAMES:
+        raise ValueError(f"lists more than {MAX_GAMES} games")
+    return found
+
+
+def is_several_games(label: str) -> bool:
+    return "+" in label or label.endswith(f"/{_ALL}")
+
+
+def _by_id(probed: Any) -> dict[str | None, str]:
+    return {probed_id(line): line for line in str(probed or "").split("\n")}
+
+
+def _check_ids(ids: list[str]) -> None:
+    for each in ids[1:]:
+        if each.partition("/")[0] != ids[0].partition("/")[0]:
+            raise ValueError(f"{ids[0]} and {each} are of different families; list games of one")
+        if ids.count(each) > 1:
+            raise ValueError(f"lists {each} twice")
+
+
+def _joined(envs: Sequence[EnvSpec]) -> EnvSpec:
+    first = envs[0]
+    for env in envs[1:]:
+        if reason := unlike_spaces(first, env) or EnvSpec.unlike(first, env):
+            raise SpecError(f"env.id: one network cannot play {first.id} and {env.id}: {reason}")
+        for name, value in env:
+            if name not in ("id", "probed") and value != getattr(first, name):
+                raise SpecError(
+                    f"env.{name}: would be {getattr(first, name)} for {first.id} and {value} for "
+                    f"{env.id}, but the games of a list share their options"
+                )
+    joined = first.model_copy(update={"probed": "\n".join(e.probed for e in envs if e.probed)})
+    joined._ids = tuple(env.id for env in envs)
+    return joined
+
+
+def _resolve_game(
+    section: type[EnvSpec], written: dict[str, Any], preset: Mapping[str, Any]
+) -> EnvSpec:
     if written.get("wrappers"):
         section = _with_wrappers(section)
     elif written.get("wrappers") in ([], ()):
@@ -314,13 +435,13 @@ def as_stored(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if "frame_stack" in value:
-        return dict.fromkeys(family_of(str(value.get("id"))).off_unless_stored, False) | value
+        return dict.fromkeys(family_of(value.get("id", "")).off_unless_stored, False) | value
     return {name: as_stored(inner) for name, inner in value.items()}
 
 
 def vary_env(env: EnvSpec, changes: Any, path: str) -> EnvSpec:
     """The env with some fields changed, as long as one network fits both."""
-    changes = {"id": changes} if isinstance(changes, str) else changes
+    changes = {"id": changes} if isinstance(changes, str | list) else changes
     if not isinstance(changes, dict):
         raise SpecError(f"{path}: must be a mapping of env fields")
     try:
@@ -333,7 +454,7 @@ def vary_env(env: EnvSpec, changes: Any, path: str) -> EnvSpec:
     if varied.frame_stack != env.frame_stack:
         raise SpecError(f"{path}.frame_stack: must be {env.frame_stack}, as the network expects")
     if reason := unlike_spaces(env, varied):
-        raise SpecError(f"{path}: one network cannot play {env.id} and {varied.id}: {reason}")
+        raise SpecError(f"{path}: one network cannot play {env.label} and {varied.label}: {reason}")
     return varied
 
 

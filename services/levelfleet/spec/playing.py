@@ -109,6 +109,7 @@ def check_episode_count(env: EnvSpec, options: PlayOptions, is_sampled: bool = F
     levels = len(env.levels)
     if env.levels == ALL_LEVELS or is_sampled:
         levels = min(levels, options.sample) if env.has_levels or is_sampled else 1
+    levels *= len(env.ids)
     if levels * options.episodes > MAX_EPISODES:
         raise FieldProblem(
             "episodes",

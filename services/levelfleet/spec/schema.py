@@ -107,7 +107,8 @@ def spec_schema() -> Schema:
             names.setdefault(section, []).append(name)
         return [form(each, **{key: {"enum": names[each]}}, **extra) for each in names]
 
-    ids = {"type": "string", "examples": [each for entry in known["envs"] for each in entry.ids]}
+    one = {"type": "string", "examples": [each for entry in known["envs"] for each in entry.ids]}
+    ids = {"anyOf": [one, {"type": "array", "items": {"type": "string"}, "minItems": 1}]}
     envs, suite = choices[EnvSpec].values(), alone[Suite]["properties"]
     forms = {
         JobSpec: by_name(JobSpec, "kind", matrix=_MATRIX),

@@ -31,6 +31,7 @@ from levelfleet.spec.values import (
 Count = Annotated[Whole, Field(ge=1, le=65_536)]
 CountOrAuto = Annotated[Count | None, or_auto(whole_number)]
 
+MULTI_GAME = "multi-game"
 _RECIPE = {"env", "algorithm", "network", "steps", "sampler", "phases", "init_from"}
 
 
@@ -52,7 +53,7 @@ class Resources(Section):
     """The learner's threads; `auto` is its share of its node's cores. They change no result."""
     shard_size: Count
     """How many envs are stepped together: by default up to 16, or 32 for experts. It must divide
-    `algorithm.envs`, and it changes the result."""
+    each game's share of `algorithm.envs`, and it changes the result."""
     micro_batch: Count
     """Observations in one pass of a thread: 256 for `nature`, 64 for `impala` and for your own
     network on images, else 128. A GPU starts from at least 4096. It is halved when memory runs
@@ -77,7 +78,8 @@ class TrainingSpec(JobSpec):
     """Whether each level gets a task and a policy of its own."""
 
     method: Label
-    """What a comparison groups it under. By default, its agent, parts and sampler."""
+    """What a comparison groups it under. By default, its agent, parts and sampler, and
+    `multi-game` if it has several."""
     env: SerializeAsAny[EnvSpec]
     """What is played: an id such as `procgen/maze`, or a mapping with `id` and options."""
     algorithm: SerializeAsAny[BaseAgentSpec]
@@ -122,7 +124,7 @@ class TrainingSpec(JobSpec):
 
     @property
     def env_id(self) -> str:
-        return self.env.id
+        return self.env.label
 
     @property
     def stages(self) -> dict[str, Stage]:
@@ -157,12 +159,22 @@ class TrainingSpec(JobSpec):
             for option in self.env.off_unless_stored:
                 if env[option] is False:  # likewise
                     del env[option]
-        text = json.dumps(fields, sort_keys=True).replace(self.env.id, "")
+        text = json.dumps(fields, sort_keys=True)
+        if not self.env.has_several_games:  # which games share a policy is a part of the method
+            text = text.replace(self.env.id, "")
         return hashlib.sha256(text.encode()).hexdigest()[:12]
 
     @property
     def shards(self) -> int:
         return self.algorithm.envs // self.resources.shard_size
+
+    def game_of(self, shard: int) -> int:
+        """Its place in `env.ids`. Any run of shards, as an asynchronous batch is, mixes games."""
+        return shard % len(self.env.ids)
+
+    @property
+    def games_of_envs(self) -> list[int]:
+        return [self.game_of(e // self.resources.shard_size) for e in range(self.algorithm.envs)]
 
     @property
     def budget(self) -> int:
@@ -171,7 +183,7 @@ class TrainingSpec(JobSpec):
     def trained_levels(self, spec_of: SpecOf) -> dict[str, LevelSet]:
         """In any phase, in replays, or before `init_from`."""
         played = self.envs if self.algorithm.learns_from_its_envs else ()
-        parts = [(env.id, env.levels) for env in played]
+        parts = [(game, env.levels) for env in played for game in env.ids]
         for reference in self.references():
             parts += spec_of(reference.job).trained_levels(spec_of).items()
         found: dict[str, LevelSet] = {}

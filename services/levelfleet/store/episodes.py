@@ -8,7 +8,7 @@ from levelfleet.store.database import Database
 COLUMNS = {
     "suite": "string", "steps": "int64", "expert": "int64", "level": "int64", "episode": "int64",
     "env_seed": "int64", "held_out": "bool", "return": "float64", "discounted_return": "float64",
-    "length": "int64", "completed": "bool",
+    "length": "int64", "completed": "bool", "env": "string",
 }  # fmt: skip
 """With Arrow's names for their types."""
 
@@ -25,13 +25,13 @@ class EpisodeTable:
         sql = """SELECT * FROM episodes WHERE job_id = ?1 AND steps NOT IN (
                      SELECT policy_steps FROM tasks
                      WHERE job_id = ?1 AND stage = 'play' AND state != 'succeeded'
-                 ) ORDER BY steps, suite, expert, level, episode"""
+                 ) ORDER BY steps, suite, env, expert, level, episode"""
         return self._db.run(sql, self._job_id).fetchall()
 
     def rows(self, steps: int | None = None) -> Iterable[Any]:
         """All that there are, or those of the policy of one step."""
         sql = """SELECT * FROM episodes WHERE job_id = ?1 AND (?2 ISNULL OR steps = ?2)
-                 ORDER BY expert, level, episode"""
+                 ORDER BY env, expert, level, episode"""
         return self._db.run(sql, self._job_id, steps)
 
     def mean_return(self) -> float | None:

@@ -95,6 +95,11 @@ MIGRATIONS = {
     5: """
     DROP TABLE IF EXISTS attempts;
     ALTER TABLE tasks ADD COLUMN cap TEXT;
+    ALTER TABLE episodes ADD COLUMN env TEXT;
+    UPDATE episodes SET env = (
+        SELECT COALESCE(json_extract(spec, '$.evaluation.suites."' || suite || '".env.id'), env)
+        FROM jobs WHERE id = job_id
+    );
     UPDATE tasks SET cap = substr(reason, 1, instr(reason, ':') - 1);
     UPDATE tasks SET cap = 'steps' WHERE stage = 'rllib' AND state = 'succeeded' AND cap ISNULL;
     UPDATE tasks SET policy_steps = CAST(substr(json_extract(plan, '$.policy'), -24, 12) AS INTEGER)

@@ -23,7 +23,11 @@ def job_status(message: Any) -> JobStatus:
         changes=list(message.changes),
         workers=[from_message(Worker, worker) for worker in message.workers],
         experts=[from_message(Expert, expert) for expert in message.experts],
-        results=[from_message(LevelResult, r, returns=list(r.returns)) for r in message.results],
+        results=[
+            from_message(LevelResult, r, returns=list(r.returns), env=r.env or message.env)
+            for r in message.results
+        ],
+        game_returns=dict(sorted(message.game_returns.items())),
         scores=[from_message(Score, score) for score in message.scores],
         comparison=Comparison.loads(message.comparison) if message.comparison else None,
         jobs=[job_status(child) for child in message.jobs],

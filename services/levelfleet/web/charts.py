@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from levelfleet.core.formats.metrics import Row
-from levelfleet.exporting.results import Comparison, Curve, notes_on
+from levelfleet.core.formats.metrics import NORMALISED_RETURN, Row
+from levelfleet.exporting.results import Comparison, Curve, Score, notes_on, suites_of_several_games
 from levelfleet.jobs.status import JobStatus
+from levelfleet.spec.envs import is_several_games, listed_ids
 from levelfleet.spec.training import TrainingSpec
 
 COLOURS = ("#2a78d6", "#e0721b", "#1a9c6f", "#c2497f", "#7a5fd0", "#a8861a", "#3aa6c4", "#7d7d7d")
@@ -56,12 +57,19 @@ def job_charts(job: JobStatus, rows: Sequence[Row]) -> list[Chart]:
     """Its results. `rows` are its metrics."""
     notes = notes_on(job.scores)
     charts = [Chart("Return", "steps", _coloured(_returns(job, rows)), notes=notes)]
+    if len(games := _games(job)) > 1:
+        charts = [Chart("Normalised return", "steps", _coloured(_normalised_returns(job, rows)))]
+        for game in games:
+            curves, own = _coloured(_returns(job, rows, game)), _notes(job.scores, game)
+            charts.append(Chart(f"Return on {game}", "steps", curves, notes=own))
     if seconds := sorted(e.cpu_seconds for e in job.experts if e.solved):
         solved = _thinned("solved", [0, *seconds], range(len(seconds) + 1))
         charts.append(Chart("Levels solved", "CPU seconds given to a level", [solved]))
     splits = defaultdict(list)
     for result in job.results:
-        splits["held out" if result.held_out else "training"].append(float(np.mean(result.returns)))
+        label = "held out" if result.held_out else "training"
+        label = f"{result.env}, {label}" if len(games) > 1 else label
+        splits[label].append(float(np.mean(result.returns)))
     if returns := [e.greedy_return for e in job.experts if e.greedy_return is not None]:
         splits["experts"] = returns
     ranked = [_thinned(k, range(1, len(v) + 1), sorted(v)) for k, v in splits.items()]
@@ -115,9 +123,11 @@ def method_charts(runs: Sequence[Run]) -> list[Chart]:
     methods = list(dict.fromkeys(labels))
     curves: dict[str, dict[tuple[str, str], list[Series]]] = defaultdict(lambda: defaultdict(list))
     for run, method in zip(runs, labels, strict=True):
-        for series in _returns(run.job, run.rows):
-            if series.label == "training" or series.is_dashed:
-                curves[run.job.env][method, series.label].append(series)
+        games = _games(run.job)
+        for game in games:
+            for series in _returns(run.job, run.rows, game if len(games) > 1 else None):
+                if series.label == "training" or series.is_dashed:
+                    curves[game][method, series.label].append(series)
     return [
         Chart(
             f"Return on {env}",
@@ -130,7 +140,7 @@ def method_charts(runs: Sequence[Run]) -> list[Chart]:
                 )
                 for (method, label), seeds in of_env.items()
             ],
-            notes=notes_on(score for run in runs if run.job.env == env for score in run.job.scores),
+            notes=_notes([score for run in runs for score in run.job.scores], env),
         )
         for env, of_env in curves.items()
     ]
@@ -139,7 +149,7 @@ def method_charts(runs: Sequence[Run]) -> list[Chart]:
 def _method_labels(runs: Sequence[Run]) -> list[str]:
     """Only seeds of one recipe are averaged. Where a method has several, a job's id tells."""
     first_jobs: dict[object, dict[object, str]] = defaultdict(dict)
-    keys = [((run.spec.method, run.spec.env.id), _variant(run)) for run in runs]
+    keys = [((run.spec.method, run.spec.env_id), _variant(run)) for run in runs]
     for run, (method, variant) in zip(runs, keys, strict=True):
         first_jobs[method].setdefault(variant, run.job.id)
     return [
@@ -155,11 +165,43 @@ def _variant(run: Run) -> object:
     return spec.recipe, spec.env, suites, run.job.pipeline or tuple(spec.references())
 
 
-def _returns(job: JobStatus, rows: Sequence[Row]) -> list[Series]:
-    found, points = [_column("training", rows, "mean_return")], defaultdict(list)
-    for score in job.scores if job.progress_unit == "steps" else ():
+def _games(job: JobStatus) -> list[str]:
+    """Those that get plots of their own. One policy's returns on several have different scales."""
+    if not (is_several_games(job.env) or suites_of_several_games(job.scores)):
+        return [job.env]
+    return list(dict.fromkeys([*listed_ids(job.env), *(score.env for score in job.scores)]))
+
+
+def _notes(scores: Sequence[Score], game: str) -> list[str]:
+    return notes_on(score for score in scores if score.env == game)
+
+
+def _returns(job: JobStatus, rows: Sequence[Row], game: str | None = None) -> list[Series]:
+    key = "mean_return" if game in (None, job.env) else f"mean_return/{game}"
+    means = [(score, score.mean) for score in job.scores if game in (None, score.env)]
+    return _curves(job, _column("training", rows, key), means)
+
+
+def _normalised_returns(job: JobStatus, rows: Sequence[Row]) -> list[Series]:
+    """Means over a suite's games, where each has a normalised score on that kind of level."""
+    groups, games = defaultdict(list), defaultdict(set)
+    for score in job.scores:
+        games[score.suite].add(score.env)
+        if score.normalised is not None:
+            groups[score.steps, score.suite, score.split].append((score, score.normalised))
+    means = [
+        (each[0][0], float(np.mean([value for _, value in each])))
+        for (_, suite, _), each in groups.items()
+        if len(each) == len(games[suite])
+    ]
+    return _curves(job, _column("training", rows, NORMALISED_RETURN), means)
+
+
+def _curves(job: JobStatus, training: Series, means: list[tuple[Score, float]]) -> list[Series]:
+    found, points = [training], defaultdict(list)
+    for score, mean in means if job.progress_unit == "steps" else ():
         if score.split != "all":
-            points[score.suite, score.split == "held_out"].append((score.steps, score.mean))
+            points[score.suite, score.split == "held_out"].append((score.steps, mean))
     for (suite, held_out), each in points.items():
         label = f"{suite} ({'held out' if held_out else 'evaluated'})"
         xs, ys = zip(*each, strict=True)

@@ -70,7 +70,7 @@ def tiles_of(job: JobStatus, spec: JobSpec, episodes: Iterable[Mapping[str, Any]
     """`episodes` are rows of the job's episodes table, of which only the newest policy's count."""
     if job.progress_unit == "levels":
         return list(map(_expert_tile, job.experts))
-    if not isinstance(spec, TrainingSpec | PlaySpec):
+    if not isinstance(spec, TrainingSpec | PlaySpec) or spec.env.has_several_games:
         return []
     suites = None
     if isinstance(spec, TrainingSpec) and spec.evaluation:

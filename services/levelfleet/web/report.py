@@ -135,7 +135,11 @@ def _table(entries: Sequence[_Entry]) -> str:
 
 def _score_rows(job: JobStatus) -> list[dict[str, Any]]:
     newest = (score for score in job.scores if score.steps == job.scores[-1].steps)
-    return [{name: getattr(s, name) for name in _SCORE_COLUMNS} | {"env": s.env} for s in newest]
+    return [
+        {name: getattr(score, name) for name in _SCORE_COLUMNS}
+        | {"env": score.env, "mean_return": job.game_returns.get(score.env, job.mean_return)}
+        for score in newest
+    ]
 
 
 def _comparison_rows(job: JobStatus) -> list[dict[str, Any]]:

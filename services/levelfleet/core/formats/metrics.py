@@ -11,7 +11,9 @@ from levelfleet.core.layout import METRICS_NAME
 
 Row = dict[str, float]
 
-_MAX_ROW_BYTES = 2000
+NORMALISED_RETURN = "normalised_return"
+"""Of a job on several games: the mean of their normalised `mean_return/ID`."""
+_USUAL_ROW_BYTES = 2000
 
 
 class MetricsFile:
@@ -27,7 +29,10 @@ class MetricsFile:
 
     def newest(self, count: int) -> list[Row]:
         with suppress(FileNotFoundError), self.path.open("rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - count * _MAX_ROW_BYTES, 0))
+            end, size = file.seek(0, os.SEEK_END), count * _USUAL_ROW_BYTES
+            while file.seek(max(end - size, 0)) and len(file.readlines()) <= count + 1:
+                size *= 4  # its first line is a part of a row, and its last may be
+            file.seek(max(end - size, 0))
             return read_rows(file)[-count:]
         return []
 
@@ -59,6 +64,12 @@ class MetricsFile:
                 if (row := _row(line)) and last < row["steps"] <= steps:
                     last = row["steps"]
                     new.write(line)
+
+
+def returns_by_game(row: Row) -> dict[str, float]:
+    """Empty unless its job has several games."""
+    prefix = "mean_return/"
+    return {name.removeprefix(prefix): v for name, v in row.items() if name.startswith(prefix)}
 
 
 def read_rows(lines: Iterable[bytes]) -> list[Row]:

@@ -6,7 +6,7 @@
 import re
 from collections.abc import Collection
 from importlib.util import find_spec
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, model_validator
 
@@ -40,6 +40,7 @@ class AtariSpec(EnvSpec):
     default_steps = 10_000_000
     off_unless_stored = ("fire_on_life",)
     unscored_fields = ("protocol", "life_signal")
+    joint_preset: ClassVar = {"full_action_space": True}
     slot_bytes = 1e6
     episodes_per_task = (4, 32)
 
@@ -56,7 +57,8 @@ class AtariSpec(EnvSpec):
     noop_max: Annotated[Whole, Field(ge=0, le=1000)]
     """The most no-ops that begin an episode: 30 in noop30, and 0 in machado."""
     full_action_space: bool
-    """Offers all legal actions (usually 18), not only those that the game uses. On in machado."""
+    """Offers all legal actions (usually 18), not only those that the game uses. On in machado,
+    and for a list of games."""
     fire_on_reset: bool
     """Presses FIRE when an episode begins. On in noop30."""
     fire_on_life: bool
@@ -101,7 +103,7 @@ class AtariSpec(EnvSpec):
             return "one has full_action_space, and the other has not"
         if self.id != other.id and not self.full_action_space:
             return "their actions differ, unless both have full_action_space: true"
-        return None
+        return super().unlike(other)
 
     def changed(self, changes: dict[str, Any]) -> dict[str, Any]:
         implied = set(_PROTOCOLS["noop30"] if "protocol" in changes else ())

@@ -28,7 +28,7 @@ class ProcgenSpec(EnvSpec):
 
     family = "procgen"
     spaces = SPACES
-    has_levels = True
+    has_levels = has_all = True
     libraries = ("procgen", "procgen-mirror")
     install_hint = (
         "apt-get install libgl1 libglib2.0-0; Procgen also needs x86-64 and NumPy below 2"

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from levelfleet.core.errors import BadInput
@@ -66,9 +66,13 @@ class Run:
         return high - low
 
 
-def read_run(job: str, read: Read, suite: str | None, method: str | None = None) -> Run:
-    summary = _final_summary(job, read)
-    score = _final_score(summary, suite)
+def read_runs(job: str, read: Read, suite: str | None, method: str | None = None) -> list[Run]:
+    """One for each game that the job's policy was scored on."""
+    summary = _final_summary(job, read := cache(read))
+    return [_run(job, read, summary, score, method) for score in _final_scores(summary, suite)]
+
+
+def _run(job: str, read: Read, summary: Summary, score: Score, method: str | None) -> Run:
     if _score_range(score) is None:  # without its family's plug-in, raw returns are compared
         score = replace(score, normalised=None)
     try:
@@ -160,31 +164,34 @@ def _final_summary(job: str, read: Read) -> Summary:
     )
 
 
-def _final_score(summary: Summary, suite: str | None) -> Score:
-    """That of the newest policy, on held-out levels if there are any."""
+def _final_scores(summary: Summary, suite: str | None) -> list[Score]:
+    """Those of the newest policy in one suite, on each game's held-out levels if there are any."""
     steps = max(score.steps for score in summary.scores)
     newest = [score for score in summary.scores if score.steps == steps]
     if not (scores := [score for score in newest if suite in (None, score.suite)]):
         suites = ", ".join(dict.fromkeys(score.suite for score in newest))
         raise BadInput(f"job {summary.job} has no suite {str(suite)[:60]!r}; it has {suites}")
     best = [score for score in scores if score.split == "held_out"] or scores
-    if len(best) > 1:
-        suites = ", ".join(score.suite for score in best)
-        raise BadInput(f"job {summary.job} has several suites; choose one of {suites}")
-    return best[0]
+    if len(names := dict.fromkeys(score.suite for score in best)) > 1:
+        raise BadInput(f"job {summary.job} has several suites; choose one of {', '.join(names)}")
+    by_game = {score.env: score for score in (*scores, *best) if score.suite in names}
+    return list(by_game.values())
 
 
 def _episode_table(data: bytes) -> Any:
     import pyarrow.parquet  # slow to import, and only comparisons need it
 
-    columns = ["suite", "steps", "held_out", "level", "episode", "return"]
-    return pyarrow.parquet.read_table(io.BytesIO(data), columns=columns, use_threads=False)
+    columns = ["suite", "steps", "env", "held_out", "level", "episode", "return"]
+    file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
+    return file.read([name for name in columns if name in file.schema.names], use_threads=False)
 
 
 def _episodes(table: Any, score: Score) -> list[dict[str, Any]]:
     from pyarrow.compute import equal
 
     wanted = {"steps": score.steps, "suite": score.suite, "held_out": score.split == "held_out"}
+    if "env" in table.column_names:  # the last release had one game in a suite, and no such column
+        wanted["env"] = score.env
     for name, value in wanted.items():
         table = table.filter(equal(table[name], value))
     episodes = table.select(["level", "episode", "return"]).to_pylist()

@@ -7,7 +7,7 @@ from functools import partial
 from levelfleet.core.errors import BadInput, TaskError
 from levelfleet.core.records import Ending, Records, TaskFiles
 from levelfleet.jobs.compare.comparison import compare
-from levelfleet.jobs.compare.runs import read_run
+from levelfleet.jobs.compare.runs import read_runs
 from levelfleet.spec.stages import Order
 
 
@@ -18,7 +18,9 @@ def compare_runs(order: Order, records: Records, check_stop: Callable[[], None])
         return records.read_file(paths[name]) if name in paths else b""
 
     try:
-        runs = [read_run(job, partial(read, at), plan["suite"]) for job, at in plan["runs"].items()]
+        runs = []
+        for job, paths in plan["runs"].items():
+            runs += read_runs(job, partial(read, paths), plan["suite"])
         comparison = compare(runs, plan["interval"], check_stop)
     except BadInput as error:
         raise TaskError(str(error)) from None

@@ -32,7 +32,7 @@ from levelfleet.jobs.evaluate.spec import EvaluateSpec, PlaySpec, require_same_s
 from levelfleet.jobs.files import JobFiles, read_if_there
 from levelfleet.jobs.kind import JobKind
 from levelfleet.spec.agents import acting_with
-from levelfleet.spec.envs import stored_env
+from levelfleet.spec.envs import is_several_games, stored_env
 from levelfleet.spec.held_out import check_held_out, repeats_starts, seen_levels
 from levelfleet.spec.playing import MAIN_SUITE, MAX_EPISODES
 from levelfleet.spec.references import RANDOM, UPLOAD_PREFIX, Reference
@@ -68,16 +68,18 @@ class Evaluate(JobKind[PlaySpec]):
         trained = levels_trained_on(header) if header else {}
         trained_in = [stored_env(header["env"])] if header else []
         if isinstance(spec, EvaluateSpec):
-            if spec.held_out and repeats_starts(env, trained, trained_in):
-                raise SpecError(f"held_out: every seed of {env.id} repeats a training start")
+            for game in env.per_game if spec.held_out else ():
+                if repeats_starts(game, trained, trained_in):
+                    raise SpecError(f"held_out: every seed of {game.id} repeats a training start")
             if spec.held_out or env.levels == ALL_LEVELS:
                 self.job.warn(*check_held_out("env.levels", env, trained, trained_in))
-        seen = seen_levels(env, trained, trained_in)
-        starts = starts_of(levels_to_play(env, env.levels, seen, spec, spec.seed), spec)
         policy, settings = _OWN_POLICY if header else "", settings_of(spec, spec.seed)
-        whole = PlayPlan(env.fields_but_levels(), policy, settings, starts)
-        for plan in play_plans(whole, env, seen):
-            yield plan, int(header.get("steps", 0))
+        for game in env.per_game:
+            seen = seen_levels(game, trained, trained_in)
+            starts = starts_of(levels_to_play(game, game.levels, seen, spec, spec.seed), spec)
+            whole = PlayPlan(game.fields_but_levels(), policy, settings, starts)
+            for plan in play_plans(whole, game, seen):
+                yield plan, int(header.get("steps", 0))
 
     def _expert_plans(self, reference: Reference, source: TrainingSpec) -> Iterator[PlayPlan]:
         spec, env, shared = self.spec, self.spec.env, []
@@ -106,10 +108,11 @@ class Evaluate(JobKind[PlaySpec]):
                 raise BadInput("it acts by code of its own; if you trust it, set trust_code: true")
         except BadInput as error:
             raise SpecError(f"policy: {error}") from None
-        for field in ("id", "mode"):
-            if (was := getattr(theirs, field, None)) != (now := getattr(env, field, None)):
-                text = f"policy: it was trained with env.{field}: {was}, and plays with {now}"
-                self.job.warn(text)
+        text = "policy: it was trained with env.{}: {}, and plays with {}"
+        if others := [game for game in env.ids if game not in theirs.ids]:
+            self.job.warn(text.format("id", theirs.label, ", ".join(others)))
+        if (was := getattr(theirs, "mode", None)) != (now := getattr(env, "mode", None)):
+            self.job.warn(text.format("mode", was, now))
         if env.spaces.mask and not theirs.spaces.mask:
             self.job.warn("policy: it was trained without action masks, and plays without them")
         check_build(self.job, "policy", header, env)
@@ -156,11 +159,11 @@ class Evaluate(JobKind[PlaySpec]):
         return replace(summary, trained_wrappers=header.get("env", {}).get("wrappers") or [])
 
     def summary(self, totals: Any) -> dict[str, Any]:
-        is_done = totals["state"] == "succeeded"
-        return {"mean_return": self.job.episodes.mean_return()} if is_done else {}
+        has_mean = totals["state"] == "succeeded" and not is_several_games(totals["env"])
+        return {"mean_return": self.job.episodes.mean_return()} if has_mean else {}
 
     def details(self, is_child: bool) -> dict[str, Any]:
-        keys, results = ("expert", "level", "held_out"), []
+        keys, results = ("expert", "level", "held_out", "env"), []
         for key, rows in groupby(() if is_child else self.job.episodes.rows(), itemgetter(*keys)):
             own = {"held_out": bool(key[2]), "returns": [row["return"] for row in rows]}
             results.append(dict(zip(keys, key, strict=True)) | own)

@@ -43,11 +43,11 @@ def record_episodes(attempt: Attempt, ending: Ending, is_strict: bool = False) -
     if [result[:2] for result in ending.episodes] != plan.starts:
         raise BadInput("these are not the episodes that the task was to play")
     _check(job, plan, ending.episodes, is_strict)
-    steps = job.tasks.first(id=attempt.task_id)["policy_steps"]
+    steps, game = job.tasks.first(id=attempt.task_id)["policy_steps"], plan.env["id"]
     for level, episode, env_seed, *results, reported, held_out in ending.episodes:
         level = level if reported < 0 else reported
         job.episodes.add(
-            plan.suite, steps, plan.expert, level, episode, env_seed, held_out, *results
+            plan.suite, steps, plan.expert, level, episode, env_seed, held_out, *results, game
         )
     job.tasks.update(attempt.task_id, steps=sum(result.length for result in ending.episodes))
     return not any(job.tasks.first(state=s, stage="play", policy_steps=steps) for s in _UNFINISHED)

@@ -25,10 +25,11 @@ FREE_FOR_EXPERTS = ("env.levels", "env.frame_stack", "env.max_episode_steps", "e
 
 def require_same_spaces(source: Reference | str, theirs: EnvSpec, ours: EnvSpec) -> None:
     """What was made without action masks fits an env whose masks can be switched off here."""
-    if ours.spaces.mask and not (theirs.spaces.mask or ours.probed):
-        ours = ours.without_masks()
-    if reason := unlike_spaces(theirs, ours):
-        raise BadInput(f"{source} is for {theirs.id}, which does not fit {ours.id}: {reason}")
+    game = ours.per_game[0]
+    if game.spaces.mask and not (theirs.spaces.mask or game.probed):
+        game = game.without_masks()
+    if reason := unlike_spaces(theirs, game):
+        raise BadInput(f"{source} is for {theirs.label}, which does not fit {ours.label}: {reason}")
 
 
 class PlaySpec(PlayOptions, JobSpec):
@@ -48,12 +49,12 @@ class PlaySpec(PlayOptions, JobSpec):
     @classmethod
     def resolve(cls, written: dict[str, Any]) -> JobSpec:
         env = resolve_env(written.get("env"))
-        defaults = play_defaults(env) | {"name": f"{env.game}-{written['kind']}"}
+        defaults = play_defaults(env) | {"name": f"{env.short_name}-{written['kind']}"}
         return check(cls, defaults | written | {"env": env})
 
     @property
     def env_id(self) -> str:
-        return self.env.id
+        return self.env.label
 
     @property
     def stages(self) -> dict[str, Stage]:
@@ -65,7 +66,7 @@ class PlaySpec(PlayOptions, JobSpec):
         return getattr(self, "cross", False)
 
     def trained_levels(self, spec_of: SpecOf) -> dict[str, LevelSet]:
-        return {self.env.id: self.env.levels}
+        return dict.fromkeys(self.env.ids, self.env.levels)
 
     def warnings(self) -> list[str]:
         names = ", ".join(self.code.passed_over[:9] if self.code else ())
@@ -79,6 +80,8 @@ class PlaySpec(PlayOptions, JobSpec):
                 raise BadInput("acting_options are for the policy of a train job")
             acting_with(source.algorithm.model_dump(mode="json"), self.acting_options)
         if source.is_per_level:
+            if self.env.has_several_games:
+                raise BadInput(f"the experts of {reference} play one game, and env.id has several")
             if reference.steps is not None:
                 raise BadInput("only a train job has policies by step")
             if not self.crosses:

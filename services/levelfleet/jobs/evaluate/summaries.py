@@ -17,31 +17,31 @@ def scores_of(episodes: Sequence[Row], envs: Mapping[str, EnvSpec], home: EnvSpe
     """`envs` is by suite. A gap is to training levels in the same env, or else in `home`."""
     groups = defaultdict(list)
     for row in episodes:
-        groups[row["steps"], row["suite"]].append(row)
-    scores = []
-    for (steps, suite), rows in groups.items():
+        groups[row["steps"], row["suite"], row["env"]].append(row)
+    games = {(suite, game.id): game for suite, env in envs.items() for game in env.per_game}
+    homes, scores = {game.id: game for game in home.per_game}, []
+    for (steps, suite, game), rows in groups.items():
+        env = games[suite, game]
         splits = {
             "train": [row for row in rows if not row["held_out"]],
             "held_out": [row for row in rows if row["held_out"]],
         }
         splits["all"] = rows if all(splits.values()) else []
-        scores += [_score(suite, steps, envs[suite], k, part) for k, part in splits.items() if part]
+        scores += [_score(suite, steps, env, k, part) for k, part in splits.items() if part]
+
+    references = defaultdict[tuple[int, str], list[Score]](list)
+    for score in scores:
+        references[score.steps, score.env] += [score] * (score.split == "train")
 
     def with_gap(score: Score) -> Score:
-        for env in (envs[score.suite], home) if score.split == "held_out" else ():
-            for other in scores:
-                is_reference = (other.steps, other.env) == (score.steps, score.env)
-                is_reference &= other.split == "train"
-                if is_reference and envs[other.suite].without_levels() == env.without_levels():
+        likes = games[score.suite, score.env], homes.get(score.env, home)
+        for env in likes if score.split == "held_out" else ():
+            for other in references[score.steps, score.env]:
+                if games[other.suite, other.env].without_levels() == env.without_levels():
                     return replace(score, gap=other.mean - score.mean)
         return score
 
     return list(map(with_gap, scores))
-
-
-def normalised(env: EnvSpec, score: float) -> float | None:
-    ends = env.score_range(env.game, env.score_mode)
-    return None if ends is None else (score - ends[0]) / (ends[1] - ends[0])
 
 
 def _score(suite: str, steps: int, env: EnvSpec, split: str, rows: Sequence[Row]) -> Score:
@@ -61,6 +61,6 @@ def _score(suite: str, steps: int, env: EnvSpec, split: str, rows: Sequence[Row]
         p90=p90,
         discounted_mean=float(np.mean([row["discounted_return"] for row in rows])),
         completed=float(np.mean([row["completed"] for row in rows])),
-        normalised=normalised(env, float(returns.mean())),
+        normalised=env.normalised(float(returns.mean())),
         gap=None,
     )

@@ -18,8 +18,8 @@ from levelfleet.spec.job import kind_of, resolve_job
 from levelfleet.spec.reading import SHORT_FORMS, apply_overrides
 from levelfleet.spec.references import references_in, replace_references
 from levelfleet.spec.registry import BUILT_IN
-from levelfleet.spec.training import TrainingSpec
-from levelfleet.spec.values import blame, blame_job, suggest
+from levelfleet.spec.training import MULTI_GAME, TrainingSpec
+from levelfleet.spec.values import as_list, blame, blame_job, suggest
 
 MAX_JOBS = 500
 _NOT_A_METHOD = ("seed", "env.id", "env.mode")
@@ -192,7 +192,7 @@ def _inherited(point: Point) -> Point:
 def _describe(point: Point) -> str:
     def word(field: str, value: Any) -> str:
         if field.endswith((".id", ".name")) or _names_a_job(field.removeprefix("source ")):
-            return str(value).rpartition("/")[2].lstrip("$")
+            return "+".join(str(each).rpartition("/")[2].lstrip("$") for each in as_list(value))
         return f"{field.rpartition('.')[2]}={value}"
 
     return " ".join(word(field, value) for field, value in point.items())
@@ -209,6 +209,8 @@ def _labelled(spec: JobSpec, job: _Job, stem: Any) -> JobSpec:
     if isinstance(spec, TrainingSpec):
         left_out = _NOT_A_METHOD if stem else (*_NOT_A_METHOD, "algorithm.name", "sampler.name")
         point = {field: value for field, value in job.point.items() if field not in left_out}
+        if stem and "env.id" in job.point and spec.env.has_several_games:
+            stem = f"{stem} {MULTI_GAME}"  # the axis may hold its games one by one, too
         labels["method"] = label(spec.method, point)
     return spec.model_copy(update={k: v for k, v in labels.items() if job.written.get(k) is None})
 

@@ -9,15 +9,18 @@ from levelfleet.core.spaces import SMALLEST_GRID, UNBOUNDED, Spaces
 from levelfleet.spec import registry
 from levelfleet.spec.agents import BaseAgentSpec, agent_section, resolve_agent
 from levelfleet.spec.curriculum import resolve_phases, resolve_sampler
-from levelfleet.spec.envs import EnvSpec, resolve_env
+from levelfleet.spec.envs import A_JOB_FOR_EACH, EnvSpec, resolve_env
 from levelfleet.spec.networks import NetworkSpec, NoNetwork, resolve_network
 from levelfleet.spec.playing import resolve_evaluation
+from levelfleet.spec.training import MULTI_GAME
 
 
 def with_defaults(written: dict[str, Any], expert: bool) -> dict[str, Any]:
     """A spec's fields, with its sections resolved."""
     env = resolve_env(written.get("env"))
-    agent = resolve_agent(written.get("algorithm"), env, expert)
+    if expert and env.has_several_games:
+        raise SpecError(f"env.id: an experts job takes one game; {A_JOB_FOR_EACH}")
+    agent, games = _agent(written.get("algorithm"), env, expert), len(env.ids)
     own = agent.job_defaults
     if expert and "init_from" in written:  # it must have the shape of the experts it starts from
         source = agent_section(registry.EXPERT_AGENT)
@@ -28,17 +31,21 @@ def with_defaults(written: dict[str, Any], expert: bool) -> dict[str, Any]:
     network = _network(written.get("network"), own.get("network"), env, agent, expert)
     sampler = resolve_sampler(written.get("sampler"))
     preset = {
-        "name": f"{env.game}-{'experts' if expert else agent.name}",
-        "method": "+".join([agent.label, *{sampler.name} - {"uniform"}]),
+        "name": f"{env.short_name}-{'experts' if expert else agent.name}",
+        "method": "+".join(
+            [agent.label, *{sampler.name} - {"uniform"}, *[MULTI_GAME] * (games > 1)]
+        ),
         "steps": 500_000 if expert else env.default_steps,
         "precision": _needed(agent, "").get("precision", network.default_precision),
     }
     if isinstance(resources := written.get("resources", {}), dict):
+        shards = {"shard_size": agent.shard_size or _default_shard_size(agent, expert, games)}
         resources = {
-            "shard_size": agent.shard_size or _default_shard_size(agent, expert),
+            **shards,
             "micro_batch": network.default_micro_batch,
             "device": "auto" if agent.has_network else "cpu",
             **own.get("resources", {}),
+            **(shards if games > 1 else {}),  # an agent's own default knows of no games
             **resources,
         }
     sections = {"env": env, "algorithm": agent, "network": network, "resources": resources}
@@ -46,6 +53,17 @@ def with_defaults(written: dict[str, Any], expert: bool) -> dict[str, Any]:
     if "evaluation" in written:
         sections["evaluation"] = resolve_evaluation(written["evaluation"], env, agent.gamma)
     return preset | own | written | sections
+
+
+def _agent(written: Any, env: EnvSpec, expert: bool) -> BaseAgentSpec:
+    """A preset's number of envs is rounded, so that each game gets as many whole shards."""
+    agent, games = resolve_agent(written, env, expert), len(env.ids)
+    given = written if isinstance(written, dict) else {"name": agent.name}
+    if games == 1 or "envs" in given or agent.envs % (games * (agent.shard_size or 1)) == 0:
+        return agent
+    unit = agent.shard_size or (4 if agent.envs > 4 * games else 1)
+    each = unit * max(round(agent.envs / games / unit), 1)
+    return resolve_agent(given | {"envs": each * games}, env, expert)
 
 
 def _network(
@@ -95,8 +113,8 @@ def _is_loose(spaces: Spaces) -> bool:
     return any(255 < abs(end) < UNBOUNDED for end in ends)
 
 
-def _default_shard_size(agent: BaseAgentSpec, expert: bool) -> int:
+def _default_shard_size(agent: BaseAgentSpec, expert: bool, games: int) -> int:
     """Large enough to batch inference; a train job keeps two shards, so that actors can share."""
     largest = min(32, agent.envs) if expert else min(16, max(agent.envs // 2, 1))
-    common = math.gcd(agent.envs, agent.envs_per_update)
+    common = math.gcd(agent.envs // games, agent.envs_per_update)
     return max(size for size in range(1, largest + 1) if common % size == 0)

@@ -1,5 +1,6 @@
 """A train job is one task, which queues the tasks of its evaluations as it goes."""
 
+import re
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -15,7 +16,9 @@ from levelfleet.jobs.evaluate.planning import levels_to_play, play_plans, settin
 from levelfleet.jobs.evaluate.results import record_episodes, stored_scores, write_results
 from levelfleet.jobs.files import JobFiles, read_if_there
 from levelfleet.jobs.kind import JobKind
+from levelfleet.jobs.status import game_returns_in
 from levelfleet.jobs.train.training import Training
+from levelfleet.spec.envs import is_several_games
 from levelfleet.spec.held_out import seen_levels
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.store.folders import share
@@ -71,12 +74,12 @@ class Train(Training):
         share(folder.policy, folder.kept_policy(steps))
         policy = str(folder.kept_policy(steps).relative_to(job.folder))
         trained, settings = spec.trained_levels(job.store.source_spec), settings_of(options, seed=0)
-        for name, suite in options.suites.items():
-            env = suite.env
+        games = [(n, s, env) for n, s in options.suites.items() for env in s.env.per_game]
+        for name, suite, env in games:
             pool, seen = env.levels, trained.get(env.id, NO_LEVELS)
             if suite.on_training_levels:
                 so_far = spec.envs[: spec.phase_at(steps - 1) + 1]
-                pool = next((e.levels for e in reversed(so_far) if e.id == env.id), pool)
+                pool = next((e.levels for e in reversed(so_far) if env.id in e.ids), pool)
                 pool = pool if spec.algorithm.learns_from_its_envs else seen or pool
             starts = starts_of(
                 levels_to_play(env, pool, seen, options, 0, suite.on_training_levels), options
@@ -85,7 +88,8 @@ class Train(Training):
             for plan in play_plans(whole, env, seen_levels(env, trained, spec.envs)):
                 job.add_task("play", plan.dumps(), policy_steps=steps)
             if options.video:
-                output = f"{VIDEOS_FOLDER}/{name}-step-{steps:012}.mp4"
+                game = re.sub(r"[^\w-]", "-", f"-{env.game}") * suite.env.has_several_games
+                output = f"{VIDEOS_FOLDER}/{name}{game}-step-{steps:012}.mp4"
                 plan = replace(whole, starts=starts[:1], output=output)
                 job.add_task("film", plan.dumps(), policy_steps=steps)
 
@@ -104,10 +108,15 @@ class Train(Training):
         self._write_scores()  # they are final no more, if it trains on
 
     def summary(self, totals: Any) -> dict[str, Any]:
-        return {"policy": f"{self.job.folder}/{POLICY_NAME}"} if totals["has_policy"] else {}
+        found = {"policy": f"{self.job.folder}/{POLICY_NAME}"} if totals["has_policy"] else {}
+        return found | self._game_returns() if totals["state"] == "running" else found
 
     def details(self, is_child: bool) -> dict[str, Any]:
-        return {"scores": stored_scores(self.job)}
+        return {"scores": stored_scores(self.job)} | self._game_returns()
+
+    def _game_returns(self) -> dict[str, Any]:
+        rows = self.job.task_folder().metrics.newest(1) if is_several_games(self.job["env"]) else []
+        return game_returns_in(rows[0]) if rows else {}
 
     @classmethod
     def subject(cls, job: JobFiles, spec: TrainingSpec) -> Subject:

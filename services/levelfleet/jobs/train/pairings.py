@@ -12,6 +12,7 @@ from levelfleet.spec.values import FieldProblem
 
 def check_pairings(spec: TrainingSpec) -> None:
     _check_agent(spec)
+    _check_games(spec)
     _check_parts(spec)
     _check_own_parts(spec)
     _check_network(spec)
@@ -48,6 +49,21 @@ def _check_agent(spec: TrainingSpec) -> None:
         raise FieldProblem("algorithm.overlap", f"{reason}; leave it out")
     if agent.perturbation and spec.resources.inference == "learner":
         raise FieldProblem("resources.inference", f"each shard of {agent.name} has its own weights")
+
+
+def _check_games(spec: TrainingSpec) -> None:
+    agent, games, shard_size = spec.algorithm, len(spec.env.ids), spec.resources.shard_size
+    if games == 1:
+        return
+    if agent.level_batch:
+        problem = f"{agent.name} takes one game, as all its envs must play the same levels"
+        raise FieldProblem("env.id", problem)
+    if agent.envs % (unit := games * (agent.shard_size or 1)):
+        problem = f"must be a multiple of {unit}, so that the {games} games get equal shares"
+        raise FieldProblem("algorithm.envs", problem)
+    if agent.envs // games % shard_size:
+        problem = f"must divide {agent.envs // games}, each game's envs, as a shard plays one game"
+        raise FieldProblem("resources.shard_size", problem)
 
 
 def _needs_discrete(env: EnvSpec) -> str:

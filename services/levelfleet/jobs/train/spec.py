@@ -156,15 +156,17 @@ class TrainSpec(TrainingSpec):
                 f"{self.resources.actors} actors, so at most {self.shards} are used; "
                 "lower resources.shard_size for more"
             )
-        found += self.env.warnings() + self.algorithm.warnings(self)
+        found += dict.fromkeys(text for game in self.env.per_game for text in game.warnings())
+        found += self.algorithm.warnings(self)
         if self.phases and self.phases[-1].at >= self.budget:
             found.append(f"phases: the last begins at {self.phases[-1].at:,}, after the job ends")
         if self.evaluation:
-            tested = {suite.env.title for suite in self.evaluation.suites.values()}
+            tested = {g.title for s in self.evaluation.suites.values() for g in s.env.per_game}
             found += [
                 f"evaluation.suites: none plays {env.title}, which a phase trains on; a suite "
                 "changes the job's first env, so give it that id and mode"
-                for env in self.envs[1:]
+                for phase in self.phases
+                for env in phase.env.per_game
                 if env.title not in tested
             ]
         return found + (self.evaluation.warnings() if self.evaluation else [])

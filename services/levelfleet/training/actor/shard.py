@@ -37,7 +37,8 @@ class Shard:
         self._assignment: LevelAssignment | None = None
         self._cores = 0
         """Those of its env, while it has one."""
-        self._phase, self._round, self._envs = 0, 0, task.envs
+        self._phase, self._round = 0, 0
+        self._envs = [env.per_game[task.spec.game_of(index)] for env in task.envs]
         self._turn = position.sequence * task.spec.resources.shard_size
         """How many levels it has started, of those assigned to it or of the round."""
 
@@ -113,7 +114,8 @@ class Shard:
         if spec.sampler.name == "round_robin":
             # Every shard goes round all the levels, each from a place of its own.
             count = len(env.levels)
-            return env.levels[(self.index * count // spec.shards + turn) % count]
+            first_of_its_row = self.index - spec.game_of(self.index)  # so all games start alike
+            return env.levels[(first_of_its_row * count // spec.shards + turn) % count]
         return draw_level(env, env.levels, self._rng)
 
     def _open(self, cores: int) -> None:

@@ -1,6 +1,6 @@
 """A task's whole state between two updates."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
@@ -47,18 +47,29 @@ class Checkpoint:
     """The attempt that saved the agent's experience beside it, if one did."""
     reported_levels: np.ndarray | None = None
     """Those that its envs said they played. None if they are not all known."""
+    games: Mapping[str, tuple[int, Sequence[float]]] = field(default_factory=dict)
+    """Where there are several: `episodes` and `recent_returns` of each, by its id."""
 
     def after(self, episodes: Sequence[Ended]) -> tuple["Checkpoint", dict[str, float]]:
         """This state with more episodes on record, and the metrics of those."""
-        recent = (*self.recent_returns, *(episode[0] for episode in episodes))[-_RECENT_EPISODES:]
-        state = replace(self, episodes=self.episodes + len(episodes), recent_returns=recent)
-        row: dict[str, float] = {"episodes": state.episodes}
-        row |= {"mean_return": fmean(recent)} if recent else {}
-        row |= dict(zip(_MEANS, map(fmean, zip(*episodes, strict=True)), strict=False))
-        return state, row
+        count, recent, row = _tally(self.episodes, self.recent_returns, episodes)
+        return replace(self, episodes=count, recent_returns=recent), row
+
+    def after_games(
+        self, episodes: Mapping[str, Sequence[Ended]]
+    ) -> tuple["Checkpoint", dict[str, float]]:
+        """Likewise by game. Returns of different scales have no common mean."""
+        state, row = self.after([episode for each in episodes.values() for episode in each])
+        row, games = {name: v for name, v in row.items() if not name.endswith("_return")}, {}
+        for game, ended in episodes.items():
+            count, recent, own = _tally(*self.games.get(game, (0, ())), ended)
+            games[game] = count, recent
+            row |= {f"{name}/{game}": value for name, value in own.items()}
+        return replace(state, recent_returns=(), games=games), row
 
     def dumps(self) -> bytes:
         header = {name: getattr(self, name) for name in (*_IN_HEADER, "experience_of")}
+        header |= {"games": self.games} if self.games else {}
         header["sequences"] = [position.sequence for position in self.positions]
         states = {str(i): np.frombuffer(p.state, np.uint8) for i, p in enumerate(self.positions)}
         arrays = prefixed("shards", states)
@@ -83,5 +94,19 @@ class Checkpoint:
         if scores := header.get("champion"):
             found["best_policy"] = BestPolicy(scores[0], scores[1], under("champion", arrays))
         found["recent_returns"] = tuple(header["recent_returns"])
-        found["experience_of"] = header.get("experience_of")
+        found["experience_of"], found["games"] = (
+            header.get("experience_of"),
+            header.get("games", {}),
+        )
         return cls(positions=positions, reported_levels=arrays.get("reported_levels"), **found)
+
+
+def _tally(
+    count: int, recent: Sequence[float], episodes: Sequence[Ended]
+) -> tuple[int, tuple[float, ...], dict[str, float]]:
+    """The count and the recent returns with these episodes, and their metrics."""
+    recent = (*recent, *(episode[0] for episode in episodes))[-_RECENT_EPISODES:]
+    row: dict[str, float] = {"episodes": count + len(episodes)}
+    row |= {"mean_return": fmean(recent)} if recent else {}
+    row |= dict(zip(_MEANS, map(fmean, zip(*episodes, strict=True)), strict=False))
+    return count + len(episodes), recent, row

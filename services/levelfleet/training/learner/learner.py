@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from statistics import fmean
@@ -12,11 +12,19 @@ import numpy as np
 
 from levelfleet.code.collecting import job_versions
 from levelfleet.core.errors import BadInput, Interrupted, TaskError
+from levelfleet.core.formats.metrics import NORMALISED_RETURN, returns_by_game
 from levelfleet.core.formats.policy import policy_weights
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.records import Ending, Progress, Records, TaskFiles
-from levelfleet.core.unroll import TIMERS, ShardPosition, Trial, info_means, with_reported_levels
-from levelfleet.training.learner.checkpoint import BestPolicy, Checkpoint
+from levelfleet.core.unroll import (
+    TIMERS,
+    ShardPosition,
+    Trial,
+    Unroll,
+    info_means,
+    with_reported_levels,
+)
+from levelfleet.training.learner.checkpoint import BestPolicy, Checkpoint, Ended
 from levelfleet.training.learner.curriculum import Curriculum
 from levelfleet.training.learner.experience import read_experience, save_experience
 from levelfleet.training.learner.ports import Collected, Feed
@@ -180,13 +188,12 @@ class Learner:
         self._check_finite(row | self._weights)
         row |= self._curriculum.observe(self._agent.value_errors)
 
-        episodes = [episode for unroll in unrolls for episode in unroll.episodes()]
-        state, played = self._state.after([(e.raw_return, e.length, e.completed) for e in episodes])
+        state, played = self._count_episodes(unrolls)
         moved = {unroll.shard: unroll.next_position for unroll in unrolls}
         self._state = replace(
             state,
             updates=state.updates + 1,
-            promising=any(episode.completed for episode in episodes),
+            promising=played.get("episode_completed", 0) > 0,
             positions=tuple(moved.get(i, old) for i, old in enumerate(self._state.positions)),
             curriculum=self._curriculum.state(),
             acting=acting,
@@ -211,6 +218,20 @@ class Learner:
             "wait_seconds": waited,
         }
         self._rows.append({"steps": self._steps, "time": time.time()} | row)
+
+    def _count_episodes(self, unrolls: Sequence[Unroll]) -> tuple[Checkpoint, dict[str, float]]:
+        env = self._spec.env
+        ended: dict[str, list[Ended]] = {game: [] for game in env.ids}
+        for unroll in unrolls:
+            ended[env.ids[self._spec.game_of(unroll.shard)]] += [e[1:] for e in unroll.episodes()]
+        if not env.has_several_games:
+            return self._state.after(ended[env.id])
+        state, row = self._state.after_games(ended)
+        returns = returns_by_game(row)
+        scores = [g.normalised(returns[g.id]) for g in env.per_game if g.id in returns]
+        if len(known := [score for score in scores if score is not None]) == len(env.ids):
+            row[NORMALISED_RETURN] = fmean(known)
+        return state, row
 
     def _check_finite(self, found: Mapping[str, Any]) -> None:
         if broken := next((n for n, value in found.items() if not np.isfinite(value).all()), None):

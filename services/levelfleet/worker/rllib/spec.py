@@ -42,6 +42,8 @@ class RLlibSpec(AgentSpec):
         return super().unused | {"envs": "it plays batch_envs envs"}
 
     def check_job(self, job: Any) -> None:
+        if job.env.has_several_games:
+            raise FieldProblem("env.id", f"{self.name} takes one game")
         if job.phases:
             raise FieldProblem("phases", f"{self.name} keeps one env for the whole job")
 

@@ -40,6 +40,8 @@ class PSESpec(PartSpec):
         return {} if self.experts else {"epsilon": "only experts are played with it"}
 
     def check_job(self, job: Any) -> None:
+        if job.env.has_several_games and not self.replays:
+            raise FieldProblem("env.id", "pse plays pairs of levels in one game; give it replays")
         if self.random and len(job.env.levels) < 2:
             raise FieldProblem("env.levels", "pse compares two levels, so it needs at least two")
 
