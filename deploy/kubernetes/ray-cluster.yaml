@@ -40,13 +40,8 @@ spec:
               requests: {cpu: "1", memory: 2Gi}
               limits: {memory: 4Gi}
             # KubeRay's default probes ask for a port that Levelfleet does not fix.
-            readinessProbe:
-              exec: {command: [levelfleet, service, check, head]}
-              timeoutSeconds: 10
-            livenessProbe:
-              exec: {command: [levelfleet, service, check, head]}
-              initialDelaySeconds: 120
-              timeoutSeconds: 10
+            readinessProbe: &ready {exec: {command: [rm, /tmp/healthy]}, timeoutSeconds: 10}
+            livenessProbe: {tcpSocket: {port: 6380}, initialDelaySeconds: 120, timeoutSeconds: 10}
   workerGroupSpecs:
     - groupName: learner
       replicas: 1
@@ -70,9 +65,7 @@ spec:
               volumeMounts: *mounts
               resources:
                 limits: {cpu: "4", memory: 8Gi}
-              readinessProbe:
-                exec: {command: [levelfleet, service, check, learner]}
-                timeoutSeconds: 10
+              readinessProbe: *ready
               # `join` restarts its own Ray node, and must outlast the coordinator's absence.
               livenessProbe: &always {exec: {command: ["true"]}, periodSeconds: 600}
     - groupName: actor
@@ -96,7 +89,5 @@ spec:
               volumeMounts: *mounts
               resources:
                 limits: {cpu: "4", memory: 8Gi}
-              readinessProbe:
-                exec: {command: [levelfleet, service, check, actor]}
-                timeoutSeconds: 10
+              readinessProbe: *ready
               livenessProbe: *always

@@ -7,6 +7,8 @@ data:
   LEVELFLEET_ADDRESS: levelfleet-coordinator:7460
   LEVELFLEET_RAY_ADDRESS: levelfleet-head-svc:6380
   LEVELFLEET_REDIS_ADDRESS: levelfleet-redis:6379
+  # A part makes this file again whenever it has passed its own check, and its probe removes it.
+  LEVELFLEET_HEALTH_FILE: /tmp/healthy
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -51,9 +53,7 @@ spec:
             - {name: home, mountPath: /data}
           resources:
             requests: {cpu: "1", memory: 1Gi}
-          readinessProbe:
-            exec: {command: [levelfleet, service, check, coordinator]}
-            timeoutSeconds: 10
+          readinessProbe: {exec: {command: [rm, /tmp/healthy]}, timeoutSeconds: 10}
 ---
 apiVersion: v1
 kind: Service
@@ -87,9 +87,7 @@ spec:
             - {name: token, mountPath: /secrets, readOnly: true}
           resources:
             requests: {cpu: 500m, memory: 512Mi}
-          readinessProbe:
-            exec: {command: [levelfleet, service, check, redis]}
-            timeoutSeconds: 10
+          readinessProbe: {exec: {command: [rm, /tmp/healthy]}, timeoutSeconds: 10}
 ---
 apiVersion: v1
 kind: Service

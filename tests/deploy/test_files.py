@@ -77,11 +77,11 @@ def test_the_ray_cluster_agrees_with_the_other_files():
 )
 def test_pods_run_commands_that_exist(template):
     (container,) = template["spec"]["containers"]
-    for program, *arguments in (
-        container["command"],
-        container["readinessProbe"]["exec"]["command"],
-    ):
-        command = typer.main.get_command(app)
-        while hasattr(command, "commands"):
-            command = command.commands[arguments.pop(0)]
-        assert not command.make_context(program, arguments).args
+    program, *arguments = container["command"]
+    command = typer.main.get_command(app)
+    while hasattr(command, "commands"):
+        command = command.commands[arguments.pop(0)]
+    assert not command.make_context(program, arguments).args
+    (settings,) = (manifest for manifest in MANIFESTS if manifest["kind"] == "ConfigMap")
+    probe = ["rm", settings["data"]["LEVELFLEET_HEALTH_FILE"]]
+    assert container["readinessProbe"]["exec"]["command"] == probe

@@ -129,6 +129,10 @@ def test_the_forwarded_ports_answer_on_the_pods_loopback(token, network, tmp_pat
             return (tmp_path / "data/cluster.json").exists()
 
         until(is_ready, PATIENCE, pause=1)
+        for part, each in running.items():
+            probe = pods()[part]["spec"]["containers"][0]["readinessProbe"]["exec"]["command"]
+            for _ in range(2):  # the file comes back
+                until(lambda: not each.exec(*probe).returncode, PATIENCE, pause=1)  # noqa: B023
         listed = coordinator.exec("levelfleet", "jobs", "--json", f"--address=127.0.0.1:{ports[0]}")
         assert listed.stdout.strip() == "[]", listed.stderr
         page = f"http://{hosts['coordinator'].address}:{ports[1]}"

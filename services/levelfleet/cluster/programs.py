@@ -51,6 +51,13 @@ _CALM_RAY_SETTINGS = {
     "RAY_io_context_monitor_probe_interval_ms": "10000",
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
     "RAY_event_stats": "0",
+    "RAY_ray_events_report_interval_ms": "30000",
+    "RAY_task_events_gc_job_summary_interval_ms": "180000",
+    # Each of Ray's polling threads wakes four times a second, and no objects pass between nodes.
+    "RAY_object_manager_rpc_threads_num": "1",
+    "RAY_gcs_server_rpc_server_thread_num": "1",
+    "RAY_gcs_server_rpc_client_thread_num": "1",
+    "GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS": "60000",
     # These two are for the dashboard's agent on each node.
     "REPORTER_UPDATE_INTERVAL_MS": "15000",
     "SCAN_EVENT_DIR_INTERVAL_SECONDS": "30",
