@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from levelfleet.core.errors import EXTRAS
+from levelfleet.core.versions import packages_by_module
 from levelfleet.store.home import Home
 from tests.cluster.helpers import ENDLESS, ROOT, TINY, once, write_spec
 from tests.commands import Outcome
@@ -69,7 +70,7 @@ def with_dependencies(requirements):
 @pytest.fixture(scope="module")
 def owners():
     """By top-level module, the distributions that have it."""
-    found = metadata.packages_distributions()
+    found = packages_by_module()
     return {module: set(map(canonicalize_name, names)) for module, names in found.items()}
 
 

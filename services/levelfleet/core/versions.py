@@ -1,6 +1,7 @@
 """Which builds of which libraries a result came from."""
 
 import platform
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import metadata
@@ -40,6 +41,16 @@ def _plug_ins() -> list[str]:
 
 
 @cache
-def _providers(module: str) -> list[str]:
+def packages_by_module() -> dict[str, set[str]]:
+    """Python 3.10's `packages_distributions` misses every wheel without a top_level.txt."""
+    packages = defaultdict(set)
+    for found in metadata.distributions():
+        declared = (found.read_text("top_level.txt") or "").split()
+        for module in declared or {file.parts[0].split(".")[0] for file in found.files or ()}:
+            packages[module].add(found.name)
+    return dict(packages)
+
+
+def _providers(module: str) -> Iterable[str]:
     """Most packages are called as their module is. Finding the others takes a second."""
-    return [module] if _version(module) else metadata.packages_distributions().get(module, [])
+    return [module] if _version(module) else sorted(packages_by_module().get(module, ()))
