@@ -189,6 +189,10 @@ def test_timers_slow_down_only_while_nothing_happens(cluster, monkeypatch):
     assert cluster.scheduler.pace(2) == 2
     now += 60
     cluster.groups()
-    assert 2 < cluster.scheduler.pace(2) < Settings().worker_timeout / 2
+    now += cluster.scheduler.pace(0) + 0.01
+    due = now + cluster.scheduler.pace(2)
+    assert 2 < due - now < Settings().worker_timeout / 2
+    now += 1
+    assert now + cluster.scheduler.pace(2) == pytest.approx(due, abs=1e-6)
     cluster.run(TRAIN)
     assert cluster.scheduler.pace(2) == 2

@@ -91,10 +91,10 @@ async def serve(
 
 async def _pause(scheduler: Scheduler, seconds: float, stopping: asyncio.Event) -> None:
     """Longer while the cluster is dormant, until a job or a signal comes."""
-    began = time.monotonic()
+    due = time.monotonic() + scheduler.pace(0)
     await asyncio.sleep(seconds)
-    while time.monotonic() - began < scheduler.pace(0) and not stopping.is_set():
-        await asyncio.sleep(_DORMANT_SECONDS)
+    while (left := due - time.monotonic()) > 0 and scheduler.pace(0) and not stopping.is_set():
+        await asyncio.sleep(min(left, _DORMANT_SECONDS))
 
 
 async def _watch_nodes(

@@ -57,6 +57,8 @@ _CALM_RAY_SETTINGS = {
     "RAY_object_manager_rpc_threads_num": "1",
     "RAY_gcs_server_rpc_server_thread_num": "1",
     "RAY_gcs_server_rpc_client_thread_num": "1",
+    # Any message or timer wakes gRPC's threads for seconds. Health checks find lost nodes first.
+    "RAY_grpc_keepalive_time_ms": "120000",
     "GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS": "60000",
     # These two are for the dashboard's agent on each node.
     "REPORTER_UPDATE_INTERVAL_MS": "15000",
@@ -132,7 +134,7 @@ def _environment(site: Site) -> dict[str, str]:
         # A node's first workers wait for the fork server's imports.
         "RAY_worker_register_timeout_seconds": str(math.ceil(settings.start_timeout)),
         # Ray would take over a minute to give up on a lost node, or on a lost head.
-        "RAY_health_check_period_ms": str(round(1000 * settings.worker_timeout / 5)),
+        "RAY_health_check_period_ms": str(round(1000 * settings.worker_timeout / 3)),
         "RAY_health_check_timeout_ms": str(round(1000 * settings.worker_timeout / 2)),
         "RAY_health_check_failure_threshold": "2",
         "RAY_gcs_rpc_server_reconnect_timeout_s": str(math.ceil(settings.head_timeout)),

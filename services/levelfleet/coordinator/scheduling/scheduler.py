@@ -53,9 +53,11 @@ class Scheduler:
         """For a timer, which runs slower once nothing has happened for a while.
 
         Each call wakes dozens of gRPC's threads, and that is most of what an idle cluster costs.
+        So all such timers then ring together, a little before a silence would be noticed.
         """
-        is_dormant = time.monotonic() - self._busy_at > _DORMANT_AFTER_SECONDS
-        return max(seconds, self._settings.worker_timeout / 3) if is_dormant else seconds
+        now, beat = time.monotonic(), 0.45 * self._settings.worker_timeout
+        is_dormant = now - self._busy_at > _DORMANT_AFTER_SECONDS
+        return max(seconds, beat - now % beat) if is_dormant else seconds
 
     def admit(self, spec: JobSpec) -> list[str]:
         """Refuses a spec that this cluster cannot run, and warns of what it must scale down."""
