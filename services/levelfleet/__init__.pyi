@@ -2,6 +2,9 @@
 
 from .client.client import Client as Client
 from .client.client import Job as Job
+from .client.copying import fork_job as fork_job
+from .client.copying import import_job as import_job
+from .client.copying import trust_job as trust_job
 from .client.job_folder import JobFolder as JobFolder
 from .client.offline import open_job as open_job
 from .client.serial import run_serial as run_serial

@@ -5,16 +5,19 @@ import os
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from levelfleet import open_job, run_serial
 from levelfleet.core.errors import EXTRAS
 from levelfleet.core.versions import packages_by_module
 from levelfleet.store.home import Home
 from tests.cluster.helpers import ENDLESS, ROOT, TINY, once, write_spec
 from tests.commands import Outcome
+from tests.ideas import write_idea
 
 tomllib = pytest.importorskip("tomllib" if sys.version_info >= (3, 11) else "tomli")
 FULL, CLIENT = (
@@ -126,6 +129,24 @@ def test_the_commands_drive_a_cluster(client, command, tmp_path):
     assert run("logs", job) and job in [each["id"] for each in run("jobs")]
     assert any(name.endswith("policy.safetensors") for name in run("download", job)["files"])
     assert run("delete", job) == {"deleted": [job]}
+
+
+def test_the_commands_import_trust_and_fork_a_job_on_a_remote_cluster(client, command, tmp_path):
+    spec = TINY | {"milestones": [128], "algorithm": TINY["algorithm"] | {"losses": ["idea:stamp"]}}
+    first = run_serial(write_idea(tmp_path, spec=spec | {"code": "idea.py"}), tmp_path / "home")
+    open_job(first.id, tmp_path / "home").download(copy := tmp_path / "copy", checkpoints=True)
+    assert command("import", copy).out.strip() == first.id
+    assert "--new-id" in command("import", copy).err
+    assert not client.job(first.id).is_trusted
+    for line in (["fork", first.id], ["resume", first.id, "--steps", 512]):
+        assert f"levelfleet trust {first.id}" in command(*line).err
+
+    assert command("trust", first.id).status == 0 and client.job(first.id).is_trusted
+    fork = json.loads(command("fork", f"{first.id}@128", "--wait", "--json").out)
+    assert (fork["state"], fork["forked_from"]) == ("succeeded", f"{first.id}@128")
+    assert Path(fork["policy"]).read_bytes() == Path(first.policy).read_bytes()
+    assert "those kept are 128, 384" in command("fork", f"{first.id}@256").err
+    assert not any((client.home / "incoming").iterdir())
 
 
 def test_the_client_uploads_a_policy_and_submits_each_family(client, laptop):

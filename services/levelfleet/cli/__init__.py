@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from levelfleet.cli import cluster, jobs, machine, run, showing, specs
+from levelfleet.cli import cluster, copies, jobs, machine, run, showing, specs
 from levelfleet.cli.options import Place
 from levelfleet.cli.output import print_json, reserve_stdout, say
 from levelfleet.cli.services import service
@@ -53,6 +53,9 @@ for command in (
     machine.benchmark,
 ):  # fmt: skip
     _add(command)
+_add(copies.fork)
+_add(copies.import_job, "import")
+_add(copies.trust)
 _add(specs.list_catalogue, "list")
 app.add_typer(service, name="service")
 

@@ -172,7 +172,9 @@ def download(
         out_option("A folder, or a .safetensors file for the policy alone. [default: ./ID]"),
     ] = None,
     level: Annotated[int | None, Option(help="Only this level of an experts job.")] = None,
-    checkpoints: Annotated[bool, Option("--checkpoints", help="Checkpoints too.")] = False,
+    checkpoints: Annotated[
+        bool, Option("--checkpoints", help="All that a resume or a fork needs, too.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Copy a job's policies, metrics and spec. The job may still be running."""

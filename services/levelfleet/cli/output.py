@@ -89,6 +89,9 @@ def _job_sections(job: "JobStatus") -> Iterator[str]:
         "policy": job.policy,
         "replays": job.replays,
         "pipeline": job.pipeline,
+        "fork of": job.forked_from,
+        "imported": job.imported_from and f"from {job.imported_from}",
+        "code": job.untrusted and f"not trusted; `levelfleet trust {job.pipeline or job.id}`",
         "folder": job.folder,
     }
     shown = [(name, value) for name, value in facts.items() if value]

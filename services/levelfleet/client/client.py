@@ -6,11 +6,13 @@ import uuid
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from levelfleet.client.connection import Connection
 from levelfleet.client.handle import JobHandle
+from levelfleet.client.importing import files_to_import, parts_of
 from levelfleet.client.job_folder import job_or_folder
 from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.addresses import LOOPBACK, with_port
@@ -22,6 +24,7 @@ from levelfleet.jobs.status import JobStatus, LogLine, Phase, Profile
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import SpecSource
 from levelfleet.spec.reading import plain
+from levelfleet.spec.values import blame, whole_number
 from levelfleet.store.home import Home, PathLike
 from levelfleet.transport.messages import from_message
 from levelfleet.transport.rpc import Credentials, chunks
@@ -30,6 +33,14 @@ from levelfleet.transport.v1 import jobs_pb2 as pb
 
 if TYPE_CHECKING:
     from levelfleet.client.comparing import Jobs
+
+
+def checkpoint_step(written: int | str | None) -> int | None:
+    with blame("the step"):
+        steps = None if written is None else whole_number(written)
+        if steps is not None and not 0 < steps < 2**63:
+            raise ValueError("must be above 0, and one that the job has reached")
+    return steps
 
 
 class Client:
@@ -133,6 +144,24 @@ class Client:
             job_id = self._connection.call("Find", pb.FindRequest(text=printable(job_id))).job_id
         return Job(self, job_id)
 
+    def import_job(
+        self, folder: PathLike, *, trust_code: bool = False, new_id: bool = False
+    ) -> "Job":
+        """Takes in another home's download. Its code runs only with `trust_code`, or once trusted.
+
+        It keeps its id, unless it is to have a `new_id`.
+        """
+        files, request_id = files_to_import(folder), uuid.uuid4().hex
+        end = pb.ImportOptions(trust_code=trust_code, new_id=new_id, request_id=request_id)
+
+        def send() -> str:
+            parts = chain(parts_of(files), [pb.ImportPart(end=end)])
+            return self._connection.open_stream("Import", parts).id
+
+        job_id = self._connection.retry(send)
+        self._submitted |= {job_id} if trust_code else set()
+        return Job(self, job_id)
+
     def jobs(self) -> list[JobStatus]:
         """Every job, oldest first. Their experts, results and scores are left out."""
         return [job_status(job) for job in self._connection.call("List", pb.ListRequest()).jobs]
@@ -174,7 +203,7 @@ class Job(JobHandle):
     """A handle on one job of a cluster."""
 
     def __init__(self, client: Client, job_id: str) -> None:
-        self.id, self.is_trusted = job_id, client._is_own or job_id in client._submitted
+        self.id, self.is_own = job_id, client._is_own or job_id in client._submitted
         self._client = client  # keeps a local cluster alive
         self._connection = client._connection
         self._request = pb.JobRequest(job_id=printable(job_id))
@@ -218,13 +247,27 @@ class Job(JobHandle):
         )
         return job_status(self._connection.call("Resume", request))
 
+    def fork(self, at: int | str | None = None, changes: Mapping[str, Any] | None = None) -> "Job":
+        """Queues a new job that goes on from the checkpoint `at` a step, or from the newest."""
+        request = pb.ForkRequest(
+            job_id=self._request.job_id,
+            steps=checkpoint_step(at) or 0,
+            changes=json.dumps(plain(dict(changes or {}))),
+            request_id=uuid.uuid4().hex,
+        )
+        return self.member(self._connection.call("Fork", request).id)
+
+    def trust(self) -> JobStatus:
+        """Lets an imported job's code run. It can do all that you can."""
+        return job_status(self._connection.call("Trust", self._request))
+
     def delete(self) -> None:
         """Removes a job that has ended, and all its files, for good."""
         self._connection.call("Delete", self._request)
 
     def member(self, job_id: str) -> "Job":
         job = Job(self._client, job_id)
-        job.is_trusted |= self.is_trusted
+        job.is_own |= self.is_own
         return job
 
     def profile(self) -> Profile:

@@ -5,21 +5,28 @@ import json
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
 
 from levelfleet.core.errors import BadInput, ClusterError
 from levelfleet.core.files import output_path, output_writer, refuse_to_replace_stored, user_path
 from levelfleet.core.formats.tensors import DamagedFile, check_whole
-from levelfleet.core.layout import JOB_ID, POLICY_NAME, SPEC_NAME, STATUS_NAME, task_folder_name
+from levelfleet.core.layout import (
+    INPUTS_FOLDER,
+    JOB_ID,
+    POLICY_NAME,
+    RECEIPTS_NAME,
+    SPEC_NAME,
+    STATUS_NAME,
+    task_folder_name,
+)
 from levelfleet.exporting.policy_file import write_policy
 from levelfleet.jobs.files import JobFiles
 from levelfleet.store.home import PathLike
 from levelfleet.transport.status import dump_status
 from levelfleet.transport.v1 import jobs_pb2
 
-_RECEIPTS_NAME = ".levelfleet-download"
 _TENSORS = ".safetensors"
 
 
@@ -53,10 +60,16 @@ class Downloadable(JobFiles):
 
 
 def _download_folder(
-    job: Downloadable, folder: Path, level: int | None, checkpoints: bool, damaged: list[str]
+    job: Downloadable,
+    folder: Path,
+    level: int | None,
+    checkpoints: bool,
+    damaged: list[str],
+    siblings: Sequence[str] = (),
 ) -> Iterator[Path]:
+    """With `checkpoints` comes all that a resume needs, but for inputs from the `siblings`."""
     message, prefix = job._message(), task_folder_name(level)
-    skipped = {_RECEIPTS_NAME, "inputs"} | (set() if checkpoints else {"checkpoints"})
+    skipped = {RECEIPTS_NAME, *(siblings if checkpoints else (INPUTS_FOLDER, "checkpoints"))}
     listed = [name for name in job.files() if name.startswith(prefix)]
     if not listed:
         raise BadInput(f"job {job.id} has no files for level {level}")
@@ -84,22 +97,27 @@ def _download_folder(
             yield copy.write(name, data)
     copy.remove_outdated(prefix, names)
     for child in children:
-        yield from _download_folder(job.member(child), folder / child, None, checkpoints, damaged)
+        member = job.member(child)
+        yield from _download_folder(member, folder / child, None, checkpoints, damaged, children)
+
+
+def receipts_in(folder: Path) -> Iterator[tuple[str, str, str]]:
+    """For each file that was downloaded into it: the job, the name and the SHA-256."""
+    path = folder / RECEIPTS_NAME
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError, TypeError):  # a full disk cut it short
+            owner, name, digest = map(str, json.loads(line))
+            yield owner, name, digest
 
 
 class _Copy:
-    """A folder, and a receipt for each file that was downloaded into it: job, name and SHA-256."""
+    """A folder, and its receipts."""
 
     def __init__(self, folder: Path, job_id: str) -> None:
         self._folder, self._job_id = folder, job_id
-        self._receipts_file = folder / _RECEIPTS_NAME
+        self._receipts_file = folder / RECEIPTS_NAME
         self._receipts: set[tuple[str, str]] = set()
-        stored = self._receipts_file.read_bytes() if self._receipts_file.exists() else b""
-        for line in stored.splitlines():
-            try:
-                owner, name, digest = json.loads(line)
-            except (ValueError, TypeError):  # a full disk cut it short
-                continue
+        for owner, name, digest in receipts_in(folder):
             if owner != job_id:
                 raise BadInput(f"{folder} holds job {owner}; choose another folder for {job_id}")
             self._receipts.add((name, digest))

@@ -29,8 +29,9 @@ def _draw(order: str, folder: str, level: int) -> bytes:
 
     from levelfleet.exporting.video import clip_of, film
 
-    subject, file = subject_of(JobFolder(folder)), io.BytesIO()
-    with subject.running(is_trusted=True):
+    (job := JobFolder(folder)).is_own = True
+    subject, file = subject_of(job), io.BytesIO()
+    with subject.running(job.is_trusted):
         film(subject.env, [clip_of(subject, level, max_steps=_MOST_STEPS)], file, ".mp4")
     return file.getvalue()
 

@@ -33,7 +33,7 @@ class JobFolder(JobHandle):
         if not os.path.isfile(path / layout.SPEC_NAME):  # noqa: PTH113 (it never raises)
             raise UnknownJob(f"{str(path)[-200:]} is neither a job's id nor a job's folder")
         self.path, self.id, self._describe = path, path.name, describe
-        self.is_trusted = describe is not None
+        self.is_own = describe is not None
 
     def __repr__(self) -> str:
         return f"JobFolder({str(self.path)!r})"

@@ -27,7 +27,7 @@ def folders_in(home: Path) -> OpenJob:
         from levelfleet.client.stored import stored_id
 
         job_id = job_id if is_id(job_id) else stored_id(Home(home), job_id)
-        (job := JobFolder(home / "jobs" / job_id)).is_trusted = True
+        (job := JobFolder(home / "jobs" / job_id)).is_own = True
         return job
 
     return open_job

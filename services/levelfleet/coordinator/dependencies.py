@@ -5,6 +5,7 @@ from levelfleet.jobs.kind import kind_for
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.references import UPLOAD_PREFIX, local_files
 from levelfleet.store.jobs import ENDED, StoredJob
+from levelfleet.store.origin import check_trust
 
 _NOT_UPLOADED = "a file has to be uploaded, which Client.submit and the commands do"
 
@@ -13,6 +14,7 @@ def plan_or_hold(job: StoredJob, spec: JobSpec) -> None:
     """Outside a pipeline, what can be taken from a running job is taken as it is now."""
     for field, _, _ in local_files(spec.to_dict(), spec.sources):
         raise SpecError(f"{field}: {_NOT_UPLOADED}")
+    check_trust(job, spec)
     awaited = {
         reference.job
         for reference in spec.references()
@@ -40,6 +42,7 @@ def review(job: StoredJob) -> None:
             with job.store.savepoint():
                 job.tasks.clear()
                 job.update(held=False)
+                check_trust(job, job.spec)
                 kind_for(job).plan()
         except Exception as error:  # its own failure, and not that of the job which has just ended
             job.tasks.set_all("failed", cause_of(error))

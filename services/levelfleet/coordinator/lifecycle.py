@@ -5,19 +5,21 @@ import secrets
 import shutil
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from levelfleet.coordinator.dependencies import plan_or_hold, review
+from levelfleet.coordinator.forking import inherit
+from levelfleet.coordinator.importing import INCOMING, Arrival, adopt_all
 from levelfleet.coordinator.mirrors import Mirrors
 from levelfleet.coordinator.states import derived_state
 from levelfleet.coordinator.views import describe_job
 from levelfleet.core.errors import BadInput, UnknownJob, cause_of
 from levelfleet.core.files import write_atomically, write_json
 from levelfleet.core.formats.changes import changes_between
-from levelfleet.core.layout import SPEC_NAME, STATUS_NAME, VERSIONS_NAME
+from levelfleet.core.layout import SPEC_NAME, STATUS_NAME, UNTRUSTED_NAME, VERSIONS_NAME
 from levelfleet.core.records import Ending, Progress, TaskFiles
 from levelfleet.core.settings import Settings
 from levelfleet.jobs.attempt import Attempt
@@ -31,6 +33,7 @@ from levelfleet.spec.values import blame, blame_job
 from levelfleet.store.history import History
 from levelfleet.store.inputs import keep_code
 from levelfleet.store.jobs import ENDED, Store, StoredJob
+from levelfleet.store.origin import is_untrusted, require_trust
 from levelfleet.transport.status import dump_status
 
 _MEASURED = ("greedy_return", "best_return", "robustness", "cpu_seconds")
@@ -64,6 +67,47 @@ class Lifecycle:
                 shutil.rmtree(self.store.jobs_folder / made, ignore_errors=True)
             raise
         return job_id
+
+    def fork(
+        self,
+        parent_id: str,
+        steps: int | None,
+        spec: JobSpec,
+        request_id: str = "",
+        warnings: Sequence[str] = (),
+    ) -> str:
+        """Queues a job that goes on from the parent's checkpoint of `steps`, or from its newest."""
+        parent, job_id = self.job(parent_id), _new_id()
+        try:
+            with self.store.transaction():
+                (job := self.store.add_job(job_id, spec, None)).remember_request(request_id)
+                self._accept(job, spec, "forked", warnings)
+                inherit(job, parent, steps)
+                self._settle(job)
+        except BaseException:
+            shutil.rmtree(self.store.jobs_folder / job_id, ignore_errors=True)
+            raise
+        return job_id
+
+    def take_in(
+        self, arrivals: list[Arrival], is_trusted: bool, has_new_ids: bool, request_id: str = ""
+    ) -> str:
+        """Adds imported jobs, all or none. They have ended, so nothing runs until a resume."""
+        ids = {a.status.id: _new_id() if has_new_ids else a.status.id for a in arrivals}
+        with ExitStack() as undo:
+            with self.store.transaction():
+                jobs = adopt_all(self.store, arrivals, ids, is_trusted, undo)
+                jobs[0].remember_request(request_id)
+            undo.pop_all()
+        for job in jobs:
+            _write_outcome(job)
+        return jobs[0].id
+
+    def trust(self, job_id: str) -> None:
+        for job in filter(is_untrusted, (*self.job(job_id).children(), self.job(job_id))):
+            job.log("info", "its code is trusted from now on")
+            (job.folder / UNTRUSTED_NAME).unlink()
+            _write_outcome(job)
 
     def _add(
         self, job_id: str, spec: JobSpec, parent: str | None, warnings: Sequence[str]
@@ -105,6 +149,7 @@ class Lifecycle:
 
     def check_can_resume(self, job: StoredJob, spec: JobSpec) -> dict[str, list[Any]]:
         """Refuses if any task would have to start over. Returns the tasks left, by job."""
+        require_trust(job)
         left = {each.id: kind_for(each).tasks_left(each.spec) for each in job.children()}
         return left | {job.id: kind_for(job).tasks_left(spec)}
 
@@ -148,6 +193,7 @@ class Lifecycle:
 
     def recover(self) -> None:
         """Queues again the tasks that were running when the last owner of this home died."""
+        shutil.rmtree(self.store.home / INCOMING, ignore_errors=True)
         for task in self.store.running_tasks():
             job = self.job(task["job_id"])
             reason = "the coordinator was restarted; going on from the last checkpoint"

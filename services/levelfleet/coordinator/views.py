@@ -12,6 +12,7 @@ from levelfleet.jobs.attempt import Attempt
 from levelfleet.jobs.kind import JobKind, kind_class
 from levelfleet.store.history import History
 from levelfleet.store.jobs import Store, StoredJob
+from levelfleet.store.origin import origin_of
 from levelfleet.transport.v1 import jobs_pb2
 
 
@@ -33,6 +34,7 @@ def describe_job(job: StoredJob, now: Activities, details: bool) -> jobs_pb2.Job
     if details:
         for each in (message, *children):
             each.changes.extend(map(str, History(job.store.jobs_folder / each.id).changes))
+            each.MergeFrom(jobs_pb2.Job(**origin_of(StoredJob(job.store, each.id))))
             _ask_its_kind(job.store, each, methodcaller("details", each is not message))
         message.jobs.extend(children)
     return message

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, TypeVar
 from levelfleet.code.snapshot import Snapshot
 from levelfleet.core.errors import BadInput
 from levelfleet.core.formats.metrics import Row, read_rows
-from levelfleet.core.layout import CODE_NAME, METRICS_NAME, SPEC_NAME, task_folder_name
+from levelfleet.core.layout import (
+    CODE_NAME,
+    METRICS_NAME,
+    SPEC_NAME,
+    UNTRUSTED_NAME,
+    task_folder_name,
+)
 from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.job import stored_spec
@@ -26,8 +32,13 @@ class JobFiles(ABC):
     """A job on a cluster, or its folder."""
 
     id: str
-    is_trusted = False
-    """Whether its code may run here unasked, as that of a job in the user's own home may."""
+    is_own = False
+    """Whether it is in the user's own home, or the user has submitted it."""
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether its code may run here unasked. That of an imported job waits for `trust`."""
+        return self.is_own and not read_if_there(self, UNTRUSTED_NAME)
 
     @abstractmethod
     def status(self) -> JobStatus: ...

@@ -10,12 +10,16 @@ from levelfleet.core.records import Ending, TaskFiles
 from levelfleet.exporting.subjects import Subject
 from levelfleet.jobs.attempt import Attempt
 from levelfleet.jobs.files import JobFiles
+from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.base import JobSpec, job_kind
 from levelfleet.spec.registry import implementation, names
 from levelfleet.store.disk import check_room
 from levelfleet.store.jobs import StoredJob
 
 SpecT = TypeVar("SpecT", bound=JobSpec)
+_MOST_TASKS = 100_000
+ADOPTED = "adopted"
+"""The stage of a task that was done in another home."""
 
 
 class JobKind(Generic[SpecT]):
@@ -56,6 +60,21 @@ class JobKind(Generic[SpecT]):
 
     def resume(self, tasks: list[Any]) -> None:
         """Its spec has been amended, and these tasks are queued again."""
+
+    def fork(self, parent: StoredJob, steps: int | None) -> int | None:
+        """In place of `plan`: takes the parent's tasks and files. Returns the step, if any."""
+        raise BadInput(
+            f"job {parent.id} is of kind {parent['kind']}; only train and experts jobs have forks"
+        )
+
+    def adopt(self, status: JobStatus) -> None:
+        """In place of `plan`: adds the tasks that an imported job had, none of them open.
+
+        If it adds none, as by default for an unfinished job, a resume begins with `plan`.
+        """
+        if status.state == "succeeded" and not status.jobs:
+            for steps in (status.steps, *[0] * (min(status.tasks, _MOST_TASKS) - 1)):
+                self.job.tasks.add(ADOPTED, state="succeeded", steps=steps)
 
     def summary(self, totals: Any) -> dict[str, Any]:
         """Its own fields of a `JobStatus` in a list of jobs. `totals` has sums over its tasks."""

@@ -11,6 +11,7 @@ from levelfleet.spec.registry import names
 DETAILS = ("experts", "results", "scores", "comparison", "changes", "jobs")
 """What a list of jobs leaves out."""
 
+_OF_ITS_ORIGIN = ("forked_from", "imported_from", "untrusted")
 _KEYS_OF_SOME_KINDS = {
     "policy", "scores", "levels", "levels_done", "levels_solved", "experts", "results", "replays",
     "comparison", "jobs",
@@ -124,6 +125,9 @@ class JobStatus:
     host: str | None = None
     game_returns: dict[str, float] = field(default_factory=dict)
     normalised_return: float | None = None
+    forked_from: str | None = None
+    imported_from: str | None = None
+    untrusted: bool | None = None
 
     @property
     def done(self) -> bool:
@@ -157,6 +161,7 @@ class JobStatus:
         unused = _KEYS_OF_SOME_KINDS - set(self._spec_class.status_keys)
         unused |= {key for key in ("disk_bytes", "host") if document[key] is None}
         unused |= set() if self.game_returns else {"game_returns", "normalised_return"}
+        unused |= {key for key in _OF_ITS_ORIGIN if document[key] is None}
         return {key: value for key, value in document.items() if key not in unused}
 
 

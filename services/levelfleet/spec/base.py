@@ -104,6 +104,11 @@ class JobSpec(Section):
         """What its stored results depend on, and so what `resume` cannot change."""
         return tuple(name for name in type(self).model_fields if name not in ("name", "priority"))
 
+    @property
+    def free_in_a_fork(self) -> tuple[str, ...]:
+        """Those of the `fixed_fields` that a fork may change."""
+        return ()
+
     def warnings(self) -> list[str]:
         return []
 
@@ -117,12 +122,19 @@ class JobSpec(Section):
         """Whether it needs that job to have ended, and cannot take what there is so far."""
         return not reference.steps
 
+    def needs_trust_in(self, reference: Reference) -> bool:
+        """Whether that job, if it was imported, must be trusted first: its code might be run."""
+        return True
+
     def check_sources(self, spec_of: SpecOf) -> list[str]:
         """Refuses at once the jobs that it names and cannot use. Returns warnings."""
         for reference in self.references():
             kinds = next(k for field, k in self.sources.items() if fnmatch(reference.field, field))
             try:
-                if (source := spec_of(reference.job)).kind not in kinds:
+                source: JobSpec | None = spec_of(reference.job)
+                if not (source := source.maker if isinstance(source, StandIn) else source):
+                    continue
+                if source.kind not in kinds:
                     wanted = " or ".join(kinds)
                     raise BadInput(f"{reference} is of kind {source.kind}, and must be of {wanted}")
                 self.check_source(reference, source)
@@ -160,6 +172,20 @@ class JobSpec(Section):
             if counts and ours.get(path) != theirs.get(path):
                 return path, ours.get(path), theirs.get(path)
         return None
+
+
+class StandIn(JobSpec):
+    """What is known of a source that is no job of this home: a policy file, or one left behind."""
+
+    name: Label = "stand-in"
+    kind: str = ""
+    levels: dict[str, str]
+    """By game, those that it has seen."""
+    maker: Any = None
+    """The spec of a job that could have made it, if one is known."""
+
+    def trained_levels(self, spec_of: SpecOf) -> dict[str, LevelSet]:
+        return {game: LevelSet.parse(levels) for game, levels in self.levels.items()}
 
 
 def job_kind(name: str) -> type[JobSpec]:

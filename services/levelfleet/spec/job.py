@@ -98,15 +98,16 @@ def _resolve_alone(written: dict[str, Any], workspace: Workspace | None) -> JobS
     return spec
 
 
-def amend(spec: JobSpec, changes: Overrides) -> JobSpec:
-    """The spec with changes that its job can go on under."""
+def amend(spec: JobSpec, changes: Overrides, is_fork: bool = False) -> JobSpec:
+    """The spec with changes that its job, or a fork of it, can go on under."""
     if any(field.partition(".")[0] == "code" for field in read_overrides(changes)):
         raise SpecError(f"code: a job keeps the code that it began with; {_NEW_CODE}")
     try:
         amended = load_in(None, spec, changes)
     except SpecError as error:
         raise SpecError(str(error).replace(UNTRIED, _FIXED_OPTIONS)) from None
-    if change := spec.first_difference(amended, spec.fixed_fields):
+    fixed = [f for f in spec.fixed_fields if not (is_fork and f in spec.free_in_a_fork)]
+    if change := spec.first_difference(amended, fixed):
         raise SpecError(f"{change[0]}: cannot change once a job has begun; submit a new job")
     return amended
 

@@ -34,8 +34,8 @@ class Reference(NamedTuple):
 
 
 def read_reference(field: str, value: Any) -> Reference | None:
-    if field.endswith(".replays") and _UPLOAD.fullmatch(str(value)):
-        return Reference(field, value)  # it stands for the replays job that could have made it
+    if field.endswith((".replays", "init_from")) and _UPLOAD.fullmatch(str(value)):
+        return Reference(field, value)  # it stands for the job that could have made it
     if not (match := _JOB.fullmatch(str(value).strip().lower())):
         return None
     return Reference(field, match[1], whole_number(match[2]) if match[2] else None)
@@ -127,16 +127,16 @@ def _job_id(value: Any) -> str:
     return reference.job
 
 
-def _policy(value: Any) -> str:
+def _policy(value: Any, may_be_random: bool = True) -> str:
     if reference := read_reference("", value):
         return reference.job + ("" if reference.steps is None else f"@{reference.steps}")
     text = str(value).strip()
-    if text.lower() == RANDOM or _UPLOAD.fullmatch(text):
+    if (may_be_random and text.lower() == RANDOM) or _UPLOAD.fullmatch(text):
         return text.lower()
     if not text.lower().endswith(".safetensors") or text.startswith(UPLOAD_PREFIX):
         raise ValueError(
             f"{text[:60]!r} is not a policy; write a job's id or name, ID@STEPS, the path of a "
-            ".safetensors file, or random"
+            f".safetensors file{', or random' * may_be_random}"
         )
     return text
 
@@ -149,4 +149,5 @@ def _replays(value: Any) -> str:
 
 ReplaysSource = Annotated[str, BeforeValidator(_replays)]
 JobId = Annotated[str, BeforeValidator(_job_id)]
-PolicySource = Annotated[str, BeforeValidator(_policy)]
+PolicySource = Annotated[str, BeforeValidator(lambda value: _policy(value))]
+TrainedPolicy = Annotated[str, BeforeValidator(lambda value: _policy(value, may_be_random=False))]

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
+from levelfleet.core.errors import BadInput
 from levelfleet.core.levels import NO_LEVELS, LevelSet
 from levelfleet.spec.agents import BaseAgentSpec
 from levelfleet.spec.base import JobSpec, Label, Seed, SpecOf
@@ -15,7 +16,7 @@ from levelfleet.spec.curriculum import CurriculumPhase, SamplerSpec
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.networks import NetworkSpec
 from levelfleet.spec.playing import EvaluationSpec
-from levelfleet.spec.references import JobId, replace_references
+from levelfleet.spec.references import JobId, Reference, TrainedPolicy, replace_references
 from levelfleet.spec.stages import Stage
 from levelfleet.spec.values import (
     Seconds,
@@ -99,9 +100,10 @@ class TrainingSpec(JobSpec):
     """Whether an expert that is trained by RL stops once it solves its level."""
     reuse: JobId | None = None
     """The id of an experts job whose levels this one takes over."""
-    init_from: JobId | None = None
-    """The id of a job whose policy training starts from. The network, the frame stack and the
-    actions must be the same, and for experts the game."""
+    init_from: TrainedPolicy | None = None
+    """The policy that training starts from: a job's id or, for a train job, also `ID@STEPS` or the
+    path of a `.safetensors` file. The network, the frame stack and the actions must be the same,
+    and for experts the game."""
     sampler: SerializeAsAny[SamplerSpec]
     """How each episode's level is chosen: `uniform` (the default), `round_robin` or `plr`."""
     phases: tuple[CurriculumPhase, ...] = ()
@@ -202,6 +204,15 @@ class TrainingSpec(JobSpec):
         """Whether the update that ends at `steps` passed one."""
         before = steps - self.algorithm.steps_per_update
         return any(before < milestone <= steps for milestone in self.milestones)
+
+    def check_will_keep(self, reference: Reference) -> None:
+        """For another job of its pipeline, which can be refused before this one has trained."""
+        if reference.steps and reference.job.startswith("$"):
+            steps = self.algorithm.budget(reference.steps)
+            if steps > self.budget or not (steps == self.budget or self.keeps_policy(steps)):
+                raise BadInput(
+                    f"{reference} keeps no policy of step {reference.steps:,}; see its milestones"
+                )
 
     def keeps_policy(self, steps: int) -> bool:
         """At a milestone, and where an evaluation is due."""

@@ -20,7 +20,7 @@ from levelfleet.spec.references import find_file, read_reference
 from levelfleet.spec.registry import entry_points
 from levelfleet.spec.values import as_list, blame, check, flag
 
-_LABELS = ("name", "method", "code", "wandb", "policy")
+_LABELS = ("name", "method", "code", "wandb", "policy", "init_from")
 
 
 class Inheritance(NamedTuple):
@@ -159,7 +159,7 @@ class Workspace:
             if not found or found.is_trusted or is_trusted:
                 return found
             raise CodeError(
-                "it is a remote job with code of its own, which would be imported here; "
+                "it is a remote job, or an imported one, with code of its own that would run here; "
                 "if you trust it, set trust_code: true"
             )
         if is_trusted and policy.strip().lower().endswith(".safetensors"):

@@ -20,6 +20,13 @@ class EpisodeTable:
     def add(self, *values: Any) -> None:
         self._db.insert("episodes", job_id=self._job_id, **dict(zip(COLUMNS, values, strict=True)))
 
+    def copy_from(self, job_id: str, steps: int) -> None:
+        """Those of another job's policies up to a step."""
+        names = ", ".join(f'"{name}"' for name in COLUMNS)
+        sql = f"""INSERT INTO episodes (job_id, {names})
+                  SELECT ?, {names} FROM episodes WHERE job_id = ? AND steps <= ?"""
+        self._db.run(sql, self._job_id, job_id, steps)
+
     def complete(self) -> list[Any]:
         """A policy's episodes count only once all are in, as the first to come are the shortest."""
         sql = """SELECT * FROM episodes WHERE job_id = ?1 AND steps NOT IN (

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from levelfleet.core.files import PARTIAL_SUFFIX, write_atomically
 from levelfleet.core.formats.metrics import MetricsFile, Row
-from levelfleet.core.formats.policy import CHECKPOINT_FORMAT, SEARCH_FORMAT
+from levelfleet.core.formats.policy import CHECKPOINT_FORMAT, EXPERIENCE_FORMAT, SEARCH_FORMAT
 from levelfleet.core.formats.tensors import DamagedFile
 from levelfleet.core.layout import (
     EXPERIENCE_FOLDER,
@@ -72,6 +72,20 @@ class TaskFolder:
             changes_in_place = name.startswith((METRICS_NAME, TENSORBOARD_FOLDER))
             share(source._path / name, self._path / name, link=not changes_in_place)
 
+    def copy_until(self, source: "TaskFolder", steps: int, with_experience: bool) -> None:
+        """The checkpoints, kept policies, videos and metrics that the source had at a step."""
+        paths = [path for path, step in source._files_by_step() if step <= steps]
+        paths += source._path.glob(f"{EXPERIENCE_FOLDER}/part-*") if with_experience else ()
+        paths += source._path.glob(source.initial_policy.name)
+        growing = [
+            *source._path.glob(METRICS_NAME),
+            *source._path.glob(f"{TENSORBOARD_FOLDER}/*.*"),
+        ]
+        check_room(source._path, sum(path.stat().st_size for path in growing))
+        for path in paths + growing:
+            share(path, self._path / path.relative_to(source._path), link=path not in growing)
+        self.rewind(steps)
+
     def begin_robustifying(self) -> None:
         """Makes the distilled policy the initial one, and removes the search's checkpoints."""
         if not self.initial_policy.exists():
@@ -124,6 +138,13 @@ class TaskFolder:
             self.drop_experience()
             raise
 
+    def attempt_of_experience(self) -> int:
+        """The one that saved it, or 0. A copy of the task must number its own from there on."""
+        with suppress(FileNotFoundError, DamagedFile):
+            data = (self._path / experience_name(0)).read_bytes()
+            return int(EXPERIENCE_FORMAT.loads(data)[0]["attempt"])
+        return 0
+
     def drop_experience(self) -> None:
         shutil.rmtree(self._path / EXPERIENCE_FOLDER, ignore_errors=True)
 
@@ -141,9 +162,12 @@ class TaskFolder:
 
     def files_beyond(self, steps: int) -> list[Path]:
         """The checkpoints, kept policies and videos of later steps."""
+        return [path for path, step in self._files_by_step() if step > steps]
+
+    def _files_by_step(self) -> list[tuple[Path, int]]:
         folders = ("checkpoints", "milestones", VIDEOS_FOLDER)
         paths = (path for folder in folders for path in self._path.glob(f"{folder}/*step-*"))
-        return [path for path in paths if (_step_of(path) or 0) > steps]
+        return [(path, _step_of(path) or 0) for path in paths]
 
     def set_aside(self, steps: int, attempt: int) -> Path:
         """Keeps what going back to `steps` would lose. Returns where, within the job's folder."""

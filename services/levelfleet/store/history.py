@@ -33,13 +33,18 @@ class History:
             write_atomically(self._path, dump_changes(changes))
             self.changes = changes
 
-    def recipe(self, spec: TrainingSpec) -> str:
-        """A job that changed on its way did not train as one that always had its spec."""
+    def felt(self, spec: TrainingSpec) -> list[Change]:
+        """Those that made a difference to its training."""
         options = [value for _, value in spec.algorithm]
         options += [own.weight for _, _, own in spec.algorithm.own_parts]
         is_scheduled = any(isinstance(v, Schedule) and v.start != v.end for v in options)
-        sections = ("algorithm", "sampler", "steps") if is_scheduled else ("algorithm", "sampler")
-        felt = [c for c in self.changes if c.steps and c.field.split(".")[0] in sections]
+        sections = ("algorithm", "sampler", "seed", *["steps"] * is_scheduled)
+        return [c for c in self.changes if c.steps and c.field.split(".")[0] in sections]
+
+    def recipe(self, spec: TrainingSpec) -> str:
+        """A job that changed on its way did not train as one that always had its spec."""
+        # Forks that take other seeds at one step are seeds of one recipe.
+        felt = [replace(c, before=0, after=0) if c.field == "seed" else c for c in self.felt(spec)]
         text = spec.recipe + "".join(map(str, felt))
         return hashlib.sha256(text.encode()).hexdigest()[:12] if felt else spec.recipe
 

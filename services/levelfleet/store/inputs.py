@@ -25,7 +25,7 @@ from levelfleet.core.formats.tensors import under
 from levelfleet.core.layout import CODE_NAME, DIFF_NAME, INPUTS_INDEX, inputs_folder
 from levelfleet.core.levels import UNSEEDED
 from levelfleet.envs.replays import REPLAY_FORMAT
-from levelfleet.spec.base import JobSpec
+from levelfleet.spec.base import JobSpec, StandIn
 from levelfleet.spec.code import CodeSpec
 from levelfleet.spec.envs import resolve_env, stored_env
 from levelfleet.spec.job import stored_spec
@@ -63,9 +63,20 @@ def _check_policy(header: dict[str, Any]) -> None:
 
 
 @lru_cache(maxsize=64)
-def spec_of_replay(home: Path, name: str) -> JobSpec:
-    """The replays job that could have made an uploaded file."""
-    return _recording_spec(REPLAY_FORMAT.loads(stored_upload(home, name).read_bytes())[0])
+def spec_of_upload(home: Path, name: str) -> JobSpec:
+    """The job that could have made an uploaded file."""
+    if REPLAY_FORMAT.is_format_of(data := stored_upload(home, name).read_bytes()):
+        return _recording_spec(REPLAY_FORMAT.loads(data)[0])
+    header = POLICY_FORMAT.loads(data)[0]
+    levels = {game: str(levels) for game, levels in levels_trained_on(header).items()}
+    try:
+        agent = header["options"] | {"name": header["algorithm"]}
+        fields = {"env": header["env"], "algorithm": agent, "network": header["network"]}
+    except (KeyError, TypeError) as error:
+        raise BadInput(f"its header does not say how it was trained ({error})") from None
+    is_expert = not header.get("trained_levels") and len(stored_env(header["env"]).levels) == 1
+    maker = stored_spec(fields | {"kind": "experts" if is_expert else "train"})
+    return StandIn(levels=levels, maker=maker)
 
 
 def _recording_spec(header: dict[str, Any]) -> JobSpec:

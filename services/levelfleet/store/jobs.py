@@ -4,14 +4,15 @@ import json
 import logging
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from levelfleet.core.layout import JOB_ID
+from levelfleet.core.levels import NO_LEVELS, LevelSet
 from levelfleet.core.naming import Named, pick_job, unknown_job
-from levelfleet.spec.base import JobSpec
+from levelfleet.spec.base import JobSpec, StandIn
 from levelfleet.spec.job import stored_spec
 from levelfleet.spec.references import UPLOAD, UPLOAD_PREFIX
 from levelfleet.spec.stages import TRAIN
@@ -19,7 +20,7 @@ from levelfleet.spec.training import TrainingSpec
 from levelfleet.store.database import Database
 from levelfleet.store.episodes import EpisodeTable
 from levelfleet.store.folders import TaskFolder
-from levelfleet.store.inputs import spec_of_replay, upload_path
+from levelfleet.store.inputs import spec_of_upload, upload_path
 from levelfleet.store.tasks import TaskTable
 
 STORE_NAME = "jobs.sqlite"
@@ -72,12 +73,37 @@ class Store(Database):
         self.insert("jobs", id=job_id, submitted_at=time.time(), **origin, **_columns(spec))
         return StoredJob(self, job_id)
 
+    def add_job_again(self, job_id: str, spec: JobSpec, pipeline_id: str | None) -> "StoredJob":
+        """An imported job may be one that was deleted here. It takes that one's row and place."""
+        was = self.one("SELECT rowid FROM jobs WHERE id = ? AND deleted", job_id)
+        self.run("DELETE FROM jobs WHERE id = ? AND deleted", job_id)
+        self.run("DELETE FROM dependencies WHERE job_id = ?", job_id)
+        self.run("UPDATE tasks SET job_id = '' WHERE job_id = ?", job_id)  # see `forget`
+        job = self.add_job(job_id, spec, pipeline_id)
+        if was:
+            self.run("UPDATE jobs SET rowid = ? WHERE id = ?", was[0], job_id)
+        return job
+
     def source_spec(self, source: str) -> JobSpec:
         """Of what a job names: another job, which may since have been deleted, or an upload."""
-        if source.startswith(UPLOAD_PREFIX):
-            return spec_of_replay(self.home, source)
-        row = self.one("SELECT spec FROM jobs WHERE id = ?", source)
-        return _spec_in(row["spec"]) if row else self.job(source).spec
+        if row := self.one("SELECT spec FROM jobs WHERE id = ?", source):
+            return _spec_in(row["spec"])
+        is_upload = source.startswith(UPLOAD_PREFIX)
+        if not (is_upload and upload_path(self.home, source).exists()) and (
+            absent := self._absent(source)
+        ):
+            return absent
+        return spec_of_upload(self.home, source) if is_upload else self.job(source).spec
+
+    def _absent(self, source: str) -> StandIn | None:
+        row = self.one("SELECT value FROM facts WHERE name = ?", f"levels of {source}")
+        return StandIn(levels=json.loads(row["value"])) if row else None
+
+    def remember_absent(self, source: str, levels: Mapping[str, LevelSet]) -> None:
+        """Adds to the levels of a job or an upload that an imported job has left behind."""
+        known = absent.trained_levels(self.source_spec) if (absent := self._absent(source)) else {}
+        known |= {game: known.get(game, NO_LEVELS) | more for game, more in levels.items()}
+        self.swap_fact(f"levels of {source}", json.dumps({g: str(v) for g, v in known.items()}))
 
     def open_jobs(self) -> list[Any]:
         """Rows of those that have tasks to run, in the order in which they were submitted."""

@@ -3,11 +3,14 @@
 import asyncio
 import platform
 from collections.abc import AsyncIterator
+from contextlib import closing
 from typing import Any
 
 from levelfleet.coordinator.api.refusals import refusing
 from levelfleet.coordinator.deleting import delete_job, remove
 from levelfleet.coordinator.disk_use import DiskUse
+from levelfleet.coordinator.forking import spec_of_fork
+from levelfleet.coordinator.importing import Delivery
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.profiles import profile_job
 from levelfleet.coordinator.scheduling.scheduler import Scheduler
@@ -54,6 +57,33 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
             warnings = self._scheduler.admit(spec)
             self._lifecycle.resume(request.job_id, spec, request.request_id, warnings)
             self._scheduler.tick()
+        return self._describe(request.job_id)
+
+    async def Fork(self, request: pb.ForkRequest, context: Any) -> pb.Job:
+        if not (job_id := self._store.job_of_request(request.request_id)):
+            spec = spec_of_fork(self._store.job(request.job_id), _mapping(request.changes or "{}"))
+            steps, warnings = request.steps or None, self._scheduler.admit(spec)
+            job_id = self._lifecycle.fork(request.job_id, steps, spec, request.request_id, warnings)
+            self._scheduler.tick()
+        return self._describe(job_id, details=False)
+
+    async def Import(self, parts: AsyncIterator[pb.ImportPart], context: Any) -> pb.Job:
+        with closing(Delivery(self._store.home)) as delivery:
+            async for part in parts:
+                if part.HasField("end"):
+                    break
+                await asyncio.to_thread(delivery.add, part.job_id, part.path, part.data)
+            else:
+                raise BadInput("the files were cut short")
+            arrivals, end = await asyncio.to_thread(delivery.check), part.end
+            if not (job_id := self._store.job_of_request(end.request_id)):
+                job_id = self._lifecycle.take_in(
+                    arrivals, end.trust_code, end.new_id, end.request_id
+                )
+        return self._describe(job_id, details=False)
+
+    async def Trust(self, request: pb.JobRequest, context: Any) -> pb.Job:
+        self._lifecycle.trust(request.job_id)
         return self._describe(request.job_id)
 
     async def Cancel(self, request: pb.JobRequest, context: Any) -> pb.Job:

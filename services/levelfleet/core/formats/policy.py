@@ -28,6 +28,7 @@ class _PolicyFormat(TensorFormat):
 
 POLICY_FORMAT = _PolicyFormat("policy", 1)
 CHECKPOINT_FORMAT = TensorFormat("checkpoint", 1)
+EXPERIENCE_FORMAT = TensorFormat("experience", 1)
 SEARCH_FORMAT = TensorFormat("search checkpoint", 1)
 
 

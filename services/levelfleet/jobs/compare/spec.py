@@ -41,6 +41,9 @@ class CompareSpec(JobSpec):
     def stages(self) -> dict[str, Stage]:
         return {"compare": Stage("levelfleet.jobs.compare.work:compare_runs")}
 
+    def needs_trust_in(self, reference: Reference) -> bool:
+        return False
+
     def check_source(self, reference: Reference, source: JobSpec) -> None:
         if not source.has_scores:
             raise BadInput(f"{reference} has no evaluation section; name a job that evaluates it")

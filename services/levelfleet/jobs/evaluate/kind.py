@@ -11,7 +11,7 @@ from levelfleet.code.names import acts_by_users_code
 from levelfleet.core.errors import BadInput, SpecError
 from levelfleet.core.files import write_atomically, write_json
 from levelfleet.core.formats.policy import POLICY_FORMAT, levels_trained_on
-from levelfleet.core.layout import POLICY_NAME, VERSIONS_NAME, inputs_folder
+from levelfleet.core.layout import EPISODES_NAME, POLICY_NAME, VERSIONS_NAME, inputs_folder
 from levelfleet.core.levels import ALL_LEVELS, NO_LEVELS, LevelSet
 from levelfleet.core.records import Ending
 from levelfleet.core.versions import library_versions
@@ -27,10 +27,16 @@ from levelfleet.jobs.evaluate.planning import (
     settings_of,
     starts_of,
 )
-from levelfleet.jobs.evaluate.results import record_episodes, stored_scores, write_results
+from levelfleet.jobs.evaluate.results import (
+    adopt_episodes,
+    record_episodes,
+    stored_scores,
+    write_results,
+)
 from levelfleet.jobs.evaluate.spec import EvaluateSpec, PlaySpec, require_same_spaces
 from levelfleet.jobs.files import JobFiles, read_if_there
 from levelfleet.jobs.kind import JobKind
+from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.agents import acting_with
 from levelfleet.spec.envs import is_several_games, stored_env
 from levelfleet.spec.held_out import check_held_out, repeats_starts, seen_levels
@@ -157,6 +163,13 @@ class Evaluate(JobKind[PlaySpec]):
         method += f"+adapt{adapt}" if (adapt := getattr(self.spec, "adapt", 0)) else ""
         summary = Summary(self.job.id, method, header.get("seed"), header.get("recipe"), scores)
         return replace(summary, trained_wrappers=header.get("env", {}).get("wrappers") or [])
+
+    def adopt(self, status: JobStatus) -> None:
+        super().adopt(status)
+        if status.state == "succeeded" and not adopt_episodes(
+            self.job, {MAIN_SUITE: self.spec.env}
+        ):
+            raise BadInput(f"its {EPISODES_NAME} is missing")
 
     def summary(self, totals: Any) -> dict[str, Any]:
         has_mean = totals["state"] == "succeeded" and not is_several_games(totals["env"])

@@ -93,6 +93,25 @@ def write_results(
     events.write([(steps, time.time(), values) for steps, values in tagged_scores(scores).items()])
 
 
+def adopt_episodes(job: StoredJob, suites: dict[str, EnvSpec]) -> list[int]:
+    """Puts those of an imported job's folder into the store. Returns their policies' steps."""
+    if not (path := job.folder / EPISODES_NAME).exists():
+        if (job.folder / SUMMARY_NAME).exists():
+            raise BadInput(f"it has scores, but its {EPISODES_NAME} is missing")
+        return []
+    import pyarrow.parquet
+
+    try:
+        schema = pyarrow.schema(list(COLUMNS.items()))
+        rows = pyarrow.parquet.read_table(path, schema=schema, use_threads=False).to_pylist()
+    except (OSError, pyarrow.ArrowException):
+        raise BadInput(f"its {EPISODES_NAME} is damaged") from None
+    for row in rows:
+        row["env"] = row["env"] or suites[row["suite"]].id  # the first release had no such column
+        job.episodes.add(*row.values())
+    return sorted({row["steps"] for row in rows})
+
+
 def stored_scores(job: StoredJob) -> list[dict[str, Any]]:
     with suppress(FileNotFoundError):
         return list(map(asdict, Summary.loads((job.folder / SUMMARY_NAME).read_bytes()).scores))

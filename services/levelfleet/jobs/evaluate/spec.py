@@ -44,7 +44,8 @@ class PlaySpec(PlayOptions, JobSpec):
     seed: Seed = 0
     """Fixes the sample of levels and the actions that are drawn."""
     trust_code: bool = unless_empty(False)
-    """Runs the code of a policy file or a remote job. A job of this home needs no such word."""
+    """Runs the code of a policy file or a remote job. A job of this home needs no such word,
+    unless it was imported and is not trusted yet."""
 
     @classmethod
     def resolve(cls, written: dict[str, Any]) -> JobSpec:
@@ -64,6 +65,9 @@ class PlaySpec(PlayOptions, JobSpec):
     def crosses(self) -> bool:
         """Whether every expert plays every level."""
         return getattr(self, "cross", False)
+
+    def needs_trust_in(self, reference: Reference) -> bool:
+        return not self.trust_code
 
     def trained_levels(self, spec_of: SpecOf) -> dict[str, LevelSet]:
         return dict.fromkeys(self.env.ids, self.env.levels)
@@ -88,12 +92,8 @@ class PlaySpec(PlayOptions, JobSpec):
                 self._check_experts(reference, source)
         elif self.crosses:
             raise BadInput(f"cross is for an experts job, and {reference} has one policy")
-        elif reference.steps and reference.job.startswith("$"):
-            steps = source.algorithm.budget(reference.steps)
-            if steps > source.budget or not (steps == source.budget or source.keeps_policy(steps)):
-                raise BadInput(
-                    f"{reference} keeps no policy of step {reference.steps:,}; see its milestones"
-                )
+        else:
+            source.check_will_keep(reference)
 
     def _check_experts(self, reference: Reference, source: TrainingSpec) -> None:
         self.require_equal(reference, source, ["env"], "env.action_masks", *FREE_FOR_EXPERTS)
@@ -143,9 +143,8 @@ class EvaluateSpec(PlaySpec):
     def check_sources(self, spec_of: SpecOf) -> list[str]:
         warnings = super().check_sources(spec_of)
         for reference in self.references() if self.held_out else ():
-            source = spec_of(reference.job)
-            assert isinstance(source, TrainingSpec)
-            check_held_out("held_out", self.env, source.trained_levels(spec_of), source.envs)
+            if isinstance(source := spec_of(reference.job), TrainingSpec):
+                check_held_out("held_out", self.env, source.trained_levels(spec_of), source.envs)
         return warnings
 
     def warnings(self) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from levelfleet.core.errors import TaskError
+from levelfleet.core.errors import BadInput, TaskError
 from levelfleet.core.formats.solution import Solution
 from levelfleet.core.layout import POLICY_NAME, SOLUTION_NAME, TENSORBOARD_FOLDER, task_folder_name
 from levelfleet.core.records import Ending
@@ -14,9 +14,11 @@ from levelfleet.exporting.subjects import Subject
 from levelfleet.exporting.tensorboard import Events
 from levelfleet.jobs.attempt import Attempt
 from levelfleet.jobs.files import JobFiles, read_if_there
-from levelfleet.jobs.train.training import Training
+from levelfleet.jobs.status import JobStatus
+from levelfleet.jobs.train.training import Training, ended_as, saved_state
 from levelfleet.spec.stages import TRAIN
 from levelfleet.spec.training import TrainingSpec
+from levelfleet.store.jobs import StoredJob
 
 _REUSED = (
     "stage", "slices", "steps", "furthest_steps", "checkpoint_steps", "has_policy", "mean_return",
@@ -33,6 +35,33 @@ class Experts(Training):
         super().plan()
         if self.spec.reuse:
             self._reuse(Experts(self.job.store.job(self.spec.reuse)))
+
+    def fork(self, parent: StoredJob, steps: int | None) -> None:
+        if steps is not None:
+            raise BadInput(f"job {parent.id} has experts, whose levels fork where each stands now")
+        for level in self._levels:
+            self.job.tasks.add(self.spec.first_stage, level=level)
+        Experts(parent).tasks_left(self.spec)  # refuses if a level would start over
+        self._reuse(Experts(parent))
+
+    def adopt(self, status: JobStatus) -> None:
+        if not (status.started_at or any(expert.steps for expert in status.experts)):
+            return
+        if [expert.level for expert in status.experts] != list(self._levels):
+            raise BadInput("its status and its spec have different levels")
+        for expert in status.experts:
+            folder = self.job.task_folder(expert.level)
+            columns = {name: getattr(expert, name) for name in _SHOWN}
+            columns |= ended_as(expert.state, expert.error) | saved_state(folder, expert.steps)
+            for name in ("policy", "solution"):
+                if getattr(expert, name) and not columns[f"has_{name}"]:
+                    raise BadInput(f"the {name} of level {expert.level} is missing")
+            if expert.stage not in (*self.spec.stages, TRAIN):
+                raise BadInput(f"level {expert.level} is in an unknown stage")
+            cap = expert.reason and expert.reason.partition(":")[0]
+            self.job.tasks.add(**columns, cap=cap)
+        for reference in self.spec.references():  # an expert sees only its own level
+            self.job.store.remember_absent(reference.job, {})
 
     def _reuse(self, source: "Experts") -> None:
         job, finished = self.job, 0
@@ -100,6 +129,7 @@ class Experts(Training):
         return super().has_lost_its_state(task, start)
 
     def resume(self, tasks: list[Any]) -> None:
+        super().resume(tasks)
         for task in tasks:
             self.job.tasks.update(task["id"], **self._reopened(task))
 

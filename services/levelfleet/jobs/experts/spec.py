@@ -7,6 +7,7 @@ from levelfleet.jobs.train.spec import TrainSpec
 from levelfleet.spec.values import FieldProblem
 
 MAX_EXPERT_LEVELS = 100_000
+_NOT_IN_AN_ID = ("@", ":", ".safetensors")
 
 
 class ExpertsSpec(TrainSpec):
@@ -28,6 +29,7 @@ class ExpertsSpec(TrainSpec):
         if self.resources.learners > 1:
             raise FieldProblem("resources.learners", "each level has one learner; leave it out")
         of_one_policy = {
+            "init_from": any(mark in (self.init_from or "").lower() for mark in _NOT_IN_AN_ID),
             "sampler": self.sampler.name != "uniform",
             "phases": self.phases,
             "evaluation": self.evaluation,

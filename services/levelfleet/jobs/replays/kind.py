@@ -10,6 +10,7 @@ from levelfleet.exporting.subjects import Subject
 from levelfleet.jobs.evaluate.kind import Evaluate
 from levelfleet.jobs.evaluate.spec import PlaySpec
 from levelfleet.jobs.files import JobFiles
+from levelfleet.jobs.status import JobStatus
 
 
 class Record(Evaluate):
@@ -17,6 +18,12 @@ class Record(Evaluate):
 
     def output(self, number: int) -> str:
         return f"{REPLAYS_FOLDER}/part-{number:06}.safetensors"
+
+    def adopt(self, status: JobStatus) -> None:
+        super().adopt(status)
+        for name in map(self.output, range(status.tasks if status.state == "succeeded" else 0)):
+            if not (self.job.folder / name).exists():
+                raise BadInput(f"its {name} is missing")
 
     def summary(self, totals: Any) -> dict[str, Any]:
         found = super().summary(totals)

@@ -5,24 +5,33 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from levelfleet.core.formats.policy import levels_trained_on
 from levelfleet.core.layout import POLICY_NAME, VIDEOS_FOLDER
-from levelfleet.core.levels import NO_LEVELS
+from levelfleet.core.levels import NO_LEVELS, LevelSet
 from levelfleet.core.records import Ending, TaskFiles
 from levelfleet.exporting.results import Score, Summary
 from levelfleet.exporting.subjects import Subject
 from levelfleet.jobs.attempt import Attempt
 from levelfleet.jobs.evaluate.plan import PlayPlan
 from levelfleet.jobs.evaluate.planning import levels_to_play, play_plans, settings_of, starts_of
-from levelfleet.jobs.evaluate.results import record_episodes, stored_scores, write_results
+from levelfleet.jobs.evaluate.results import (
+    adopt_episodes,
+    record_episodes,
+    stored_scores,
+    write_results,
+)
 from levelfleet.jobs.files import JobFiles, read_if_there
 from levelfleet.jobs.kind import JobKind
-from levelfleet.jobs.status import game_returns_in
-from levelfleet.jobs.train.training import Training
+from levelfleet.jobs.status import JobStatus, game_returns_in
+from levelfleet.jobs.train.forking import fork_training
+from levelfleet.jobs.train.training import Training, ended_as, saved_state
 from levelfleet.spec.envs import is_several_games
 from levelfleet.spec.held_out import seen_levels
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.store.folders import share
 from levelfleet.store.history import History
+from levelfleet.store.inputs import policy_header
+from levelfleet.store.jobs import StoredJob
 
 
 class Train(Training):
@@ -65,13 +74,14 @@ class Train(Training):
         why = f" ({ending.reason})" if ending.cap not in ("", "steps") else ""
         return f"trained after {attempt.steps:,} steps{why}"
 
-    def _plan_evaluation(self, steps: int) -> None:
+    def _plan_evaluation(self, steps: int, is_newest: bool = True) -> None:
         """Queues the suites for the policy that has just been saved, unless they are queued."""
         job, spec = self.job, self.spec
         if not (options := spec.evaluation) or job.tasks.first(stage="play", policy_steps=steps):
             return
         folder = job.task_folder()
-        share(folder.policy, folder.kept_policy(steps))
+        if is_newest:
+            share(folder.policy, folder.kept_policy(steps))
         policy = str(folder.kept_policy(steps).relative_to(job.folder))
         trained, settings = spec.trained_levels(job.store.source_spec), settings_of(options, seed=0)
         games = [(n, s, env) for n, s in options.suites.items() for env in s.env.per_game]
@@ -104,7 +114,38 @@ class Train(Training):
         is_final = training["state"] == "succeeded" and scores[-1].steps == training["steps"]
         return Summary(job.id, spec.method, spec.seed, recipe, scores, is_final)
 
+    def fork(self, parent: StoredJob, steps: int | None) -> int:
+        return fork_training(self.job, parent, steps)
+
+    def adopt(self, status: JobStatus) -> None:
+        job, spec, folder = self.job, self.spec, self.job.task_folder()
+        if not (status.started_at or folder.policy.exists()):
+            return
+        header = policy_header(folder.policy) if folder.policy.exists() else {}
+        steps, columns = int(header.get("steps", 0)), ended_as(status.state, status.error)
+        if status.state == "succeeded":
+            is_spent = steps + spec.algorithm.steps_per_update > spec.budget
+            columns["cap"] = "steps" if is_spent else "time_limit"
+        columns |= {"steps": status.steps, "mean_return": status.mean_return}
+        job.tasks.add(spec.first_stage, **columns, **saved_state(folder, steps))
+        suites = spec.evaluation.suites if spec.evaluation else {}
+        for scored in adopt_episodes(job, {name: suite.env for name, suite in suites.items()}):
+            job.tasks.add("play", state="succeeded", plan="{}", policy_steps=scored)
+        if header:
+            self._remember_sources(levels_trained_on(header))
+        for kept in () if status.state == "succeeded" else folder.kept_policy_steps()[::-1]:
+            self._plan_evaluation(kept, is_newest=False)
+
+    def _remember_sources(self, seen: dict[str, LevelSet]) -> None:
+        """The levels that it has not played itself came through them, and they may not be here."""
+        env = self.spec.env  # a fork may drop a later phase, so the levels of those stay
+        for game in env.ids if self.spec.algorithm.learns_from_its_envs else ():
+            seen[game] = seen.get(game, NO_LEVELS) - env.levels
+        for reference in self.spec.references():
+            self.job.store.remember_absent(reference.job, {g: s for g, s in seen.items() if s})
+
     def resume(self, tasks: list[Any]) -> None:
+        super().resume(tasks)
         self._write_scores()  # they are final no more, if it trains on
 
     def summary(self, totals: Any) -> dict[str, Any]:

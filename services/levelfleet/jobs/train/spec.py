@@ -19,7 +19,7 @@ from levelfleet.jobs.train.unused import unused_values
 from levelfleet.spec.base import JobSpec, SpecOf
 from levelfleet.spec.curriculum import MAX_SCORED_LEVELS, PLRSpec
 from levelfleet.spec.held_out import check_held_out
-from levelfleet.spec.references import Reference
+from levelfleet.spec.references import UPLOAD_PREFIX, Reference
 from levelfleet.spec.stages import TRAIN, Stage
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.spec.values import FieldProblem, blame, check
@@ -109,6 +109,9 @@ class TrainSpec(TrainingSpec):
     def waits_for(self, reference: Reference) -> bool:
         return reference.field not in ("reuse", "init_from")
 
+    def needs_trust_in(self, reference: Reference) -> bool:
+        return reference.field != "init_from"  # which takes only weights
+
     def check_source(self, reference: Reference, source: TrainingSpec | PlaySpec) -> None:
         require_same_spaces(reference, source.env, self.env)
         if source.env.spaces.frame_shape != self.env.spaces.frame_shape:
@@ -124,7 +127,9 @@ class TrainSpec(TrainingSpec):
             if (ours.policy_options or theirs.policy_options) and ours.policy != theirs.policy:
                 problem = f"a policy of {theirs.name}, which {ours.name} cannot start from"
                 raise BadInput(f"{reference} has {problem}")
-            paths = ["kind", "env.frame_stack", "env.fit_spaces", "network"]
+            source.check_will_keep(reference)
+            paths = ["env.frame_stack", "env.fit_spaces", "network"]
+            paths += [] if reference.job.startswith(UPLOAD_PREFIX) else ["kind"]
             paths += [f"algorithm.{option}" for option in ours.policy_options]
             paths += ["env.id"] if self.is_per_level else []
             self.require_equal(reference, source, paths, "network.dropout")
@@ -175,3 +180,7 @@ class TrainSpec(TrainingSpec):
     def fixed_fields(self) -> tuple[str, ...]:
         fields = (*_FIXED_FIELDS, *self.algorithm.fixed_options)
         return (*fields, "evaluation.suites") if self.evaluation else fields
+
+    @property
+    def free_in_a_fork(self) -> tuple[str, ...]:
+        return () if self.is_per_level else ("seed", "phases")

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from levelfleet.core.errors import BadInput, SpecError
-from levelfleet.core.layout import REPLAYS_FOLDER
+from levelfleet.core.files import write_atomically
+from levelfleet.core.layout import INPUTS_INDEX, REPLAYS_FOLDER, inputs_folder
 from levelfleet.core.levels import ALL_LEVELS
 from levelfleet.core.records import TaskFiles
 from levelfleet.jobs.attempt import Attempt
@@ -14,8 +15,11 @@ from levelfleet.jobs.evaluate.planning import link_experts
 from levelfleet.jobs.kind import JobKind
 from levelfleet.spec.references import UPLOAD_PREFIX, Reference
 from levelfleet.spec.training import TrainingSpec
-from levelfleet.store.inputs import link_inputs, stored_upload
-from levelfleet.store.jobs import StoredJob
+from levelfleet.spec.values import blame
+from levelfleet.store.folders import TaskFolder, share
+from levelfleet.store.inputs import link_inputs, policy_at, stored_upload
+from levelfleet.store.jobs import ENDED
+from levelfleet.store.origin import check_trust
 
 
 class Training(JobKind[TrainingSpec]):
@@ -28,12 +32,19 @@ class Training(JobKind[TrainingSpec]):
         spec = self.spec
         for level in self._levels:
             self.job.tasks.add(spec.first_stage, level=level)
-        if spec.init_from:
-            self._start_from(self.job.store.job(spec.init_from))
         for reference in spec.references():
             self._link(reference)
 
-    def _start_from(self, source: StoredJob) -> None:
+    def _start_from(self, reference: Reference) -> None:
+        store, target = self.job.store, self.job.task_folder().initial_policy
+        if reference.job.startswith(UPLOAD_PREFIX):
+            return share(stored_upload(store.home, reference.job), target)
+        source = store.job(reference.job)
+        if reference.steps is not None:
+            update = Training(source).spec.algorithm.steps_per_update
+            with blame("init_from"):
+                policy = policy_at(source.task_folder(), reference.steps, update)
+            return write_atomically(target, policy)
         ready = {task["level"] for task in source.tasks.where(has_policy=True)}
         for level in self._levels:
             if level not in ready:
@@ -43,7 +54,9 @@ class Training(JobKind[TrainingSpec]):
 
     def _link(self, reference: Reference) -> None:
         job, (field, name, _) = self.job, reference
-        if field.endswith(".experts"):
+        if field == "init_from":
+            self._start_from(reference)
+        elif field.endswith(".experts"):
             link_experts(job, reference, self.spec.env, ALL_LEVELS, solved_only=True)
         elif name.startswith(UPLOAD_PREFIX):
             link_inputs(job.folder, name, {"part.safetensors": stored_upload(job.store.home, name)})
@@ -52,6 +65,33 @@ class Training(JobKind[TrainingSpec]):
                 raise SpecError(f"{field}: job {name} {source['state']}; resume it first")
             parts = sorted((source.folder / REPLAYS_FOLDER).glob("part-*"))
             link_inputs(job.folder, name, {part.name: part for part in parts})
+
+    def _link_missing(self) -> None:
+        """An imported job may have come without what it takes from others."""
+        for reference in self.spec.references():
+            if reference.field == "init_from":
+                tasks = self.job.tasks.where(plan=None, policy_steps=None, has_policy=False)
+                folders = (self.job.task_folder(task["level"]) for task in tasks)
+                is_missing = not all(folder.initial_policy.exists() for folder in folders)
+            else:
+                index = self.job.folder / inputs_folder(reference.job) / INPUTS_INDEX
+                is_missing = reference.field != "reuse" and not index.exists()
+            if is_missing:
+                self._link_again(reference)
+
+    def _link_again(self, reference: Reference) -> None:
+        try:
+            check_trust(self.job, self.spec)
+            self._link(reference)
+        except BadInput as error:
+            raise BadInput(
+                f"job {self.job.id} came without the files of its {reference.field}: {error}. "
+                "Import that job, or a download of this one that was made with --checkpoints"
+            ) from None
+
+    def resume(self, tasks: list[Any]) -> None:
+        if not self.job["held"]:
+            self._link_missing()
 
     def prepare(self, attempt: Attempt) -> None:
         spec = self.spec.for_level(attempt.level).model_dump_json()
@@ -112,3 +152,20 @@ class Training(JobKind[TrainingSpec]):
             f"{whose} cannot go on from step {task['checkpoint_steps']:,}, as its checkpoints are "
             f"missing or damaged. Put them back, or submit a new job with {way_on}"
         )
+
+
+def ended_as(state: str, error: str | None) -> dict[str, Any]:
+    """The columns of an imported task. One that was open in its first home is cancelled."""
+    return {"state": state if state in ENDED else "cancelled", "error": error}
+
+
+def saved_state(folder: TaskFolder, steps: int) -> dict[str, Any]:
+    """Likewise. If its checkpoints stayed behind, `steps` keeps it from starting over."""
+    has_policy, has_solution = folder.policy.exists(), bool(folder.solution())
+    saved = folder.checkpoint_steps() or [steps if has_policy or has_solution else 0]
+    return {
+        "has_policy": has_policy,
+        "has_solution": has_solution,
+        "checkpoint_steps": saved[0],
+        "attempt": folder.attempt_of_experience(),
+    }

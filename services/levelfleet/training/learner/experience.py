@@ -9,11 +9,11 @@ from itertools import count
 from typing import Any
 
 from levelfleet.core.errors import BadInput
-from levelfleet.core.formats.tensors import Arrays, TensorFormat, prefixed
+from levelfleet.core.formats.policy import EXPERIENCE_FORMAT
+from levelfleet.core.formats.tensors import Arrays, prefixed
 from levelfleet.core.layout import experience_name, task_folder_name
 from levelfleet.core.records import Records, TaskFiles
 
-_FORMAT = TensorFormat("experience", 1)
 _FILE_BYTES = 16 << 20
 _HEADER_BYTES_OF_AN_ARRAY = 128
 
@@ -24,7 +24,9 @@ def save_experience(
     """`options` are those that the chunks depend on."""
     for number, (arrays, is_last) in enumerate(_in_files(chunks)):
         header = {"attempt": attempt, "number": number, "is_last": is_last, "options": options}
-        files = TaskFiles(experience=_FORMAT.dumps(header, arrays), experience_number=number)
+        files = TaskFiles(
+            experience=EXPERIENCE_FORMAT.dumps(header, arrays), experience_number=number
+        )
         records.save(steps, files)
 
 
@@ -34,7 +36,7 @@ def read_experience(
     """The chunks that this attempt saved, in their order."""
     for number in count():
         path = task_folder_name(level) + experience_name(number)
-        header, arrays = _FORMAT.loads(records.read_file(path))
+        header, arrays = EXPERIENCE_FORMAT.loads(records.read_file(path))
         if (header["attempt"], header["number"]) != (attempt, number):
             raise BadInput(f"{path} belongs to another checkpoint")
         if changed := [name for name in options if options[name] != header["options"].get(name)]:

@@ -197,6 +197,9 @@ class Job(_message.Message):
     SCORES_FIELD_NUMBER: _builtins.int
     COMPARISON_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
+    FORKED_FROM_FIELD_NUMBER: _builtins.int
+    IMPORTED_FROM_FIELD_NUMBER: _builtins.int
+    UNTRUSTED_FIELD_NUMBER: _builtins.int
     JOBS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
@@ -243,6 +246,12 @@ class Job(_message.Message):
     normalised_return: _builtins.float
     comparison: _builtins.str
     """A compare job's comparison.json."""
+    forked_from: _builtins.str
+    """ID@STEPS, or the id of an experts job."""
+    imported_from: _builtins.str
+    """The folder that it had in its first home."""
+    untrusted: _builtins.bool
+    """It was imported and names code, which does not run until it is trusted."""
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -312,11 +321,14 @@ class Job(_message.Message):
         scores: _abc.Iterable[Global___Score] | None = ...,
         comparison: _builtins.str | None = ...,
         changes: _abc.Iterable[_builtins.str] | None = ...,
+        forked_from: _builtins.str | None = ...,
+        imported_from: _builtins.str | None = ...,
+        untrusted: _builtins.bool | None = ...,
         jobs: _abc.Iterable[Global___Job] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_host", b"_host", "_mean_return", b"_mean_return", "_normalised_return", b"_normalised_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_waiting", b"_waiting", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "error", b"error", "finished_at", b"finished_at", "host", b"host", "mean_return", b"mean_return", "normalised_return", b"normalised_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "replays", b"replays", "seconds_left", b"seconds_left", "started_at", b"started_at", "waiting", b"waiting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_forked_from", b"_forked_from", "_host", b"_host", "_imported_from", b"_imported_from", "_mean_return", b"_mean_return", "_normalised_return", b"_normalised_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_untrusted", b"_untrusted", "_waiting", b"_waiting", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "error", b"error", "finished_at", b"finished_at", "forked_from", b"forked_from", "host", b"host", "imported_from", b"imported_from", "mean_return", b"mean_return", "normalised_return", b"normalised_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "replays", b"replays", "seconds_left", b"seconds_left", "started_at", b"started_at", "untrusted", b"untrusted", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_host", b"_host", "_mean_return", b"_mean_return", "_normalised_return", b"_normalised_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_waiting", b"_waiting", "budget", b"budget", "changes", b"changes", "checkpoint_steps", b"checkpoint_steps", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "env", b"env", "error", b"error", "experts", b"experts", "finished_at", b"finished_at", "folder", b"folder", "game_returns", b"game_returns", "host", b"host", "id", b"id", "jobs", b"jobs", "kind", b"kind", "levels", b"levels", "levels_done", b"levels_done", "levels_solved", b"levels_solved", "mean_return", b"mean_return", "name", b"name", "normalised_return", b"normalised_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "priority", b"priority", "replays", b"replays", "results", b"results", "scores", b"scores", "seconds_left", b"seconds_left", "started_at", b"started_at", "state", b"state", "steps", b"steps", "steps_per_second", b"steps_per_second", "submitted_at", b"submitted_at", "tasks", b"tasks", "tasks_done", b"tasks_done", "waiting", b"waiting", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_forked_from", b"_forked_from", "_host", b"_host", "_imported_from", b"_imported_from", "_mean_return", b"_mean_return", "_normalised_return", b"_normalised_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_untrusted", b"_untrusted", "_waiting", b"_waiting", "budget", b"budget", "changes", b"changes", "checkpoint_steps", b"checkpoint_steps", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "env", b"env", "error", b"error", "experts", b"experts", "finished_at", b"finished_at", "folder", b"folder", "forked_from", b"forked_from", "game_returns", b"game_returns", "host", b"host", "id", b"id", "imported_from", b"imported_from", "jobs", b"jobs", "kind", b"kind", "levels", b"levels", "levels_done", b"levels_done", "levels_solved", b"levels_solved", "mean_return", b"mean_return", "name", b"name", "normalised_return", b"normalised_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "priority", b"priority", "replays", b"replays", "results", b"results", "scores", b"scores", "seconds_left", b"seconds_left", "started_at", b"started_at", "state", b"state", "steps", b"steps", "steps_per_second", b"steps_per_second", "submitted_at", b"submitted_at", "tasks", b"tasks", "tasks_done", b"tasks_done", "untrusted", b"untrusted", "waiting", b"waiting", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__comparison: _TypeAlias = _typing.Literal["comparison"]  # noqa: Y015
     _WhichOneofArgType__comparison: _TypeAlias = _typing.Literal["_comparison", b"_comparison"]  # noqa: Y015
@@ -326,8 +338,12 @@ class Job(_message.Message):
     _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015
     _WhichOneofReturnType__finished_at: _TypeAlias = _typing.Literal["finished_at"]  # noqa: Y015
     _WhichOneofArgType__finished_at: _TypeAlias = _typing.Literal["_finished_at", b"_finished_at"]  # noqa: Y015
+    _WhichOneofReturnType__forked_from: _TypeAlias = _typing.Literal["forked_from"]  # noqa: Y015
+    _WhichOneofArgType__forked_from: _TypeAlias = _typing.Literal["_forked_from", b"_forked_from"]  # noqa: Y015
     _WhichOneofReturnType__host: _TypeAlias = _typing.Literal["host"]  # noqa: Y015
     _WhichOneofArgType__host: _TypeAlias = _typing.Literal["_host", b"_host"]  # noqa: Y015
+    _WhichOneofReturnType__imported_from: _TypeAlias = _typing.Literal["imported_from"]  # noqa: Y015
+    _WhichOneofArgType__imported_from: _TypeAlias = _typing.Literal["_imported_from", b"_imported_from"]  # noqa: Y015
     _WhichOneofReturnType__mean_return: _TypeAlias = _typing.Literal["mean_return"]  # noqa: Y015
     _WhichOneofArgType__mean_return: _TypeAlias = _typing.Literal["_mean_return", b"_mean_return"]  # noqa: Y015
     _WhichOneofReturnType__normalised_return: _TypeAlias = _typing.Literal["normalised_return"]  # noqa: Y015
@@ -344,6 +360,8 @@ class Job(_message.Message):
     _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
     _WhichOneofReturnType__started_at: _TypeAlias = _typing.Literal["started_at"]  # noqa: Y015
     _WhichOneofArgType__started_at: _TypeAlias = _typing.Literal["_started_at", b"_started_at"]  # noqa: Y015
+    _WhichOneofReturnType__untrusted: _TypeAlias = _typing.Literal["untrusted"]  # noqa: Y015
+    _WhichOneofArgType__untrusted: _TypeAlias = _typing.Literal["_untrusted", b"_untrusted"]  # noqa: Y015
     _WhichOneofReturnType__waiting: _TypeAlias = _typing.Literal["waiting"]  # noqa: Y015
     _WhichOneofArgType__waiting: _TypeAlias = _typing.Literal["_waiting", b"_waiting"]  # noqa: Y015
     @_typing.overload
@@ -355,7 +373,11 @@ class Job(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__finished_at) -> _WhichOneofReturnType__finished_at | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__forked_from) -> _WhichOneofReturnType__forked_from | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__host) -> _WhichOneofReturnType__host | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__imported_from) -> _WhichOneofReturnType__imported_from | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mean_return) -> _WhichOneofReturnType__mean_return | None: ...
     @_typing.overload
@@ -372,6 +394,8 @@ class Job(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds_left) -> _WhichOneofReturnType__seconds_left | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__started_at) -> _WhichOneofReturnType__started_at | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__untrusted) -> _WhichOneofReturnType__untrusted | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__waiting) -> _WhichOneofReturnType__waiting | None: ...
 
@@ -718,6 +742,96 @@ class ResumeRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResumeRequest: _TypeAlias = ResumeRequest  # noqa: Y015
+
+@_typing.final
+class ForkRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    steps: _builtins.int
+    """Those of a checkpoint, rounded up to an update. 0 takes the newest."""
+    changes: _builtins.str
+    """As in ResumeRequest."""
+    request_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        steps: _builtins.int = ...,
+        changes: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "job_id", b"job_id", "request_id", b"request_id", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForkRequest: _TypeAlias = ForkRequest  # noqa: Y015
+
+@_typing.final
+class ImportPart(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    """A pipeline's files come first, and then those of its jobs in their order."""
+    path: _builtins.str
+    """Within that job's folder."""
+    data: _builtins.bytes
+    """It is appended to the file."""
+    @_builtins.property
+    def end(self) -> Global___ImportOptions:
+        """The last part has this alone."""
+
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        path: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+        end: Global___ImportOptions | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end", b"end"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "end", b"end", "job_id", b"job_id", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImportPart: _TypeAlias = ImportPart  # noqa: Y015
+
+@_typing.final
+class ImportOptions(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRUST_CODE_FIELD_NUMBER: _builtins.int
+    NEW_ID_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    trust_code: _builtins.bool
+    new_id: _builtins.bool
+    request_id: _builtins.str
+    """As in SubmitRequest."""
+    def __init__(
+        self,
+        *,
+        trust_code: _builtins.bool = ...,
+        new_id: _builtins.bool = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["new_id", b"new_id", "request_id", b"request_id", "trust_code", b"trust_code"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImportOptions: _TypeAlias = ImportOptions  # noqa: Y015
 
 @_typing.final
 class Profile(_message.Message):

@@ -79,6 +79,21 @@ class JobsStub:
                 request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ResumeRequest.SerializeToString,
                 response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
                 _registered_method=True)
+        self.Fork = channel.unary_unary(
+                '/levelfleet.v1.Jobs/Fork',
+                request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ForkRequest.SerializeToString,
+                response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
+                _registered_method=True)
+        self.Import = channel.stream_unary(
+                '/levelfleet.v1.Jobs/Import',
+                request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ImportPart.SerializeToString,
+                response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
+                _registered_method=True)
+        self.Trust = channel.unary_unary(
+                '/levelfleet.v1.Jobs/Trust',
+                request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
+                response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
+                _registered_method=True)
         self.Delete = channel.unary_unary(
                 '/levelfleet.v1.Jobs/Delete',
                 request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
@@ -169,6 +184,27 @@ class JobsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Fork(self, request, context):
+        """Queues a new job that goes on from a checkpoint of another.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Import(self, request_iterator, context):
+        """Takes in the files of another home's job, and of its pipeline's jobs. It runs none of their code.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Trust(self, request, context):
+        """Lets the code of an imported job run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Delete(self, request, context):
         """Removes a job that has ended, with its files.
         """
@@ -247,6 +283,21 @@ def add_JobsServicer_to_server(servicer, server):
             'Resume': grpc.unary_unary_rpc_method_handler(
                     servicer.Resume,
                     request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ResumeRequest.FromString,
+                    response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.SerializeToString,
+            ),
+            'Fork': grpc.unary_unary_rpc_method_handler(
+                    servicer.Fork,
+                    request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ForkRequest.FromString,
+                    response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.SerializeToString,
+            ),
+            'Import': grpc.stream_unary_rpc_method_handler(
+                    servicer.Import,
+                    request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ImportPart.FromString,
+                    response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.SerializeToString,
+            ),
+            'Trust': grpc.unary_unary_rpc_method_handler(
+                    servicer.Trust,
+                    request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.FromString,
                     response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.SerializeToString,
             ),
             'Delete': grpc.unary_unary_rpc_method_handler(
@@ -517,6 +568,87 @@ class Jobs:
             target,
             '/levelfleet.v1.Jobs/Resume',
             levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ResumeRequest.SerializeToString,
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/levelfleet.v1.Jobs/Fork',
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ForkRequest.SerializeToString,
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Import(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/levelfleet.v1.Jobs/Import',
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.ImportPart.SerializeToString,
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Trust(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/levelfleet.v1.Jobs/Trust',
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
             levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
             options,
             channel_credentials,
