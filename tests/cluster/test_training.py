@@ -100,7 +100,7 @@ def test_synchronous_ppo_gives_the_same_bits_however_it_is_run(client, tmp_path,
 def test_several_games_give_the_same_bits_and_scores_however_they_are_run(client, tmp_path):
     env = TINY["env"] | {"id": ["procgen/bigfish", "procgen/maze"]}
     spec = TINY | {"env": env, "resources": {"shard_size": 2}, "evaluation": {"sample": 2}}
-    shared = client.submit(spec, {"resources.actors": 3}).wait()
+    shared = client.submit(spec, {"resources.actors": 2}).wait()
     serial = run_serial(spec, tmp_path)
     assert weights(shared.policy) == weights(serial.policy)
     assert shared.game_returns == serial.game_returns and list(shared.game_returns) == env["id"]

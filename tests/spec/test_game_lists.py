@@ -109,6 +109,15 @@ def test_what_cannot_work_is_refused(fields, message):
         load_spec({"env": TWO} | fields)
 
 
+def test_one_warning_says_in_which_games_nothing_is_held_out():
+    suites = {"own": {"levels": "all"}, "mixed": {"id": games(2) + TWO[:1], "levels": "all"}}
+    spec = load_spec({"env": {"id": TWO, "levels": "all"}, "evaluation": {"suites": suites}})
+    assert [text.partition(",")[0] for text in spec.check_sources(load_spec)] == [
+        "evaluation.suites.own: the training levels are unlimited",
+        "evaluation.suites.mixed: the training levels of procgen/heist are unlimited",
+    ]
+
+
 def test_experts_are_not_evaluated_on_several_games():
     experts = {"kind": "experts", "env": {"id": TWO[0], "levels": [1]}}
     scores = {"kind": "evaluate", "policy": "$experts", "env": TWO, "cross": True}

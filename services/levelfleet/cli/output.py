@@ -124,7 +124,8 @@ def _scores_text(scores: Sequence["Score"]) -> str:
     from levelfleet.exporting.results import notes_on
 
     fields = ("mean", "deviation", "p10", "median", "p90", "normalised", "gap")
-    shown = max(_SHOWN_LEVELS, sum(s.steps == scores[-1].steps for s in scores))
+    each = sum(s.steps == scores[-1].steps for s in scores)
+    shown = max(_SHOWN_LEVELS // each, 1) * each  # whole evaluations
     rows = [("STEPS", "SUITE", "GAME", "LEVELS", "EPISODES", *map(str.upper, fields))]
     for s in scores[-shown:]:
         figures = (score(getattr(s, field)) for field in fields)

@@ -26,22 +26,21 @@ def check_held_out(
     field: str, env: EnvSpec, trained: LevelsByGame, trained_in: Sequence[EnvSpec]
 ) -> list[str]:
     """Returns warnings."""
-    found = (_check_game(field, game, trained, trained_in, env) for game in env.per_game)
-    return list(dict.fromkeys(filter(None, found)))
-
-
-def _check_game(
-    field: str, env: EnvSpec, trained: LevelsByGame, trained_in: Sequence[EnvSpec], whole: EnvSpec
-) -> str | None:
-    where = f" in {env.id}" * whole.has_several_games
-    seen = trained.get(env.id, NO_LEVELS)
-    if seen == ALL_LEVELS:
-        return f"{field}: the training levels{where} are unlimited, so nothing is held out"
-    if repeats_starts(env, trained, trained_in):
-        return f"{field}: every seed of {env.id} repeats a training start, so nothing is held out"
-    if env.levels != ALL_LEVELS and (overlap := env.levels & seen):
-        raise SpecError(
-            f"{field}: levels {str(overlap)[:60]} are trained on{where}, so they are not held "
-            "out; choose others, write levels: all, or set held_out: false"
-        )
-    return None
+    unlimited, repeating = [], []
+    for game in env.per_game:
+        if (seen := trained.get(game.id, NO_LEVELS)) == ALL_LEVELS:
+            unlimited.append(game.id)
+        elif repeats_starts(game, trained, trained_in):
+            repeating.append(game.id)
+        elif env.levels != ALL_LEVELS and (overlap := env.levels & seen):
+            where = f" in {game.id}" * env.has_several_games
+            raise SpecError(
+                f"{field}: levels {str(overlap)[:60]} are trained on{where}, so they are not held "
+                "out; choose others, write levels: all, or set held_out: false"
+            )
+    where = f" of {', '.join(unlimited)}" * (len(unlimited) < len(env.ids))
+    causes = {
+        f"the training levels{where} are unlimited": unlimited,
+        f"every seed of {', '.join(repeating)} repeats a training start": repeating,
+    }
+    return [f"{field}: {cause}, so nothing is held out" for cause in causes if causes[cause]]
