@@ -6,6 +6,7 @@ from .client.copying import fork_job as fork_job
 from .client.copying import import_job as import_job
 from .client.copying import trust_job as trust_job
 from .client.job_folder import JobFolder as JobFolder
+from .client.offline import list_jobs as list_jobs
 from .client.offline import open_job as open_job
 from .client.serial import run_serial as run_serial
 from .client.studies import compare as compare
@@ -32,6 +33,7 @@ from .jobs.status import LevelResult as LevelResult
 from .jobs.status import LogLine as LogLine
 from .jobs.status import Phase as Phase
 from .jobs.status import Profile as Profile
+from .jobs.status import Pruned as Pruned
 from .jobs.status import Worker as Worker
 from .policies.file import load_policy as load_policy
 from .policies.policy import Policy as Policy

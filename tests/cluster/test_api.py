@@ -171,3 +171,19 @@ def test_a_name_or_the_start_of_an_id_stands_for_a_job(client):
     twin = client.submit(ENDLESS | {"name": "one of a kind"})
     with pytest.raises(BadInput, match=f"(?s)fits 2 jobs.*{twin.id}.*{job.id}"):
         client.job("one of a kind")
+
+
+def test_a_job_is_labelled_while_it_runs_and_pruned_once_it_has_ended(client):
+    job = client.submit(ENDLESS | {"tags": "draft"})
+    next(status for status in job.watch() if status.steps)
+    job.rename("keeper")
+    assert job.tag("kept", remove="draft").tags == ["kept"]
+    with pytest.raises(BadInput, match="is running"):
+        job.prune(yes=True)
+    job.cancel()
+    (before,) = client.jobs(tag="kept", state="cancelled")
+    (pruned,) = job.prune(yes=True)
+    assert before.name == "keeper" and pruned.removed
+    assert client.jobs(tag="kept")[0].disk_bytes == before.disk_bytes - pruned.freed_bytes
+    with pytest.raises(BadInput, match="was pruned"):
+        job.resume()

@@ -7,8 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from levelfleet import Client, JobFailed, load_policy
-from levelfleet.client.offline import stored_jobs
+from levelfleet import Client, JobFailed, list_jobs, load_policy
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.core.errors import ClusterError
 from levelfleet.core.records import Ending
@@ -113,7 +112,7 @@ def test_delete_works_with_no_byte_free(home):
         lifecycle.store.close()
     fill_up(home)
     succeeds("delete", job, "--home", home)
-    assert stored_jobs(Home(home)) == [] and not (home / "jobs" / job).exists()
+    assert list_jobs(home) == [] and not (home / "jobs" / job).exists()
 
 
 @pytest.mark.parametrize("was_running", [False, True])

@@ -8,14 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from levelfleet import load_spec, run_serial
+from levelfleet import list_jobs, load_spec, run_serial
 from levelfleet.client import serial
-from levelfleet.client.offline import stored_jobs
 from levelfleet.core.episodes import EpisodeResult
 from levelfleet.core.records import Ending
 from levelfleet.jobs.compare.kind import Compare
 from levelfleet.jobs.evaluate.plan import PlayPlan
-from levelfleet.store.home import Home
 from levelfleet.transport.v1 import workers_pb2
 from levelfleet.worker.remote_records import RemoteRecords
 from tests.commands import attempt, succeeds
@@ -97,7 +95,7 @@ def test_ctrl_c_in_python_cancels_a_serial_job(tmp_path, interfere):
     interfere("play", lambda: signal.default_int_handler(signal.SIGINT, None))
     with pytest.raises(KeyboardInterrupt):
         run_serial(RANDOM_PLAY, tmp_path)
-    assert [(job.state, job.error) for job in stored_jobs(Home(tmp_path))] == [("cancelled", None)]
+    assert [(job.state, job.error) for job in list_jobs(tmp_path)] == [("cancelled", None)]
 
 
 def finish(cluster, group, raw_return=1.0):

@@ -12,6 +12,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from levelfleet.coordinator.bulletin import read_bulletin
+from levelfleet.store.home import Home
 from tests.cluster.helpers import ROOT, metrics_in, until
 from tests.deploy.hosts import Network
 from tests.slurm.slurm_site import PATIENCE, Site
@@ -110,7 +112,8 @@ def test_the_script_asks_for_a_gpu_unless_told_otherwise(site):
 
 def test_the_login_node_shows_the_job_from_its_files(site, job):
     host = f"{training(site, job, restarts=0)} (Slurm job {job.number})"
-    until(lambda: '"checkpoint_steps"' in (site.home / "progress.jsonl").read_text(), PATIENCE)
+    told = lambda: read_bulletin(Home(site.home))[0].values()  # noqa: E731
+    until(lambda: any(job.checkpoint_steps for job in told()), PATIENCE)
     status = json.loads(traced(site, "status", job.id, "--json").stdout)
     assert (status["host"], status["state"]) == (host, "running")
     assert 0 < status["steps"] <= steps_of(job) and status["workers"]

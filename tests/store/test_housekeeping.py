@@ -12,8 +12,7 @@ import pytest
 import yaml
 
 import levelfleet
-from levelfleet import SpecError, load_spec, run_serial
-from levelfleet.client.offline import stored_jobs
+from levelfleet import SpecError, list_jobs, load_spec, run_serial
 from levelfleet.client.serial import SerialRunner
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.core.settings import Settings
@@ -158,4 +157,4 @@ def test_jobs_are_listed_offline_while_another_process_writes(tmp_path):
     lifecycle = Lifecycle(tmp_path, Settings())
     job = lifecycle.submit(load_spec({"env": "procgen/maze"}))
     with lifecycle.store.transaction():
-        assert [status.id for status in stored_jobs(Home(tmp_path))] == [job]
+        assert [status.id for status in list_jobs(tmp_path)] == [job]

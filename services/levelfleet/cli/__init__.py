@@ -9,7 +9,17 @@ from typing import Any
 
 import typer
 
-from levelfleet.cli import cluster, copies, jobs, machine, run, showing, specs
+from levelfleet.cli import (
+    cluster,
+    copies,
+    housekeeping,
+    jobs,
+    listing,
+    machine,
+    run,
+    showing,
+    specs,
+)
 from levelfleet.cli.options import Place
 from levelfleet.cli.output import print_json, reserve_stdout, say
 from levelfleet.cli.services import service
@@ -47,8 +57,9 @@ def _add(command: Callable[..., None], name: str | None = None) -> None:
 
 for command in (
     run.run, specs.validate, cluster.up, cluster.join, cluster.token,
-    jobs.submit, jobs.jobs, jobs.status, jobs.wait, jobs.logs, jobs.cancel, jobs.resume,
-    jobs.profile, jobs.download, jobs.delete, showing.compare,
+    jobs.submit, listing.jobs, jobs.status, jobs.wait, jobs.logs, jobs.cancel, jobs.resume,
+    jobs.profile, jobs.download, showing.compare,
+    housekeeping.rename, housekeeping.tag, housekeeping.prune, housekeeping.delete,
     showing.report, showing.video, showing.play, showing.export, specs.schema, machine.doctor,
     machine.benchmark,
 ):  # fmt: skip

@@ -2,18 +2,17 @@
 
 from dataclasses import asdict
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Exit, Option
 
 import levelfleet
 from levelfleet.cli import output
-from levelfleet.cli.options import AsJson, JobId, JobIds, Overrides, Place, SpecPath, out_option
+from levelfleet.cli.options import AsJson, JobId, Offline, Overrides, Place, SpecPath, out_option
 from levelfleet.cli.output import print_job, print_json, print_result, say, table, tell
 from levelfleet.core.errors import BadInput, ClusterError
 from levelfleet.store.home import Home
 
-Offline = Annotated[bool, Option("--offline", help="Reads the home, whatever --address says.")]
 Wait = Annotated[bool, Option("--wait", help="Shows progress until the job ends.")]
 
 
@@ -51,32 +50,6 @@ def submit(
     status = job.status()
     output.print_warnings(status.warnings)
     print_result(status.to_dict(), job.id, as_json)
-
-
-def jobs(place: Place, as_json: AsJson = False, offline: Offline = False) -> None:
-    """List the jobs, and the space that each takes."""
-    from rich.filesize import decimal
-
-    from levelfleet.client.offline import stored_jobs
-    from levelfleet.jobs.status import DETAILS
-
-    home, offline = Home(place.home), offline or not place.has_cluster
-    found = stored_jobs(home) if offline else place.connect().jobs()
-    rows: list[Any] = [("ID", "STATE", "ENV", "STEPS", "RETURN", "SOLVED", "DISK", "NAME")]
-    for job in found:
-        steps, mean = f"{job.steps:,}", output.score(job.mean_return)
-        solved = f"{job.levels_solved}/{job.levels}" if job.levels else None
-        size = None if job.disk_bytes is None else decimal(job.disk_bytes, separator="")
-        disk = size and size.replace("bytes", "B")
-        rows.append((job.id, job.state, job.env or None, steps, mean, solved, disk, job.name))
-    if any(job.host for job in found):
-        hosts = ("HOST", *(job.host for job in found))
-        rows = [(*row, host) for row, host in zip(rows, hosts, strict=True)]
-    if offline and (owner := home.foreign_owner()):
-        silence = ", which has gone silent" if home.claims.is_silent(owner) else ""
-        say(f"read from files, as this home is in use on {owner}{silence}")
-    summaries = [{k: v for k, v in job.to_dict().items() if k not in DETAILS} for job in found]
-    print_result(summaries, table(rows), as_json)
 
 
 def status(place: Place, job_id: JobId, as_json: AsJson = False, offline: Offline = False) -> None:
@@ -183,18 +156,3 @@ def download(
     job = place.connect().job(job_id) if place.has_cluster else stored_job(Home(place.home), job_id)
     paths = list(map(str, job.download(out, level=level, checkpoints=checkpoints)))
     print_result({"id": job.id, "files": paths}, "\n".join(paths), as_json)
-
-
-def delete(place: Place, job_ids: JobIds, as_json: AsJson = False) -> None:
-    """Remove jobs that have ended, and all their files, for good. It needs no cluster."""
-    from levelfleet.client.offline import delete_stored_job, find_job
-
-    client = place.connect() if place.has_cluster else None
-    for job_id in (ids := list(dict.fromkeys(find_job(name, *place).id for name in job_ids))):
-        if client:
-            client.job(job_id).delete()
-        else:
-            delete_stored_job(Home(place.home), job_id)
-        say(f"deleted job {job_id}")
-    if as_json:
-        print_json({"deleted": ids})

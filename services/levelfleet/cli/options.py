@@ -48,6 +48,18 @@ Overrides = Annotated[
     list[str] | None, Option("--set", metavar="A.B=VALUE", help="Overrides a field of the spec.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Prints one JSON document on stdout.")]
+Offline = Annotated[bool, Option("--offline", help="Reads the home, whatever --address says.")]
+States = Annotated[
+    list[str] | None,
+    Option("--state", metavar="STATE", help="queued, running, succeeded, failed or cancelled."),
+]
+Tags = Annotated[list[str] | None, Option("--tag", metavar="TAG", help="Only jobs with this tag.")]
+Games = Annotated[
+    list[str] | None, Option("--game", metavar="GAME", help="Such as maze, or procgen/maze.")
+]
+Methods = Annotated[
+    list[str] | None, Option("--method", metavar="NAME", help="As a comparison names it.")
+]
 Cpus = Annotated[int | None, Option(min=1, max=4096, help="Cores to use. [default: all]")]
 Gpus = Annotated[int | None, Option(min=0, max=64, help="GPUs to use. [default: all]")]
 Firewalled = Annotated[

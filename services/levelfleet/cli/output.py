@@ -61,6 +61,13 @@ def score(value: "float | Estimate | None") -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
+def size(count: int) -> str:
+    """Of bytes."""
+    from rich.filesize import decimal
+
+    return decimal(count, separator="").replace("bytes", "B")
+
+
 def print_job(job: "JobStatus", as_json: bool) -> None:
     if as_json:
         return print_json(job.to_dict())
@@ -74,6 +81,7 @@ def _job_sections(job: "JobStatus") -> Iterator[str]:
     budget = f"{'at most ' * bool(job.levels)}{job.budget:,}"
     facts = {
         "job": f"{job.id} ({job.name})",
+        "tags": ", ".join(job.tags),
         "state": job.state + (f": {job.waiting}" if job.waiting else ""),
         "host": job.host,
         "error": job.error,

@@ -25,6 +25,8 @@ from levelfleet.store.home import Home
 if TYPE_CHECKING:
     from levelfleet import Client, Job, JobSpec, JobStatus
 
+_OPEN = ("queued", "running")
+
 
 class _Signals:
     """Ctrl-C cancels the job. SIGTERM and SIGHUP leave it queued for the next run of its spec."""
@@ -116,14 +118,14 @@ def _run_on_cluster(
                 job.resume(changes=changes)
         else:
             work = client.prepare(work)
-            job_id = _unfinished(work, [job.folder for job in client.jobs() if not job.done])
+            job_id = _unfinished(work, [job.folder for job in client.jobs(state=_OPEN)])
             job = client.job(job_id) if job_id else client.submit(work)
         say(f"job {job.id}")
         print_warnings(
             f"job {other.id} ({other.name}) was left unfinished in this home, and goes on too; "
             f"`levelfleet cancel {other.id}` stops it"
-            for other in client.jobs()
-            if not other.done and job.id not in (other.id, other.pipeline)
+            for other in client.jobs(state=_OPEN)
+            if job.id not in (other.id, other.pipeline)
         )
         try:
             with _showing_output(job):

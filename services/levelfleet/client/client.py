@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from levelfleet.client.connection import Connection
 from levelfleet.client.handle import JobHandle
+from levelfleet.client.housekeeping import every_job, find_ids
 from levelfleet.client.importing import files_to_import, parts_of
 from levelfleet.client.job_folder import job_or_folder
+from levelfleet.client.listing import JobFilter, Words
 from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.addresses import LOOPBACK, with_port
 from levelfleet.core.errors import ClusterError, JobFailed, explain_missing_libraries, require
@@ -141,7 +143,7 @@ class Client:
     def job(self, job_id: str) -> "Job":
         """By its id, the start of its id, or its name."""
         if not is_id(job_id):
-            job_id = self._connection.call("Find", pb.FindRequest(text=printable(job_id))).job_id
+            (job_id,) = find_ids(self._connection.call, [job_id])
         return Job(self, job_id)
 
     def import_job(
@@ -162,9 +164,12 @@ class Client:
         self._submitted |= {job_id} if trust_code else set()
         return Job(self, job_id)
 
-    def jobs(self) -> list[JobStatus]:
-        """Every job, oldest first. Their experts, results and scores are left out."""
-        return [job_status(job) for job in self._connection.call("List", pb.ListRequest()).jobs]
+    def jobs(
+        self, *, state: Words = None, tag: Words = None, game: Words = None, method: Words = None
+    ) -> list[JobStatus]:
+        """Every job that fits, oldest first. Their experts, results and scores are left out."""
+        wanted = JobFilter(state, tag, game, method)
+        return list(map(job_status, wanted.apply(every_job(self._connection.call))))
 
     def close(self) -> None:
         self._connection.close()
@@ -261,10 +266,6 @@ class Job(JobHandle):
         """Lets an imported job's code run. It can do all that you can."""
         return job_status(self._connection.call("Trust", self._request))
 
-    def delete(self) -> None:
-        """Removes a job that has ended, and all its files, for good."""
-        self._connection.call("Delete", self._request)
-
     def member(self, job_id: str) -> "Job":
         job = Job(self._client, job_id)
         job.is_own |= self.is_own
@@ -284,6 +285,9 @@ class Job(JobHandle):
         return self._connection.retry(
             lambda: b"".join(c.data for c in self._connection.open_stream("Download", request))
         )
+
+    def _call(self, method: str, request: Any) -> Any:
+        return self._connection.call(method, request)
 
     def _message(self) -> pb.Job:
         return self._connection.call("Status", self._request)

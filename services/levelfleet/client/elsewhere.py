@@ -13,6 +13,7 @@ from levelfleet.jobs.status import LogLine
 from levelfleet.store.claims import Owner
 from levelfleet.store.home import Home
 from levelfleet.store.jobs import ENDED
+from levelfleet.transport.status import move_paths
 from levelfleet.transport.v1 import jobs_pb2
 
 
@@ -24,10 +25,8 @@ class JobElsewhere(JobFolder):
         super().__init__(folder)
         self._home = home
 
-    def describe(self, owner: Owner, told: jobs_pb2.Job | None, details: bool) -> jobs_pb2.Job:
+    def describe(self, owner: Owner, told: jobs_pb2.Job | None) -> jobs_pb2.Job:
         """`told` is what the bulletin has of it. A job that has ended has it all in its folder."""
-        if told and told.state in ENDED and not details:
-            return self._moved_here(told)
         has_ended = (self.path / STATUS_NAME).exists()
         job = self._moved_here(told) if told and not has_ended else self._message()
         if job.state not in ENDED:
@@ -41,14 +40,18 @@ class JobElsewhere(JobFolder):
 
 def describe_elsewhere(home: Home, owner: Owner, job_id: str) -> jobs_pb2.Job:
     told = read_bulletin(home)[0].get(job_id)
-    return JobElsewhere(home, job_id).describe(owner, told, details=True)
+    return JobElsewhere(home, job_id).describe(owner, told)
 
 
 def jobs_elsewhere(home: Home, owner: Owner) -> list[jobs_pb2.Job]:
     told, jobs = read_bulletin(home)[0], []
     for job_id in (path.name for path in sorted(home.path.glob("jobs/j*"))):
+        if (job := told.get(job_id)) and job.state in ENDED:  # which spares a look at its folder
+            move_paths(job, f"{home.path}/jobs/{job_id}")
+            jobs.append(job)
+            continue
         with suppress(BadInput):  # it is being made or deleted
-            jobs.append(JobElsewhere(home, job_id).describe(owner, told.get(job_id), details=False))
+            jobs.append(JobElsewhere(home, job_id).describe(owner, job))
     return sorted(jobs, key=lambda job: job.submitted_at or math.inf)
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import levelfleet
 from levelfleet.client.downloading import Downloadable
+from levelfleet.client.housekeeping import Housekept
 from levelfleet.core.errors import explain_missing_libraries
 from levelfleet.core.layout import EPISODES_NAME, LEVELS_FOLDER, METRICS_NAME
 from levelfleet.exporting.results import Score
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-class JobHandle(Downloadable):
+class JobHandle(Downloadable, Housekept):
     def status(self) -> JobStatus:
         return job_status(self._message())
 

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from levelfleet.client.handle import JobHandle
+from levelfleet.client.housekeeping import Call
 from levelfleet.core import layout
 from levelfleet.core.errors import BadInput, TaskError, UnknownJob
 from levelfleet.core.files import user_path
@@ -19,28 +21,31 @@ from levelfleet.jobs.files import read_if_there, spec_of
 from levelfleet.jobs.status import game_returns_in
 from levelfleet.store.folders import file_in, files_in
 from levelfleet.store.home import PathLike
-from levelfleet.transport.status import job_status, load_status
+from levelfleet.transport.status import job_status, load_status, move_paths
 from levelfleet.transport.v1 import jobs_pb2
 
 
 class JobFolder(JobHandle):
-    """One in a home, or a download. `describe` asks the home's store about a job."""
+    """One in a home, or a download. `call` asks the home's store."""
 
-    def __init__(
-        self, path: PathLike, describe: Callable[[str], jobs_pb2.Job] | None = None
-    ) -> None:
+    def __init__(self, path: PathLike, call: Call | None = None) -> None:
         path = user_path(path)
         if not os.path.isfile(path / layout.SPEC_NAME):  # noqa: PTH113 (it never raises)
             raise UnknownJob(f"{str(path)[-200:]} is neither a job's id nor a job's folder")
-        self.path, self.id, self._describe = path, path.name, describe
-        self.is_own = describe is not None
+        self.path, self.id, self._home_call = path, path.name, call
+        self.is_own = call is not None
 
     def __repr__(self) -> str:
         return f"JobFolder({str(self.path)!r})"
 
+    def _call(self, method: str, request: Any) -> Any:
+        if not self._home_call:
+            raise BadInput(f"{self.path} is opened as a folder; open the job by its id or name")
+        return self._home_call(method, request)
+
     def _message(self) -> jobs_pb2.Job:
-        if self._describe:
-            return self._describe(self.id)
+        if self._home_call:
+            return self._call("Status", jobs_pb2.JobRequest(job_id=self.id))
         stored = read_if_there(self, layout.STATUS_NAME)
         try:
             job = self._moved_here(load_status(stored)) if stored else self._guess()
@@ -63,7 +68,7 @@ class JobFolder(JobHandle):
     def member(self, job_id: str) -> "JobFolder":
         if not (re.fullmatch(layout.JOB_ID, job_id) and (path := self._place_of(job_id)).is_dir()):
             raise BadInput(f"{self.path} lacks its job {job_id[:60]}; download the whole pipeline")
-        return JobFolder(path, self._describe)
+        return JobFolder(path, self._home_call)
 
     def _place_of(self, child_id: str) -> Path:
         """A download holds its pipeline's jobs, and a home has them side by side."""
@@ -71,20 +76,17 @@ class JobFolder(JobHandle):
         return inside if inside.is_dir() else self.path.parent / child_id
 
     def _moved_here(self, job: jobs_pb2.Job) -> jobs_pb2.Job:
-        """A stored status has the paths of the home that wrote it."""
         for each in (job, *job.jobs):
-            here = self.path if each is job else self._place_of(each.id)
-            was = each.folder
-            for message in (each, *each.experts):
-                for field, value in message.ListFields():
-                    if field.name in ("folder", "policy", "replays", "solution"):
-                        setattr(message, field.name, f"{here}{value.removeprefix(was)}")
+            move_paths(each, str(self.path if each is job else self._place_of(each.id)))
         return job
 
     def _guess(self) -> jobs_pb2.Job:
         """What the files show, where the job has not ended or its release wrote no status."""
         spec, rows = spec_of(self), MetricsFile(self.path).newest(1)
         job = jobs_pb2.Job(id=self.id, name=spec.name, kind=spec.kind, env=spec.env_id)
+        job.MergeFrom(
+            jobs_pb2.Job(tags=spec.tags, games=spec.game_ids, method=getattr(spec, "method", None))
+        )
         job.state, job.folder = "unknown", str(self.path)
         for row in rows:
             job.MergeFrom(jobs_pb2.Job(steps=int(row["steps"]), mean_return=row.get("mean_return")))

@@ -4,18 +4,17 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
-from levelfleet.client.client import Client
-from levelfleet.client.elsewhere import describe_elsewhere, jobs_elsewhere, log_elsewhere
+import levelfleet
+from levelfleet.client.elsewhere import log_elsewhere
 from levelfleet.client.handle import JobHandle
+from levelfleet.client.housekeeping import Call, every_job
+from levelfleet.client.in_home import InHome
 from levelfleet.client.job_folder import JobFolder, job_or_folder
+from levelfleet.client.listing import JobFilter, Words
 from levelfleet.client.stored import open_store, stored_id
-from levelfleet.coordinator.deleting import delete_job, folders_to_delete, remove
-from levelfleet.coordinator.disk_use import DiskUse
-from levelfleet.coordinator.views import describe_job, describe_jobs
 from levelfleet.jobs.status import JobStatus, LogLine
 from levelfleet.store.home import Home, PathLike
 from levelfleet.transport.status import job_status
-from levelfleet.transport.v1 import jobs_pb2
 
 
 def open_job(job: PathLike, home: PathLike | None = None, address: str | None = None) -> JobHandle:
@@ -25,23 +24,34 @@ def open_job(job: PathLike, home: PathLike | None = None, address: str | None = 
 
 def find_job(name: str, home: PathLike | None = None, address: str | None = None) -> JobHandle:
     if address or Home(home).cluster():
-        (found := Client(address, home=home).job(name)).status()
+        (found := levelfleet.Client(address, home=home).job(name)).status()
         return found
     return stored_job(Home(home), name)
 
 
 def stored_job(home: Home, name: str) -> JobFolder:
-    return JobFolder(home.path / "jobs" / stored_id(home, name), partial(_describe, home))
+    return JobFolder(home.path / "jobs" / stored_id(home, name), InHome(home).call)
 
 
-def stored_jobs(home: Home) -> list[JobStatus]:
-    if owner := home.foreign_owner():
-        jobs = jobs_elsewhere(home, owner)
-    else:
-        with open_store(home) as store:
-            jobs = describe_jobs(store, {})
-    DiskUse().fill_in(jobs)
-    return list(map(job_status, jobs))
+def list_jobs(
+    home: PathLike | None = None,
+    address: str | None = None,
+    *,
+    state: Words = None,
+    tag: Words = None,
+    game: Words = None,
+    method: Words = None,
+) -> list[JobStatus]:
+    """As `Client.jobs`. It needs no cluster, unless it has an `address`."""
+    wanted = JobFilter(state, tag, game, method)
+    return list(map(job_status, wanted.apply(every_job(calls_to(home, address)))))
+
+
+def calls_to(home: PathLike | None, address: str | None) -> Call:
+    """To a cluster if there is one, and else to the home's store."""
+    if address or Home(home).cluster():
+        return levelfleet.Client(address, home=home)._connection.call  # only now is gRPC loaded
+    return InHome(Home(home)).call
 
 
 def stored_log(home: Home, job_id: str, follow: bool) -> Iterator[LogLine]:
@@ -62,20 +72,3 @@ def stored_log(home: Home, job_id: str, follow: bool) -> Iterator[LogLine]:
             return
         else:
             time.sleep(0.5)
-
-
-def delete_stored_job(home: Home, job_id: str) -> None:
-    """The files go first, since a full disk has no room to record anything until they have."""
-    job_id = stored_id(home, job_id)  # before the lock, which would make a home of any folder
-    with home.owned():
-        with open_store(home) as store:
-            remove(folders_to_delete(store.job(job_id)))
-        with open_store(home, read_only=False) as store:
-            remove(delete_job(store.job(job_id)))
-
-
-def _describe(home: Home, job_id: str) -> jobs_pb2.Job:
-    if owner := home.foreign_owner():
-        return describe_elsewhere(home, owner, job_id)
-    with open_store(home) as store:
-        return describe_job(store.job(job_id), {}, details=True)

@@ -1,7 +1,7 @@
 """A home's store, opened for a moment while no cluster in it can be asked."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 
 from levelfleet.client.elsewhere import jobs_elsewhere
@@ -13,21 +13,30 @@ from levelfleet.store.jobs import STORE_NAME, Store
 
 @contextmanager
 def open_store(home: Home, read_only: bool = True) -> Iterator[Store]:
-    if not (home.path / STORE_NAME).is_file():
-        raise UnknownJob(
-            f"there are no jobs in {home.path}; give --home, --address or a job's folder"
-        )
+    require_store(home)
     with closing(Store(home.path, read_only)) as store:
+        store.keeps_room = False  # that is for an owner that stays
         try:
             yield store
         except sqlite3.DatabaseError as error:
             raise ClusterError(f"cannot use the job store in {home.path}: {error}") from None
 
 
+def require_store(home: Home) -> None:
+    if not (home.path / STORE_NAME).is_file():
+        raise UnknownJob(
+            f"there are no jobs in {home.path}; give --home, --address or a job's folder"
+        )
+
+
 def stored_id(home: Home, name: str) -> str:
     """Of the job that has this id, an id that starts so, or this name."""
+    return stored_ids(home, [name])[0]
+
+
+def stored_ids(home: Home, names: Iterable[str]) -> list[str]:
     if owner := home.foreign_owner():
-        jobs = jobs_elsewhere(home, owner)
-        return pick_job(name, (Named(j.id, j.name, j.state, j.submitted_at) for j in jobs))
+        jobs = [Named(j.id, j.name, j.state, j.submitted_at) for j in jobs_elsewhere(home, owner)]
+        return [pick_job(name, jobs) for name in names]
     with open_store(home) as store:
-        return store.find(printable(name)).id
+        return [store.find(printable(name)).id for name in names]

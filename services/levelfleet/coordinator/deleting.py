@@ -1,7 +1,7 @@
 """Deletes jobs."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from levelfleet.coordinator.mirrors import mirror_folder
@@ -9,30 +9,33 @@ from levelfleet.core.errors import BadInput
 from levelfleet.store.jobs import Store, StoredJob
 
 
-def delete_job(job: StoredJob) -> list[Path]:
-    """Returns the paths to `remove`."""
-    folders = folders_to_delete(job)
-    with job.store.transaction():
+def delete_jobs(store: Store, job_ids: Collection[str]) -> list[Path]:
+    """All of them or none. Returns the paths to `remove`."""
+    jobs = jobs_to_delete(store, job_ids)
+    with store.transaction():
+        for job in jobs:
+            job.forget()
+    return store.unused_uploads(job.id for job in jobs) + folders_of(jobs)
+
+
+def jobs_to_delete(store: Store, job_ids: Collection[str]) -> list[StoredJob]:
+    """With their children. Refuses if any has to stay. It only reads."""
+    found, given = {}, set(job_ids)
+    for job in map(store.job, job_ids):
+        if not job.has_ended:
+            raise BadInput(f"job {job.id} is {job['state']}; cancel it first")
+        if (pipeline := job["pipeline_id"]) and pipeline not in given:
+            raise BadInput(f"job {job.id} is part of a pipeline; delete {pipeline}")
         for each in (job, *job.children()):
-            each.forget()
-    return job.store.unused_uploads() + folders
-
-
-def folders_to_delete(job: StoredJob) -> list[Path]:
-    """Refuses if the job has to stay. It only reads."""
-    if not job.has_ended:
-        raise BadInput(f"job {job.id} is {job['state']}; cancel it first")
-    if job["pipeline_id"]:
-        raise BadInput(f"job {job.id} is part of a pipeline; delete {job['pipeline_id']}")
-    for each in (jobs := (job, *job.children())):
-        for held in job.store.held_jobs(mentioning=each.id):
-            raise BadInput(f"job {held.id} is waiting to use job {each.id}; cancel it first")
-    return _folders(jobs)
+            for held in each.waiting_users():
+                raise BadInput(f"job {held.id} is waiting to use job {each.id}; cancel it first")
+            found[each.id] = each
+    return list(found.values())
 
 
 def leftovers(store: Store) -> list[Path]:
     """Of deletions that a crash cut short."""
-    return [path for path in _folders(store.deleted_jobs()) if path.exists()]
+    return [path for path in folders_of(store.deleted_jobs()) if path.exists()]
 
 
 def remove(paths: list[Path]) -> None:
@@ -43,5 +46,5 @@ def remove(paths: list[Path]) -> None:
             path.unlink(missing_ok=True)
 
 
-def _folders(jobs: Iterable[StoredJob]) -> list[Path]:
+def folders_of(jobs: Iterable[StoredJob]) -> list[Path]:
     return [path for job in jobs for path in (job.folder, mirror_folder(job.store.home, job.id))]

@@ -28,6 +28,8 @@ def plan_or_hold(job: StoredJob, spec: JobSpec) -> None:
         job.await_job(source)
     job.tasks.add("wait")
     job.update(held=True)
+    if spec.env_id and not job["method"]:  # until it has its policy, which says
+        job.update(method=job.store.job(min(awaited))["method"])
 
 
 def review(job: StoredJob) -> None:

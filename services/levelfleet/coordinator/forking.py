@@ -1,5 +1,6 @@
 """Makes a job that goes on from another's checkpoint, and needs nothing of it afterwards."""
 
+import json
 from collections.abc import Mapping
 from itertools import count
 from typing import Any
@@ -23,7 +24,8 @@ def spec_of_fork(parent: StoredJob, changes: Mapping[str, Any]) -> JobSpec:
     stem = parent["name"][: MAX_NAME_LENGTH - 12] + "-fork"
     names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
     name = next(n for n in names if not parent.store.jobs("name = ? AND NOT deleted", n))
-    return amend(parent.spec, {"name": name, **changes}, is_fork=True)
+    labels = {"name": name, "tags": json.loads(parent["tags"])}
+    return amend(parent.spec, {**labels, **changes}, is_fork=True)
 
 
 def inherit(job: StoredJob, parent: StoredJob, wanted: int | None) -> None:
@@ -39,7 +41,9 @@ def inherit(job: StoredJob, parent: StoredJob, wanted: int | None) -> None:
     job.log("info", f"it goes on from job {parent.id} ({parent['name']}){at}")
 
     steps = sum(task["checkpoint_steps"] for task in job.tasks.where())
-    before, after = (without_probes(j.spec.to_dict()) | {"name": ""} for j in (parent, job))
+    before, after = (
+        without_probes(j.spec.to_dict()) | {"name": "", "tags": []} for j in (parent, job)
+    )
     (history := History(job.folder)).add(History(parent.folder).changes)
     history.rewind(steps)
     history.add(changes := list(changes_between(before, after, steps)))

@@ -23,7 +23,7 @@ from levelfleet.envs.replays import REPLAY_FORMAT
 from levelfleet.exporting.results import Comparison, Summary
 from levelfleet.jobs.kind import kind_for
 from levelfleet.jobs.status import JobStatus
-from levelfleet.spec.base import JobSpec
+from levelfleet.spec.base import JobSpec, read_label, read_tags
 from levelfleet.spec.code import without_probes
 from levelfleet.spec.job import stored_spec
 from levelfleet.spec.references import UPLOAD, replace_references
@@ -186,6 +186,8 @@ def adopt_all(
     for job, arrival in reversed(list(zip(jobs, arrivals, strict=True))):
         state, error = derived_state(job)
         job.update(state=state, error=error, **_dates(arrival.status))
+        with _reading(arrival.status.id, layout.STATUS_NAME):
+            job.update(**_labels(job, arrival.status))
     return jobs
 
 
@@ -199,6 +201,14 @@ def _adopt(job: StoredJob, status: JobStatus, together: set[str]) -> None:
         job.update(held=True)
         for source in {reference.job for reference in job.spec.references()} & together:
             job.await_job(source)
+
+
+def _labels(job: StoredJob, status: JobStatus) -> dict[str, Any]:
+    """They may have changed since it was submitted. The last release wrote no method there."""
+    summary = job.folder / layout.SUMMARY_NAME
+    method = Summary.loads(summary.read_bytes()).method if summary.exists() else status.method
+    labels = {"name": read_label(status.name), "tags": json.dumps(read_tags(status.tags))}
+    return labels | {"method": job["method"] or method}
 
 
 def _dates(status: JobStatus) -> dict[str, Any]:

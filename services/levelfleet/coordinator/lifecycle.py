@@ -3,6 +3,7 @@
 import logging
 import secrets
 import shutil
+import sqlite3
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -15,9 +16,9 @@ from levelfleet.coordinator.forking import inherit
 from levelfleet.coordinator.importing import INCOMING, Arrival, adopt_all
 from levelfleet.coordinator.mirrors import Mirrors
 from levelfleet.coordinator.states import derived_state
-from levelfleet.coordinator.views import describe_job
+from levelfleet.coordinator.views import keep_summaries, write_status
 from levelfleet.core.errors import BadInput, UnknownJob, cause_of
-from levelfleet.core.files import write_atomically, write_json
+from levelfleet.core.files import write_json
 from levelfleet.core.formats.changes import changes_between
 from levelfleet.core.layout import SPEC_NAME, STATUS_NAME, UNTRUSTED_NAME, VERSIONS_NAME
 from levelfleet.core.records import Ending, Progress, TaskFiles
@@ -34,7 +35,6 @@ from levelfleet.store.history import History
 from levelfleet.store.inputs import keep_code
 from levelfleet.store.jobs import ENDED, Store, StoredJob
 from levelfleet.store.origin import is_untrusted, require_trust
-from levelfleet.transport.status import dump_status
 
 _MEASURED = ("greedy_return", "best_return", "robustness", "cpu_seconds")
 _CLEARED = {"failures": 0, "not_before": 0, "error": None, "reason": None, "cap": None}
@@ -101,6 +101,7 @@ class Lifecycle:
             undo.pop_all()
         for job in jobs:
             _write_outcome(job)
+        keep_summaries(self.store)
         return jobs[0].id
 
     def trust(self, job_id: str) -> None:
@@ -206,6 +207,8 @@ class Lifecycle:
                 with self.store.transaction():
                     review(job)
                     self._settle(job)
+        with suppress(sqlite3.OperationalError):  # a full disk only slows lists
+            keep_summaries(self.store)
 
     def next_tasks(self, job_id: str) -> list[Any]:
         """The next ready task of each stage. Those that have had the fewest slices come first."""
@@ -279,6 +282,7 @@ class Lifecycle:
         if ending.outcome == "finished":
             with suppress(Exception):  # the files only take up room
                 kind_for(attempt.job).tidy(attempt, ending)
+                keep_summaries(self.store, attempt.job.id)
 
     def _end(self, attempt: Attempt, ending: Ending) -> None:
         job, outcome, error = attempt.job, ending.outcome, ending.error
@@ -324,6 +328,7 @@ class Lifecycle:
             if state in ENDED:
                 job.log("info", f"job {state}")
                 _write_outcome(job)
+                keep_summaries(self.store, job.id)
                 self.mirrors.finish(job.id)
                 for held in job.dependants():
                     if not held.has_ended:  # an earlier one may have ended it
@@ -336,8 +341,7 @@ class Lifecycle:
 def _write_outcome(job: StoredJob) -> None:
     """So that its folder can be read without the store."""
     try:
-        status = dump_status(describe_job(job, {}, details=True))
-        write_atomically(job.folder / STATUS_NAME, status, durable=False)
+        write_status(job)
         kind_for(job).write_outcome()
     except Exception as error:  # a full disk or a damaged file must not keep the job from ending
         _log.warning("%s: cannot write its outcome: %r", job.id, error)

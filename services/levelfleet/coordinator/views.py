@@ -7,12 +7,16 @@ from operator import methodcaller
 from statistics import fmean
 from typing import Any
 
+from levelfleet.coordinator.disk_use import bytes_in
 from levelfleet.core.errors import cause_of
+from levelfleet.core.files import write_atomically
+from levelfleet.core.layout import STATUS_NAME
 from levelfleet.jobs.attempt import Attempt
 from levelfleet.jobs.kind import JobKind, kind_class
 from levelfleet.store.history import History
 from levelfleet.store.jobs import Store, StoredJob
 from levelfleet.store.origin import origin_of
+from levelfleet.transport.status import dump_status, move_paths
 from levelfleet.transport.v1 import jobs_pb2
 
 
@@ -26,11 +30,15 @@ class Activity:
 
 
 Activities = Mapping[str, Activity]
+_IDLE = Activity()
+_INCOMPLETE = "its status is incomplete"
 
 
 def describe_job(job: StoredJob, now: Activities, details: bool) -> jobs_pb2.Job:
     """`details` are the lists that can be long: experts, results, scores and a pipeline's jobs."""
-    message, *children = _summaries(job.store, job.store.totals(job.id), now)
+    message, *children = _added_up(
+        _summary(job.store, row, now) for row in job.store.totals(job.id)
+    )
     if details:
         for each in (message, *children):
             each.changes.extend(map(str, History(job.store.jobs_folder / each.id).changes))
@@ -41,11 +49,43 @@ def describe_job(job: StoredJob, now: Activities, details: bool) -> jobs_pb2.Job
 
 
 def describe_jobs(store: Store, now: Activities) -> list[jobs_pb2.Job]:
-    return _summaries(store, store.totals(), now)
+    """Those that have ended are read as they were kept, with their own `disk_bytes`."""
+    (kept, totals), jobs_folder = store.summaries(), str(store.jobs_folder)
+    return _added_up(
+        _moved(jobs_pb2.Job.FromString(summary), f"{jobs_folder}/{job_id}")
+        if summary
+        else _summary(store, totals[job_id], now)
+        for job_id, summary in kept
+    )
 
 
-def _summaries(store: Store, rows: Iterable[Any], now: Activities) -> list[jobs_pb2.Job]:
-    jobs = {row["id"]: _summary(store, row, now.get(row["id"], Activity())) for row in rows}
+def keep_summaries(store: Store, job_id: str | None = None) -> None:
+    """Of one job that has ended, or of all that lack one, so that a list need not look at them."""
+    if not (rows := store.totals_to_keep(job_id)):
+        return
+    with store.transaction():
+        for row in rows:
+            job = _summary(store, row, {})
+            if not any(warning.startswith(_INCOMPLETE) for warning in job.warnings):
+                job.disk_bytes = bytes_in(job.folder)
+                store.keep_summary(job.id, job.SerializeToString())
+
+
+def write_status(job: StoredJob) -> None:
+    """So that its folder can be read without the store."""
+    status = dump_status(describe_job(job, {}, details=True))
+    write_atomically(job.folder / STATUS_NAME, status, durable=False)
+
+
+def _moved(job: jobs_pb2.Job, folder: str) -> jobs_pb2.Job:
+    """Its home may have been moved or copied."""
+    if job.folder != folder:
+        move_paths(job, folder)
+    return job
+
+
+def _added_up(summaries: Iterable[jobs_pb2.Job]) -> list[jobs_pb2.Job]:
+    jobs = {job.id: job for job in summaries}
     for job in jobs.values():
         if pipeline := jobs.get(job.pipeline):
             pipeline.tasks += 1
@@ -53,20 +93,24 @@ def _summaries(store: Store, rows: Iterable[Any], now: Activities) -> list[jobs_
             pipeline.steps += job.steps if job.budget else 0
             pipeline.budget += job.budget
             pipeline.steps_per_second += job.steps_per_second
-            pipeline.workers.extend(w for w in job.workers if w not in pipeline.workers)
-            pipeline.warnings.extend(w for w in job.warnings if w not in pipeline.warnings)
+            if job.workers or job.warnings:
+                pipeline.workers.extend(w for w in job.workers if w not in pipeline.workers)
+                pipeline.warnings.extend(w for w in job.warnings if w not in pipeline.warnings)
     return list(jobs.values())
 
 
-def _summary(store: Store, row: Any, activity: Activity) -> jobs_pb2.Job:
+def _summary(store: Store, row: Any, now: Activities) -> jobs_pb2.Job:
+    activity = now.get(row["id"], _IDLE)
     copied = (
         "id", "name", "kind", "env", "priority", "state", "error", "steps", "checkpoint_steps",
-        "mean_return", "submitted_at", "started_at", "finished_at", "tasks",
+        "mean_return", "submitted_at", "started_at", "finished_at", "tasks", "method",
     )  # fmt: skip
     job = jobs_pb2.Job(
         **{name: row[name] for name in copied},
         budget=float(row["task_budget"] * max(row["tasks"], 1)),
         warnings=json.loads(row["warnings"]),
+        tags=json.loads(row["tags"]),
+        games=json.loads(row["games"]),
         folder=f"{store.jobs_folder}/{row['id']}",
         workers=activity.workers,
         waiting=activity.waiting,
@@ -89,7 +133,7 @@ def _ask_its_kind(store: Store, job: jobs_pb2.Job, ask: Callable[[JobKind[Any]],
     try:
         job.MergeFrom(jobs_pb2.Job(**ask(kind_class(job.kind)(StoredJob(store, job.id)))))
     except Exception as error:
-        if (warning := f"its status is incomplete: {cause_of(error)}") not in job.warnings:
+        if (warning := f"{_INCOMPLETE}: {cause_of(error)}") not in job.warnings:
             job.warnings.append(warning)
 
 

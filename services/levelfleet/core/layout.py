@@ -30,6 +30,8 @@ TENSORBOARD_FOLDER = "tensorboard"
 VIDEOS_FOLDER = "videos"
 INPUTS_INDEX = "index.json"
 """In an inputs folder: a list of the other files' names."""
+KEEP_CHOICES = ("milestones", "last", "none")
+"""Which checkpoints pruning keeps. The first is the default."""
 
 
 def task_folder_name(level: int | None) -> str:

@@ -1,5 +1,6 @@
 """Jobs as clients and pages see them."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -83,6 +84,23 @@ class Profile:
 
 
 @dataclass(frozen=True)
+class Pruned:
+    """What pruning does to a job. `protos/levelfleet/v1/jobs.proto` describes each field."""
+
+    id: str
+    name: str
+    state: str
+    checkpoints: int
+    freed_bytes: int
+    ends_resuming: bool
+    can_resume: bool
+    lost_steps: list[int]
+    kept_steps: list[int]
+    skipped: str | None
+    removed: bool
+
+
+@dataclass(frozen=True)
 class JobStatus:
     """A job at one moment. `protos/levelfleet/v1/jobs.proto` describes each field."""
 
@@ -128,6 +146,9 @@ class JobStatus:
     forked_from: str | None = None
     imported_from: str | None = None
     untrusted: bool | None = None
+    tags: list[str] = field(default_factory=list)
+    method: str | None = None
+    games: list[str] = field(default_factory=list)
 
     @property
     def done(self) -> bool:
@@ -147,7 +168,7 @@ class JobStatus:
         """A client need not have the plug-in of a job's kind."""
         return job_kind(self.kind) if self.kind in names("job_kinds", self.kind) else JobSpec
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, without: Iterable[str] = ()) -> dict[str, Any]:
         """The document that `--json` prints."""
         document = dict(vars(self), workers=[asdict(worker) for worker in self.workers])
         document["experts"] = [
@@ -162,7 +183,9 @@ class JobStatus:
         unused |= {key for key in ("disk_bytes", "host") if document[key] is None}
         unused |= set() if self.game_returns else {"game_returns", "normalised_return"}
         unused |= {key for key in _OF_ITS_ORIGIN if document[key] is None}
-        return {key: value for key, value in document.items() if key not in unused}
+        for key in (*unused, *without):
+            document.pop(key, None)
+        return document
 
 
 def game_returns_in(row: Row) -> dict[str, Any]:

@@ -14,12 +14,13 @@ from levelfleet.spec import registry
 from levelfleet.spec.code import CodeSpec, unless_empty
 from levelfleet.spec.references import Reference, references_in
 from levelfleet.spec.stages import Stage
-from levelfleet.spec.values import Section, Whole, check
+from levelfleet.spec.values import Section, Whole, as_list, check
 
 MAX_NAME_LENGTH = 200
+_MAX_TAGS, _MAX_TAG_LENGTH = 50, 60
 
 
-def _label(value: Any) -> str:
+def read_label(value: Any) -> str:
     if isinstance(value, list | dict):
         raise ValueError("must be text; put it in quotes")
     text = str(value)
@@ -30,7 +31,18 @@ def _label(value: Any) -> str:
     return text
 
 
-Label = Annotated[str, BeforeValidator(_label)]
+def read_tags(value: Any) -> tuple[str, ...]:
+    """Commas part tags here as they do in a filter."""
+    parts = (part.strip() for each in as_list(value) for part in read_label(each).split(","))
+    if len(tags := tuple(dict.fromkeys(parts))) > _MAX_TAGS:
+        raise ValueError(f"a job can have at most {_MAX_TAGS}")
+    for tag in tags:
+        if len(tag.split()) != 1 or len(tag) > _MAX_TAG_LENGTH:
+            raise ValueError(f"{tag[:60]!r} must be one word of up to {_MAX_TAG_LENGTH} characters")
+    return tags
+
+
+Label = Annotated[str, BeforeValidator(read_label)]
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
 
 
@@ -56,6 +68,8 @@ class JobSpec(Section):
 
     name: Label
     """A label of up to 200 characters, by default made of the game and the agent."""
+    tags: Annotated[tuple[str, ...], BeforeValidator(read_tags)] = unless_empty(())
+    """Words by which `levelfleet jobs --tag` finds it. A pipeline's count for its jobs."""
     kind: str
     """What the job does. It is `train` unless given, or `pipeline` if there are `jobs`."""
     priority: Annotated[Whole, Field(ge=-(10**9), le=10**9)] = 0
@@ -90,6 +104,13 @@ class JobSpec(Section):
         return ""
 
     @property
+    def game_ids(self) -> tuple[str, ...]:
+        """Those that `env_id` stands for."""
+        if isinstance(ids := getattr(getattr(self, "env", None), "ids", None), tuple):
+            return ids
+        return (self.env_id,) if self.env_id else ()
+
+    @property
     def budget(self) -> int:
         """The most steps that one of its tasks trains on."""
         return 0
@@ -102,7 +123,8 @@ class JobSpec(Section):
     @property
     def fixed_fields(self) -> tuple[str, ...]:
         """What its stored results depend on, and so what `resume` cannot change."""
-        return tuple(name for name in type(self).model_fields if name not in ("name", "priority"))
+        free = ("name", "tags", "priority")
+        return tuple(name for name in type(self).model_fields if name not in free)
 
     @property
     def free_in_a_fork(self) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from levelfleet.spec.references import find_file, read_reference
 from levelfleet.spec.registry import entry_points
 from levelfleet.spec.values import as_list, blame, check, flag
 
-_LABELS = ("name", "method", "code", "wandb", "policy", "init_from")
+_LABELS = ("name", "tags", "method", "code", "wandb", "policy", "init_from")
 
 
 class Inheritance(NamedTuple):

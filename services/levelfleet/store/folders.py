@@ -29,6 +29,7 @@ from levelfleet.spec.training import TrainingSpec
 from levelfleet.store.disk import check_room
 
 _KEPT_CHECKPOINTS = 2
+_PRUNED = ".pruned"
 
 
 def files_in(folder: Path) -> list[str]:
@@ -130,7 +131,7 @@ class TaskFolder:
         """It may take half of the free space. The last stop's is no use beside a new checkpoint."""
         if not number:
             self.drop_experience()
-        saved = sum(path.stat().st_size for path in self._path.glob(f"{EXPERIENCE_FOLDER}/*"))
+        saved = sum(path.stat().st_size for path in self.experience())
         try:
             check_room(self._job_folder, saved + 2 * len(data))
             write_atomically(self._path / experience_name(number), data)
@@ -153,6 +154,23 @@ class TaskFolder:
         for steps in self.checkpoint_steps()[keep:]:
             if not spec.is_milestone(steps):
                 self.checkpoint(steps).unlink()
+
+    def experience(self) -> list[Path]:
+        return list(self._path.glob(f"{EXPERIENCE_FOLDER}/*"))
+
+    def remove_checkpoints(self, paths: Sequence[Path], last: int) -> None:
+        """A mark in place of the `last` one keeps a resume from going back to an older one."""
+        newest = self.checkpoint(last)
+        for path in sorted(paths, key=lambda path: path == newest):  # others make room for the mark
+            if path == newest:
+                path.with_suffix(_PRUNED).touch()
+            path.unlink()
+
+    def pruned_steps(self) -> list[int]:
+        return _steps_in(self._path / "checkpoints", _PRUNED)
+
+    def is_pruned(self, steps: int) -> bool:
+        return steps in self.pruned_steps() and not self.checkpoint(steps).exists()
 
     def append_metrics(self, rows: Sequence[Row]) -> None:
         check_room(self._job_folder, 0)  # a report that is half written would be written again
@@ -203,8 +221,8 @@ def share(source: Path, target: Path, link: bool = True) -> None:
     partial.unlink(missing_ok=True)  # it stays if the two were one file already
 
 
-def _steps_in(folder: Path) -> list[int]:
-    found = map(_step_of, folder.glob("step-*.safetensors"))
+def _steps_in(folder: Path, suffix: str = ".safetensors") -> list[int]:
+    found = map(_step_of, folder.glob(f"step-*{suffix}"))
     return sorted((steps for steps in found if steps is not None), reverse=True)
 
 

@@ -9,7 +9,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from levelfleet.core.layout import JOB_ID
 from levelfleet.core.levels import NO_LEVELS, LevelSet
 from levelfleet.core.naming import Named, pick_job, unknown_job
 from levelfleet.spec.base import JobSpec, StandIn
@@ -26,10 +25,11 @@ from levelfleet.store.tasks import TaskTable
 STORE_NAME = "jobs.sqlite"
 ENDED = ("succeeded", "failed", "cancelled")
 _log = logging.getLogger(__name__)
+_EACH = "SELECT value FROM json_each(?)"
 # A job that trains has a budget. Its evaluations are tasks too, but their steps are not its steps.
 _TOTALS = """
     SELECT jobs.id, name, kind, env, priority, task_budget, warnings, jobs.state, jobs.error,
-           submitted_at, started_at, finished_at, pipeline_id, held,
+           submitted_at, started_at, finished_at, pipeline_id, held, tags, games, method,
            COUNT(tasks.id) AS tasks,
            COALESCE(SUM(steps), 0) AS steps,
            SUM(checkpoint_steps) AS checkpoint_steps,
@@ -70,6 +70,7 @@ class Store(Database):
 
     def add_job(self, job_id: str, spec: JobSpec, pipeline_id: str | None) -> "StoredJob":
         origin = {"kind": spec.kind, "env": spec.env_id, "pipeline_id": pipeline_id}
+        origin["games"] = json.dumps(spec.game_ids)
         self.insert("jobs", id=job_id, submitted_at=time.time(), **origin, **_columns(spec))
         return StoredJob(self, job_id)
 
@@ -116,15 +117,22 @@ class Store(Database):
     def has_open_job_with(self, code_hash: str) -> bool:
         return bool(self.jobs("state IN ('queued', 'running') AND instr(spec, ?)", code_hash))
 
-    def held_jobs(self, mentioning: str = "") -> list["StoredJob"]:
-        return self.jobs("held AND state = 'queued' AND instr(spec, ?)", mentioning)
+    def held_jobs(self) -> list["StoredJob"]:
+        return self.jobs("held AND state = 'queued'")
 
     def deleted_jobs(self) -> list["StoredJob"]:
         return self.jobs("deleted")
 
     def per_level_jobs(self) -> list[Any]:
-        sql = """SELECT id, env, finished_at FROM jobs WHERE NOT deleted
-                 AND EXISTS (SELECT 1 FROM tasks WHERE job_id = jobs.id AND level NOTNULL)"""
+        """It hops from job to job in an index, so that other jobs and many levels cost nothing."""
+        sql = """SELECT id, env, finished_at FROM jobs WHERE NOT deleted AND id IN (
+                     WITH RECURSIVE found (id) AS (
+                         SELECT '' UNION ALL SELECT (
+                             SELECT MIN(job_id) FROM tasks INDEXED BY tasks_of_levels
+                             WHERE level NOTNULL AND job_id > found.id
+                         ) FROM found WHERE id NOTNULL
+                     ) SELECT id FROM found
+                 )"""
         return self.run(sql).fetchall()
 
     def running_tasks(self) -> list[Any]:
@@ -139,11 +147,29 @@ class Store(Database):
         row = self.one("SELECT job_id FROM requests WHERE id = ?", request_id)
         return row["job_id"] if row else None
 
-    def totals(self, job_id: str | None = None) -> Iterable[Any]:
-        """Rows of jobs with sums over their tasks: of all jobs, or of one and its children."""
-        if job_id is None:
-            return self.run(_TOTALS.format(where="NOT deleted"))
+    def totals(self, job_id: str) -> Iterable[Any]:
+        """Rows of a job and its children, with sums over their tasks."""
         return self.run(_TOTALS.format(where="jobs.id = ?1 OR pipeline_id = ?1"), job_id)
+
+    def summaries(self) -> tuple[list[Any], dict[str, Any]]:
+        """Every job's id, with the summary that is kept of it; and the totals of the others."""
+        sql = """SELECT id, summary FROM jobs LEFT JOIN summaries ON job_id = id
+                 WHERE NOT deleted ORDER BY jobs.rowid"""
+        with self.savepoint():  # another process may be writing
+            kept = self.run(sql).fetchall()
+            others = json.dumps([job_id for job_id, summary in kept if not summary])
+            rows = self.run(_TOTALS.format(where=f"jobs.id IN ({_EACH})"), others)
+            return kept, {row["id"]: row for row in rows}
+
+    def totals_to_keep(self, job_id: str | None) -> list[Any]:
+        """Of that job if it has ended, or else of all that have and whose summary is not kept."""
+        which = "jobs.id = ?" if job_id else "jobs.id NOT IN (SELECT job_id FROM summaries)"
+        sql = _TOTALS.format(where=f"{which} AND finished_at NOTNULL AND NOT deleted")
+        return self.run(sql, *filter(None, [job_id])).fetchall()
+
+    def keep_summary(self, job_id: str, summary: bytes) -> None:
+        """Until the job's row changes."""
+        self.run("INSERT OR REPLACE INTO summaries VALUES (?, ?)", job_id, summary)
 
     def faults(self, job_id: str | None, count: int) -> list[Any]:
         """The newest warnings and errors, of all jobs or of one and its children."""
@@ -159,15 +185,26 @@ class Store(Database):
                  FROM logs JOIN jobs ON id = job_id ORDER BY number DESC LIMIT ?"""
         return self.run(sql, count).fetchall()[::-1]
 
-    def unused_uploads(self) -> list[Path]:
-        """Those of deleted jobs. One stays while a job descends from it, as it lists its levels."""
-        rows = self.run("SELECT id, spec, deleted FROM jobs ORDER BY rowid DESC").fetchall()
-        needed, named = set(), set()
-        for job_id, spec, is_deleted in rows:  # a job names only earlier ones
-            named |= set(re.findall(UPLOAD, spec))
-            if not is_deleted or job_id in needed:
-                needed |= set(re.findall(f"{UPLOAD}|{JOB_ID}", spec))
-        return [upload_path(self.home, name) for name in named - needed]
+    def unused_uploads(self, deleted: Iterable[str]) -> list[Path]:
+        """Of these jobs. One stays while a job descends from it, as it lists its levels."""
+        ancestors = f"""SELECT id FROM (
+            WITH RECURSIVE older (id) AS (
+                {_EACH} UNION SELECT source FROM mentions JOIN older ON job_id = id
+            ) SELECT id FROM older
+        ) WHERE id GLOB '{UPLOAD_PREFIX}*'"""
+        is_needed = """
+        SELECT 1 FROM mentions JOIN jobs ON id = job_id WHERE source = ?1 AND NOT deleted
+        UNION ALL SELECT 1 FROM (
+            WITH RECURSIVE heirs (id) AS (
+                SELECT ?1 UNION SELECT job_id FROM mentions JOIN heirs ON source = id
+            ) SELECT id FROM heirs
+        ) JOIN jobs USING (id) WHERE NOT deleted LIMIT 1"""
+        names = [name for (name,) in self.run(ancestors, json.dumps(list(deleted)))]
+        return [
+            upload_path(self.home, name)
+            for name in names
+            if re.fullmatch(UPLOAD, name) and not self.one(is_needed, name)
+        ]
 
 
 class StoredJob:
@@ -216,6 +253,11 @@ class StoredJob:
         sql = "SELECT id, name, state, error FROM jobs WHERE pipeline_id = ? ORDER BY rowid"
         return self.store.run(sql, self.id).fetchall()
 
+    def waiting_users(self) -> list["StoredJob"]:
+        """The jobs that name it, and have yet to take its files."""
+        sql = "id IN (SELECT job_id FROM mentions WHERE source = ?) AND held AND +state = 'queued'"
+        return self.store.jobs(sql, self.id)
+
     def await_job(self, source_id: str) -> None:
         self.store.insert("dependencies", job_id=self.id, source_id=source_id)
 
@@ -233,8 +275,13 @@ class StoredJob:
         self.store.update("jobs", self.id, **columns)
 
     def replace_spec(self, spec: JobSpec) -> None:
+        # Labels that were changed apart from the spec stay, unless this changes them again.
+        kept = [
+            label for label in ("name", "tags") if getattr(spec, label) == getattr(self.spec, label)
+        ]
         # Only a training job's warnings can be put right by a change.
-        self.update(**_columns(spec) | ({} if spec.budget else {"warnings": self["warnings"]}))
+        kept += [] if spec.budget else ["warnings"]
+        self.update(**{name: value for name, value in _columns(spec).items() if name not in kept})
 
     def remember_request(self, request_id: str) -> None:
         if request_id:
@@ -279,9 +326,10 @@ class StoredJob:
 def _columns(spec: JobSpec) -> dict[str, Any]:
     return {
         "name": spec.name,
+        "tags": json.dumps(spec.tags),
         "spec": spec.model_dump_json(),
         "priority": spec.priority,
         "needs_gpu": isinstance(spec, TrainingSpec) and spec.resources.device == "cuda",
         "task_budget": spec.budget,
         "warnings": "[]",
-    }
+    } | ({"method": spec.method} if isinstance(spec, TrainingSpec) else {})

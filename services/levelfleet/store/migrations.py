@@ -106,4 +106,41 @@ MIGRATIONS = {
         WHERE stage = 'film';
     UPDATE tasks SET plan = REPLACE(plan, ', "manner": {"seed"', ', "settings": {"seed"');
     """,
+    6: """
+    ALTER TABLE jobs ADD COLUMN tags TEXT NOT NULL DEFAULT '[]';
+    ALTER TABLE jobs ADD COLUMN games TEXT NOT NULL DEFAULT '[]';
+    ALTER TABLE jobs ADD COLUMN method TEXT;
+    UPDATE jobs SET method = json_extract(spec, '$.method'), games = json_array(env)
+        WHERE env != '';
+    UPDATE jobs SET method = (
+        SELECT method FROM jobs AS source
+        WHERE source.id = substr(json_extract(jobs.spec, '$.policy'), 1, 11)
+    ) || COALESCE('+adapt' || NULLIF(json_extract(spec, '$.adapt'), 0), '')
+        WHERE kind IN ('evaluate', 'replays');
+    UPDATE jobs SET method = 'random' WHERE json_extract(spec, '$.policy') = 'random';
+    CREATE INDEX jobs_by_name ON jobs (name);
+    CREATE INDEX tasks_of_levels ON tasks (job_id) WHERE level NOTNULL;
+    CREATE INDEX requests_by_job ON requests (job_id);
+
+    -- The jobs and uploads that each spec names.
+    CREATE TABLE mentions (source TEXT, job_id TEXT, PRIMARY KEY (source, job_id)) WITHOUT ROWID;
+    CREATE INDEX mentions_by_job ON mentions (job_id);
+    CREATE VIEW in_specs (source, job_id) AS
+        SELECT CASE WHEN atom GLOB 'j*' THEN substr(atom, 1, 11) ELSE atom END, jobs.id
+        FROM jobs, json_tree(spec)
+        WHERE type = 'text' AND (atom GLOB 'upload:*' OR atom GLOB 'j[0-9a-f]?????????*');
+    INSERT OR IGNORE INTO mentions SELECT * FROM in_specs;
+    CREATE TRIGGER job_added AFTER INSERT ON jobs BEGIN
+        INSERT OR IGNORE INTO mentions SELECT * FROM in_specs WHERE job_id = NEW.id;
+    END;
+    CREATE TRIGGER spec_changed AFTER UPDATE OF spec ON jobs BEGIN
+        INSERT OR IGNORE INTO mentions SELECT * FROM in_specs WHERE job_id = NEW.id;
+    END;
+
+    -- How a list shows each job that has ended. A script that changes that must empty it.
+    CREATE TABLE summaries (job_id TEXT PRIMARY KEY, summary BLOB NOT NULL);
+    CREATE TRIGGER job_changed AFTER UPDATE ON jobs BEGIN
+        DELETE FROM summaries WHERE job_id = NEW.id;
+    END;
+    """,
 }

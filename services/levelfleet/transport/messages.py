@@ -9,11 +9,15 @@ _T = TypeVar("_T")
 
 def from_message(kind: type[_T], message: Any, **converted: Any) -> _T:
     """Fills a dataclass from the fields of the same names. An unset optional becomes None."""
-    values = dict(_unset_values(kind, message.DESCRIPTOR))  # type: ignore[arg-type]
+    return kind(**values_for(kind, message) | converted)
+
+
+def values_for(kind: Any, message: Any) -> dict[str, Any]:
+    values = dict(_unset_values(kind, message.DESCRIPTOR))
     for field, value in message.ListFields():
         if field.name in values:
             values[field.name] = value
-    return kind(**values | converted)
+    return values
 
 
 @cache

@@ -1,6 +1,7 @@
 """A job's status as a message, which is also how `status.json` holds it."""
 
 import json
+from types import SimpleNamespace
 from typing import Any
 
 from google.protobuf import json_format
@@ -8,18 +9,21 @@ from google.protobuf import json_format
 from levelfleet.core.errors import BadInput
 from levelfleet.exporting.results import Comparison, Score
 from levelfleet.jobs.status import Expert, JobStatus, LevelResult, Worker
-from levelfleet.transport.messages import from_message
+from levelfleet.transport.messages import from_message, values_for
 from levelfleet.transport.v1 import jobs_pb2
 
 _FORMAT_VERSION = 1
 
 
-def job_status(message: Any) -> JobStatus:
-    return from_message(
-        JobStatus,
-        message,
+def job_status(sent: Any) -> JobStatus:
+    """A list has thousands, so this reads no empty field, and skips a frozen class's slow init."""
+    message = SimpleNamespace(**values_for(JobStatus, sent))
+    vars(status := object.__new__(JobStatus)).update(
+        vars(message),
         budget=int(message.budget),
         warnings=list(message.warnings),
+        tags=list(message.tags),
+        games=list(message.games),
         changes=list(message.changes),
         workers=[from_message(Worker, worker) for worker in message.workers],
         experts=[from_message(Expert, expert) for expert in message.experts],
@@ -27,11 +31,21 @@ def job_status(message: Any) -> JobStatus:
             from_message(LevelResult, r, returns=list(r.returns), env=r.env or message.env)
             for r in message.results
         ],
-        game_returns=dict(sorted(message.game_returns.items())),
+        game_returns=dict(sorted(dict(message.game_returns).items())),
         scores=[from_message(Score, score) for score in message.scores],
         comparison=Comparison.loads(message.comparison) if message.comparison else None,
         jobs=[job_status(child) for child in message.jobs],
     )
+    return status
+
+
+def move_paths(job: jobs_pb2.Job, folder: str) -> None:
+    """A stored status has the paths of the home that wrote it."""
+    was = job.folder
+    for message in (job, *job.experts):
+        for field, value in message.ListFields():
+            if field.name in ("folder", "policy", "replays", "solution"):
+                setattr(message, field.name, f"{folder}{value.removeprefix(was)}")
 
 
 def dump_status(message: jobs_pb2.Job) -> bytes:

@@ -7,12 +7,14 @@ from contextlib import closing
 from typing import Any
 
 from levelfleet.coordinator.api.refusals import refusing
-from levelfleet.coordinator.deleting import delete_job, remove
+from levelfleet.coordinator.deleting import delete_jobs, remove
 from levelfleet.coordinator.disk_use import DiskUse
 from levelfleet.coordinator.forking import spec_of_fork
 from levelfleet.coordinator.importing import Delivery
+from levelfleet.coordinator.labels import relabel
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.profiles import profile_job
+from levelfleet.coordinator.pruning import note_pruning, prune_jobs
 from levelfleet.coordinator.scheduling.scheduler import Scheduler
 from levelfleet.coordinator.views import describe_job, describe_jobs
 from levelfleet.core.errors import BadInput, SpecError
@@ -93,17 +95,33 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
             await asyncio.sleep(0.05)
         return self._describe(request.job_id)
 
-    async def Delete(self, request: pb.JobRequest, context: Any) -> pb.Deleted:
-        await asyncio.to_thread(remove, delete_job(self._store.job(request.job_id)))
+    async def Delete(self, request: pb.DeleteRequest, context: Any) -> pb.Deleted:
+        await asyncio.to_thread(remove, delete_jobs(self._store, request.job_ids))
         return pb.Deleted()
+
+    async def Label(self, request: pb.LabelRequest, context: Any) -> pb.Job:
+        relabel(self._store, request)
+        return self._describe(request.job_id)
+
+    async def Prune(self, request: pb.PruneRequest, context: Any) -> pb.PruneReport:
+        report = pb.PruneReport()
+        try:
+            for pruned in prune_jobs(
+                self._store, request
+            ):  # not in a thread: a resume could cut in
+                report.jobs.append(pruned)
+                await asyncio.sleep(0)
+        finally:
+            note_pruning(self._store, report.jobs)
+        return report
 
     async def List(self, request: pb.ListRequest, context: Any) -> pb.JobList:
         jobs = describe_jobs(self._store, self._scheduler.activities())
         await asyncio.to_thread(self._disk_use.fill_in, jobs)
         return pb.JobList(jobs=jobs)
 
-    async def Find(self, request: pb.FindRequest, context: Any) -> pb.JobRequest:
-        return pb.JobRequest(job_id=self._store.find(request.text).id)
+    async def Find(self, request: pb.FindRequest, context: Any) -> pb.Found:
+        return pb.Found(job_ids=[self._store.find(text).id for text in request.texts])
 
     async def Status(self, request: pb.JobRequest, context: Any) -> pb.Job:
         return self._describe(request.job_id)

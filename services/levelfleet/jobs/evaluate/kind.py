@@ -57,6 +57,7 @@ class Evaluate(JobKind[PlaySpec]):
         for number, (plan, steps) in enumerate(self._plans()):
             plan = replace(plan, output=self.output(number))
             self.job.add_task("play", plan.dumps(), policy_steps=steps)
+        self.job.update(method=self._method(self._header()))
 
     def output(self, number: int) -> str:
         """Where the task of this number records its episodes, if it does."""
@@ -156,11 +157,7 @@ class Evaluate(JobKind[PlaySpec]):
         return f"played {len(ending.episodes):,} episodes"
 
     def _summarise(self, scores: list[Score]) -> Summary:
-        plans = (PlayPlan.loads(task["plan"]) for task in self.job.tasks.where())
-        policy = next((plan.policy for plan in plans if plan.policy), "")  # a level may have none
-        header = policy_header(self.job.folder / policy) if policy else {}
-        method = str(header.get("method") or header.get("algorithm", RANDOM))
-        method += f"+adapt{adapt}" if (adapt := getattr(self.spec, "adapt", 0)) else ""
+        method = self._method(header := self._header())
         summary = Summary(self.job.id, method, header.get("seed"), header.get("recipe"), scores)
         return replace(summary, trained_wrappers=header.get("env", {}).get("wrappers") or [])
 
@@ -170,6 +167,16 @@ class Evaluate(JobKind[PlaySpec]):
             self.job, {MAIN_SUITE: self.spec.env}
         ):
             raise BadInput(f"its {EPISODES_NAME} is missing")
+
+    def _header(self) -> dict[str, Any]:
+        """That of its policy, or of its first expert."""
+        plans = (PlayPlan.loads(task["plan"]) for task in self.job.tasks.where())
+        policy = next((plan.policy for plan in plans if plan.policy), "")  # a level may have none
+        return policy_header(self.job.folder / policy) if policy else {}
+
+    def _method(self, header: dict[str, Any]) -> str:
+        method = str(header.get("method") or header.get("algorithm", RANDOM))
+        return method + (f"+adapt{adapt}" if (adapt := getattr(self.spec, "adapt", 0)) else "")
 
     def summary(self, totals: Any) -> dict[str, Any]:
         has_mean = totals["state"] == "succeeded" and not is_several_games(totals["env"])

@@ -27,7 +27,8 @@ class PipelineSpec(JobSpec):
         if is_sweep := "jobs" not in written and written["kind"] != "pipeline":
             only = dict(written)
             stem = only.pop("name", None)
-            written = {"name": written.get("name", "sweep"), "jobs": {"job": only}}
+            labels = {"name": written.get("name", "sweep"), "tags": only.pop("tags", ())}
+            written = labels | {"jobs": {"job": only}}
         header = {key: value for key, value in written.items() if key not in ("matrix", "code")}
         with blame("jobs"):
             cls.refuse_unknown_keys(header)

@@ -20,6 +20,8 @@ def fork_training(job: StoredJob, parent: StoredJob, wanted: int | None) -> int:
     """Gives the job its tasks and files, as the parent's were at a checkpoint. Returns the step."""
     spec, before, source, folder = job.spec, parent.spec, parent.task_folder(), job.task_folder()
     assert isinstance(spec, TrainingSpec) and isinstance(before, TrainingSpec)
+    if not wanted and source.is_pruned(last := parent.tasks.first(plan=None)["checkpoint_steps"]):
+        wanted = last  # a milestone must not pass for its newest checkpoint
     steps = _checkpoint_at(parent.id, source, wanted and before.algorithm.budget(wanted))
     try:
         header, arrays = CHECKPOINT_FORMAT.loads(source.checkpoint(steps).read_bytes())

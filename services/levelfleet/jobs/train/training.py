@@ -139,7 +139,8 @@ class Training(JobKind[TrainingSpec]):
     def has_lost_its_state(self, task: Any, start: int = 0) -> bool:
         """Whether a task that has saved its progress since `start` would have to start over."""
         folder = self.job.task_folder(task["level"])
-        return task["checkpoint_steps"] > start and not folder.has_whole_checkpoint()
+        steps = task["checkpoint_steps"]
+        return steps > start and (folder.is_pruned(steps) or not folder.has_whole_checkpoint())
 
     def _refuse_to_start_over(self, task: Any) -> None:
         if not self.has_lost_its_state(task):
@@ -148,9 +149,11 @@ class Training(JobKind[TrainingSpec]):
         whose, way_on = f"job {job_id}", f"init_from: {job_id}, which starts from its policy"
         if level is not None:
             whose, way_on = f"level {level} of {whose}", f"reuse: {job_id}, which redoes the level"
+        why = "its checkpoints are missing or damaged. Put them back, or submit"
+        if self.job.task_folder(level).is_pruned(steps := task["checkpoint_steps"]):
+            why = "its checkpoint was pruned. Submit"
         raise BadInput(
-            f"{whose} cannot go on from step {task['checkpoint_steps']:,}, as its checkpoints are "
-            f"missing or damaged. Put them back, or submit a new job with {way_on}"
+            f"{whose} cannot go on from step {steps:,}, as {why} a new job with {way_on}"
         )
 
 
@@ -162,10 +165,10 @@ def ended_as(state: str, error: str | None) -> dict[str, Any]:
 def saved_state(folder: TaskFolder, steps: int) -> dict[str, Any]:
     """Likewise. If its checkpoints stayed behind, `steps` keeps it from starting over."""
     has_policy, has_solution = folder.policy.exists(), bool(folder.solution())
-    saved = folder.checkpoint_steps() or [steps if has_policy or has_solution else 0]
+    saved = folder.checkpoint_steps() + folder.pruned_steps()
     return {
         "has_policy": has_policy,
         "has_solution": has_solution,
-        "checkpoint_steps": saved[0],
+        "checkpoint_steps": max(saved, default=steps if has_policy or has_solution else 0),
         "attempt": folder.attempt_of_experience(),
     }

@@ -52,7 +52,7 @@ class JobsStub:
         self.Find = channel.unary_unary(
                 '/levelfleet.v1.Jobs/Find',
                 request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.FindRequest.SerializeToString,
-                response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.FromString,
+                response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Found.FromString,
                 _registered_method=True)
         self.Status = channel.unary_unary(
                 '/levelfleet.v1.Jobs/Status',
@@ -96,8 +96,18 @@ class JobsStub:
                 _registered_method=True)
         self.Delete = channel.unary_unary(
                 '/levelfleet.v1.Jobs/Delete',
-                request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
+                request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.DeleteRequest.SerializeToString,
                 response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Deleted.FromString,
+                _registered_method=True)
+        self.Label = channel.unary_unary(
+                '/levelfleet.v1.Jobs/Label',
+                request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.LabelRequest.SerializeToString,
+                response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
+                _registered_method=True)
+        self.Prune = channel.unary_unary(
+                '/levelfleet.v1.Jobs/Prune',
+                request_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.PruneRequest.SerializeToString,
+                response_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.PruneReport.FromString,
                 _registered_method=True)
         self.DescribeProfile = channel.unary_unary(
                 '/levelfleet.v1.Jobs/DescribeProfile',
@@ -145,7 +155,7 @@ class JobsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Find(self, request, context):
-        """The job that a name, or the start of an id, stands for. Every other call takes a whole id.
+        """The jobs that names, or the starts of ids, stand for. Every other call takes whole ids.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -206,7 +216,21 @@ class JobsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Delete(self, request, context):
-        """Removes a job that has ended, with its files.
+        """Removes jobs that have ended, with their files: all of them or none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Label(self, request, context):
+        """Renames or tags a job.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Prune(self, request, context):
+        """Frees the checkpoints of jobs that have ended, or tells what that would do.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -258,7 +282,7 @@ def add_JobsServicer_to_server(servicer, server):
             'Find': grpc.unary_unary_rpc_method_handler(
                     servicer.Find,
                     request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.FindRequest.FromString,
-                    response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
+                    response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Found.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -302,8 +326,18 @@ def add_JobsServicer_to_server(servicer, server):
             ),
             'Delete': grpc.unary_unary_rpc_method_handler(
                     servicer.Delete,
-                    request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.FromString,
+                    request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.DeleteRequest.FromString,
                     response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Deleted.SerializeToString,
+            ),
+            'Label': grpc.unary_unary_rpc_method_handler(
+                    servicer.Label,
+                    request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.LabelRequest.FromString,
+                    response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.SerializeToString,
+            ),
+            'Prune': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prune,
+                    request_deserializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.PruneRequest.FromString,
+                    response_serializer=levelfleet_dot_transport_dot_v1_dot_jobs__pb2.PruneReport.SerializeToString,
             ),
             'DescribeProfile': grpc.unary_unary_rpc_method_handler(
                     servicer.DescribeProfile,
@@ -433,7 +467,7 @@ class Jobs:
             target,
             '/levelfleet.v1.Jobs/Find',
             levelfleet_dot_transport_dot_v1_dot_jobs__pb2.FindRequest.SerializeToString,
-            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.FromString,
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Found.FromString,
             options,
             channel_credentials,
             insecure,
@@ -675,8 +709,62 @@ class Jobs:
             request,
             target,
             '/levelfleet.v1.Jobs/Delete',
-            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.JobRequest.SerializeToString,
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.DeleteRequest.SerializeToString,
             levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Deleted.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Label(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/levelfleet.v1.Jobs/Label',
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.LabelRequest.SerializeToString,
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prune(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/levelfleet.v1.Jobs/Prune',
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.PruneRequest.SerializeToString,
+            levelfleet_dot_transport_dot_v1_dot_jobs__pb2.PruneReport.FromString,
             options,
             channel_credentials,
             insecure,

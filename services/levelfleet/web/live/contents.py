@@ -1,8 +1,9 @@
 """Gathers what the live page's templates show."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from levelfleet.coordinator.profiles import profile_job
 from levelfleet.coordinator.scheduling.scheduler import Scheduler
@@ -10,7 +11,7 @@ from levelfleet.coordinator.views import describe_job, describe_jobs
 from levelfleet.core.errors import BadInput
 from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.training import TrainingSpec
-from levelfleet.store.jobs import Store
+from levelfleet.store.jobs import ENDED, Store
 from levelfleet.transport.status import job_status
 from levelfleet.transport.v1 import jobs_pb2
 from levelfleet.web.charts import Run, diagnostic_charts, job_charts, method_charts
@@ -19,19 +20,36 @@ from levelfleet.web.level_grid import grid_of, tiles_of
 _MOST_JOBS, _MOST_FAULTS, _MOST_ROWS, _MOST_PROFILES = 100, 10, 150, 10
 
 
-def overview(store: Store, scheduler: Scheduler) -> dict[str, Any]:
-    jobs = [job_status(j) for j in describe_jobs(store, scheduler.activities()) if not j.pipeline]
-    running = [job for job in jobs if job.state == "running"]
-    profiles = {job.id: _profile(store, job) for job in running[:_MOST_PROFILES]}
-    return {
-        "running": running,
+class _Page(NamedTuple):
+    jobs: list[JobStatus]
+    total: int
+    start: int
+    number: int
+    last: int
+
+
+def overview(store: Store, scheduler: Scheduler, query: Mapping[str, str]) -> dict[str, Any]:
+    jobs = [job for job in describe_jobs(store, scheduler.activities()) if not job.pipeline]
+    lists = {
+        "running": [job for job in jobs if job.state == "running"],
         "queued": sorted((j for j in jobs if j.state == "queued"), key=lambda j: -j.priority),
-        "ended": sorted((j for j in jobs if j.done), key=lambda j: -(j.finished_at or 0)),
-        "most": _MOST_JOBS,
+        "ended": sorted((j for j in jobs if j.state in ENDED), key=lambda j: -j.finished_at),
+    }
+    pages = {name: _page_of(listed, query.get(name, "")) for name, listed in lists.items()}
+    profiles = {job.id: _profile(store, job) for job in pages["running"].jobs[:_MOST_PROFILES]}
+    return pages | {
+        "steps_per_second": sum(job.steps_per_second for job in lists["running"]),
         "bottlenecks": {job_id: found.bottleneck for job_id, found in profiles.items() if found},
         "workers": _workers(scheduler),
         "faults": store.faults(None, _MOST_FAULTS),
     }
+
+
+def _page_of(jobs: list[jobs_pb2.Job], wanted: str) -> _Page:
+    last = max(math.ceil(len(jobs) / _MOST_JOBS), 1)
+    number = min(max(int(wanted[:9]), 1), last) if wanted[:9].isdecimal() else 1
+    shown = jobs[(start := (number - 1) * _MOST_JOBS) : start + _MOST_JOBS]
+    return _Page(list(map(job_status, shown)), len(jobs), start, number, last)
 
 
 def job(

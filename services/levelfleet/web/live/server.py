@@ -104,7 +104,8 @@ class LivePage:
                 template = "job.html"
                 values = contents.job(self._store, self._scheduler, job_id, request.query)
             else:
-                template, values = "overview.html", contents.overview(self._store, self._scheduler)
+                template = "overview.html"
+                values = contents.overview(self._store, self._scheduler, request.query)
         except BadInput as error:
             template, values, status = "missing.html", {"message": str(error)}, 404
         page = render(template, dashboard=self._dashboard, **values)
