@@ -5,7 +5,7 @@ jobs:
   experts:
     kind: experts
     env: &maze {id: procgen/maze, levels: 0-3}
-  replays: {kind: replays, env: *maze, policy: $experts}
+  replays: {kind: replays, policy: $experts}
   ppo: &training
     matrix: {seed: [0, 1]}
     env: *maze

@@ -9,10 +9,7 @@ jobs:
     env: {levels: 0-49}
     algorithm: {refine_steps: 10k}
     time_limit: 20
-  replays:
-    kind: replays
-    env: {levels: 0-49}
-    policy: $experts
+  replays: {kind: replays, policy: $experts}
 
   ppo: &training
     matrix: {seed: [0, 1, 2]}

@@ -170,9 +170,9 @@ def test_atari_replays_export_as_stacks_and_a_cut_is_no_ending(tmp_path):
     assert not any(table["terminateds"].to_pylist())
     view = gymnasium_env("atari/pong")
     seen = [view.reset(options={"level": 3})[0]]
-    seen += [view.step(action)[0] for action in table["actions"].to_pylist()[:5]]
-    assert np.array_equal(table["obs"].combine_chunks().to_numpy_ndarray(), seen)
-    assert np.array_equal(table["new_obs"].combine_chunks().to_numpy_ndarray()[:5], seen[1:])
+    seen += [view.step(action)[0] for action in table["actions"].to_pylist()]
+    assert np.array_equal(table["obs"].combine_chunks().to_numpy_ndarray(), seen[:-1])
+    assert np.array_equal(table["new_obs"].combine_chunks().to_numpy_ndarray(), seen[1:])
 
 
 def test_what_cannot_be_exported_is_refused(finished, tmp_path):

@@ -178,3 +178,23 @@ def test_a_sweeps_methods_are_those_that_its_jobs_would_have():
     sweep = MAZE | {"sampler": "plr", "matrix": {"seed": [0, 1], "env.mode": ["easy", "hard"]}}
     assert {job.method for job in load_spec(sweep).jobs.values()} == {"ppo+plr"}
     assert {job.method for job in load_spec(sweep | {"name": "mine"}).jobs.values()} == {"mine"}
+
+
+def test_replays_take_the_env_and_the_levels_of_their_experts():
+    def envs(source, own=None, **top):
+        replays = {"kind": "replays", "policy": "$source", "env": own}
+        spec = load_spec({"jobs": {"source": source, "replays": replays}} | top)
+        assert load_spec(spec) == spec
+        return [job.env for job in spec.jobs.values() if job.kind == "replays"]
+
+    hard = {"id": "procgen/maze", "mode": "hard", "levels": "300-303", "use_backgrounds": False}
+    experts = {"kind": "experts", "env": hard}
+    assert envs(experts) == envs(experts, "procgen/maze") == [load_spec({"env": hard}).env]
+    assert envs({"env": hard}) == envs(experts)
+    ((some,), (trained,)) = envs(experts, {"levels": [301]}), envs({"env": hard}, "procgen/maze")
+    assert (some.mode, list(some.levels), trained.mode) == ("hard", [301], "easy")
+    games = {"env.id": ["procgen/maze", "procgen/heist"]}
+    found = envs({"kind": "experts", "env": {"levels": "7-8"}}, matrix=games)
+    assert [(env.id, str(env.levels)) for env in found] == [(g, "7-8") for g in games["env.id"]]
+    with pytest.raises(SpecError, match="no expert for levels 5"):
+        envs(experts, {"levels": [5]})

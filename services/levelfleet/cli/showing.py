@@ -139,18 +139,25 @@ def export(
     ] = None,
     level: Annotated[int | None, Option(min=0, help="Whose expert. [default: the first]")] = None,
     skill: Annotated[int, Option(min=0, help="Of a policy that has several.")] = 0,
+    minari: Annotated[
+        str | None,
+        Option(
+            metavar="NAME-vN",
+            help="Writes replays as this Minari dataset, under --out or Minari's own folder.",
+        ),
+    ] = None,
     trust_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write a policy for ONNX or RLlib, or replays as RLlib's offline data."""
+    """Write a policy for ONNX or RLlib, or replays for RLlib or Minari."""
     from levelfleet.exporting.formats import export
 
-    out = _or_default(out, "policy.onnx")
+    out = _or_default(out, "policy.onnx") if minari is None else out
     subject, running = _subject(source, place, trust_code)
     if level is None and subject.is_expert and len(subject.env.levels) > 1:
         say(f"exporting the expert of level {subject.env.levels[0]}; --level picks another")
     with running:
-        _announce(export(subject, out, level, skill), as_json)
+        _announce(export(subject, out, level, skill, minari), as_json)
 
 
 def play(

@@ -91,13 +91,19 @@ class JobHandle(Downloadable, Housekept):
 
     @explain_missing_libraries()
     def export(
-        self, out: PathLike, level: int | None = None, skill: int = 0, *, trust_code: bool = False
+        self,
+        out: PathLike | None = None,
+        level: int | None = None,
+        skill: int = 0,
+        *,
+        minari: str | None = None,
+        trust_code: bool = False,
     ) -> Path:
-        """Writes .onnx, replays as .parquet, or an RLlib module in a folder."""
+        """Writes .onnx, an RLlib module in a folder, or replays as .parquet or for Minari."""
         from levelfleet.exporting.formats import export
 
         with (subject := subject_of(self)).running(self.is_trusted or trust_code):
-            return export(subject, out, level, skill)
+            return export(subject, out, level, skill, minari)
 
     def _repr_html_(self) -> str:
         return self._card(self.status())

@@ -42,6 +42,9 @@ class Trajectory:
     """It was cut short, and not ended by the rules of the game."""
     action_masks: np.ndarray | None = None
     """If the env has them: which actions were legal at each step."""
+    last_frame: np.ndarray | None = None
+    """What the last action led to, if it was recorded."""
+    last_action_mask: np.ndarray | None = None
 
 
 class EpisodeRecorder:
@@ -56,7 +59,8 @@ class EpisodeRecorder:
         self._packed += self._compressor.compress(frame.tobytes())
         self._steps.append((choice, action, reward))
 
-    def finish(self, truncated: bool = False) -> Arrays:
+    def finish(self, last_frame: np.ndarray, truncated: bool) -> Arrays:
+        self._packed += self._compressor.compress(last_frame.tobytes())
         choices, actions, rewards = zip(*self._steps, strict=True)
         return {
             "frames": np.frombuffer(self._packed + self._compressor.flush(), np.uint8),
@@ -80,15 +84,19 @@ def dump_replay(header: dict[str, Any], episodes: Sequence[tuple[EpisodeResult, 
 
 
 def unpack_trajectory(played: EpisodeResult, recorded: Arrays, spaces: Spaces) -> Trajectory:
-    frames = np.empty((played.length, *spaces.packed_shape), spaces.frame_dtype)
+    def unpacked(packed: np.ndarray) -> tuple[Any, Any]:
+        return frames_in(spaces, packed), masks_in(spaces, packed) if spaces.mask else None
+
+    frames = np.empty((played.length + 1, *spaces.packed_shape), spaces.frame_dtype)
     unpacker = zstandard.ZstdDecompressor().stream_reader(recorded["frames"].tobytes())
-    if unpacker.readinto(frames.reshape(-1).view(np.uint8).data) != frames.nbytes:
+    count = unpacker.readinto(frames.reshape(-1).view(np.uint8).data) // frames[0].nbytes
+    if count < played.length:
         raise BadInput(f"the replay of level {played.level} has too few frames")
     steps = recorded["actions"], recorded["choices"], recorded["rewards"]
-    masks, is_cut = masks_in(spaces, frames) if spaces.mask else None, bool(recorded["truncated"])
-    return Trajectory(
-        *played[:3], played.completed, frames_in(spaces, frames), *steps, is_cut, masks
-    )
+    (seen, masks), last = unpacked(frames[:-1]), unpacked(frames[-1])
+    last = last if count > played.length else (None, None)
+    is_cut = bool(recorded["truncated"])
+    return Trajectory(*played[:3], played.completed, seen, *steps, is_cut, masks, *last)
 
 
 class Replays:

@@ -12,20 +12,30 @@ _FORMATS = (".onnx", ".parquet", ".safetensors", "")
 
 
 def export(
-    subject: Subject, out: str | os.PathLike[str], level: int | None = None, skill: int = 0
+    subject: Subject,
+    out: str | os.PathLike[str] | None,
+    level: int | None = None,
+    skill: int = 0,
+    minari: str | None = None,
 ) -> Path:
+    if minari is not None:
+        from levelfleet.exporting.minari_dataset import write_minari
+
+        return write_minari(subject, minari, out, level)
+    if out is None:
+        raise BadInput("name a file or a folder as out, or a dataset as minari")
     path = output_path(out, _FORMATS)
     if subject.replays:
         from levelfleet.exporting.offline_data import write_offline_data
 
         if path.suffix.lower() not in (".parquet", ""):
-            raise BadInput(f"{subject.name} holds replays, which export to .parquet")
+            raise BadInput(f"{subject.name} holds replays, which export to .parquet or to Minari")
         path = path if path.suffix else unused_path(path / "replays.parquet")
         with output_writer(path) as file:
             write_offline_data(subject.replays(), subject.env, level, file)
         return path
     if (extension := path.suffix.lower()) == ".parquet":
-        raise BadInput(f"{subject.name} has no replays; record some with a job of kind: replays")
+        raise subject.lacks_replays()
     if not (policy := subject.policy(level := subject.levels(level)[0])):
         raise subject.lacks_policy(level)
     if not extension:

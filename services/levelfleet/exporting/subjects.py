@@ -44,6 +44,9 @@ class Subject:
     def lacks_policy(self, level: int) -> BadInput:
         return BadInput(f"{self.name} has no policy{f' for level {level}' * self.is_expert}")
 
+    def lacks_replays(self) -> BadInput:
+        return BadInput(f"{self.name} has no replays; record some with a job of kind: replays")
+
     def varied(self, overrides: Iterable[str] | Mapping[str, Any]) -> "Subject":
         """With changes to its env, as `env.mode=hard`."""
         changes: dict[str, Any] = {}

@@ -248,8 +248,8 @@ class _Lane:
                     bool(step.completed[slot]),
                     -1 if step.reported_levels is None else int(step.reported_levels[slot]),
                 )
-                is_cut = bool(step.truncated[slot])
-                ended.append((played, episode.recorder.finish(is_cut) if episode.recorder else {}))
+                last = step.last_frames[slot], bool(step.truncated[slot])
+                ended.append((played, episode.recorder.finish(*last) if episode.recorder else {}))
         if ended and self.env.can_shrink:
             self._drop_idle_slots()
         return ended

@@ -79,6 +79,11 @@ class JobSpec(Section):
     that is taken of them when it is submitted."""
 
     @classmethod
+    def in_pipeline(cls, written: dict[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """Its fields as written, with those that it takes from the specs of the jobs before it."""
+        return written
+
+    @classmethod
     def resolve(cls, written: dict[str, Any]) -> "JobSpec":
         """Checks the fields as a user wrote them, and fills in the defaults."""
         return check(cls, {"name": written["kind"]} | written)

@@ -77,6 +77,7 @@ def resolve_job(written: dict[str, Any], earlier: Mapping[str, JobSpec] = {}) ->
     written = {key: value for key, value in written.items() if value is not None}
     written["kind"] = kind_of(written)
     section = job_kind("pipeline" if "matrix" in written else written["kind"])
+    written = section.in_pipeline(written, earlier)
     if (workspace := _workspace.get()) and workspace.id_of:
         replace_names(written, section.sources, workspace.id_of)
     if not (section.runs_code and workspace):

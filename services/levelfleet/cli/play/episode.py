@@ -25,6 +25,7 @@ class Episode:
         self.has_ended = self.completed = False
         self._env, self.camera = make_env(env, 1, lambda slot: level), make_camera(env, level)
         self._recorder, self._is_cut = EpisodeRecorder(), True
+        self._last_frame = self._env.frames[0]
         self._pilot = Autopilot(policy, env, Start(level, 0), settings) if policy else None
         self.picture = self.camera.render()
 
@@ -41,7 +42,7 @@ class Episode:
         self._recorder.add(frames[0], actions[0], actions[0], float(step.game_rewards[0]))
         self.actions.append(action)
         self.raw_return, self.completed = float(step.returns[0]), bool(step.completed[0])
-        self.has_ended = bool(step.ended[0])
+        self.has_ended, self._last_frame = bool(step.ended[0]), step.last_frames[0]
         if self.has_ended:
             self._is_cut = bool(step.truncated[0])
         else:
@@ -52,4 +53,4 @@ class Episode:
         """It cannot be played on after this."""
         score, length = self.raw_return, len(self.actions)
         played = EpisodeResult(self.level, 0, self.level, score, score, length, self.completed)
-        return played, self._recorder.finish(self._is_cut)
+        return played, self._recorder.finish(self._last_frame, self._is_cut)
