@@ -10,6 +10,7 @@ from .client.offline import list_jobs as list_jobs
 from .client.offline import open_job as open_job
 from .client.serial import run_serial as run_serial
 from .client.studies import compare as compare
+from .client.studies import load_runs as load_runs
 from .client.uploads import load_spec as load_spec
 from .core.errors import BadInput as BadInput
 from .core.errors import ClusterError as ClusterError

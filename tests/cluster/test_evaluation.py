@@ -183,6 +183,7 @@ def test_a_sweep_is_compared_from_the_cluster_and_from_folders(client, tmp_path)
     assert [(m.method, m.seeds) for m in found.methods] == [
         ("ppo", 2), ("ppo+round_robin", 2),
     ]  # fmt: skip
+    assert client.runs(job).groupby("method")["seed"].agg(set).tolist() == [{0, 1}, {0, 1}]
     assert not found.warnings and found.methods[0].iqm.low is not None
     job.download(tmp_path)
     done = command("compare", f"mine={tmp_path / members[0].id}", "--json")

@@ -34,6 +34,8 @@ from levelfleet.transport.status import job_status
 from levelfleet.transport.v1 import jobs_pb2 as pb
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from levelfleet.client.comparing import Jobs
 
 
@@ -139,6 +141,15 @@ class Client:
 
         named = by_method(jobs, lambda job: job_or_folder(job, self.job))
         return compare_jobs(named, suite, interval)
+
+    @explain_missing_libraries()
+    def runs(self, jobs: "Jobs | None" = None) -> "DataFrame":
+        """A row for each run on each game, with its options. By default, of every job."""
+        from levelfleet.client import frames
+        from levelfleet.client.comparing import by_method
+
+        jobs = self.jobs() if jobs is None else jobs
+        return frames.runs(by_method(jobs, lambda job: job_or_folder(job, self.job)))
 
     def job(self, job_id: str) -> "Job":
         """By its id, the start of its id, or its name."""

@@ -12,10 +12,11 @@ from levelfleet.exporting.results import INTERVALS, Comparison
 from levelfleet.jobs.compare.comparison import compare
 from levelfleet.jobs.compare.runs import UNREADABLE, read_runs
 from levelfleet.jobs.files import JobFiles, read_if_there, spec_of
+from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.base import job_kind
 from levelfleet.spec.registry import names
 
-AnyJob = JobFiles | str | os.PathLike[str]
+AnyJob = JobFiles | JobStatus | str | os.PathLike[str]
 Jobs = AnyJob | Sequence[AnyJob] | Mapping[str, AnyJob | Sequence[AnyJob]]
 """A mapping names their methods."""
 
@@ -24,9 +25,9 @@ def by_method(jobs: Jobs, find: Callable[[Any], JobFiles]) -> list[tuple[str | N
     """`find` opens an id or a folder."""
     groups: Mapping[Any, Any] = jobs if isinstance(jobs, Mapping) else {None: jobs}
     return [
-        (method, job if isinstance(job, JobFiles) else find(job))
+        (method, job if isinstance(job, JobFiles) else find(getattr(job, "id", job)))
         for method, group in groups.items()
-        for job in ([group] if isinstance(group, JobFiles | str | os.PathLike) else group)
+        for job in ([group] if isinstance(group, str) or not isinstance(group, Iterable) else group)
     ]
 
 

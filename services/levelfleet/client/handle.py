@@ -4,9 +4,7 @@ import html
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, fields
-from io import BytesIO
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +12,7 @@ import levelfleet
 from levelfleet.client.downloading import Downloadable
 from levelfleet.client.housekeeping import Housekept
 from levelfleet.core.errors import explain_missing_libraries
-from levelfleet.core.layout import EPISODES_NAME, LEVELS_FOLDER, METRICS_NAME
-from levelfleet.exporting.results import Score
-from levelfleet.jobs.files import metrics_of, read_if_there, subject_of
+from levelfleet.jobs.files import metrics_of, subject_of
 from levelfleet.jobs.status import JobStatus
 from levelfleet.store.home import PathLike
 from levelfleet.transport.status import job_status
@@ -32,41 +28,23 @@ class JobHandle(Downloadable, Housekept):
     @explain_missing_libraries()
     def metrics(self) -> "DataFrame":
         """A row for each update. Experts have a `level` column, and a pipeline's jobs a `job`."""
-        import pandas
+        from levelfleet.client import frames
 
-        if children := self.status().jobs:
-            return _joined((job, self.member(job.id).metrics()) for job in children)
-        rows = metrics_of(self)
-        for folder, *rest in (path.split("/") for path in self.files()):
-            if folder == LEVELS_FOLDER and rest[1:] == [METRICS_NAME]:
-                rows += [{"level": int(rest[0])} | row for row in metrics_of(self, int(rest[0]))]
-        table = pandas.DataFrame(rows, columns=None if rows else ["steps"])
-        by_level = "level" in table
-        return table.sort_values(["level", "steps"], ignore_index=True) if by_level else table
+        return frames.of_members(frames.metrics, self)
 
     @explain_missing_libraries()
     def results(self) -> "DataFrame":
         """A row for each expert, each episode that was played, or each method that was compared."""
-        import pandas
+        from levelfleet.client import frames
 
-        if (status := self.status()).jobs:
-            return _joined((job, self.member(job.id).results()) for job in status.jobs)
-        if status.comparison:
-            return pandas.json_normalize([asdict(method) for method in status.comparison.methods])
-        if episodes := read_if_there(self, EPISODES_NAME):
-            return pandas.read_parquet(BytesIO(episodes))
-        return pandas.DataFrame(status.to_dict().get("experts"))
+        return frames.of_members(frames.results, self)
 
     @explain_missing_libraries()
     def scores(self) -> "DataFrame":
         """A row for each `Score`."""
-        import pandas
+        from levelfleet.client import frames
 
-        def table(job: JobStatus) -> "DataFrame":
-            return pandas.DataFrame(map(asdict, job.scores), columns=columns)
-
-        status, columns = self.status(), [field.name for field in fields(Score)]
-        return _joined((job, table(job)) for job in status.jobs) if status.jobs else table(status)
+        return frames.of_members(frames.scores, self)
 
     @explain_missing_libraries()
     def report(self, out: PathLike) -> Path:
@@ -133,13 +111,3 @@ class JobHandle(Downloadable, Housekept):
                 due = began + max(1.0, 100 * (time.monotonic() - began))
 
         return show
-
-
-def _joined(tables: Iterable[tuple[JobStatus, "DataFrame"]]) -> "DataFrame":
-    import pandas
-
-    filled = [table.assign(job=job.id, name=job.name) for job, table in tables if len(table)]
-    columns = list(dict.fromkeys(name for table in filled for name in table))
-    # A column that one job left empty must have no say in that column's type.
-    known = [table.dropna(axis="columns", how="all") for table in filled] or [pandas.DataFrame()]
-    return pandas.concat(known, ignore_index=True).reindex(columns=columns)

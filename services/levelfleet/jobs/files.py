@@ -2,10 +2,11 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from levelfleet.code.snapshot import Snapshot
 from levelfleet.core.errors import BadInput
@@ -14,11 +15,14 @@ from levelfleet.core.layout import (
     CODE_NAME,
     METRICS_NAME,
     SPEC_NAME,
+    SUMMARY_NAME,
     UNTRUSTED_NAME,
     task_folder_name,
 )
+from levelfleet.exporting.results import Summary
 from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.base import JobSpec
+from levelfleet.spec.envs import as_stored
 from levelfleet.spec.job import stored_spec
 from levelfleet.spec.registry import implementation
 
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from levelfleet.exporting.subjects import Subject
 
 _Job = TypeVar("_Job", bound="JobFiles")
+_Parsed = TypeVar("_Parsed")
 
 
 class JobFiles(ABC):
@@ -62,12 +67,31 @@ def read_if_there(job: JobFiles, path: str) -> bytes:
     return b""
 
 
-def spec_of(job: JobFiles) -> JobSpec:
-    text = job.read(SPEC_NAME)
+def _parsed(job: JobFiles, name: str, parse: Callable[[bytes], _Parsed]) -> _Parsed:
+    text = job.read(name)
     try:
-        return stored_spec(dict(json.loads(text)))
-    except (ValueError, TypeError) as error:
-        raise BadInput(f"cannot read the {SPEC_NAME} of job {job.id}: {error}") from None
+        return parse(text)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise BadInput(f"cannot read the {name} of job {job.id}: {error}") from None
+
+
+def spec_of(job: JobFiles) -> JobSpec:
+    return _parsed(job, SPEC_NAME, lambda text: stored_spec(dict(json.loads(text))))
+
+
+def spec_fields(job: JobFiles) -> dict[str, Any]:
+    """Unresolved, so that its plug-ins need not be here."""
+    return _parsed(job, SPEC_NAME, lambda text: as_stored(dict(json.loads(text))))
+
+
+def method_and_seed(job: JobFiles) -> tuple[str | None, int | None]:
+    """Those of the policy that it trains, or that it has played."""
+    if "method" in (spec := spec_fields(job)):
+        return spec["method"], spec.get("seed")
+    if not read_if_there(job, SUMMARY_NAME):
+        return None, None
+    summary = _parsed(job, SUMMARY_NAME, Summary.loads)
+    return summary.method, summary.training_seed
 
 
 def metrics_of(job: JobFiles, level: int | None = None) -> list[Row]:

@@ -192,7 +192,7 @@ class JobSpec(Section):
         self, other: "JobSpec", paths: Sequence[str], ignored: Sequence[str] = ()
     ) -> tuple[str, Any, Any] | None:
         """A field at or under `paths`, with its value here and in the other spec."""
-        ours, theirs = _flat(self.to_dict()), _flat(other.to_dict())
+        ours, theirs = flat_fields(self.to_dict()), flat_fields(other.to_dict())
         prefixes = tuple(f"{path}." for path in paths)
         for path in ours | theirs:
             counts = path not in ignored and f"{path}.".startswith(prefixes)
@@ -219,11 +219,11 @@ def job_kind(name: str) -> type[JobSpec]:
     return registry.section("job_kinds", name, JobSpec)
 
 
-def _flat(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flat_fields(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """With the fields of each section under dotted names."""
     flat: dict[str, Any] = {}
     for name, value in section.items():
         path = prefix + name
         if name != "probed":  # it follows from the other fields, and from the code
-            flat |= _flat(value, f"{path}.") if isinstance(value, dict) else {path: value}
+            flat |= flat_fields(value, f"{path}.") if isinstance(value, dict) else {path: value}
     return flat

@@ -19,7 +19,7 @@ from levelfleet.core.layout import EPISODES_NAME
 from levelfleet.exporting.escaping import csv_text
 from levelfleet.exporting.results import Cell
 from levelfleet.jobs.evaluate.spec import PlaySpec
-from levelfleet.jobs.files import JobFiles, metrics_of, read_if_there, spec_of
+from levelfleet.jobs.files import JobFiles, method_and_seed, metrics_of, read_if_there, spec_of
 from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.base import JobSpec
 from levelfleet.spec.code import without_probes
@@ -33,7 +33,7 @@ _MOST_PICTURES = 2000
 _MOST_PANELS = 36
 _JOB_COLUMNS = ("id", "name", "kind", "env", "state", "steps", "mean_return", "levels_solved")
 _SCORE_COLUMNS = ("suite", "split", "episodes", "mean", "deviation", "normalised", "gap", "note")
-_COMPARISON_COLUMNS = ("method", "seeds", "statistic", "value", "low", "high")
+_COMPARISON_COLUMNS = ("seeds", "statistic", "value", "low", "high")
 
 
 class _Entry(NamedTuple):
@@ -124,9 +124,11 @@ def _episodes(files: JobFiles) -> list[dict[str, Any]]:
 
 
 def _table(entries: Sequence[_Entry]) -> str:
-    columns = (*_JOB_COLUMNS, *_SCORE_COLUMNS, *_COMPARISON_COLUMNS)
+    columns = (*_JOB_COLUMNS, *_SCORE_COLUMNS, "method", "seed", *_COMPARISON_COLUMNS)
     rows = [
-        {name: getattr(entry.job, name) for name in _JOB_COLUMNS} | own
+        {name: getattr(entry.job, name) for name in _JOB_COLUMNS}
+        | dict(zip(("method", "seed"), method_and_seed(entry.files), strict=True))
+        | own
         for entry in entries
         for own in _score_rows(entry.job) or _comparison_rows(entry.job) or [{}]
     ]
@@ -153,8 +155,8 @@ def _comparison_rows(job: JobStatus) -> list[dict[str, Any]]:
     seeds = {m.method: m.seeds for m in comparison.methods}
     rows = []
     for method, split, game, statistic, estimate in (*comparison.cells(), *chances):
-        values = method, seeds[method], statistic, *astuple(estimate)
+        values = seeds[method], statistic, *astuple(estimate)
         note = "; ".join(comparison.notes) if split != "train" else None
         own = dict(zip(_COMPARISON_COLUMNS, values, strict=True))
-        rows.append(own | {"env": game, "split": split, "note": note})
+        rows.append(own | {"method": method, "env": game, "split": split, "note": note})
     return rows
