@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from levelfleet.client.client import Client
 from levelfleet.client.comparing import Jobs, by_method, compare_jobs
-from levelfleet.client.offline import open_job, stored_jobs
+from levelfleet.client.offline import list_jobs, open_job
 from levelfleet.core.errors import explain_missing_libraries
 from levelfleet.exporting.results import Comparison
 from levelfleet.store.home import Home, PathLike
@@ -38,5 +38,5 @@ def load_runs(
     if address or Home(home).cluster():
         with Client(address, home=home) as client:
             return client.runs(jobs)
-    jobs = stored_jobs(Home(home)) if jobs is None else jobs
+    jobs = list_jobs(home) if jobs is None else jobs
     return frames.runs(by_method(jobs, partial(open_job, home=home)))
