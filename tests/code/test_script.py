@@ -150,7 +150,8 @@ PROGRAMS = {
         many = [lambda i=i: i for i in range(3)] + [lambda k=7: k, lambda k=8: k]
         nested = (lambda a: lambda: (a,
             "é", a))(4)
-        f = lambda: (one(), two(), [each() for each in many], nested())
+        inner, given = (lambda: lambda: 5)(), lambda g=lambda: 6: g() + 1
+        f = lambda: (one(), two(), [each() for each in many], nested(), inner(), given())
     """,
     "decorators": """
         import contextlib, functools

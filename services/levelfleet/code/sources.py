@@ -56,9 +56,8 @@ class Source:
         return next(([node] for node in nodes if self._compiles_to(node, code)), [])
 
     def _compiles_to(self, node: Any, code: CodeType) -> bool:
-        lines, wanted = (node.lineno, node.end_lineno), _meaning(code)
-        if isinstance(node, ast.Lambda):  # to tell it from others on its line
-            node.lineno, node.end_lineno = len(self.text) + 1, len(self.text) + 2
+        wanted, away = _meaning(code), len(self.text)
+        _move_lambda(node, away)  # to tell it from others on its line
         flags = code.co_flags & LAZY | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         # IPython compiles each statement alone, which gives other bytecode.
         units = self.tree, ast.Module([[node, *self.around(node)][-2]], [])
@@ -68,11 +67,13 @@ class Source:
                     warnings.simplefilter("ignore")
                     made = _within(compile(unit, self.filename, "exec", flags, dont_inherit=True))
                     line = first_line(node)
-                    if any(c.co_firstlineno == line and _meaning(c) == wanted for c in made):
+                    there = [each for each in made if each.co_firstlineno == line]
+                    own = there[:1] if isinstance(node, ast.Lambda) else there  # not those in it
+                    if wanted in map(_meaning, own):
                         return True
             return False
         finally:
-            node.lineno, node.end_lineno = lines
+            _move_lambda(node, -away)
 
 
 class Sources:
@@ -238,6 +239,13 @@ def _within(code: CodeType) -> Iterator[CodeType]:
     for each in code.co_consts:
         if isinstance(each, CodeType):
             yield from _within(each)
+
+
+def _move_lambda(node: Any, lines: int) -> None:
+    """With its body, as Python 3.12's bytecode depends on whether the two share a line."""
+    if isinstance(node, ast.Lambda) and node.end_lineno:
+        node.lineno, node.end_lineno = node.lineno + lines, node.end_lineno + lines
+        ast.increment_lineno(node.body, lines)
 
 
 def _meaning(code: Any) -> Any:
