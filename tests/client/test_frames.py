@@ -49,7 +49,7 @@ def test_each_row_names_its_method_game_and_training_seed(study):
     assert labels(study.results(), "table") == {("both", None, None)}
     metrics = study.metrics()
     assert metrics[metrics["name"] == "phased"]["game"].tolist() == [MAZE, HEIST]
-    assert labels(metrics, "both") == {("both", "procgen/heist+maze", LARGE)}
+    assert labels(metrics, "both") == {("both", MAZE, LARGE), ("both", HEIST, LARGE)}
 
 
 def test_a_policy_on_several_games_is_tabled_with_each_games_own_scores(study):

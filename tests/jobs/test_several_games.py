@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from levelfleet import JobFolder, SpecError, load_policy, load_spec, run_serial
+from levelfleet import JobFolder, SpecError, fork_job, load_policy, load_spec, run_serial
 from levelfleet.algorithms.rewards import RewardShaper
 from levelfleet.client.serial import SerialRunner
 from levelfleet.core.formats.metrics import MetricsFile
@@ -58,6 +58,9 @@ def test_each_game_has_its_own_returns_and_they_have_no_raw_mean(tmp_path):
     assert row["episodes"] == 2 * row[f"episodes/{small}"] == 2 * row[f"episodes/{large}"] == 20
     assert row[f"episode_return/{large}"] == 100
     assert not row.keys() & {"mean_return", "episode_return"}
+    last = JobFolder(job.folder).metrics().tail(2).set_index("game")
+    assert last["mean_return"].to_dict() == job.game_returns
+    assert last[["episodes", "entropy"]].to_numpy().tolist() == [[10, row["entropy"]]] * 2
     events = EventAccumulator(str(next(Path(job.folder).rglob("events.*")).parent)).Reload()
     assert events.Scalars(f"charts/episodic_return/{large}")[-1].value == 100
     printed = succeeds("status", job.id, "--home", tmp_path, "--offline")
@@ -126,6 +129,19 @@ def test_a_resumed_job_has_the_same_bits_and_returns(tmp_path, sampler):
     assert ours == theirs and ours[f"episodes/{MAZE}"] >= 10
 
 
+def test_a_fork_has_its_parents_bits_and_its_policy_file_starts_other_games(tmp_path):
+    parent = run_serial(SCORED | {"milestones": [32]}, tmp_path)
+    queued = fork_job(f"{parent.id}@32", home=tmp_path)
+    with SerialRunner.open(Home(tmp_path)) as runner:
+        fork = runner.run(queued.id, print)
+    assert_same_arrays(weights_of(parent), weights_of(fork))
+    assert (fork.scores, fork.game_returns) == (parent.scores, parent.game_returns)
+    env = SMALL["env"] | {"id": [MAZE, "procgen/bigfish"], "levels": "4-5"}
+    later = run_serial(SMALL | {"env": env, "init_from": parent.policy}, tmp_path)
+    seen = load_policy(later.policy).metadata["trained_levels"]
+    assert seen == {"procgen/bigfish": "4-5", HEIST: "0-3", MAZE: "0-5"}
+
+
 def test_suites_give_a_score_for_each_game(joint):
     splits = [("test", "held_out"), ("train", "train")]
     assert [(s.suite, s.split, s.env) for s in joint.scores] == [
@@ -133,7 +149,7 @@ def test_suites_give_a_score_for_each_game(joint):
     ]
     episodes = JobFolder(joint.folder).results()
     for score in joint.scores:
-        own = episodes[(episodes["env"] == score.env) & (episodes["suite"] == score.suite)]
+        own = episodes[(episodes["game"] == score.env) & (episodes["suite"] == score.suite)]
         assert (len(own), own["return"].mean()) == (3, score.mean)
     tests, trains = joint.scores[:2], joint.scores[2:]
     assert [s.gap for s in tests] == [a.mean - b.mean for a, b in zip(trains, tests, strict=True)]

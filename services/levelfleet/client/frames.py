@@ -15,11 +15,13 @@ import pandas
 from pandas import DataFrame
 
 from levelfleet.core.errors import BadInput
+from levelfleet.core.formats.metrics import rows_by_game
 from levelfleet.core.layout import EPISODES_NAME, LEVELS_FOLDER, METRICS_NAME
 from levelfleet.exporting.results import AGGREGATES, Comparison, Estimate, Score
 from levelfleet.jobs.files import JobFiles, method_and_seed, metrics_of, read_if_there, spec_fields
 from levelfleet.jobs.status import Expert, JobStatus
 from levelfleet.spec.base import flat_fields
+from levelfleet.spec.envs import is_several_games
 from levelfleet.spec.values import as_list
 from levelfleet.store.episodes import COLUMNS
 
@@ -45,7 +47,10 @@ _EXPERT = {name.removeprefix("greedy_"): kind for name, kind in _types_of(Expert
 
 
 def metrics(job: JobFiles, status: JobStatus) -> DataFrame:
-    rows = metrics_of(job)
+    rows, ids = metrics_of(job), []
+    if rows and is_several_games(status.env):
+        ids = spec_fields(job)["env"]["id"]
+        rows = [each for row in rows for each in rows_by_game(row, ids)]
     for folder, *rest in (path.split("/") for path in job.files()):
         if folder == LEVELS_FOLDER and rest[1:] == [METRICS_NAME]:
             rows += [{"level": int(rest[0])} | row for row in metrics_of(job, int(rest[0]))]
@@ -54,11 +59,13 @@ def metrics(job: JobFiles, status: JobStatus) -> DataFrame:
     table = _typed(rows, {name: "Int64" if name in _COUNTS else "float64" for name in names})
     if "level" in table:
         table = table.sort_values(["level", "steps"], ignore_index=True)
-    games = status.env or None
-    if "phase" in table:
+    games: Any = status.env or None
+    if ids:
+        games = ids * (len(table) // len(ids))
+    elif "phase" in table:
         spec = spec_fields(job)
-        ids = ("+".join(as_list(each["env"]["id"])) for each in (spec, *spec["phases"]))
-        games = table["phase"].map(dict(enumerate(ids)) | {0: status.env})
+        ids = [each["env"]["id"] for each in (spec, *spec["phases"])]
+        games = table["phase"].map(dict(enumerate(ids)))
     return _labelled(table, job, games)
 
 

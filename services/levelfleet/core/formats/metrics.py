@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +13,7 @@ Row = dict[str, float]
 
 NORMALISED_RETURN = "normalised_return"
 """Of a job on several games: the mean of their normalised `mean_return/ID`."""
+_POOLED = ("episodes", "episode_length", "episode_completed")
 _USUAL_ROW_BYTES = 2000
 
 
@@ -70,6 +71,19 @@ def returns_by_game(row: Row) -> dict[str, float]:
     """Empty unless its job has several games."""
     prefix = "mean_return/"
     return {name.removeprefix(prefix): v for name, v in row.items() if name.startswith(prefix)}
+
+
+def rows_by_game(row: Row, games: Sequence[str]) -> list[Row]:
+    """Each has its game's own metrics under their plain names, and those that all games share."""
+    own: dict[str, Row] = {game: {} for game in games}
+    shared = {}
+    for name, value in row.items():
+        metric, _, game = name.partition("/")
+        if game in own:
+            own[game][metric] = value
+        elif name not in _POOLED:
+            shared[name] = value
+    return [shared | each for each in own.values()]
 
 
 def read_rows(lines: Iterable[bytes]) -> list[Row]:
