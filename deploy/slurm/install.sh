@@ -11,6 +11,11 @@ case $cuda in
   [1-9][0-9].[0-9]) build=cu${cuda/./} ;;
   *) echo "CUDA must be a version, such as 13.0, or cpu; not $cuda" >&2 && exit 2 ;;
 esac
+# conda would delete all that an earlier install's folder holds, homes included.
+if [ -e "$prefix" ] && [ -n "$(ls -A "$prefix")" ]; then
+  echo "$prefix is not empty. Name a new folder, or remove that one if it holds only an install." >&2
+  exit 2
+fi
 conda=$(command -v micromamba || command -v mamba || command -v conda) || {
   echo "Install micromamba, mamba or conda first." >&2
   exit 1

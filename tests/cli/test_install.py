@@ -103,6 +103,21 @@ def test_each_install_takes_procgen_by_hash_before_the_rest(file):
     assert re.search(r"--no-deps .*(-r|--requirement) procgen.txt", first)
 
 
+@pytest.mark.parametrize("held", [None, "", "conda-meta", ".git"])
+def test_slurms_install_gives_conda_only_a_folder_with_nothing_to_lose(tmp_path, held):
+    (tmp_path / "micromamba").write_text("#!/bin/sh\nexit 9\n")
+    (tmp_path / "micromamba").chmod(0o755)
+    if held is not None:
+        (tmp_path / "prefix" / held).mkdir(parents=True)
+    done = subprocess.run(
+        [ROOT / "deploy/slurm/install.sh", tmp_path / "prefix"],
+        env={"PATH": f"{tmp_path}:{os.defpath}"},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, "is not empty" in done.stderr) == ((2, True) if held else (9, False))
+
+
 def test_pip_refuses_another_file_under_procgens_name(tmp_path):
     name = "procgen_mirror-0.10.7" if sys.version_info >= (3, 11) else "procgen-0.10.7"
     ZipFile(tmp_path / f"{name}-py3-none-any.whl", "w").close()
