@@ -1,5 +1,5 @@
 # docker compose up --detach --wait          a cluster on this machine
-# docker compose run --rm client COMMAND     any command of levelfleet, such as token or submit
+# docker compose run --rm client COMMAND     a command of levelfleet, such as token or submit
 # Settings go in .env, as .env.example shows. docs/deployment.md has the rest.
 name: levelfleet
 
@@ -16,6 +16,7 @@ x-environment: &environment
   LEVELFLEET_HEARTBEAT:
   LEVELFLEET_WORKER_TIMEOUT:
   LEVELFLEET_HEAD_TIMEOUT:
+  LEVELFLEET_OWNER_TIMEOUT:
   LEVELFLEET_START_TIMEOUT:
   LEVELFLEET_STOP_TIMEOUT:
   LEVELFLEET_STALL_NOTICE:

@@ -1,6 +1,8 @@
 """What can be checked of the deployment files without an engine or a Kubernetes cluster."""
 
 import os
+import subprocess
+from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import yaml
 
 from levelfleet.cli import app
 from levelfleet.coordinator.scheduling.pool import ROLES
+from levelfleet.core.settings import Settings
 from tests.cluster.helpers import ROOT
 
 KUBERNETES = "1.33"
@@ -85,3 +88,31 @@ def test_pods_run_commands_that_exist(template):
     (settings,) = (manifest for manifest in MANIFESTS if manifest["kind"] == "ConfigMap")
     probe = ["rm", settings["data"]["LEVELFLEET_HEALTH_FILE"]]
     assert container["readinessProbe"]["exec"]["command"] == probe
+
+
+def test_compose_passes_on_every_timer():
+    passed = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["x-environment"]
+    assert {f"LEVELFLEET_{field.name.upper()}" for field in fields(Settings)} <= passed.keys()
+
+
+@pytest.mark.parametrize(
+    "command, is_refused",
+    [
+        ("run job.yaml", True),
+        ("--json run job.yaml --serial", True),
+        ("up", True),
+        ("run job.yaml --home runs", False),
+        ("--home=runs run job.yaml", False),
+        ("run --help", False),
+        ("download run --out up", False),
+    ],
+)
+def test_composes_client_starts_no_job_that_would_vanish_with_it(tmp_path, command, is_refused):
+    done = subprocess.run(
+        [ROOT / "deploy/as-owner", "levelfleet", *command.split()],
+        env={"PATH": os.defpath, "LEVELFLEET_TOKEN_FILE": tmp_path / "none"},
+        capture_output=True,
+        text=True,
+    )
+    assert ("submit SPEC --wait" if is_refused else "no token yet") in done.stderr
+    assert done.returncode
