@@ -19,7 +19,8 @@ from tests.kubernetes.conftest import PATIENCE
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 
 MANUAL = (ROOT / "docs/deployment.md").read_text()
-*GUIDE, FORWARD = re.search(r"## Kubernetes\n.*?```sh\n(.*?)```", MANUAL, re.S)[1].splitlines()
+COMMANDS = re.search(r"## Kubernetes\n.*?```sh\n(.*?)```", MANUAL, re.S)[1]
+*GUIDE, WAIT, FORWARD = COMMANDS.splitlines()  # the last two need a kubelet
 ANY_RAY_CLUSTER = """
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -103,6 +104,7 @@ def test_the_forwarded_ports_answer_on_the_pods_loopback(token, network, tmp_pat
     """That is where a kubelet connects them. The pods' own commands run, in namespaces."""
     _, _, service, *ports, _ = FORWARD.split()
     found = get(service)["spec"]
+    assert get(WAIT.split()[-1])["spec"]["selector"]["matchLabels"] == found["selector"]
     assert [str(port["targetPort"]) for port in found["ports"]] == ports
     assert found["selector"].items() <= pods()["coordinator"]["metadata"]["labels"].items()
 
