@@ -43,7 +43,7 @@ def test_without_the_fork_server_ray_starts_workers_that_give_the_same_weights(t
 def test_a_dead_dashboard_disturbs_no_job_and_comes_back(client):
     workers, token = workers_of(client.submit(ENDLESS)), Home(client.home).token()
     before = dashboard_actors(client.dashboard, token)
-    (dashboard := process_named(client.home, "dashboard/dashboard.py")).kill()
+    (dashboard := process_named(client.home, "levelfleet.cluster.dashboard")).kill()
     until(lambda: not dashboard.is_running())
     assert dashboard_actors(client.dashboard, token).keys() == before.keys()
     assert survivors(workers) == workers

@@ -124,7 +124,7 @@ def test_a_wheel_runs_a_job_and_contacts_only_loopback(tmp_path, install):
             try:
                 once(job, lambda status: status.steps > 0)
                 commands = [" ".join(each.cmdline()) for each in cluster_processes(home.path)]
-                assert not any("dashboard.py" in line for line in commands)
+                assert not any("cluster.dashboard" in line for line in commands)
                 # The first visit starts the dashboard, which is the part that would probe.
                 assert dashboard_actors(client.dashboard, home.token())
             finally:

@@ -1,23 +1,58 @@
 """The live page, a report and Ray's dashboard, in a real browser."""
 
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import asyncio
+import re
+import shlex
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer, ThreadingHTTPServer
 from threading import Thread
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
+import aiohttp
+import psutil
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
-from levelfleet import BadInput, open_job
+from levelfleet import BadInput, open_job, run_serial
+from levelfleet.cluster.addresses import steady_port
+from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.core.links import dashboard_link
+from levelfleet.core.records import Ending, Progress
+from levelfleet.core.settings import Settings
+from levelfleet.core.times import moment
 from levelfleet.store.home import Home
+from levelfleet.web.live.server import LivePage
 from tests.cluster.browser import chromium
-from tests.cluster.helpers import ENDLESS, STEADY, TINY, dashboard_actors, once, until
+from tests.cluster.helpers import (
+    ENDLESS,
+    LEVELFLEET,
+    STEADY,
+    TINY,
+    cluster_processes,
+    command,
+    dashboard_actors,
+    once,
+    survivors,
+    until,
+    write_spec,
+)
+from tests.fleet import EXPERTS, Cluster, node
 
 NAME = "<script>alert(1)</script>"
 MAZES = {"kind": "experts", "env": {"id": "procgen/maze", "levels": "0-2"}}
+BLIND = """
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Blind(CartPoleEnv):
+    def render(self):
+        raise NotImplementedError
+"""
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +65,8 @@ def browser(shared_cluster, token):
     with chromium() as browser:
         browser.log_in(shared_cluster.page, "a guess")
         browser.shows("That is not the token")
+        named = shlex.split(browser.one("code").text)
+        assert named[0] == "levelfleet" and command(*named[1:]).stdout.strip() == token
         browser.log_in(shared_cluster.page, token)
         browser.shows("Workers")
         yield browser
@@ -60,12 +97,15 @@ def test_the_live_page_follows_a_job_and_its_report_opens(client, browser, tmp_p
     before = browser.one("polyline").get_attribute("points")
     until(lambda: browser.one("polyline").get_attribute("points") != before, pause=0.3)
     job.cancel()
-    browser.shows("cancelled")
+    ended = f"cancelled {moment(job.status().finished_at)}"
+    browser.shows(ended, f"levelfleet resume {job.id} --home '{client.home}'", "job cancelled")
+    browser.shows("Took", "running mean of the last 100 episodes", "mean return", "nats")
+    assert "Bottleneck" not in browser.one("main").text
     assert browser.get_log("browser") == []
 
     job.download(tmp_path / "copy")
     browser.get(open_job(tmp_path / "copy").report(tmp_path / "report.html").as_uri())
-    browser.shows(NAME, "cancelled", "test (held out)")
+    browser.shows(NAME, ended, f"levelfleet resume {job.id}", "test (held out)")
     assert browser.holds("[...document.images].filter(image => image.naturalWidth).length") == 4
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
     assert browser.get_log("browser") == []
@@ -80,6 +120,25 @@ def test_a_click_on_a_level_plays_its_expert(client, browser):
     browser.holds("document.querySelector('video').currentTime > 0")
     assert browser.holds("document.querySelector('video').videoWidth") == 512
     browser.shows("Level 2: solved, return 10.00")
+    browser.one("dialog button").click()
+
+    def drawers():
+        return [p for p in survivors(cluster_processes(client.home)) if "drawing" in _command_of(p)]
+
+    films = max(drawers(), key=lambda process: process.create_time())
+    films.suspend()  # so that the next video is still being made when it is closed
+    browser.one("button.tile[data-level='1']").click()
+    browser.shows("Filming…")
+    time.sleep(0.5)
+    browser.one("dialog button").click()
+    until(lambda: films not in drawers(), 10, "the end of the filming")
+    assert len(drawers()) == 1
+
+
+def _command_of(process):
+    with suppress(psutil.Error):
+        return " ".join(process.cmdline())
+    return ""
 
 
 def test_a_failed_job_shows_its_cause_and_can_be_deleted(client, browser):
@@ -126,6 +185,136 @@ def test_nothing_is_shown_without_the_token_and_nothing_can_be_changed(client, t
         assert fetch(client.page + path, token)[0] == 404
 
 
+class PageAlone:
+    """The page's server over a scheduler with no workers, in a thread that owns their store."""
+
+    def __init__(self, home):
+        self._loop = asyncio.new_event_loop()
+        Thread(target=self._loop.run_forever, daemon=True).start()
+        self.cluster, self.token = self.call(lambda: Cluster(home)), home.name
+        self.address = f"127.0.0.1:{steady_port(bytes(home))[1]}"
+
+    def call(self, function):
+        async def calling():
+            return await result if asyncio.iscoroutine(result := function()) else result
+
+        return asyncio.run_coroutine_threadsafe(calling(), self._loop).result(30)
+
+    def start(self):
+        store, scheduler = self.cluster.lifecycle.store, self.cluster.scheduler
+        self._page = LivePage(store, scheduler, self.token, "")
+        self.call(lambda: self._page.start(self.address))
+
+    def stop(self):
+        self.call(self._page.close)
+
+
+@pytest.fixture
+def alone(tmp_path, browser):
+    (page := PageAlone(tmp_path)).start()
+    browser.log_in(f"http://{page.address}", page.token)
+    browser.shows("No jobs yet")
+    yield page
+    browser.get("about:blank")
+    page.stop()
+    browser.get_log("browser")
+
+
+def test_a_tab_ends_on_the_final_state_and_comes_back_to_life(alone, browser, tmp_path):
+    cluster, two = alone.cluster, EXPERTS | {"env": {"id": "procgen/maze", "levels": "0-1"}}
+    first, second = alone.call(lambda: cluster.run(two, node("a")))
+    alone.call(lambda: cluster.lifecycle.report(first.attempt, Progress(9, 0, 1, [], 1)))
+    alone.call(lambda: first.attempt.log("info", f"{NAME}\n<b>&amp;"))
+    browser.get(f"http://{alone.address}/jobs/{cluster.job}")
+    browser.shows("running", "0 of 2 solved", f"level 0: {NAME}\n<b>&amp;")
+    assert not browser.all("button.tile") and "click" not in browser.one("#levels").text
+
+    browser.holds("socket.readyState == WebSocket.OPEN")
+    browser.execute_script("Object.defineProperty(document, 'hidden', {value: true})")  # no polls
+    alone.call(lambda: cluster.scheduler.end(first, Ending("finished", solved=True)))
+    alone.call(lambda: cluster.scheduler.end(second, Ending("stopped")))
+    alone.stop()
+    last = ("1 of 2 solved", "The cluster has stopped", f"levelfleet up --home {tmp_path}")
+    browser.shows(*last, f"levelfleet run --resume {cluster.job} --home {tmp_path}")
+
+    class Stranger(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"<header></header><main>somebody else's</main>")
+
+    usual = int(alone.address.partition(":")[2])
+    with HTTPServer(("127.0.0.1", usual), Stranger) as stranger:
+        assert steady_port(bytes(tmp_path))[1] > usual
+        for _ in range(2):
+            stranger.handle_request()
+    browser.shows(*last)
+    assert not browser.one("#offline").is_displayed()
+
+    assert steady_port(bytes(tmp_path))[1] == usual
+    alone.start()
+    browser.holds("!document.getElementById('stopped') && !document.body.className")
+    browser.holds("socket.readyState == WebSocket.OPEN")
+
+
+def test_only_the_page_itself_may_wait_for_the_last_page(alone):
+    url = f"ws://{alone.address}/"
+    headers = {"Authorization": f"Bearer {alone.token}"}
+
+    async def status_for(headers):
+        async with aiohttp.ClientSession() as session:
+            try:
+                await session.ws_connect(url, headers=headers)
+            except aiohttp.WSServerHandshakeError as refusal:
+                return refusal.status
+            return 101
+
+    origins = [headers | {"Origin": f"http://{host}"} for host in (alone.address, "127.0.0.1:1")]
+    assert [asyncio.run(status_for(each)) for each in ({}, *origins)] == [401, 101, 403]
+
+
+def test_the_tiles_of_an_env_that_cannot_draw_take_no_click(alone, browser, tmp_path, monkeypatch):
+    (code := tmp_path / "code/blind.py").parent.mkdir()
+    code.write_text(BLIND)
+    monkeypatch.chdir(code.parent)
+    env = {"id": "gym/blind:Blind", "levels": "0-1"}
+    spec = {"env": env, "algorithm": {"envs": 1, "rollout": 8, "minibatches": 1}, "steps": 8}
+    job = run_serial(spec, tmp_path)
+    browser.get(f"http://{alone.address}/jobs/{job.id}")
+    browser.holds("document.querySelectorAll('div.tile').length == 2")
+    assert "click" not in browser.one("#levels").text
+
+
+@pytest.mark.slow
+def test_the_page_of_a_run_outlives_it_and_a_signal_to_all_is_no_fault(browser, tmp_path):
+    home = tmp_path / "a home"
+
+    def start(spec):
+        arguments = [*LEVELFLEET, "run", write_spec(tmp_path, spec), "--home", home]
+        run = subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True)
+        return run, until(Home(home).cluster).page
+
+    run, page = start(ENDLESS)
+    browser.log_in(page, Home(home).token())
+    browser.shows("running", "bottleneck")
+    for process in (run, *cluster_processes(home)[::-1]):  # as Slurm's scancel does
+        with suppress(psutil.Error):
+            process.send_signal(signal.SIGTERM)
+    job_id = re.search(r"--resume (\w+)", run.communicate(timeout=60)[1])[1]
+    browser.shows("The cluster has stopped", "queued")
+    log = command("logs", job_id, "--home", home).stdout
+    assert "stop" in log and "died" not in log and "trying again" not in log
+
+    (lifecycle := Lifecycle(home, Settings())).cancel(job_id)
+    lifecycle.store.close()
+    run, again = start(TINY)
+    said = run.communicate(timeout=120)[1]
+    assert again == page
+    browser.shows("The cluster has stopped", "succeeded", "384 of 384 steps")
+    (report,) = (line for line in said.splitlines() if "levelfleet report" in line)
+    assert command(*shlex.split(report, comments=True)[1:], cwd=tmp_path).returncode == 0
+
+
 @pytest.fixture(scope="module")
 def dashboard_cookie(shared_cluster, browser, token):
     browser.log_in(shared_cluster.dashboard_link, token)
@@ -167,14 +356,15 @@ def test_rays_dashboard_shows_each_workers_role_job_level_and_log(client, browse
     learner, actor = once(job, lambda status: len(status.workers) == 2).workers
     browser.get(f"{client.dashboard_link}/#/actors")
     browser.shows("LevelfleetLearner", "LevelfleetActor", learner.name, actor.name)
+    for worker in (learner, actor):
+        row = f"//tr[contains(., '{worker.name}')]/td[. = 'job {job.id} level 7 (train)']"
+        until(lambda row=row: browser.find_elements("xpath", row), what=row, pause=1)
     link = f"//tr[contains(., '{actor.name}')]//a[contains(@href, 'actors/')]"
     browser.get(browser.find_element("xpath", link).get_attribute("href"))
     browser.shows("(train): attempt 1")
     shown = dashboard_actors(client.dashboard, token)[actor.name]
     log = f"{client.dashboard}/api/v0/logs/file?actor_id={shown['actor_id']}&suffix=err&lines=1"
     assert f"job {job.id} level 7 (train)".encode() in fetch(log, token)[1]
-    doing = f"{actor.name}: job {job.id} level 7 (train)".encode()
-    until(lambda: doing in fetch(f"{client.dashboard}/nodes/{shown['node_id']}", token)[1], pause=1)
 
 
 def test_a_notebook_shows_progress_while_it_waits(client):

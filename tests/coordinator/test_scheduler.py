@@ -196,3 +196,14 @@ def test_timers_slow_down_only_while_nothing_happens(cluster, monkeypatch):
     assert now + cluster.scheduler.pace(2) == pytest.approx(due, abs=1e-6)
     cluster.run(TRAIN)
     assert cluster.scheduler.pace(2) == 2
+
+
+def test_workers_that_end_while_the_cluster_stops_are_no_fault(tmp_path):
+    (group,) = (cluster := Cluster(tmp_path)).run(TRAIN, node("a"))
+    cluster.scheduler.drain()
+    for worker in reversed(group.workers):
+        cluster.scheduler.pool.lose(worker, "died (killed, out of memory)")
+    log = [line["message"] for line in group.attempt.job.log_lines(0)]
+    assert "the cluster was told to stop" in log[-1] and "died" not in "".join(log)
+    assert (cluster.state, group.attempt.job.tasks.first()["failures"]) == ("queued", 0)
+    assert not cluster.scheduler.pool.workers

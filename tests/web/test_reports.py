@@ -1,5 +1,8 @@
 import csv
+import os
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,7 +14,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from levelfleet import load_spec, open_job, run_serial
-from levelfleet.web.charts import Run, method_charts
+from levelfleet.client.drawing import _draw
+from levelfleet.web.charts import Run, diagnostic_charts, job_charts, method_charts
 from levelfleet.web.level_grid import Tile, grid_of
 from levelfleet.web.plot import Axis
 from tests.cluster.helpers import ROOT, metrics
@@ -49,6 +53,36 @@ def test_a_folder_alone_is_enough(finished, tmp_path, kind, has_status):
         assert Path(status.policy or status.experts[0].policy).is_relative_to(folder)
     succeeds("report", folder, "--out", tmp_path / "report.html")
     assert (tmp_path / "report.html").read_text().count('class="tile ') == (job.levels or 8)
+
+
+def test_figures_say_what_their_y_axes_and_curves_are(finished, tmp_path):
+    rows = metrics(finished.train)
+    charts = job_charts(finished.train, rows) + job_charts(finished.experts, [])
+    assert all(chart.y_label for chart in charts + diagnostic_charts(rows))
+    svg = open_job(finished.train.folder).report(tmp_path / "report.svg").read_text()
+    assert ">mean return<" in svg and "running mean" in svg
+
+
+def test_drawing_a_gymnasium_env_prints_nothing():
+    draw = (
+        "from levelfleet.exporting.pictures import first_frame;"
+        "from levelfleet.spec.envs import resolve_env;"
+        "assert first_frame(resolve_env('gym/CartPole-v1'), 0)"
+    )
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("SDL_")}
+    done = subprocess.run([sys.executable, "-c", draw], env=plain, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_page_draws_with_a_jobs_own_code_only_if_it_is_trusted(tmp_path, monkeypatch):
+    (code := tmp_path / "code/own_pole.py").parent.mkdir()
+    code.write_text("from gymnasium.envs.classic_control import CartPoleEnv as Pole")
+    monkeypatch.chdir(code.parent)
+    spec = {"env": "gym/own_pole:Pole", "algorithm": {"envs": 1, "rollout": 64}, "steps": 64}
+    folder = run_serial(spec, tmp_path / "home").folder
+    assert _draw("frame", folder, 0).startswith(b"\x89PNG")
+    Path(folder, "untrusted").write_text("imported")
+    assert _draw("frame", folder, 0) == b""
 
 
 def test_a_job_of_an_earlier_store_is_reported(tmp_path):

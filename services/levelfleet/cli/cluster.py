@@ -26,7 +26,7 @@ def up(
         int | None, Option(min=1, max=65535, help="Of Ray's dashboard. [default: a free one]")
     ] = None,
     page_port: Annotated[
-        int | None, Option(min=1, max=65535, help="Of the live page. [default: a free one]")
+        int | None, Option(min=1, max=65535, help="Of the live page. [default: the home's own]")
     ] = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
@@ -49,7 +49,7 @@ def up(
             ("live page", info.page),
             ("dashboard", link),
             ("home", folder.path),
-            ("token", f"in {folder.token_file}; `levelfleet token` prints it"),
+            ("token", f"in {folder.token_file}; `{folder.command('token')}` prints it"),
         ]
         more = {"dashboard_link": link, "home": str(folder.path)}
         print_result(asdict(info) | more, table(rows), as_json)

@@ -7,6 +7,9 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
+from levelfleet.core.times import duration, moment
+from levelfleet.store.home import resume_command
+
 if TYPE_CHECKING:
     from levelfleet.exporting.results import Comparison, Estimate, Score
     from levelfleet.jobs.status import Expert, JobStatus
@@ -75,6 +78,8 @@ def print_job(job: "JobStatus", as_json: bool) -> None:
     for comparison in filter(None, (each.comparison for each in (job, *job.jobs))):
         tell(f"\n{comparison_text(comparison)}")
         print_warnings(comparison.warnings)
+    if job.state == "cancelled":
+        say(f"to go on: {resume_command(job.id, job.folder)}")
 
 
 def _job_sections(job: "JobStatus") -> Iterator[str]:
@@ -88,6 +93,9 @@ def _job_sections(job: "JobStatus") -> Iterator[str]:
         "steps": f"{job.steps:,} of {budget}" if job.budget else None,
         "checkpoint": f"{job.checkpoint_steps:,}" if job.progress_unit == "steps" else None,
         "speed": f"{job.steps_per_second:,.0f} steps/s" if job.steps_per_second else None,
+        "time left": None if job.seconds_left is None else duration(job.seconds_left),
+        "took": duration(job.seconds_run) if job.done and job.seconds_run else None,
+        "ended": job.finished_at and moment(job.finished_at),
         "return": None if job.mean_return is None else score(job.mean_return),
         "normalised": None if job.normalised_return is None else score(job.normalised_return),
         "solved": f"{job.levels_solved} of {job.levels} levels" if job.levels else None,

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from levelfleet.cli.output import print_warnings, say, score
+from levelfleet.core.times import duration
 from levelfleet.jobs.status import JobStatus
 
 _LINE_SECONDS = 5.0
@@ -32,7 +32,7 @@ def describe(job: JobStatus) -> str:
     if job.waiting or job.done:
         parts.append(job.waiting or job.state)
     elif job.seconds_left is not None:
-        parts.append(f"{timedelta(seconds=min(round(job.seconds_left), 10**12))} left")
+        parts.append(f"{duration(job.seconds_left)} left")
     return ", ".join(parts)
 
 

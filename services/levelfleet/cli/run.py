@@ -17,7 +17,7 @@ from typer import Argument, Exit, Option
 import levelfleet
 from levelfleet.cli.jobs import conclude, follow
 from levelfleet.cli.options import AsJson, Cpus, Gpus, HomeDir, Overrides, RedisUrl
-from levelfleet.cli.output import print_job, print_warnings, say
+from levelfleet.cli.output import print_job, print_warnings, say, table
 from levelfleet.core.errors import BadInput, LevelfleetError
 from levelfleet.core.layout import SPEC_NAME
 from levelfleet.store.home import Home
@@ -93,11 +93,20 @@ def run(
             client = levelfleet.Client.local(folder.path, cpus=cpus, gpus=gpus, redis_url=redis_url)
         print_warnings(str(note.message) for note in notes)
         status = _run_on_cluster(client, work, changes, signals)
-    if signals.received and status.state != "succeeded":
-        print_job(status, as_json)
-        say(f"to go on: levelfleet run --resume {status.id} --home {folder.path}")
-        raise Exit(128 + signals.received)
-    conclude(status, as_json)
+    try:
+        if signals.received and status.state != "succeeded":
+            print_job(status, as_json)
+            if as_json or status.state != "cancelled":  # or else that has said it
+                say(f"to go on: {folder.command('run', '--resume', status.id)}")
+            raise Exit(128 + signals.received)
+        conclude(status, as_json)
+    finally:
+        ways = [
+            (f"  {folder.command('status', status.id)}", "# prints them"),
+            (f"  {folder.command('report', status.id)}", "# writes a page with the curves"),
+            (f"  {folder.command('up')}", "# serves the live page"),
+        ]
+        say(f"to see the results again:\n{table(ways)}")
 
 
 def _run_on_cluster(
@@ -108,9 +117,7 @@ def _run_on_cluster(
 
     with client:
         say(f"live page: {client.page}")
-        say(
-            f"Ray dashboard: {client.dashboard_link} (token: levelfleet token --home {client.home})"
-        )
+        say(f"Ray dashboard: {client.dashboard_link} (token: {Home(client.home).command('token')})")
         if isinstance(work, str):
             if (job := client.job(work)).status().done or changes:
                 amend(spec_of(job), changes)  # a refusal must not leave it cancelled

@@ -24,12 +24,15 @@ def _subject(folder: str) -> Subject:
 
 
 def _draw(order: str, folder: str, level: int) -> bytes:
+    (job := JobFolder(folder)).is_own = True
     if order == "frame":
-        return first_frame(_subject(folder).env, level)
+        if frame := first_frame((subject := _subject(folder)).env, level):
+            return frame
+        with subject.running(job.is_trusted):
+            return first_frame(subject.env, level)
 
     from levelfleet.exporting.video import clip_of, film
 
-    (job := JobFolder(folder)).is_own = True
     subject, file = subject_of(job), io.BytesIO()
     with subject.running(job.is_trusted):
         film(subject.env, [clip_of(subject, level, max_steps=_MOST_STEPS)], file, ".mp4")

@@ -2,12 +2,15 @@
 
 import ipaddress
 import socket
+import zlib
 from contextlib import ExitStack, suppress
 
-from levelfleet.core.errors import BadInput
+from levelfleet.core.errors import BadInput, ClusterError
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 7460
+# Below those that Linux hands out by itself, so that nothing takes one by chance.
+_STEADY_PORTS = range(20_000, 30_000)
 
 
 def split_address(address: str) -> tuple[str, int | None]:
@@ -56,6 +59,15 @@ def free_ports(host: str, count: int) -> list[int]:
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
         return [each.getsockname()[1] for each in sockets]
+
+
+def steady_port(key: bytes) -> tuple[int, int]:
+    """The loopback port that belongs to a key, and the first free one from there on."""
+    start = zlib.crc32(key) % len(_STEADY_PORTS)
+    for port in (*_STEADY_PORTS[start:], *_STEADY_PORTS[:start], 0):
+        with suppress(OSError), socket.create_server((LOOPBACK, port)) as probe:
+            return _STEADY_PORTS[start], probe.getsockname()[1]
+    raise ClusterError(f"no port of {LOOPBACK} is free")
 
 
 def accepts(address: str) -> bool:

@@ -61,8 +61,13 @@ async def serve(
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
 
     stopping = asyncio.Event()
+
+    def stop() -> None:
+        stopping.set()
+        scheduler.drain()  # at once, as the workers may have had the same signal
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        asyncio.get_running_loop().add_signal_handler(number, stop)
     scheduler.pool.set_nodes(await fleet.nodes())
     page = LivePage(lifecycle.store, scheduler, credentials.token, addresses.dashboard)
     await page.start(addresses.page)
@@ -75,8 +80,6 @@ async def serve(
     while not stopping.is_set() or scheduler.groups:
         if watcher.done():
             watcher.result()
-        if stopping.is_set():
-            scheduler.drain()
         scheduler.tick()
         lifecycle.mirrors.tend()
         bulletin.publish(scheduler.activities)
@@ -84,8 +87,8 @@ async def serve(
             gauges.publish()
             published_at = time.monotonic()
         await _pause(scheduler, _TICK_SECONDS, stopping)
+    await page.close()
     await server.stop(grace=0.3)
-    page.close()
     lifecycle.mirrors.close(settings.stop_timeout)
 
 

@@ -41,16 +41,20 @@ def run_cluster(
         token = ensure_token(home.token_file, given)
         check_server_credentials(Credentials.from_environment(token))
         site = Site(host, token, scratch, ROLES, cpus, gpus)
-        ray_port, redis_port, spare_port, spare_dashboard, spare_page = free_ports(host, 5)
+        ray_port, redis_port, spare_port, spare_dashboard = free_ports(host, 4)
+        notes, plan = [], []
+        if not page_port:  # the same at each start, so that an open tab finds the page again
+            usual, page_port = addresses.steady_port(bytes(home.path))
+            if page_port != usual:
+                notes.append(f"port {usual} is in use, so the live page is on {page_port}")
         port = port or (spare_port if is_loopback(host) else DEFAULT_PORT)
         # The dashboard can run any code, so it stays on loopback whatever else is opened.
         dashboard = f"{LOOPBACK}:{dashboard_port or spare_dashboard}"
-        page = f"{LOOPBACK}:{page_port or spare_page}"
+        page = f"{LOOPBACK}:{page_port}"
         for address in (f"{host}:{port}", dashboard, page):
             if accepts(address):
                 raise ClusterError(f"{address} is in use; choose another port")
 
-        notes, plan = [], []
         if redis_url:
             weights_url = check_redis(redis_url, shared=not is_loopback(host))
         elif executable := programs.find_redis():

@@ -16,11 +16,13 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from ray import _raylet
 from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray._private.services import start_ray_process
 
 from levelfleet.cluster.ray_logs import claim_folder
 from levelfleet.worker import fork_request, fork_server
@@ -105,8 +107,15 @@ class Head(PromptNode):
                 False,
                 ray_constants.KV_NAMESPACE_DASHBOARD,
             )
-            super().start_api_server(include_dashboard=True, raise_on_failure=True)
+            with mock.patch.object(services, "start_ray_process", _start_our_dashboard):
+                super().start_api_server(include_dashboard=True, raise_on_failure=True)
         return self._dashboard
+
+
+def _start_our_dashboard(command: list[str], *arguments: Any, **options: Any) -> Any:
+    script = next(n for n, word in enumerate(command) if word.endswith("dashboard.py"))
+    ours = [sys.executable, "-m", "levelfleet.cluster.dashboard", *command[script + 1 :]]
+    return start_ray_process(ours, *arguments, **options)
 
 
 async def _relay(head: Head, reader: StreamReader, writer: StreamWriter) -> None:

@@ -212,7 +212,7 @@ def _labels(job: StoredJob, status: JobStatus) -> dict[str, Any]:
 
 
 def _dates(status: JobStatus) -> dict[str, Any]:
-    dates = {"submitted_at": status.submitted_at, "started_at": status.started_at}
+    dates = {name: getattr(status, name) for name in ("submitted_at", "started_at", "seconds_run")}
     return dates | {"finished_at": status.finished_at or status.started_at or status.submitted_at}
 
 

@@ -16,6 +16,7 @@ from levelfleet.coordinator.forking import inherit
 from levelfleet.coordinator.importing import INCOMING, Arrival, adopt_all
 from levelfleet.coordinator.mirrors import Mirrors
 from levelfleet.coordinator.states import derived_state
+from levelfleet.coordinator.timing import Stopwatches
 from levelfleet.coordinator.views import keep_summaries, write_status
 from levelfleet.core.errors import BadInput, UnknownJob, cause_of
 from levelfleet.core.files import write_json
@@ -46,6 +47,7 @@ class Lifecycle:
         self.store, self._settings = Store(home), settings
         self.job = self.store.job
         self.mirrors = Mirrors(home, self._warn_unless_deleted)
+        self._stopwatches = Stopwatches()
 
     def _warn_unless_deleted(self, job_id: str, warning: str) -> None:
         with suppress(UnknownJob):
@@ -242,6 +244,7 @@ class Lifecycle:
             return None
         with self.store.transaction():
             job.tasks.update(attempt.task_id, state="running", attempt=attempt.number)
+            self._stopwatches.read(attempt, is_running=True)
             self._settle(job)
         if isinstance(spec, TrainingSpec) and spec.wandb:
             self.mirrors.start(job.id)
@@ -259,7 +262,9 @@ class Lifecycle:
         attempt.folder.append_metrics(progress.rows)
         attempt.steps, attempt.steps_per_second = progress.steps, progress.steps_per_second
         attempt.newest = progress.rows[-1] if progress.rows else {}
-        attempt.job.tasks.record_progress(attempt.task_id, progress)
+        with self.store.transaction():
+            attempt.job.tasks.record_progress(attempt.task_id, progress)
+            self._stopwatches.read(attempt, is_running=True)
 
     def save(self, attempt: Attempt, steps: int, files: TaskFiles) -> None:
         kind_for(attempt.job).save(attempt, steps, files)
@@ -290,6 +295,7 @@ class Lifecycle:
         measured = {name: v for name in _MEASURED if (v := getattr(ending, name)) is not None}
         update = partial(job.tasks.update, attempt.task_id, **measured)
         with self.store.transaction():
+            self._stopwatches.read(attempt, is_running=False)
             failures = self.count_failure(attempt) if outcome == "failed" else 0
             if outcome == "finished":
                 update(state="succeeded", reason=ending.reason or None, cap=ending.cap or None)

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from levelfleet.coordinator.disk_use import bytes_in
+from levelfleet.coordinator.timing import seconds_left
 from levelfleet.core.errors import cause_of
 from levelfleet.core.files import write_atomically
 from levelfleet.core.layout import STATUS_NAME
@@ -104,6 +105,7 @@ def _summary(store: Store, row: Any, now: Activities) -> jobs_pb2.Job:
     copied = (
         "id", "name", "kind", "env", "priority", "state", "error", "steps", "checkpoint_steps",
         "mean_return", "submitted_at", "started_at", "finished_at", "tasks", "method",
+        "seconds_run",
     )  # fmt: skip
     job = jobs_pb2.Job(
         **{name: row[name] for name in copied},
@@ -122,8 +124,9 @@ def _summary(store: Store, row: Any, now: Activities) -> jobs_pb2.Job:
         job.waiting = f"waiting for job {awaited[0].id}"
     if lags := [a.newest["policy_lag"] for a in activity.attempts if "policy_lag" in a.newest]:
         job.policy_lag = fmean(lags)
-    if job.steps_per_second:
-        job.seconds_left = _steps_left(row) / job.steps_per_second
+    if busy := activity.attempts and max(len(activity.attempts), len(activity.workers)):
+        left = seconds_left(store.job(job.id), job.steps_per_second, busy)
+        job.MergeFrom(jobs_pb2.Job(seconds_left=left))
     _ask_its_kind(store, job, methodcaller("summary", row))
     return job
 
@@ -135,11 +138,3 @@ def _ask_its_kind(store: Store, job: jobs_pb2.Job, ask: Callable[[JobKind[Any]],
     except Exception as error:
         if (warning := f"{_INCOMPLETE}: {cause_of(error)}") not in job.warnings:
             job.warnings.append(warning)
-
-
-def _steps_left(row: Any) -> float:
-    """Levels stop early, so those to come are taken to cost what the finished ones did."""
-    left, spent_on_them = row["tasks"] - row["done"], row["steps"] - row["done_steps"]
-    if row["done"] and (typical := left * row["done_steps"] / row["done"]) > spent_on_them:
-        return typical - spent_on_them
-    return max(left * row["task_budget"] - spent_on_them, 0)

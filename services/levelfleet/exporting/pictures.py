@@ -2,7 +2,6 @@
 
 import io
 
-import numpy as np
 from PIL import Image
 
 from levelfleet.envs.making import make_camera, make_env
@@ -12,7 +11,7 @@ _SIDE = 64
 
 
 def first_frame(env: EnvSpec, level: int) -> bytes:
-    """A small PNG. It is blank where the env cannot draw itself, or only with users' code."""
+    """A small PNG. It is empty where the env cannot draw itself, or only with users' code."""
     try:
         env = env.without_wrappers()
         if (env.spaces.packed_shape, env.spaces.frame_dtype) == ((_SIDE, _SIDE, 3), "uint8"):
@@ -20,6 +19,6 @@ def first_frame(env: EnvSpec, level: int) -> bytes:
         else:
             pixels = make_camera(env, level).render()
     except ValueError:
-        pixels = np.zeros((1, 1, 3), np.uint8)
+        return b""
     Image.fromarray(pixels).resize((_SIDE, _SIDE)).save(file := io.BytesIO(), "png")
     return file.getvalue()

@@ -87,6 +87,10 @@ class JobKind(Generic[SpecT]):
     def write_outcome(self) -> None:
         """Adds to the folder of a job that has just ended."""
 
+    def can_show(self, level: int) -> bool:
+        """Whether its `subject` has something to film on one of its levels. It must be quick."""
+        return True
+
     @classmethod
     def subject(cls, job: JobFiles, spec: SpecT) -> Subject:
         """What `video`, `play` and `export` take from it. This runs in the client."""

@@ -149,6 +149,7 @@ class JobStatus:
     tags: list[str] = field(default_factory=list)
     method: str | None = None
     games: list[str] = field(default_factory=list)
+    seconds_run: float = 0.0
 
     @property
     def done(self) -> bool:

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import secrets
+import shlex
 import shutil
 import socket
 from collections.abc import Iterable, Iterator
@@ -142,6 +143,10 @@ class Home:
                 return ClusterInfo(**fields)
         return None
 
+    def command(self, *words: str) -> str:
+        """A command line on this home, for a person to copy."""
+        return shlex.join(["levelfleet", *words, "--home", str(self.path)])
+
     def token(self) -> str | None:
         with suppress(OSError):
             return self.token_file.read_text().strip()
@@ -158,6 +163,15 @@ class Home:
         if store.exists() and store.stat().st_nlink > 1:
             shared = (path for pattern in _CHANGED_IN_PLACE for path in self.path.glob(pattern))
             _replace_by_copies((*shared, store))
+
+
+def resume_command(job_id: str, folder: str, is_stopping: bool = False) -> str:
+    """For the job in this folder. `resume` needs a cluster, and `run --resume` starts its own."""
+    home = Home(Path(folder).parent.parent)
+    if not os.path.isfile(home.path / "jobs.sqlite"):  # noqa: PTH113 (it never raises)
+        return shlex.join(["levelfleet", "resume", job_id])  # remote, or a download
+    has_cluster = home.cluster() and not is_stopping
+    return home.command(*(["resume"] if has_cluster else ["run", "--resume"]), job_id)
 
 
 def _replace_by_copies(paths: Iterable[Path]) -> None:

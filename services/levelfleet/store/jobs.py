@@ -29,15 +29,15 @@ _EACH = "SELECT value FROM json_each(?)"
 # A job that trains has a budget. Its evaluations are tasks too, but their steps are not its steps.
 _TOTALS = """
     SELECT jobs.id, name, kind, env, priority, task_budget, warnings, jobs.state, jobs.error,
-           submitted_at, started_at, finished_at, pipeline_id, held, tags, games, method,
+           submitted_at, started_at, finished_at, seconds_run,
+           pipeline_id, held, tags, games, method,
            COUNT(tasks.id) AS tasks,
            COALESCE(SUM(steps), 0) AS steps,
            SUM(checkpoint_steps) AS checkpoint_steps,
            SUM(solved) AS solved,
            MAX(has_policy) AS has_policy,
            AVG(COALESCE(greedy_return, mean_return)) AS mean_return,
-           SUM(tasks.state IN ('succeeded', 'failed')) AS done,
-           SUM(CASE WHEN tasks.state IN ('succeeded', 'failed') THEN steps ELSE 0 END) AS done_steps
+           SUM(tasks.state IN ('succeeded', 'failed')) AS done
     FROM jobs LEFT JOIN tasks
         ON tasks.job_id = jobs.id AND stage != 'wait' AND (plan ISNULL OR NOT task_budget)
     WHERE {where} GROUP BY jobs.rowid ORDER BY jobs.rowid
@@ -309,6 +309,13 @@ class StoredJob:
                  FROM logs JOIN jobs ON id = job_id
                  WHERE (id = ?1 OR pipeline_id = ?1) AND number > ?2 ORDER BY number LIMIT 1000"""
         return self.store.run(sql, self.id, after).fetchall()
+
+    def last_log_lines(self, count: int) -> list[Any]:
+        """With those of its children, oldest first."""
+        sql = """SELECT MIN(number) - 1 FROM (
+                     SELECT number FROM logs JOIN jobs ON id = job_id
+                     WHERE id = ?1 OR pipeline_id = ?1 ORDER BY number DESC LIMIT ?2)"""
+        return self.log_lines(self.store.one(sql, self.id, count)[0] or 0)
 
     def forget(self) -> None:
         """Its row stays, as its spec says which levels the policies made from it have seen."""

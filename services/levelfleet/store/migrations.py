@@ -118,6 +118,11 @@ MIGRATIONS = {
     ) || COALESCE('+adapt' || NULLIF(json_extract(spec, '$.adapt'), 0), '')
         WHERE kind IN ('evaluate', 'replays');
     UPDATE jobs SET method = 'random' WHERE json_extract(spec, '$.policy') = 'random';
+    ALTER TABLE jobs ADD COLUMN seconds_run REAL NOT NULL DEFAULT 0;
+    UPDATE jobs SET seconds_run = (SELECT IFNULL(MAX(time), started_at) - started_at - TOTAL(pause)
+        FROM (SELECT time, (message LIKE 'resumed%') * (time - LAG(time) OVER (ORDER BY number))
+                  AS pause FROM logs WHERE job_id = jobs.id)
+        WHERE time >= started_at) WHERE started_at;
     CREATE INDEX jobs_by_name ON jobs (name);
     CREATE INDEX tasks_of_levels ON tasks (job_id) WHERE level NOTNULL;
     CREATE INDEX requests_by_job ON requests (job_id);

@@ -37,6 +37,14 @@ class TaskTable:
         rows = self._select(", ".join(columns), {}, "AND level NOTNULL ORDER BY level")
         return [dict(zip(columns, row, strict=True)) for row in rows]
 
+    def spending(self) -> Any:
+        """Of those that train: how many are done and left, and what they have used."""
+        sql = """SELECT SUM(NOT open), SUM(open), SUM(open * steps),
+                        SUM(cpu_seconds), SUM(open * cpu_seconds)
+                 FROM (SELECT state IN ('queued', 'running') AS open, steps, cpu_seconds
+                       FROM tasks WHERE job_id = ? AND plan ISNULL AND stage != 'wait')"""
+        return self._db.one(sql, self._job_id)
+
     def next_ready(self, stage: str) -> Any:
         """Those that have had the fewest slices come first."""
         sql = """SELECT * FROM tasks

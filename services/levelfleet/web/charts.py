@@ -16,14 +16,15 @@ from levelfleet.spec.training import TrainingSpec
 COLOURS = ("#2a78d6", "#e0721b", "#1a9c6f", "#c2497f", "#7a5fd0", "#a8861a", "#3aa6c4", "#7d7d7d")
 MOST_POINTS = 300
 _DIAGNOSTICS = {
-    "steps_per_second": "Steps a second",
-    "entropy": "Entropy",
-    "value_loss": "Value loss",
-    "q_loss": "Q loss",
-    "approx_kl": "Approximate KL",
-    "episode_length": "Episode length",
-    "policy_lag": "Policy lag",
+    "steps_per_second": ("Steps a second", "steps/s in each update"),
+    "entropy": ("Entropy", "nats"),
+    "value_loss": ("Value loss", "mean loss in each update"),
+    "q_loss": ("Q loss", "mean loss in each update"),
+    "approx_kl": ("Approximate KL", "nats"),
+    "episode_length": ("Episode length", "steps, mean in each update"),
+    "policy_lag": ("Policy lag", "updates"),
 }
+_RUNNING_MEAN = "The training curve is a running mean of the last 100 episodes"
 
 
 @dataclass(frozen=True)
@@ -56,15 +57,17 @@ class Run(NamedTuple):
 def job_charts(job: JobStatus, rows: Sequence[Row]) -> list[Chart]:
     """Its results. `rows` are its metrics."""
     notes = notes_on(job.scores)
-    charts = [Chart("Return", "steps", _coloured(_returns(job, rows)), notes=notes)]
+    charts = [_return_chart("Return", _returns(job, rows), notes)]
     if len(games := _games(job)) > 1:
-        charts = [Chart("Normalised return", "steps", _coloured(_normalised_returns(job, rows)))]
+        curves, unit = _normalised_returns(job, rows), "mean normalised return"
+        charts = [replace(_return_chart("Normalised return", curves, ()), y_label=unit)]
         for game in games:
-            curves, own = _coloured(_returns(job, rows, game)), _notes(job.scores, game)
-            charts.append(Chart(f"Return on {game}", "steps", curves, notes=own))
+            curves, own = _returns(job, rows, game), _notes(job.scores, game)
+            charts.append(_return_chart(f"Return on {game}", curves, own))
     if seconds := sorted(e.cpu_seconds for e in job.experts if e.solved):
         solved = _thinned("solved", [0, *seconds], range(len(seconds) + 1))
-        charts.append(Chart("Levels solved", "CPU seconds given to a level", [solved]))
+        axis = "CPU seconds given to a level"
+        charts.append(Chart("Levels solved", axis, [solved], y_label="levels"))
     splits = defaultdict(list)
     for result in job.results:
         label = "held out" if result.held_out else "training"
@@ -74,11 +77,16 @@ def job_charts(job: JobStatus, rows: Sequence[Row]) -> list[Chart]:
         splits["experts"] = returns
     ranked = [_thinned(k, range(1, len(v) + 1), sorted(v)) for k, v in splits.items()]
     if not seconds or any(series.ys[0] < series.ys[-1] for series in ranked):
-        axis = "levels, worst first"
-        charts.append(Chart("Return by level", axis, _coloured(ranked), notes=notes))
+        axis, curves = "levels, worst first", _coloured(ranked)
+        charts.append(Chart("Return by level", axis, curves, notes=notes, y_label="return"))
     if job.comparison:
         charts += [_intervals(job.comparison), *comparison_charts(job.comparison).values()]
     return [chart for chart in charts if chart.series]
+
+
+def _return_chart(title: str, curves: Sequence[Series], notes: Sequence[str]) -> Chart:
+    smoothing = [_RUNNING_MEAN] * any(curve.label == "training" for curve in curves)
+    return Chart(title, "steps", _coloured(curves), True, [*smoothing, *notes], "mean return")
 
 
 def comparison_charts(comparison: Comparison) -> dict[str, Chart]:
@@ -113,8 +121,8 @@ def comparison_charts(comparison: Comparison) -> dict[str, Chart]:
 
 
 def diagnostic_charts(rows: Sequence[Row]) -> list[Chart]:
-    found = ((title, _column(title, rows, key)) for key, title in _DIAGNOSTICS.items())
-    return [Chart(title, "steps", [series]) for title, series in found if any(series.ys)]
+    found = ((_column(title, rows, key), unit) for key, (title, unit) in _DIAGNOSTICS.items())
+    return [Chart(s.label, "steps", [s], y_label=unit) for s, unit in found if any(s.ys)]
 
 
 def method_charts(runs: Sequence[Run]) -> list[Chart]:
@@ -140,7 +148,11 @@ def method_charts(runs: Sequence[Run]) -> list[Chart]:
                 )
                 for (method, label), seeds in of_env.items()
             ],
-            notes=_notes([score for run in runs for score in run.job.scores], env),
+            notes=[
+                "Solid curves are running means of the last 100 training episodes",
+                *_notes([score for run in runs for score in run.job.scores], env),
+            ],
+            y_label="mean return",
         )
         for env, of_env in curves.items()
     ]

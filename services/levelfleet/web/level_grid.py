@@ -23,7 +23,6 @@ class Tile(NamedTuple):
     state: str
     score: float | None = None
     note: str = ""
-    is_playable: bool = True
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ def tiles_of(job: JobStatus, spec: JobSpec, episodes: Iterable[Mapping[str, Any]
         ]
     if isinstance(spec, TrainingSpec) and spec.env.levels != ALL_LEVELS:
         levels = zip(spec.env.levels, range(_MOST_UNSCORED), strict=False)
-        return [Tile(level, "training", is_playable=bool(job.policy)) for level, _ in levels]
+        return [Tile(level, "training") for level, _ in levels]
     return []
 
 
@@ -103,4 +102,4 @@ def _expert_tile(expert: Expert) -> Tile:
         state = expert.state
     score = expert.best_return if expert.greedy_return is None else expert.greedy_return
     note = expert.error or expert.reason or (f"{expert.steps:,} steps" if expert.steps else "")
-    return Tile(expert.level, state, score, note, bool(expert.policy or expert.steps))
+    return Tile(expert.level, state, score, note)

@@ -7,11 +7,11 @@ from matplotlib.ticker import MaxNLocator
 from levelfleet.web.charts import Chart
 
 
-def short_number(value: float) -> str:
+def short_number(value: float, digits: int = 4) -> str:
     for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= size:
-            return f"{value / size:.4g}{suffix}"
-    return f"{value + 0:.4g}"
+            return f"{value / size:.{digits}g}{suffix}"
+    return f"{value + 0:.{digits}g}"
 
 
 class Axis:
@@ -32,7 +32,12 @@ class Axis:
     @property
     def ticks(self) -> list[tuple[float, str]]:
         values = map(float, MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(self._low, self._high))
-        return [(self(v), short_number(v)) for v in values if self._low <= v <= self._high]
+        shown = [value for value in values if self._low <= value <= self._high]
+        told_apart = (
+            n for n in range(4, 7) if len({short_number(v, n) for v in shown}) == len(shown)
+        )
+        digits = next(told_apart, 4)
+        return [(self(value), short_number(value, digits)) for value in shown]
 
 
 class Plot:
@@ -40,7 +45,7 @@ class Plot:
 
     def __init__(self, chart: Chart) -> None:
         ys = [y for s in chart.series for column in (s.ys, *(s.band or ())) for y in column]
-        left = 50 if chart.has_y_axis else 16
+        left = 62 if chart.has_y_axis else 16
         self.x = Axis([x for s in chart.series for x in s.xs], left, self.width - 16)
         self.y = Axis(ys, self.height - 38, 8, margin=0.06)
 

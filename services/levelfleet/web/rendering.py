@@ -1,11 +1,11 @@
 """Fills the templates. Whatever goes into one is escaped."""
 
-import time
-from datetime import timedelta
 from typing import Any
 
 import jinja2
 
+from levelfleet.core.times import duration, moment
+from levelfleet.store.home import resume_command
 from levelfleet.web.plot import Plot
 
 _ENVIRONMENT = jinja2.Environment(
@@ -16,13 +16,13 @@ _ENVIRONMENT = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_ENVIRONMENT.globals |= {"Plot": Plot, "zip": zip}
+_ENVIRONMENT.globals |= {"Plot": Plot, "zip": zip, "resume_command": resume_command}
 _ENVIRONMENT.filters |= {
     "count": lambda value: f"{value:,.0f}",
     "score": lambda value: "" if value is None else f"{value:.2f}",
     "percent": lambda value: f"{value:.0%}",
-    "duration": lambda seconds: str(timedelta(seconds=min(round(seconds), 10**12))),
-    "moment": lambda when: time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(when)),
+    "duration": duration,
+    "moment": moment,
 }
 
 

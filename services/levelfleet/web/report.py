@@ -96,9 +96,9 @@ def _page(entries: Sequence[_Entry]) -> str:
 
     def picture(spec: JobSpec, level: int) -> str | None:
         assert isinstance(spec, TrainingSpec | PlaySpec)
-        if next(drawn) > _MOST_PICTURES:
+        if next(drawn) > _MOST_PICTURES or not (png := first_frame(spec.env, level)):
             return None
-        return f"data:image/png;base64,{base64.b64encode(first_frame(spec.env, level)).decode()}"
+        return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
     for entry in entries:
         grid = grid_of(tiles_of(entry.job, entry.spec, _episodes(entry.files)))

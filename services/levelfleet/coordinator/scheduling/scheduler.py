@@ -31,6 +31,7 @@ _SAME_FAULT_SECONDS = 2.0
 _JOBS_CONSIDERED = 20
 _NO_TASK = -1
 _DORMANT_AFTER_SECONDS = 30.0
+_STOPPED = "the cluster was told to stop"
 
 _log = logging.getLogger(__name__)
 
@@ -147,7 +148,9 @@ class Scheduler:
     def conclude(self, group: Group, worker: Worker, ending: Ending) -> None:
         """Ends an attempt on a worker's word. After an error, another node is tried."""
         is_suspect = ending.outcome == "failed" or worker is not group.leader
-        if ending.place and self._faults.repeats(group.attempt, ending.place):
+        if self._draining and is_suspect:  # what it needs may have been told to stop too
+            ending = Ending("stopped", f"{_STOPPED} ({ending.error}); the last checkpoint stands")
+        elif ending.place and self._faults.repeats(group.attempt, ending.place):
             ending = Ending("hopeless", ending.error)
         elif is_suspect and self._faults.exclude(group.attempt.task_id, worker, self.pool.nodes):
             ending = Ending("stopped", f"{ending.error}; trying without {worker.node.host}")
@@ -295,6 +298,8 @@ class Scheduler:
         _log.warning("%s", what_happened)
         if not (group := self.group_of(worker)):
             return
+        if self._draining:  # Slurm and systemd signal every process, so this is no fault
+            return self._on_loss_at_stop(group, worker)
         counts = self._faults.loss_counts(group.attempt.task_id, worker)
         if worker is group.leader:
             going_on = Ending("stopped", f"{what_happened}; going on from the last checkpoint")
@@ -303,6 +308,15 @@ class Scheduler:
             self._on_follower_loss(group, what_happened, counts)
         else:
             self._on_actor_loss(group, worker, what_happened, counts)
+
+    def _on_loss_at_stop(self, group: Group, worker: Worker) -> None:
+        if worker is group.leader:
+            text = f"{_STOPPED}, and {worker.name} ended with it; the last checkpoint stands"
+            self.end(group, Ending("stopped", text))
+        elif worker in group.actors:
+            group.actors.remove(worker)
+            group.latecomers.discard(worker)
+            group.notify()
 
     def _on_actor_loss(self, group: Group, actor: Worker, what_happened: str, counts: bool) -> None:
         position = group.actors.index(actor)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import warnings
 from collections.abc import Mapping
 from copy import deepcopy
@@ -57,6 +58,7 @@ def single_env(spec: Any, renders: bool = False) -> Any:
 
 
 def make(gym_id: str, options: Mapping[str, Any]) -> Any:
+    _quieten_pygame()
     with warnings.catch_warnings():
         if not current():  # a library's warnings are not the user's to mend
             warnings.simplefilter("ignore")
@@ -73,6 +75,13 @@ def make(gym_id: str, options: Mapping[str, Any]) -> Any:
         limit = options.pop("max_episode_steps", None) or limit
         env = _call(gym_id, maker if callable(maker) else resolve_name(maker), options)
         return TimeLimit(env, limit) if limit else env
+
+
+def _quieten_pygame() -> None:
+    """Envs start all of it to draw. Its search for a sound card and a screen prints errors."""
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if sys.platform == "linux" and not ({"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()):
+        os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")
 
 
 def _call(gym_id: str, maker: Any, options: dict[str, Any]) -> Any:

@@ -189,6 +189,10 @@ class Evaluate(JobKind[PlaySpec]):
             results.append(dict(zip(keys, key, strict=True)) | own)
         return {"results": results, "scores": stored_scores(self.job)}
 
+    def can_show(self, level: int) -> bool:
+        paths = (_OWN_POLICY, f"{inputs_folder(self.spec.policy)}/{level}.safetensors")
+        return self.spec.policy == RANDOM or any((self.job.folder / p).exists() for p in paths)
+
     @classmethod
     def subject(cls, job: JobFiles, spec: PlaySpec) -> Subject:
         name = f"job {job.id}"

@@ -165,6 +165,11 @@ class Experts(Training):
         if points:
             Events(self.job.folder / TENSORBOARD_FOLDER).write(points)
 
+    def can_show(self, level: int) -> bool:
+        folder = self.job.task_folder(level)
+        is_search = self.spec.first_stage != TRAIN  # whose checkpoints hold routes
+        return folder.policy.exists() or (is_search and bool(folder.checkpoint_steps()))
+
     @classmethod
     def subject(cls, job: JobFiles, spec: TrainingSpec) -> Subject:
         from levelfleet.jobs.experts.best_route import best_route  # it loads Procgen

@@ -29,6 +29,9 @@ class Record(Evaluate):
         found = super().summary(totals)
         return found and found | {"replays": str(self.job.folder / REPLAYS_FOLDER)}
 
+    def can_show(self, level: int) -> bool:
+        return True  # its levels are those that it has recorded
+
     @classmethod
     def subject(cls, job: JobFiles, spec: PlaySpec) -> Subject:
         @cache

@@ -159,6 +159,9 @@ class Train(Training):
         rows = self.job.task_folder().metrics.newest(1) if is_several_games(self.job["env"]) else []
         return game_returns_in(rows[0]) if rows else {}
 
+    def can_show(self, level: int) -> bool:
+        return (self.job.folder / POLICY_NAME).exists()
+
     @classmethod
     def subject(cls, job: JobFiles, spec: TrainingSpec) -> Subject:
         newest = cache(lambda: read_if_there(job, POLICY_NAME))  # one policy for a whole grid

@@ -371,6 +371,7 @@ class Job(_message.Message):
     SUBMITTED_AT_FIELD_NUMBER: _builtins.int
     STARTED_AT_FIELD_NUMBER: _builtins.int
     FINISHED_AT_FIELD_NUMBER: _builtins.int
+    SECONDS_RUN_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
     TASKS_DONE_FIELD_NUMBER: _builtins.int
     PIPELINE_FIELD_NUMBER: _builtins.int
@@ -406,6 +407,7 @@ class Job(_message.Message):
     steps_per_second: _builtins.float
     mean_return: _builtins.float
     seconds_left: _builtins.float
+    """An estimate, for a job that trains. Experts that stop early have none until a level is done."""
     policy_lag: _builtins.float
     """Updates between the weights that acted and those that learned, in the last batch."""
     error: _builtins.str
@@ -421,6 +423,8 @@ class Job(_message.Message):
     """Seconds since the Unix epoch."""
     started_at: _builtins.float
     finished_at: _builtins.float
+    seconds_run: _builtins.float
+    """For how long any of its tasks has been running, which leaves out time queued or cancelled."""
     tasks: _builtins.int
     """What its work is cut into: levels, batches of episodes, or a pipeline's jobs."""
     tasks_done: _builtins.int
@@ -506,6 +510,7 @@ class Job(_message.Message):
         submitted_at: _builtins.float = ...,
         started_at: _builtins.float | None = ...,
         finished_at: _builtins.float | None = ...,
+        seconds_run: _builtins.float = ...,
         tasks: _builtins.int = ...,
         tasks_done: _builtins.int = ...,
         pipeline: _builtins.str | None = ...,
@@ -526,7 +531,7 @@ class Job(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_forked_from", b"_forked_from", "_host", b"_host", "_imported_from", b"_imported_from", "_mean_return", b"_mean_return", "_method", b"_method", "_normalised_return", b"_normalised_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_untrusted", b"_untrusted", "_waiting", b"_waiting", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "error", b"error", "finished_at", b"finished_at", "forked_from", b"forked_from", "host", b"host", "imported_from", b"imported_from", "mean_return", b"mean_return", "method", b"method", "normalised_return", b"normalised_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "replays", b"replays", "seconds_left", b"seconds_left", "started_at", b"started_at", "untrusted", b"untrusted", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_forked_from", b"_forked_from", "_host", b"_host", "_imported_from", b"_imported_from", "_mean_return", b"_mean_return", "_method", b"_method", "_normalised_return", b"_normalised_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_untrusted", b"_untrusted", "_waiting", b"_waiting", "budget", b"budget", "changes", b"changes", "checkpoint_steps", b"checkpoint_steps", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "env", b"env", "error", b"error", "experts", b"experts", "finished_at", b"finished_at", "folder", b"folder", "forked_from", b"forked_from", "game_returns", b"game_returns", "games", b"games", "host", b"host", "id", b"id", "imported_from", b"imported_from", "jobs", b"jobs", "kind", b"kind", "levels", b"levels", "levels_done", b"levels_done", "levels_solved", b"levels_solved", "mean_return", b"mean_return", "method", b"method", "name", b"name", "normalised_return", b"normalised_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "priority", b"priority", "replays", b"replays", "results", b"results", "scores", b"scores", "seconds_left", b"seconds_left", "started_at", b"started_at", "state", b"state", "steps", b"steps", "steps_per_second", b"steps_per_second", "submitted_at", b"submitted_at", "tags", b"tags", "tasks", b"tasks", "tasks_done", b"tasks_done", "untrusted", b"untrusted", "waiting", b"waiting", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_forked_from", b"_forked_from", "_host", b"_host", "_imported_from", b"_imported_from", "_mean_return", b"_mean_return", "_method", b"_method", "_normalised_return", b"_normalised_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_untrusted", b"_untrusted", "_waiting", b"_waiting", "budget", b"budget", "changes", b"changes", "checkpoint_steps", b"checkpoint_steps", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "env", b"env", "error", b"error", "experts", b"experts", "finished_at", b"finished_at", "folder", b"folder", "forked_from", b"forked_from", "game_returns", b"game_returns", "games", b"games", "host", b"host", "id", b"id", "imported_from", b"imported_from", "jobs", b"jobs", "kind", b"kind", "levels", b"levels", "levels_done", b"levels_done", "levels_solved", b"levels_solved", "mean_return", b"mean_return", "method", b"method", "name", b"name", "normalised_return", b"normalised_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "priority", b"priority", "replays", b"replays", "results", b"results", "scores", b"scores", "seconds_left", b"seconds_left", "seconds_run", b"seconds_run", "started_at", b"started_at", "state", b"state", "steps", b"steps", "steps_per_second", b"steps_per_second", "submitted_at", b"submitted_at", "tags", b"tags", "tasks", b"tasks", "tasks_done", b"tasks_done", "untrusted", b"untrusted", "waiting", b"waiting", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__comparison: _TypeAlias = _typing.Literal["comparison"]  # noqa: Y015
     _WhichOneofArgType__comparison: _TypeAlias = _typing.Literal["_comparison", b"_comparison"]  # noqa: Y015

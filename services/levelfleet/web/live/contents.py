@@ -9,6 +9,7 @@ from levelfleet.coordinator.profiles import profile_job
 from levelfleet.coordinator.scheduling.scheduler import Scheduler
 from levelfleet.coordinator.views import describe_job, describe_jobs
 from levelfleet.core.errors import BadInput
+from levelfleet.jobs.kind import kind_for
 from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.store.jobs import ENDED, Store
@@ -18,6 +19,7 @@ from levelfleet.web.charts import Run, diagnostic_charts, job_charts, method_cha
 from levelfleet.web.level_grid import grid_of, tiles_of
 
 _MOST_JOBS, _MOST_FAULTS, _MOST_ROWS, _MOST_PROFILES = 100, 10, 150, 10
+_MOST_LINES = 100
 
 
 class _Page(NamedTuple):
@@ -53,7 +55,7 @@ def _page_of(jobs: list[jobs_pb2.Job], wanted: str) -> _Page:
 
 
 def job(
-    store: Store, scheduler: Scheduler, job_id: str, query: Mapping[str, str]
+    store: Store, scheduler: Scheduler, job_id: str, query: Mapping[str, str], can_film: bool
 ) -> dict[str, Any]:
     stored = store.job(job_id)
     status = job_status(describe_job(stored, scheduler.activities(), details=True))
@@ -62,15 +64,20 @@ def job(
     tiles = tiles_of(status, stored.spec, episodes)
     state, page, colour = query.get("state", ""), query.get("page", "")[:9], query.get("colour", "")
     names = {worker.name for worker in status.workers}
+    grid = grid_of(tiles, state, int(page) if page.isdecimal() else 1, colour)
+    levels = [tile.level for tile in grid.tiles] if can_film and not status.untrusted else []
     return {
         "job": status,
         "charts": job_charts(status, rows) + method_charts(_runs(store, status)),
         "diagnostics": diagnostic_charts(rows),
-        "grid": grid_of(tiles, state, int(page) if page.isdecimal() else 1, colour),
+        "grid": grid,
+        "playable": set(filter(kind_for(stored).can_show, levels) if levels else ()),
         "colour": colour,
-        "profile": _profile(store, status),
+        "profile": _profile(store, status) if status.state == "running" else None,
         "workers": [each for each in _workers(scheduler) if each[0].name in names],
         "faults": store.faults(job_id, _MOST_FAULTS),
+        "log": stored.last_log_lines(_MOST_LINES),
+        "most_lines": _MOST_LINES,
     }
 
 

@@ -31,6 +31,9 @@ class Renderer:
             except (OSError, EOFError, ValueError, asyncio.TimeoutError):
                 self.close()
                 raise BadInput("it could not be drawn; see the coordinator's log") from None
+            except asyncio.CancelledError:  # nobody waits for it any more
+                self.close()
+                raise
             self._timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.close)
         if not is_made:
             raise BadInput(data.decode())

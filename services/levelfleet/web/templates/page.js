@@ -18,17 +18,48 @@ function morph(old, fresh) {
   fresh.childNodes.forEach((child, i) => ours[i] ? morph(ours[i], child) : old.append(child.cloneNode(true)));
 }
 
+function show(html) {
+  const page = new DOMParser().parseFromString(html, "text/html");
+  for (const part of ["header", "main"]) morph(document.querySelector(part), page.querySelector(part));
+  setOffline(Boolean(document.getElementById("stopped")));
+}
+
+// Links and tiles would lead to the browser's error page, from which there is no way back.
+function setOffline(isOffline) {
+  if (!isOffline && document.body.classList.contains("offline")) {
+    for (const image of document.images) if (!image.naturalWidth) image.replaceWith(image.cloneNode());
+  }
+  document.body.classList.toggle("offline", isOffline);
+  document.getElementById("offline").hidden = !isOffline || Boolean(document.getElementById("stopped"));
+}
+
+// A cluster that stops sends the last page through this, also to a tab that is hidden.
+let socket = null;
+let lastPages = 0;
+
+function listen() {
+  if (socket?.readyState <= WebSocket.OPEN || document.querySelector(".login")) return;
+  socket = new WebSocket(location.href.replace(/^http/, "ws").split("#")[0]);
+  socket.onmessage = event => {
+    lastPages++;
+    show(event.data);
+  };
+}
+
 async function refresh() {
   let seconds = 2;
-  if (!document.hidden && !document.querySelector(".login")) {
+  const isWanted = !document.hidden || socket?.readyState !== WebSocket.OPEN;
+  if (isWanted && !document.querySelector(".login")) {
     try {
+      const before = lastPages;
       const response = await fetch(location.href);
-      const page = new DOMParser().parseFromString(await response.text(), "text/html");
-      morph(document.querySelector("main"), page.querySelector("main"));
-      seconds = Number(response.headers.get("Levelfleet-Refresh")) || seconds;
-      document.getElementById("offline").hidden = true;
+      const html = await response.text();
+      if (!response.headers.has("Levelfleet-Refresh")) throw new Error("another server has the port");
+      if (lastPages === before) show(html);
+      seconds = Number(response.headers.get("Levelfleet-Refresh"));
+      if (!document.getElementById("stopped")) listen();
     } catch {
-      document.getElementById("offline").hidden = false;
+      setOffline(true);
     }
   }
   setTimeout(refresh, 1000 * seconds);
@@ -65,4 +96,5 @@ document.addEventListener("click", event => {
   if (tile) watch(tile);
   else if (event.target === player) player.close();
 });
+listen();
 setTimeout(refresh, 2000);
