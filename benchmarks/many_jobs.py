@@ -78,6 +78,10 @@ def measure(home: Path, client: Client | None) -> Iterator[tuple[str, object]]:
         for job_id in islice(ids, DELETED):
             (client.job(job_id) if client else open_job(job_id, home)).delete()
 
+    def wait_for_space() -> None:
+        while any(home.glob("trash/*")):
+            time.sleep(0.05)
+
     processes = cluster_processes(client) if client else []
     others = [p for p in processes if "levelfleet.cluster.coordinator" in p.cmdline()]
     ids = (job.id for job in list_jobs(home, state="succeeded"))
@@ -87,14 +91,19 @@ def measure(home: Path, client: Client | None) -> Iterator[tuple[str, object]]:
     if client:
         yield "overview", timed(partial(fetch, client, "/"), others, REPEATS)
     yield "delete ID...", timed(lambda: command("delete", *islice(ids, DELETED)), others, 1)
+    yield "until the command's space is free", timed(wait_for_space, others, 1)
     yield "a loop of delete()", timed(delete_each, others, 1)
+    yield "until the loop's space is free", timed(wait_for_space, others, 1)
 
 
 def in_a_copy(home: Path, has_cluster: bool) -> dict[str, object]:
     with tempfile.TemporaryDirectory(dir=home.parent) as folder:
         shutil.copytree(home / "uploads", (copy := Path(folder)) / "uploads")
-        shutil.copytree(home / "jobs", copy / "jobs", copy_function=os.link)
         shutil.copy(home / "jobs.sqlite", copy)
+        for number, job in enumerate(list_jobs(home)):  # a link would be quicker to delete
+            how = shutil.copy if number < 2 * DELETED else os.link
+            shutil.copytree(job.folder, copy / "jobs" / job.id, copy_function=how)
+        os.sync()
         if not has_cluster:
             return dict(measure(copy, None))
         began = time.perf_counter()

@@ -4,10 +4,11 @@ import os
 import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from levelfleet import Client, JobFailed, list_jobs, load_policy
+from levelfleet import Client, JobFailed, list_jobs, load_policy, run_serial
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.core.errors import ClusterError
 from levelfleet.core.records import Ending
@@ -19,6 +20,7 @@ from tests.cluster.helpers import STEADY, once, outcome_in, process_named
 from tests.commands import refusal, succeeds
 from tests.deploy.disks import fill, kept_full
 from tests.deploy.hosts import run
+from tests.store.test_naming import QUICK
 
 
 @pytest.fixture
@@ -113,6 +115,14 @@ def test_delete_works_with_no_byte_free(home):
     fill_up(home)
     succeeds("delete", job, "--home", home)
     assert list_jobs(home) == [] and not (home / "jobs" / job).exists()
+
+
+def test_prune_works_with_no_byte_free(home):
+    job = run_serial(QUICK, home)
+    fill_up(home)
+    succeeds("prune", "--yes", "--home", home)
+    assert [path.suffix for path in Path(job.folder).glob("checkpoints/*")] == [".pruned"]
+    assert shutil.disk_usage(home).free
 
 
 @pytest.mark.parametrize("was_running", [False, True])

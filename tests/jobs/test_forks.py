@@ -182,7 +182,7 @@ def test_a_fork_outlives_its_ancestors_and_knows_their_levels(runner, parent):
     tuned = train(runner, PLAIN | {"env": ENV | {"levels": [7]}, "init_from": parent.id})
     expected, queued = policy(tuned), fork(runner, tuned, 32)
     for job in (tuned, parent):
-        remove(delete_jobs(runner.lifecycle.store, [job.id]))
+        remove(runner.lifecycle.store.home, delete_jobs(runner.lifecycle.store, [job.id]))
     ended = run(runner, queued.id)
     assert policy(ended) == expected
     test = {"kind": "evaluate", "env": ENV | {"levels": [1]}, "policy": ended.id, "held_out": True}
@@ -204,7 +204,7 @@ def test_a_fork_keeps_its_parents_code(runner, tmp_path):
     parent = train(runner, write_idea(tmp_path / "idea", 1, SPEC | {"milestones": [UPDATE]}))
     write_idea(tmp_path / "idea", 2)
     queued = fork(runner, parent, UPDATE)
-    remove(delete_jobs(runner.lifecycle.store, [parent.id]))
+    remove(runner.lifecycle.store.home, delete_jobs(runner.lifecycle.store, [parent.id]))
     assert versions_run(JobFolder(run(runner, queued.id).folder)) == {1}
     assert queued.warnings == [
         "fork: the checkpoint has no state of the envs, so new episodes begin"

@@ -22,7 +22,7 @@ from levelfleet import (
 from levelfleet.client.serial import SerialRunner
 from levelfleet.coordinator import views
 from levelfleet.coordinator.bulletin import Bulletin, read_bulletin
-from levelfleet.coordinator.deleting import delete_jobs
+from levelfleet.coordinator.deleting import delete_jobs, finish_removing
 from levelfleet.core.settings import Settings
 from levelfleet.store.home import Home
 from levelfleet.store.jobs import Store
@@ -225,3 +225,13 @@ def test_forks_and_imports_have_the_labels_of_today(home, tmp_path):
     assert [each.name for each in list_jobs(tmp_path / "other", tag="gift", method="ours")] == [
         "kept"
     ]
+
+
+def test_no_file_of_a_deleted_job_stays_even_after_a_crash(home):
+    open_job("sweep", home).delete()
+    finish_removing()
+    assert not list(home.glob("trash/*"))
+    open_job("scored", home).path.rename(home / "trash/cut-short")
+    with SerialRunner.open(Home(home)):
+        finish_removing()
+    assert not list(home.glob("trash/*"))

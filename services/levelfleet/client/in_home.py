@@ -12,13 +12,14 @@ from levelfleet.coordinator.labels import relabel
 from levelfleet.coordinator.pruning import note_pruning, prune_jobs
 from levelfleet.coordinator.views import describe_job, describe_jobs
 from levelfleet.core.errors import ClusterError
+from levelfleet.store.disk import has_plenty
 from levelfleet.store.home import Home
 from levelfleet.store.jobs import STORE_NAME
 from levelfleet.transport.v1 import jobs_pb2 as pb
 
 
 class InHome:
-    """Files go before anything is recorded, since a full disk has no room for that until then."""
+    """On a full disk, files go before anything is recorded, as there is no room until then."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -64,10 +65,11 @@ class InHome:
 
     def Delete(self, request: pb.DeleteRequest) -> pb.Deleted:
         with self._owned():
-            with open_store(self._home) as store:
-                remove(folders_of(jobs_to_delete(store, request.job_ids)))
+            if not has_plenty(self._home.path):
+                with open_store(self._home) as store:
+                    remove(store.home, folders_of(jobs_to_delete(store, request.job_ids)))
             with open_store(self._home, read_only=False) as store:
-                remove(delete_jobs(store, request.job_ids))
+                remove(store.home, delete_jobs(store, request.job_ids))
         return pb.Deleted()
 
     @contextmanager

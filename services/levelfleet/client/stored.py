@@ -15,7 +15,7 @@ from levelfleet.store.jobs import STORE_NAME, Store
 def open_store(home: Home, read_only: bool = True) -> Iterator[Store]:
     require_store(home)
     with closing(Store(home.path, read_only)) as store:
-        store.keeps_room = False  # that is for an owner that stays
+        store.be_brief()
         try:
             yield store
         except sqlite3.DatabaseError as error:

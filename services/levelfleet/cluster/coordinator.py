@@ -16,7 +16,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from levelfleet.coordinator.api.jobs import JobsApi
 from levelfleet.coordinator.api.workers import WorkersApi
 from levelfleet.coordinator.bulletin import Bulletin
-from levelfleet.coordinator.deleting import leftovers, remove
+from levelfleet.coordinator.deleting import finish_removing
 from levelfleet.coordinator.gauges import Gauges
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.scheduling.ray_fleet import RayFleet
@@ -116,7 +116,6 @@ def main(home: str, addresses: Addresses) -> None:
     settings = Settings.from_environment()
     lifecycle = Lifecycle(Path(home), settings)
     lifecycle.recover()
-    remove(leftovers(lifecycle.store))
     fleet = RayFleet(addresses.advertised, settings)
     session = fleet.connect(addresses.ray, host_of(addresses.listen))
     if lifecycle.store.swap_fact("ray_session", session) not in (None, session):
@@ -128,6 +127,7 @@ def main(home: str, addresses: Addresses) -> None:
     loop.run_until_complete(serve(lifecycle, fleet, settings, addresses))
     with suppress(Exception):
         lifecycle.store.close()
+    finish_removing()
 
 
 if __name__ == "__main__":

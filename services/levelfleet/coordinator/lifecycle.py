@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from levelfleet.coordinator.deleting import leftovers, remove
 from levelfleet.coordinator.dependencies import plan_or_hold, review
 from levelfleet.coordinator.forking import inherit
 from levelfleet.coordinator.importing import INCOMING, Arrival, adopt_all
@@ -197,6 +198,7 @@ class Lifecycle:
     def recover(self) -> None:
         """Queues again the tasks that were running when the last owner of this home died."""
         shutil.rmtree(self.store.home / INCOMING, ignore_errors=True)
+        remove(self.store.home, leftovers(self.store))
         for task in self.store.running_tasks():
             job = self.job(task["job_id"])
             reason = "the coordinator was restarted; going on from the last checkpoint"

@@ -19,7 +19,7 @@ class Database:
     def __init__(self, path: Path, read_only: bool = False) -> None:
         """With `read_only`, it needs no free space, and changes nothing in the folder."""
         self._folder, self._read_only = path.parent, read_only
-        self.keeps_room = not read_only
+        self._keeps_room = not read_only
         self._has_grown_log = False  # SQLite removes the log when it closes
         try:
             self._db = _open_to_read(path) if read_only else _open_to_write(path)
@@ -47,6 +47,11 @@ class Database:
     def changes(self) -> int:
         """Grows with each row that is written."""
         return self._db.total_changes
+
+    def be_brief(self) -> None:
+        """It is about to be closed, which syncs it and gives up the room in its log anyway."""
+        self._keeps_room = False
+        self._db.execute("PRAGMA synchronous = NORMAL")
 
     def close(self) -> None:
         self._db.close()
@@ -89,7 +94,7 @@ class Database:
         """Unused pages inside the store and its log, which no other program can take."""
         sql = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
         is_short = not self._has_grown_log or self.one(sql)[0] < _SPARE_BYTES / 2
-        if is_short and self.keeps_room and has_plenty(self._folder):
+        if is_short and self._keeps_room and has_plenty(self._folder):
             # Neither file shrinks when a large value is deleted.
             sql = "INSERT OR REPLACE INTO facts VALUES ('room', zeroblob(?))"
             self._db.execute(sql, [_SPARE_BYTES])

@@ -96,7 +96,8 @@ class JobsApi(jobs_pb2_grpc.JobsServicer):
         return self._describe(request.job_id)
 
     async def Delete(self, request: pb.DeleteRequest, context: Any) -> pb.Deleted:
-        await asyncio.to_thread(remove, delete_jobs(self._store, request.job_ids))
+        paths = delete_jobs(self._store, request.job_ids)
+        await asyncio.to_thread(remove, self._store.home, paths)
         return pb.Deleted()
 
     async def Label(self, request: pb.LabelRequest, context: Any) -> pb.Job:
