@@ -19,6 +19,7 @@ spec:
         volumes: &volumes
           - {name: token, secret: {secretName: levelfleet, defaultMode: 0440}}
           - {name: shm, emptyDir: {medium: Memory, sizeLimit: 512Mi}}
+          - {name: logs, emptyDir: {}}
         containers:
           - name: head
             image: levelfleet:0.1.0
@@ -36,6 +37,7 @@ spec:
             volumeMounts: &mounts
               - {name: token, mountPath: /secrets, readOnly: true}
               - {name: shm, mountPath: /dev/shm}
+              - {name: logs, mountPath: /logs}
             resources:
               requests: {cpu: "1", memory: 2Gi}
               limits: {memory: 4Gi}

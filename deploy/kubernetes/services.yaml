@@ -7,6 +7,7 @@ data:
   LEVELFLEET_ADDRESS: levelfleet-coordinator:7460
   LEVELFLEET_RAY_ADDRESS: levelfleet-head-svc:6380
   LEVELFLEET_REDIS_ADDRESS: levelfleet-redis:6379
+  LEVELFLEET_RAY_LOGS: /logs
   # A part makes this file again whenever it has passed its own check, and its probe removes it.
   LEVELFLEET_HEALTH_FILE: /tmp/healthy
 ---
@@ -40,6 +41,7 @@ spec:
       volumes:
         - {name: token, secret: {secretName: levelfleet, defaultMode: 0440}}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 512Mi}}
+        - {name: logs, emptyDir: {}}
         - {name: home, persistentVolumeClaim: {claimName: levelfleet-home}}
       containers:
         - name: coordinator
@@ -50,6 +52,7 @@ spec:
           volumeMounts:
             - {name: token, mountPath: /secrets, readOnly: true}
             - {name: shm, mountPath: /dev/shm}
+            - {name: logs, mountPath: /logs}
             - {name: home, mountPath: /data}
           resources:
             requests: {cpu: "1", memory: 1Gi}

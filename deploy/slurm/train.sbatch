@@ -16,10 +16,14 @@ set -uo pipefail
 prefix=$(realpath "${1:?name the install folder}") spec=${2:?name a spec} home=${3:?name a home}
 # In an array, the last task's own id stands for all of them.
 job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+# A requeue goes on with the same job, even if its spec or code has been edited meanwhile.
+id_file=$home/slurm-$job.id
+[ "${SLURM_RESTART_COUNT:-0}" != 0 ] || rm -f "$id_file"
 
 # Slurm's own commands must not see the folder's libraries.
 PATH=$prefix/bin:$PATH LD_LIBRARY_PATH=$prefix/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} \
-  "$prefix/bin/levelfleet" run "$spec" --home "$home" --cpus "$SLURM_CPUS_ON_NODE" "${@:4}" &
+  "$prefix/bin/levelfleet" run "$spec" --home "$home" --id-file "$id_file" \
+  --cpus "$SLURM_CPUS_ON_NODE" "${@:4}" &
 run=$!
 trap 'kill -TERM "$run" 2>/dev/null' TERM
 # The trap cuts a wait short, so wait until the run has really ended.

@@ -131,6 +131,7 @@ def test_the_login_node_changes_nothing_and_names_a_way_that_works(site, job):
 
 
 def test_before_its_time_limit_it_saves_and_goes_on_on_another_node(site, job):
+    (site.folder / "idea").rename(site.folder / "moved")  # a requeue reads none of it
     first = site.job(job.number)["BatchHost"]
     site.run("scontrol", "update", f"node={first}", "state=drain", "reason=test")
     minutes = int(site.job(job.number)["RunTime"].split(":")[1]) + 2
@@ -163,6 +164,7 @@ def test_a_cancelled_job_stays_cancelled_and_the_same_command_finishes_it(site, 
     assert not list(site.home.glob("owner.*"))
 
     (site.folder / "hurry").touch()
+    (site.folder / "moved").rename(site.folder / "idea")
     site.run(
         *SBATCH, "--wait", "--gres=none", "--cpus-per-task=1", *SCRIPT, site.home, "--set=name=slow"
     )

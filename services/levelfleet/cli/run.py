@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
@@ -19,6 +19,7 @@ from levelfleet.cli.jobs import conclude, follow
 from levelfleet.cli.options import AsJson, Cpus, Gpus, HomeDir, Overrides, RedisUrl
 from levelfleet.cli.output import print_job, print_warnings, say, table
 from levelfleet.core.errors import BadInput, LevelfleetError
+from levelfleet.core.files import write_atomically
 from levelfleet.core.layout import SPEC_NAME
 from levelfleet.store.home import Home
 
@@ -51,6 +52,10 @@ def run(
     resume: Annotated[
         str | None, Option(metavar="ID", help="Goes on with this job, in place of a spec.")
     ] = None,
+    id_file: Annotated[
+        Path | None,
+        Option(help="Gets the job's id. If it holds one already, that job goes on, and not SPEC."),
+    ] = None,
     serial: Annotated[
         bool, Option("--serial", help="Runs in this process, without Ray, gRPC or Redis.")
     ] = False,
@@ -71,6 +76,15 @@ def run(
 
     if (spec is None) == (resume is None):
         raise BadInput("give either a spec or --resume ID")
+    if id_file and spec and id_file.exists():
+        spec, overrides, resume = None, None, id_file.read_text().strip()
+        say(f"going on with the job in {id_file}")
+
+    def announce(job_id: str) -> None:
+        say(f"job {job_id}")
+        if id_file:
+            write_atomically(id_file, f"{job_id}\n".encode())
+
     work = (
         load_for_cluster(spec, overrides or (), folders_in(Home(home).path))
         if spec
@@ -86,13 +100,13 @@ def run(
             say(f"the home is in use, so this job is kept in --home {folder.path}")
         if gpus is not None:
             confine_to(0 if claim_gpus(gpus) else None)  # before torch is imported
-        status = _run_serially(folder, work, changes, signals)
+        status = _run_serially(folder, work, changes, signals, announce)
     else:
         say(f"starting a cluster in {folder.path}")
         with warnings.catch_warnings(record=True) as notes:
             client = levelfleet.Client.local(folder.path, cpus=cpus, gpus=gpus, redis_url=redis_url)
         print_warnings(str(note.message) for note in notes)
-        status = _run_on_cluster(client, work, changes, signals)
+        status = _run_on_cluster(client, work, changes, signals, announce)
     try:
         if signals.received and status.state != "succeeded":
             print_job(status, as_json)
@@ -110,7 +124,11 @@ def run(
 
 
 def _run_on_cluster(
-    client: "Client", work: "JobSpec | str", changes: dict[str, Any], signals: _Signals
+    client: "Client",
+    work: "JobSpec | str",
+    changes: dict[str, Any],
+    signals: _Signals,
+    announce: Callable[[str], None],
 ) -> "JobStatus":
     from levelfleet.jobs.files import spec_of
     from levelfleet.spec.job import amend
@@ -127,7 +145,7 @@ def _run_on_cluster(
             work = client.prepare(work)
             job_id = _unfinished(work, [job.folder for job in client.jobs(state=_OPEN)])
             job = client.job(job_id) if job_id else client.submit(work)
-        say(f"job {job.id}")
+        announce(job.id)
         print_warnings(
             f"job {other.id} ({other.name}) was left unfinished in this home, and goes on too; "
             f"`levelfleet cancel {other.id}` stops it"
@@ -165,7 +183,11 @@ def _showing_output(job: "Job") -> Iterator[None]:
 
 
 def _run_serially(
-    home: Home, work: "JobSpec | str", changes: dict[str, Any], signals: _Signals
+    home: Home,
+    work: "JobSpec | str",
+    changes: dict[str, Any],
+    signals: _Signals,
+    announce: Callable[[str], None],
 ) -> "JobStatus":
     from bdb import BdbQuit
 
@@ -181,7 +203,7 @@ def _run_serially(
             stored = describe_jobs(runner.lifecycle.store, {})
             folders = [job.folder for job in stored if job.state not in ENDED]
             job_id = _unfinished(runner.prepare(work), folders) or runner.submit(work)
-        say(f"job {job_id}")
+        announce(job_id)
         with live_progress(has_bar=not runner.is_debugged(job_id)) as show, suppress(BdbQuit):
             show(runner.run(job_id, show, should_stop=lambda: signals.received is not None))
         if signals.received == signal.SIGINT:

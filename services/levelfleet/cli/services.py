@@ -55,9 +55,7 @@ def head(
 @service.command()
 def coordinator(
     page: Annotated[str, Option(metavar="HOST:PORT", help="The live page.")] = "127.0.0.1:7461",
-    dashboard_url: Annotated[
-        str, Option(help="What the page links to.")
-    ] = "http://levelfleet.localhost:8265",
+    dashboard_url: Annotated[str, Option(help="What the page links to.")] = "http://127.0.0.1:8265",
     firewalled: Firewalled = False,
     home: HomeDir = None,
 ) -> None:
