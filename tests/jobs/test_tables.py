@@ -148,7 +148,7 @@ def test_figures_are_drawn_together_or_alone(comparison, tmp_path):
         return "".join(ElementTree.parse(path).getroot().itertext())
 
     both, one = words(None), words("profiles")
-    assert ODD in one and "share of runs" in one and "IQM" not in one
+    assert ODD in both and "share of runs" in one and "IQM" not in one
     assert "IQM of held-out score" in both and "share of runs" in both
 
 

@@ -37,15 +37,16 @@ def _figure(width: float, height: float, file: BinaryIO, extension: str) -> Iter
 def write_panels(charts: Sequence[Chart], file: BinaryIO, extension: str) -> None:
     """At their size in print, under one legend. Titles and notes are left to the caption."""
     labels: dict[str, Any] = {series.label: None for chart in charts for series in chart.series}
-    longest = min(max(map(len, labels)), 60)
+    wrapped = [textwrap.wrap(label, 40 * len(charts)) or [""] for label in labels]
+    longest = max(len(line) for lines in wrapped for line in lines)
     columns = min(max(48 * len(charts) // (longest + 7), 1), len(labels))
-    height = 2.1 + 0.18 * math.ceil(len(labels) / columns)
+    height = 2.1 + 0.18 * math.ceil(sum(map(len, wrapped)) / columns)
     with _figure(_COLUMN_INCHES * len(charts), height, file, extension) as figure:
         for place, chart in enumerate(charts, start=1):
             axes = figure.add_subplot(1, len(charts), place)
             lines = _draw(replace(chart, title="", notes=()), axes)
             labels |= zip((series.label for series in chart.series), lines, strict=True)
-        names = [label[:60] for label in labels]
+        names = list(map("\n".join, wrapped))
         options = {"loc": "outside upper center", "ncols": columns, "columnspacing": 1.2}
         figure.legend(labels.values(), names, frameon=False, fontsize=8, **options)
 
