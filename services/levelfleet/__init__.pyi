@@ -18,6 +18,7 @@ from .core.errors import JobFailed as JobFailed
 from .core.errors import LevelfleetError as LevelfleetError
 from .core.errors import MissingLibrary as MissingLibrary
 from .core.errors import SpecError as SpecError
+from .core.formats.trials import Trial as Trial
 from .envs.as_gymnasium import gymnasium_env as gymnasium_env
 from .envs.as_gymnasium import register_gymnasium_envs as register_gymnasium_envs
 from .envs.replays import Replays as Replays

@@ -43,6 +43,7 @@ from tests.cluster.helpers import (
     write_spec,
 )
 from tests.fleet import EXPERTS, Cluster, node
+from tests.jobs.test_tuning import SEARCH
 
 NAME = "<script>alert(1)</script>"
 MAZES = {"kind": "experts", "env": {"id": "procgen/maze", "levels": "0-2"}}
@@ -81,6 +82,15 @@ def fetch(url, token=None, method="GET"):
             return reply.status, reply.read()
     except HTTPError as error:
         return error.code, error.read()
+
+
+def test_the_live_page_shows_trials_and_the_best(client, browser):
+    job = client.submit(SEARCH | {"trials": 2, "checks": 2})
+    browser.get(f"{client.page.rstrip('/')}/jobs/{job.id}")
+    best = job.wait().best_trial
+    browser.shows(f"The best is trial {best.number}", "2 of 2 trials", "learning_rate.start")
+    browser.one(f"table.trials a[href='/jobs/{best.job}']").click()
+    browser.shows(f"Part of job {job.id}", "validation")
 
 
 def test_the_live_page_follows_a_job_and_its_report_opens(client, browser, tmp_path):

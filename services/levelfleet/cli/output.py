@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
+from levelfleet.core.formats.trials import Trial, ranked, value_text, values_text
 from levelfleet.core.times import duration, moment
 from levelfleet.store.home import resume_command
 
@@ -83,7 +84,7 @@ def print_job(job: "JobStatus", as_json: bool) -> None:
 
 
 def _job_sections(job: "JobStatus") -> Iterator[str]:
-    budget = f"{'at most ' * bool(job.levels)}{job.budget:,}"
+    budget = f"{'at most ' * bool(job.levels or job.trials)}{job.budget:,}"
     facts = {
         "job": f"{job.id} ({job.name})",
         "tags": ", ".join(job.tags),
@@ -104,6 +105,9 @@ def _job_sections(job: "JobStatus") -> Iterator[str]:
         ),
         "policy": job.policy,
         "replays": job.replays,
+        "trials": f"{job.tasks_done} of {job.tasks} have ended" if job.trials else None,
+        "best": _best_text(job),
+        "best spec": job.best_spec,
         "pipeline": job.pipeline,
         "fork of": job.forked_from,
         "imported": job.imported_from and f"from {job.imported_from}",
@@ -118,9 +122,39 @@ def _job_sections(job: "JobStatus") -> Iterator[str]:
         yield _experts_text(job.experts)
     if job.scores:
         yield _scores_text(job.scores)
-    if job.jobs:
+    for search in (each for each in job.jobs if each.best_trial):
+        yield f"the best of {search.name}: {_best_text(search)}"
+    if job.trials:
+        yield _trials_text(job.trials)
+    elif job.jobs:
         children = [(m.id, m.state, m.kind, score(m.mean_return), m.name) for m in job.jobs]
         yield table([("ID", "STATE", "KIND", "RETURN", "NAME"), *children])
+
+
+def _best_text(job: "JobStatus") -> str | None:
+    best = job.best_trial
+    return f"trial {best.number}, with {values_text(best.values)}" if best else None
+
+
+def _trials_text(trials: Sequence[Trial]) -> str:
+    """The best first."""
+    shown = ranked(trials)[:_SHOWN_LEVELS]
+    rows = [
+        (
+            t.number,
+            t.state,
+            score(t.score),
+            f"{t.steps:,}",
+            t.job,
+            *map(value_text, t.values.values()),
+        )
+        for t in shown
+    ]
+    lines = [table([("TRIAL", "STATE", "SCORE", "STEPS", "JOB", *trials[0].values), *rows])]
+    lines += [f"trial {t.number}: {t.error.strip().splitlines()[-1]}" for t in shown if t.error]
+    if hidden := len(trials) - len(shown):
+        lines.append(f"... and {hidden} more; --json prints them all")
+    return "\n".join(lines)
 
 
 def _experts_text(experts: Sequence["Expert"]) -> str:

@@ -20,7 +20,7 @@ from levelfleet.cli.options import AsJson, Cpus, Gpus, HomeDir, Overrides, Redis
 from levelfleet.cli.output import print_job, print_warnings, say, table
 from levelfleet.core.errors import BadInput, LevelfleetError
 from levelfleet.core.files import write_atomically
-from levelfleet.core.layout import SPEC_NAME
+from levelfleet.core.layout import SPEC_NAME, SUBMITTED_NAME
 from levelfleet.store.home import Home
 
 if TYPE_CHECKING:
@@ -146,11 +146,12 @@ def _run_on_cluster(
             job_id = _unfinished(work, [job.folder for job in client.jobs(state=_OPEN)])
             job = client.job(job_id) if job_id else client.submit(work)
         announce(job.id)
+        ours = {job.id, *(child.id for child in job.status().jobs)}
         print_warnings(
             f"job {other.id} ({other.name}) was left unfinished in this home, and goes on too; "
             f"`levelfleet cancel {other.id}` stops it"
             for other in client.jobs(state=_OPEN)
-            if job.id not in (other.id, other.pipeline)
+            if ours.isdisjoint((other.id, other.pipeline))
         )
         try:
             with _showing_output(job):
@@ -216,7 +217,8 @@ def _unfinished(spec: "JobSpec", job_folders: list[str]) -> str | None:
     from levelfleet.spec.job import stored_spec
 
     for folder in map(Path, job_folders):
-        stored = stored_spec(json.loads((folder / SPEC_NAME).read_text()))
+        path = folder / (SUBMITTED_NAME if (folder / SUBMITTED_NAME).exists() else SPEC_NAME)
+        stored = stored_spec(json.loads(path.read_text()))
         if _apart_from_git(stored) == _apart_from_git(spec):
             say("an earlier run left this spec unfinished; going on with it")
             return folder.name

@@ -36,6 +36,10 @@ _RUN = _JOB | {
     "kind": "string", "state": "string", "pipeline": "string", "steps_done": "Int64",
     "mean_return": "float64",
 }  # fmt: skip
+_TRIAL = {
+    "search": "string", "trial": "Int64", "state": "string", "score": "float64",
+    "steps_done": "Int64", "best": "boolean", "job": "string", "error": "string",
+}  # fmt: skip
 
 
 def _types_of(record: type) -> dict[str, str]:
@@ -90,6 +94,22 @@ def scores(job: JobFiles, status: JobStatus) -> DataFrame:
     return _labelled(table, job, table["env"])
 
 
+def trials(job: JobFiles) -> DataFrame:
+    """With a column for each field that was searched."""
+    status, rows = job.status(), []
+    for search in (each for each in (status, *status.jobs) if each.trials):
+        method, seed = method_and_seed(job if search is status else job.member(search.id))
+        own, best = {"method": method, "game": search.env, "seed": seed}, search.best_trial
+        for t in search.trials:
+            row = own | {"search": search.id, "trial": t.number, "state": t.state, "score": t.score}
+            row |= {"steps_done": t.steps, "best": t is best, "job": t.job, "error": t.error}
+            rows.append(row | t.values)
+    types = _LABELS | _TRIAL
+    for name in dict.fromkeys(name for row in rows for name in row if name not in types):
+        types[name] = _common_type([row[name] for row in rows if row.get(name) is not None])
+    return _typed(rows, types)
+
+
 def of_members(table_of: Callable[[JobFiles, JobStatus], DataFrame], job: JobFiles) -> DataFrame:
     """Its own table, or those of its jobs under each other."""
     if not (status := job.status()).jobs:
@@ -108,7 +128,9 @@ def _leaves(job: JobFiles, status: JobStatus) -> Iterable[tuple[JobFiles, JobSta
     if not status.jobs:
         yield job, status
     for child in status.jobs:
-        yield from _leaves(member := job.member(child.id), member.status())
+        member = job.member(child.id)
+        # Trials are no runs of a study.
+        yield from [(member, child)] if child.trials else _leaves(member, member.status())
 
 
 def runs(jobs: Iterable[tuple[str | None, JobFiles]]) -> DataFrame:

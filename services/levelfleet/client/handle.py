@@ -47,6 +47,13 @@ class JobHandle(Downloadable, Housekept):
         return frames.of_members(frames.scores, self)
 
     @explain_missing_libraries()
+    def trials(self) -> "DataFrame":
+        """A row for each trial of a tune job, or of those in a pipeline."""
+        from levelfleet.client import frames
+
+        return frames.trials(self)
+
+    @explain_missing_libraries()
     def report(self, out: PathLike) -> Path:
         """Writes an .html page, the plots as .svg, .png or .pdf, or a .csv summary."""
         return levelfleet.write_report([self], out)

@@ -33,7 +33,8 @@ def files_to_import(folder: PathLike) -> list[File]:
     if not os.path.isdir(os.path.expanduser(folder)):  # noqa: PTH111, PTH112 (they never raise)
         raise BadInput(f"{os.fspath(folder)[-200:]} is no folder; give one that `download` wrote")
     members = [job := JobFolder(folder)]
-    members += [job.member(child.id) for child in job.status().jobs]
+    for child in (job.member(each.id) for each in job.status().jobs):
+        members += [child, *(child.member(each.id) for each in child.status().jobs)]
     try:
         return [file for member in members for file in _files_of(member)]
     except OSError as error:

@@ -95,6 +95,8 @@ class JobFolder(JobHandle):
             job.scores.extend(jobs_pb2.Score(**asdict(s)) for s in Summary.loads(summary).scores)
         if comparison := read_if_there(self, layout.COMPARISON_NAME):
             job.comparison = comparison.decode()
+        if trials := read_if_there(self, layout.TRIALS_NAME):
+            job.trials = trials.decode()
         levels = (path.name for path in self.path.glob(f"{layout.LEVELS_FOLDER}/*"))
         for level in sorted(int(name) for name in levels if name.isdecimal()):
             job.experts.append(self._guess_expert(level))

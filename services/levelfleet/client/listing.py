@@ -32,7 +32,7 @@ class JobFilter:
 
         def fits(job: Job) -> bool:
             inherited = by_id[job.pipeline].tags if job.pipeline in by_id else ()
-            parts = members.get(job.id, [job])
+            parts = [job] if job.method else members.get(job.id, [job])
             return (
                 (not self.states or job.state in self.states)
                 and self._tags <= {*job.tags, *inherited}

@@ -50,6 +50,7 @@ def run_serial(
 class SerialRunner:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self.lifecycle = lifecycle
+        lifecycle.admit = _admit
         self._snapshots: dict[str, Snapshot] = {}
         self._bulletin = Bulletin(lifecycle.store, Settings.from_environment())
 
@@ -66,15 +67,7 @@ class SerialRunner:
             yield cls(lifecycle)
 
     def submit(self, source: SpecSource) -> str:
-        check_fits_here(spec := self.prepare(source), memory_limits())
-        try:
-            for job in (spec, *spec.children.values()):
-                if isinstance(job, TrainingSpec):
-                    _check_needs_no_ray(job)
-                    pick_device(job.resources.device)
-                    pick_device(job.resources.actor_device, "resources.actor_device")
-        except TaskError as error:
-            raise SpecError(str(error)) from None
+        _admit(spec := self.prepare(source))
         return self.lifecycle.submit(spec)
 
     def prepare(self, source: SpecSource) -> JobSpec:
@@ -175,8 +168,21 @@ class SerialRunner:
         return next(filter(None, tasks), None)
 
 
+def _admit(spec: JobSpec) -> list[str]:
+    check_fits_here(spec, memory_limits())
+    try:
+        for job in (spec, *spec.children.values()):
+            if isinstance(job, TrainingSpec):
+                _check_needs_no_ray(job)
+                pick_device(job.resources.device)
+                pick_device(job.resources.actor_device, "resources.actor_device")
+    except TaskError as error:
+        raise SpecError(str(error)) from None
+    return []
+
+
 def _check_needs_no_ray(spec: TrainingSpec) -> None:
-    if any(stage.needs_ray for stage in spec.stages.values()):
+    if any(stage.needs_ray for stage in spec.algorithm.stages.values()):
         raise TaskError(f"algorithm: {spec.algorithm.name} needs Ray, so it cannot run serially")
 
 

@@ -33,7 +33,7 @@ def jobs_to_delete(store: Store, job_ids: Collection[str]) -> list[StoredJob]:
             raise BadInput(f"job {job.id} is {job['state']}; cancel it first")
         if (pipeline := job["pipeline_id"]) and pipeline not in given:
             raise BadInput(f"job {job.id} is part of a pipeline; delete {pipeline}")
-        for each in (job, *job.children()):
+        for each in (job, *job.descendants()):
             for held in each.waiting_users():
                 raise BadInput(f"job {held.id} is waiting to use job {each.id}; cancel it first")
             found[each.id] = each

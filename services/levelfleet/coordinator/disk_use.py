@@ -24,7 +24,7 @@ class DiskUse:
         for job in unmeasured:
             job.disk_bytes = known[job.id][0]
         by_id = {job.id: job for job in jobs}
-        for job in jobs:
+        for job in reversed(jobs):  # each comes after the one that it belongs to
             if pipeline := by_id.get(job.pipeline):
                 pipeline.disk_bytes += job.disk_bytes
 

@@ -87,11 +87,14 @@ class Delivery:
         if not self._ids:
             raise BadInput("there are no files to import")
         first = self._check(next(iter(self._ids)))
-        members = [self._check(child.id) for child in first.status.jobs]
+        members, lowest = [], []
+        for child in (self._check(each.id) for each in first.status.jobs):
+            lowest += (own := [self._check(each.id) for each in child.status.jobs])
+            members += [child, *own]
         ids = [each.status.id for each in (first, *members)]
-        if ids != list(self._ids) or any(member.status.jobs for member in members):
+        if ids != list(self._ids) or any(member.status.jobs for member in lowest):
             raise BadInput(f"these are not the jobs that the status of job {ids[0]} lists")
-        if len(members) < len(first.spec.children):
+        if len(first.status.jobs) < len(first.spec.children):
             raise BadInput(f"job {ids[0]} lacks some of its jobs; download the whole pipeline")
         return [first, *members]
 
@@ -105,6 +108,7 @@ class Delivery:
             spec = stored_spec(json.loads((folder / layout.SPEC_NAME).read_bytes()))
             if (status.id, status.kind) != (job_id, spec.kind):
                 raise BadInput(f"it is not that of the job in {layout.STATUS_NAME}")
+            names_code = _names_code({"values": [trial.values for trial in status.trials]})
         with _reading(job_id, layout.CODE_NAME):
             if spec.code and not spec.children:
                 spec.code.read_record(lambda name: (folder / name).read_bytes())
@@ -116,7 +120,8 @@ class Delivery:
         with _reading(job_id, layout.POLICY_NAME):
             if status.policy:
                 policy.POLICY_FORMAT.loads((folder / layout.POLICY_NAME).read_bytes())
-        names_code = not spec.children and _names_code(spec.to_dict())
+        with _reading(job_id, layout.SPEC_NAME):
+            names_code |= not spec.children and _names_code(spec.to_dict())
         for name in files_in(folder):
             # What was set aside after a fault may be the very file that was damaged.
             if not re.match(rf"({layout.LEVELS_FOLDER}/\d+/)?{layout.REWOUND_FOLDER}/", name):
@@ -147,6 +152,7 @@ def _names_code(fields: Mapping[str, Any]) -> bool:
     if fields.get("code") or fields.get("trust_code"):
         return True
     rest = without_probes({key: value for key, value in fields.items() if key not in _LABELS})
+    rest["written"] = json.loads(rest.get("written") or "null")
     return ":" in re.sub(UPLOAD, "", json.dumps(rest, separators=(",", "=")))
 
 
@@ -166,6 +172,7 @@ def adopt_all(
 ) -> list[StoredJob]:
     """Within a transaction. `ids` are those that they take here; `undo` takes the files back."""
     jobs: list[StoredJob] = []
+    parents = {child.id: ids[each.status.id] for each in arrivals for child in each.status.jobs}
     for arrival in arrivals:
         status, job_id = arrival.status, ids[arrival.status.id]
         if store.jobs("id = ? AND NOT deleted", job_id):
@@ -173,7 +180,7 @@ def adopt_all(
                 f"job {job_id} is in this home already; give --new-id, or new_id=True, to keep both"
             )
         spec = arrival.spec if job_id == status.id else _renumber(arrival, ids)
-        job = store.add_job_again(job_id, spec, jobs[0].id if jobs else None)
+        job = store.add_job_again(job_id, spec, parents.get(status.id))
         (arrival.folder / layout.UNTRUSTED_NAME).unlink(missing_ok=True)
         if not is_trusted and any(each.names_code for each in arrivals):
             distrust(arrival.folder)

@@ -5,7 +5,7 @@ import secrets
 import shutil
 import sqlite3
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,14 @@ from levelfleet.coordinator.views import keep_summaries, write_status
 from levelfleet.core.errors import BadInput, UnknownJob, cause_of
 from levelfleet.core.files import write_json
 from levelfleet.core.formats.changes import changes_between
-from levelfleet.core.layout import SPEC_NAME, STATUS_NAME, UNTRUSTED_NAME, VERSIONS_NAME
+from levelfleet.core.layout import (
+    CODE_NAME,
+    DIFF_NAME,
+    SPEC_NAME,
+    STATUS_NAME,
+    UNTRUSTED_NAME,
+    VERSIONS_NAME,
+)
 from levelfleet.core.records import Ending, Progress, TaskFiles
 from levelfleet.core.settings import Settings
 from levelfleet.jobs.attempt import Attempt
@@ -33,6 +40,7 @@ from levelfleet.spec.job import with_job_ids
 from levelfleet.spec.stages import Order
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.spec.values import blame, blame_job
+from levelfleet.store.folders import share
 from levelfleet.store.history import History
 from levelfleet.store.inputs import keep_code
 from levelfleet.store.jobs import ENDED, Store, StoredJob
@@ -49,6 +57,8 @@ class Lifecycle:
         self.job = self.store.job
         self.mirrors = Mirrors(home, self._warn_unless_deleted)
         self._stopwatches = Stopwatches()
+        self.admit: Callable[[JobSpec], Sequence[str]] = lambda spec: ()
+        """Refuses a job that another adds, if it cannot run here. Whoever runs tasks sets it."""
 
     def _warn_unless_deleted(self, job_id: str, warning: str) -> None:
         with suppress(UnknownJob):
@@ -68,6 +78,19 @@ class Lifecycle:
         except BaseException:
             for made in (job_id, *ids.values()):
                 shutil.rmtree(self.store.jobs_folder / made, ignore_errors=True)
+            raise
+        return job_id
+
+    def add_job(self, parent: StoredJob, spec: JobSpec) -> str:
+        """One that a running job starts, and that runs that job's code."""
+        job_id = _new_id()
+        try:
+            job = self._add(job_id, spec, parent.id, self.admit(spec))
+            for name in (CODE_NAME, DIFF_NAME):
+                if (parent.folder / name).exists():
+                    share(parent.folder / name, job.folder / name)
+        except BaseException:
+            shutil.rmtree(self.store.jobs_folder / job_id, ignore_errors=True)
             raise
         return job_id
 
@@ -108,7 +131,7 @@ class Lifecycle:
         return jobs[0].id
 
     def trust(self, job_id: str) -> None:
-        for job in filter(is_untrusted, (*self.job(job_id).children(), self.job(job_id))):
+        for job in filter(is_untrusted, (*self.job(job_id).descendants(), self.job(job_id))):
             job.log("info", "its code is trusted from now on")
             (job.folder / UNTRUSTED_NAME).unlink()
             _write_outcome(job)
@@ -132,7 +155,7 @@ class Lifecycle:
             job.log("info", f"its code is the snapshot {code.hash[:12]}{based}")
 
     def _accept(self, job: StoredJob, spec: JobSpec, verb: str, warnings: Sequence[str]) -> None:
-        each = " a level" if spec.progress_unit == "levels" else ""
+        each = {"levels": " a level", "trials": " a trial"}.get(spec.progress_unit, "")
         budget = f" with a budget of {spec.budget:,} steps{each}" if spec.budget else ""
         job.log("info", verb + budget)
         job.warn(*spec.warnings(), *warnings, *spec.check_sources(self.store.source_spec))
@@ -142,7 +165,7 @@ class Lifecycle:
     ) -> None:
         """Queues what is left of a job that has ended, under an amended spec."""
         stopped = _stopped_children(job := self.job(job_id))
-        if not (job.has_ended or stopped):
+        if not (job.has_ended or (stopped and not job.tasks.count())):
             raise BadInput(f"job {job_id} is {job['state']}; only one that has ended can resume")
         left = self.check_can_resume(job, spec)
         if not (left[job_id] or stopped):
@@ -154,7 +177,7 @@ class Lifecycle:
     def check_can_resume(self, job: StoredJob, spec: JobSpec) -> dict[str, list[Any]]:
         """Refuses if any task would have to start over. Returns the tasks left, by job."""
         require_trust(job)
-        left = {each.id: kind_for(each).tasks_left(each.spec) for each in job.children()}
+        left = {each.id: kind_for(each).tasks_left(each.spec) for each in job.descendants()}
         return left | {job.id: kind_for(job).tasks_left(spec)}
 
     def _reopen(
@@ -248,7 +271,7 @@ class Lifecycle:
             job.tasks.update(attempt.task_id, state="running", attempt=attempt.number)
             self._stopwatches.read(attempt, is_running=True)
             self._settle(job)
-        if isinstance(spec, TrainingSpec) and spec.wandb:
+        if isinstance(spec, TrainingSpec) and spec.wandb and spec.is_settled:
             self.mirrors.start(job.id)
         return attempt
 
@@ -300,6 +323,7 @@ class Lifecycle:
             self._stopwatches.read(attempt, is_running=False)
             failures = self.count_failure(attempt) if outcome == "failed" else 0
             if outcome == "finished":
+                kind_for(job).steer(attempt, self)
                 update(state="succeeded", reason=ending.reason or None, cap=ending.cap or None)
                 attempt.log("info", kind_for(job).conclude(attempt, ending))
             elif outcome in ("paused", "advanced"):
@@ -343,6 +367,8 @@ class Lifecycle:
                         review(held)
                         self._settle(held)
             if parent := job["pipeline_id"]:
+                if state in ENDED:
+                    kind_for(self.job(parent)).notice_child()
                 self._settle(self.job(parent))
 
 
@@ -364,7 +390,4 @@ def _new_id() -> str:
 
 
 def _how_to_go_further(spec: JobSpec) -> str:
-    if not isinstance(spec, TrainingSpec):
-        return ""
-    caps = f"steps ({spec.budget:,}) or time_limit ({spec.time_limit or 'none'})"
-    return f"; to go further, raise what stopped it: {caps}"
+    return f"; to go further, raise what stopped it: {spec.caps}" if spec.caps else ""

@@ -27,7 +27,7 @@ def prune_jobs(store: Store, request: jobs_pb2.PruneRequest) -> Iterator[jobs_pb
         if not job.has_ended:
             raise BadInput(f"job {job.id} is {job['state']}, and needs its checkpoints")
     links: _Links = {}
-    jobs = {each.id: each for job in named for each in (job, *job.children())}
+    jobs = {each.id: each for job in named for each in (job, *job.descendants())}
     for job in jobs.values():
         pruned = jobs_pb2.Pruned(id=job.id, name=job["name"], state=job["state"])
         try:

@@ -2,14 +2,18 @@
 
 from typing import Any
 
-from levelfleet.store.jobs import StoredJob
+from levelfleet.store.jobs import ENDED, StoredJob
 
 _PRECEDENCE = ("running", "queued", "cancelled", "failed", "succeeded")
 
 
 def derived_state(job: StoredJob) -> tuple[str, str | None]:
     if children := job.child_rows():
-        return _of_children(children, has_started=bool(job["started_at"]))
+        if not job.tasks.count():
+            return _of_children(children, has_started=bool(job["started_at"]))
+        # It has started them itself, and judges their failures itself.
+        if job.tasks.first(state="queued") or any(c["state"] not in ENDED for c in children):
+            return "running", None
     if not (task := next(filter(None, (job.tasks.first(state=s) for s in _PRECEDENCE)), None)):
         return "succeeded", None
     error = task["error"]

@@ -43,7 +43,7 @@ def seconds_left(job: StoredJob, steps_per_second: float, workers: int) -> float
     pace = min(max(cpu / seconds, workers / 2 if seconds < 60 else 0), workers)
     ends = [math.inf]
     if steps_per_second:
-        ends.append((left * spec.budget - steps_of_left) / steps_per_second)
+        ends.append((left * spec.last_step - steps_of_left) / steps_per_second)
     if spec.time_limit:
         ends.append((left * spec.time_limit - cpu_of_left) / pace)
     if spec.is_per_level and spec.stop_when_solved and spec.env.has_levels:

@@ -37,9 +37,8 @@ _INCOMPLETE = "its status is incomplete"
 
 def describe_job(job: StoredJob, now: Activities, details: bool) -> jobs_pb2.Job:
     """`details` are the lists that can be long: experts, results, scores and a pipeline's jobs."""
-    message, *children = _added_up(
-        _summary(job.store, row, now) for row in job.store.totals(job.id)
-    )
+    message, *below = _added_up(_summary(job.store, row, now) for row in job.store.totals(job.id))
+    children = [each for each in below if each.pipeline == job.id]
     if details:
         for each in (message, *children):
             each.changes.extend(map(str, History(job.store.jobs_folder / each.id).changes))
@@ -87,12 +86,14 @@ def _moved(job: jobs_pb2.Job, folder: str) -> jobs_pb2.Job:
 
 def _added_up(summaries: Iterable[jobs_pb2.Job]) -> list[jobs_pb2.Job]:
     jobs = {job.id: job for job in summaries}
-    for job in jobs.values():
+    counted = {job.id for job in jobs.values() if job.tasks}  # by their own kind
+    for job in sorted(jobs.values(), key=lambda job: job.pipeline not in counted):
         if pipeline := jobs.get(job.pipeline):
-            pipeline.tasks += 1
-            pipeline.tasks_done += job.HasField("finished_at")
+            if pipeline.id not in counted:
+                pipeline.tasks += 1
+                pipeline.tasks_done += job.HasField("finished_at")
+                pipeline.budget += job.budget
             pipeline.steps += job.steps if job.budget else 0
-            pipeline.budget += job.budget
             pipeline.steps_per_second += job.steps_per_second
             if job.workers or job.warnings:
                 pipeline.workers.extend(w for w in job.workers if w not in pipeline.workers)

@@ -2,7 +2,7 @@
 
 import json
 from functools import cached_property
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from levelfleet.core.errors import BadInput
 from levelfleet.core.files import write_atomically
@@ -20,6 +20,14 @@ SpecT = TypeVar("SpecT", bound=JobSpec)
 _MOST_TASKS = 100_000
 ADOPTED = "adopted"
 """The stage of a task that was done in another home."""
+
+
+class Starter(Protocol):
+    """How a job starts jobs of its own. Both raise `BadInput` for one that cannot run."""
+
+    def add_job(self, parent: StoredJob, spec: JobSpec) -> str: ...
+
+    def resume(self, job_id: str, spec: JobSpec) -> None: ...
 
 
 class JobKind(Generic[SpecT]):
@@ -45,6 +53,12 @@ class JobKind(Generic[SpecT]):
         """By default, `files.output` goes to the path that the plan has under `output`."""
         check_room(self.job.folder, len(files.output))
         write_atomically(self.job.folder / json.loads(attempt.plan)["output"], files.output)
+
+    def steer(self, attempt: Attempt, starter: Starter) -> None:
+        """May start or resume jobs of its own, just before a finished attempt is concluded."""
+
+    def notice_child(self) -> None:
+        """One of its own jobs has ended. It may queue a task."""
 
     def conclude(self, attempt: Attempt, ending: Ending) -> str:
         """Records an attempt that neither failed nor was stopped. Returns a line of the log."""

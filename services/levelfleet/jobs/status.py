@@ -5,17 +5,18 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from levelfleet.core.formats.metrics import NORMALISED_RETURN, Row, returns_by_game
+from levelfleet.core.formats.trials import Trial, best_of
 from levelfleet.exporting.results import Comparison, Score
 from levelfleet.spec.base import JobSpec, job_kind
 from levelfleet.spec.registry import names
 
-DETAILS = ("experts", "results", "scores", "comparison", "changes", "jobs")
+DETAILS = ("experts", "results", "scores", "comparison", "changes", "jobs", "trials")
 """What a list of jobs leaves out."""
 
 _OF_ITS_ORIGIN = ("forked_from", "imported_from", "untrusted")
 _KEYS_OF_SOME_KINDS = {
     "policy", "scores", "levels", "levels_done", "levels_solved", "experts", "results", "replays",
-    "comparison", "jobs",
+    "comparison", "jobs", "trials", "best_spec",
 }  # fmt: skip
 
 
@@ -150,6 +151,12 @@ class JobStatus:
     method: str | None = None
     games: list[str] = field(default_factory=list)
     seconds_run: float = 0.0
+    trials: list[Trial] = field(default_factory=list)
+    best_spec: str | None = None
+
+    @property
+    def best_trial(self) -> Trial | None:
+        return best_of(self.trials)
 
     @property
     def done(self) -> bool:
@@ -179,6 +186,10 @@ class JobStatus:
         document["results"] = [dict(vars(result)) for result in self.results]
         document["scores"] = [asdict(score) for score in self.scores]
         document["comparison"] = asdict(self.comparison) if self.comparison else None
+        best = self.best_trial
+        document["trials"] = [
+            asdict(t) | {"score": t.score, "best": t is best} for t in self.trials
+        ]
         document["jobs"] = [child.to_dict() for child in self.jobs]
         unused = _KEYS_OF_SOME_KINDS - set(self._spec_class.status_keys)
         unused |= {key for key in ("disk_bytes", "host") if document[key] is None}

@@ -61,8 +61,10 @@ class JobSpec(Section):
     """In a pipeline, one job takes all the jobs of a matrix, and is not repeated for each."""
     runs_code: ClassVar[bool] = True
     """Whether its tasks get a snapshot of the users' code that it names."""
+    sections: ClassVar[dict[str, type[Section]]] = {}
+    """Those that only this kind has, for `levelfleet list` and the reference."""
     progress_unit: ClassVar[str] = "tasks"
-    """What its progress is counted in: steps, levels, tasks or jobs."""
+    """What its progress is counted in: steps, levels, tasks, trials or jobs."""
     status_keys: ClassVar[tuple[str, ...]] = ()
     """Those of a `JobStatus` that it fills in, beyond the ones that every job has."""
 
@@ -119,6 +121,11 @@ class JobSpec(Section):
     def budget(self) -> int:
         """The most steps that one of its tasks trains on."""
         return 0
+
+    @property
+    def caps(self) -> str:
+        """The fields that end it and can be raised, in words."""
+        return ""
 
     @property
     def has_scores(self) -> bool:

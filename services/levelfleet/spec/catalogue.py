@@ -47,13 +47,18 @@ def catalogue() -> dict[str, list[Entry]]:
 
     What other packages add is included.
     """
+    sections = _SECTIONS | {
+        name: section
+        for kind in registry.BUILT_IN["job_kinds"]
+        for name, section in job_kind(kind).sections.items()
+    }
     return {
         "agents": [_or_its_fault(_agent, name) for name in agent_names()],
         "parts": [_or_its_fault(_part, name) for name in registry.names("parts")],
         "networks": [_or_its_fault(_network, name) for name in registry.names("networks")],
         "envs": [_or_its_fault(_family, name) for name in registry.names("env_families")],
         "jobs": [_or_its_fault(_kind, name) for name in registry.names("job_kinds")],
-        "sections": [_entry(name, section) for name, section in _SECTIONS.items()],
+        "sections": [_entry(name, section) for name, section in sections.items()],
     }
 
 

@@ -35,8 +35,8 @@ def check_held_out(
         elif env.levels != ALL_LEVELS and (overlap := env.levels & seen):
             where = f" in {game.id}" * env.has_several_games
             raise SpecError(
-                f"{field}: levels {str(overlap)[:60]} are trained on{where}, so they are not held "
-                "out; choose others, write levels: all, or set held_out: false"
+                f"{field}: levels {str(overlap)[:60]} are trained on{where}, or were tuned on, so "
+                "they are not held out; choose others, write levels: all, or set held_out: false"
             )
     where = f" of {', '.join(unlimited)}" * (len(unlimited) < len(env.ids))
     causes = {

@@ -18,6 +18,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "evaluate": "levelfleet.jobs.evaluate.spec:EvaluateSpec",
         "replays": "levelfleet.jobs.replays.spec:ReplaysSpec",
         "compare": "levelfleet.jobs.compare.spec:CompareSpec",
+        "tune": "levelfleet.jobs.tune.spec:TuneSpec",
         "pipeline": "levelfleet.jobs.pipeline.spec:PipelineSpec",
     },
     "env_families": {

@@ -9,9 +9,10 @@ from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from levelfleet.core.errors import BadInput
 from levelfleet.core.levels import NO_LEVELS, LevelSet
+from levelfleet.core.records import Ending
 from levelfleet.spec.agents import BaseAgentSpec
 from levelfleet.spec.base import JobSpec, Label, Seed, SpecOf
-from levelfleet.spec.code import without_probes
+from levelfleet.spec.code import unless_empty, without_probes
 from levelfleet.spec.curriculum import CurriculumPhase, SamplerSpec
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.networks import NetworkSpec
@@ -19,6 +20,7 @@ from levelfleet.spec.playing import EvaluationSpec
 from levelfleet.spec.references import JobId, Reference, TrainedPolicy, replace_references
 from levelfleet.spec.stages import Stage
 from levelfleet.spec.values import (
+    Levels,
     Seconds,
     Section,
     Steps,
@@ -33,6 +35,9 @@ Count = Annotated[Whole, Field(ge=1, le=65_536)]
 CountOrAuto = Annotated[Count | None, or_auto(whole_number)]
 
 MULTI_GAME = "multi-game"
+VALIDATION_SUITE = "validation"
+"""The only one of a tune job's trial."""
+
 _RECIPE = {"env", "algorithm", "network", "steps", "sampler", "phases", "init_from"}
 
 
@@ -72,6 +77,15 @@ class WandbSpec(Section):
     """Whether the run is sent or only stored. By default, as $WANDB_MODE says."""
 
 
+class TunedLevels(Section):
+    """Levels on which a job's settings were chosen."""
+
+    game: str
+    """The env's id."""
+    levels: Levels
+    """Its validation levels."""
+
+
 class TrainingSpec(JobSpec):
     """The fields of any job that trains."""
 
@@ -96,6 +110,9 @@ class TrainingSpec(JobSpec):
     100M for `search`, and 1M for `bc`."""
     time_limit: Seconds | None = None
     """A cap in CPU seconds, or a time such as `5m`; for experts, per level. `search` has 120."""
+    stop_at: Steps | None = unless_empty(None)
+    """Ends a train job at this step, while its schedules still span `steps`. To go on, resume it
+    with a higher one, or with `null`."""
     stop_when_solved: bool = True
     """Whether an expert that is trained by RL stops once it solves its level."""
     reuse: JobId | None = None
@@ -104,6 +121,13 @@ class TrainingSpec(JobSpec):
     """The policy that training starts from: a job's id or, for a train job, also `ID@STEPS` or the
     path of a `.safetensors` file. The network, the frame stack and the actions must be the same,
     and for experts the game."""
+    tuned_by: JobId | None = unless_empty(None)
+    """The id of a tune job, whose best values replace this train job's own when it starts."""
+    tuned_on: Annotated[tuple[TunedLevels, ...], Field(max_length=1000)] = unless_empty(())
+    """A list of `{game, levels}` on which its settings were chosen, and which are therefore never
+    held out. A search fills it in."""
+    written: str = unless_empty("")
+    """Filled in where a search will change the spec: its fields without their defaults, as JSON."""
     sampler: SerializeAsAny[SamplerSpec]
     """How each episode's level is chosen: `uniform` (the default), `round_robin` or `plr`."""
     phases: tuple[CurriculumPhase, ...] = ()
@@ -182,12 +206,45 @@ class TrainingSpec(JobSpec):
     def budget(self) -> int:
         return self.algorithm.budget(self.steps)
 
+    @property
+    def caps(self) -> str:
+        stop = f"stop_at ({self.stop_at:,}), " if self.stop_at else ""
+        return f"{stop}steps ({self.budget:,}) or time_limit ({self.time_limit or 'none'})"
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it trains as it stands, and waits for no search's values."""
+        return not self.written
+
+    @property
+    def last_step(self) -> int:
+        return self.algorithm.budget(min(self.steps, self.stop_at or self.steps))
+
+    def ending_at_last_step(self) -> Ending:
+        if self.last_step < self.budget:
+            return Ending.at_cap("stop_at", f"{self.last_step:,} of {self.budget:,} are spent")
+        return Ending.at_cap("steps", f"all {self.budget:,} are spent")
+
+    def learnt_levels(self, spec_of: SpecOf) -> dict[str, LevelSet]:
+        """Its `trained_levels`, less those that only chose settings."""
+
+        def untuned(spec: JobSpec) -> JobSpec:
+            return spec.model_copy(update={"tuned_on": (), "tuned_by": None})
+
+        return untuned(self).trained_levels(lambda job: untuned(spec_of(job)))
+
     def trained_levels(self, spec_of: SpecOf) -> dict[str, LevelSet]:
-        """In any phase, in replays, or before `init_from`."""
+        """In any phase, in replays, before `init_from`, or in the search for its settings."""
         played = self.envs if self.algorithm.learns_from_its_envs else ()
         parts = [(game, env.levels) for env in played for game in env.ids]
+        tuned_on = self.tuned_on
         for reference in self.references():
-            parts += spec_of(reference.job).trained_levels(spec_of).items()
+            source = spec_of(reference.job)
+            if reference.field == "tuned_by" and isinstance(source, TrainingSpec):
+                tuned_on += source.tuned_on
+            else:
+                parts += source.trained_levels(spec_of).items()
+        parts += [(each.game, each.levels) for each in tuned_on]
         found: dict[str, LevelSet] = {}
         for game, levels in parts:
             found[game] = found.get(game, NO_LEVELS) | levels

@@ -26,6 +26,10 @@ STORE_NAME = "jobs.sqlite"
 ENDED = ("succeeded", "failed", "cancelled")
 _log = logging.getLogger(__name__)
 _EACH = "SELECT value FROM json_each(?)"
+_CHILDREN = "SELECT id FROM jobs WHERE pipeline_id = ?1"
+# The job ?1 and all below it. A pipeline's job may have jobs of its own, which have none.
+_FAMILY = f"""(SELECT ?1 UNION ALL {_CHILDREN}
+               UNION ALL SELECT id FROM jobs WHERE pipeline_id IN ({_CHILDREN}))"""
 # A job that trains has a budget. Its evaluations are tasks too, but their steps are not its steps.
 _TOTALS = """
     SELECT jobs.id, name, kind, env, priority, task_budget, warnings, jobs.state, jobs.error,
@@ -110,7 +114,8 @@ class Store(Database):
         """Rows of those that have tasks to run, in the order in which they were submitted."""
         sql = """SELECT id, priority, needs_gpu FROM jobs AS job
                  WHERE state IN ('queued', 'running') AND NOT held
-                     AND NOT EXISTS (SELECT 1 FROM jobs WHERE pipeline_id = job.id)
+                     AND EXISTS (SELECT 1 FROM tasks
+                                 WHERE job_id = job.id AND state IN ('queued', 'running'))
                  ORDER BY rowid"""
         return self.run(sql).fetchall()
 
@@ -148,8 +153,8 @@ class Store(Database):
         return row["job_id"] if row else None
 
     def totals(self, job_id: str) -> Iterable[Any]:
-        """Rows of a job and its children, with sums over their tasks."""
-        return self.run(_TOTALS.format(where="jobs.id = ?1 OR pipeline_id = ?1"), job_id)
+        """Rows of a job and all below it, with sums over their tasks."""
+        return self.run(_TOTALS.format(where=f"jobs.id IN {_FAMILY}"), job_id)
 
     def summaries(self) -> tuple[list[Any], dict[str, Any]]:
         """Every job's id, with the summary that is kept of it; and the totals of the others."""
@@ -173,9 +178,9 @@ class Store(Database):
 
     def faults(self, job_id: str | None, count: int) -> list[Any]:
         """The newest warnings and errors, of all jobs or of one and its children."""
-        sql = """SELECT time, severity, message, job_id, name
+        sql = f"""SELECT time, severity, message, job_id, name
                  FROM logs INDEXED BY faults JOIN jobs ON id = job_id
-                 WHERE severity != 'info' AND (?1 ISNULL OR id = ?1 OR pipeline_id = ?1)
+                 WHERE severity != 'info' AND (?1 ISNULL OR id IN {_FAMILY})
                  ORDER BY number DESC LIMIT ?2"""
         return self.run(sql, job_id, count).fetchall()
 
@@ -249,6 +254,9 @@ class StoredJob:
         """A pipeline's jobs, each after those that it needs."""
         return self.store.jobs("pipeline_id = ?", self.id)
 
+    def descendants(self) -> list["StoredJob"]:
+        return self.store.jobs(f"id != ?1 AND id IN {_FAMILY}", self.id)
+
     def child_rows(self) -> list[Any]:
         sql = "SELECT id, name, state, error FROM jobs WHERE pipeline_id = ? ORDER BY rowid"
         return self.store.run(sql, self.id).fetchall()
@@ -304,17 +312,17 @@ class StoredJob:
 
     def log_lines(self, after: int) -> list[Any]:
         """The next thousand at most, with those of its children."""
-        sql = """SELECT number, time, severity,
+        sql = f"""SELECT number, time, severity,
                      CASE WHEN id = ?1 THEN message ELSE name || ': ' || message END AS message
                  FROM logs JOIN jobs ON id = job_id
-                 WHERE (id = ?1 OR pipeline_id = ?1) AND number > ?2 ORDER BY number LIMIT 1000"""
+                 WHERE id IN {_FAMILY} AND number > ?2 ORDER BY number LIMIT 1000"""
         return self.store.run(sql, self.id, after).fetchall()
 
     def last_log_lines(self, count: int) -> list[Any]:
         """With those of its children, oldest first."""
-        sql = """SELECT MIN(number) - 1 FROM (
+        sql = f"""SELECT MIN(number) - 1 FROM (
                      SELECT number FROM logs JOIN jobs ON id = job_id
-                     WHERE id = ?1 OR pipeline_id = ?1 ORDER BY number DESC LIMIT ?2)"""
+                     WHERE id IN {_FAMILY} ORDER BY number DESC LIMIT ?2)"""
         return self.log_lines(self.store.one(sql, self.id, count)[0] or 0)
 
     def forget(self) -> None:

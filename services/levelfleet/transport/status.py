@@ -7,6 +7,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from levelfleet.core.errors import BadInput
+from levelfleet.core.formats.trials import load_trials
 from levelfleet.exporting.results import Comparison, Score
 from levelfleet.jobs.status import Expert, JobStatus, LevelResult, Worker
 from levelfleet.transport.messages import from_message, values_for
@@ -34,6 +35,7 @@ def job_status(sent: Any) -> JobStatus:
         game_returns=dict(sorted(dict(message.game_returns).items())),
         scores=[from_message(Score, score) for score in message.scores],
         comparison=Comparison.loads(message.comparison) if message.comparison else None,
+        trials=load_trials(message.trials) if message.trials else [],
         jobs=[job_status(child) for child in message.jobs],
     )
     return status
@@ -44,7 +46,7 @@ def move_paths(job: jobs_pb2.Job, folder: str) -> None:
     was = job.folder
     for message in (job, *job.experts):
         for field, value in message.ListFields():
-            if field.name in ("folder", "policy", "replays", "solution"):
+            if field.name in ("folder", "policy", "replays", "solution", "best_spec"):
                 setattr(message, field.name, f"{folder}{value.removeprefix(was)}")
 
 

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from levelfleet.core.formats.metrics import NORMALISED_RETURN, Row
+from levelfleet.core.formats.trials import Trial, ranked
 from levelfleet.exporting.results import Comparison, Curve, Score, notes_on, suites_of_several_games
 from levelfleet.jobs.status import JobStatus
 from levelfleet.spec.envs import is_several_games, listed_ids
@@ -81,7 +83,20 @@ def job_charts(job: JobStatus, rows: Sequence[Row]) -> list[Chart]:
         charts.append(Chart("Return by level", axis, curves, notes=notes, y_label="return"))
     if job.comparison:
         charts += [_intervals(job.comparison), *comparison_charts(job.comparison).values()]
-    return [chart for chart in charts if chart.series]
+    return [chart for chart in charts + _trial_charts(job.trials) if chart.series]
+
+
+def _trial_charts(trials: Sequence[Trial]) -> list[Chart]:
+    leading = [trial for trial in ranked(trials)[: len(COLOURS)] if trial.scores]
+    curves = [Series(f"trial {t.number}", t.checks, t.scores, has_marks=True) for t in leading]
+    complete = [trial for trial in trials if trial.state == "complete"]
+    numbers, scores = [t.number for t in complete], [t.scores[-1] for t in complete]
+    best = Series("best so far", numbers, list(accumulate(scores, max)), has_marks=True)
+    y = "validation score"
+    return [
+        Chart("The leading trials", "steps", _coloured(curves), y_label=y),
+        Chart("The best so far", "trial", [best] if complete else [], y_label=y),
+    ]
 
 
 def _return_chart(title: str, curves: Sequence[Series], notes: Sequence[str]) -> Chart:

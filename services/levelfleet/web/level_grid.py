@@ -71,6 +71,8 @@ def tiles_of(job: JobStatus, spec: JobSpec, episodes: Iterable[Mapping[str, Any]
         return list(map(_expert_tile, job.experts))
     if not isinstance(spec, TrainingSpec | PlaySpec) or spec.env.has_several_games:
         return []
+    if job.progress_unit == "trials":
+        return []
     suites = None
     if isinstance(spec, TrainingSpec) and spec.evaluation:
         own = spec.env.without_levels()

@@ -4,6 +4,7 @@ from typing import Any
 
 import jinja2
 
+from levelfleet.core.formats.trials import ranked, value_text
 from levelfleet.core.times import duration, moment
 from levelfleet.store.home import resume_command
 from levelfleet.web.plot import Plot
@@ -20,6 +21,8 @@ _ENVIRONMENT.globals |= {"Plot": Plot, "zip": zip, "resume_command": resume_comm
 _ENVIRONMENT.filters |= {
     "count": lambda value: f"{value:,.0f}",
     "score": lambda value: "" if value is None else f"{value:.2f}",
+    "ranked": ranked,
+    "value": value_text,
     "percent": lambda value: f"{value:.0%}",
     "duration": duration,
     "moment": moment,

@@ -61,7 +61,7 @@ def write_report(jobs: Sequence[JobFiles], out: str | os.PathLike[str]) -> Path:
 
 def _entries(files: JobFiles) -> Iterator[_Entry]:
     yield _Entry(files, job := files.status(), spec_of(files), metrics_of(files))
-    for child in job.jobs:
+    for child in () if job.trials else job.jobs:  # its table stands for those
         yield from _entries(files.member(child.id))
 
 

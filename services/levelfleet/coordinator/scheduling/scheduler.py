@@ -41,6 +41,7 @@ class Scheduler:
         self, lifecycle: Lifecycle, fleet: Fleet, settings: Settings, weights_url: str
     ) -> None:
         self._lifecycle, self._settings, self._weights_url = lifecycle, settings, weights_url
+        lifecycle.admit = self.admit
         self.pool = Pool(fleet, settings, self._on_loss)
         self.groups: dict[int, Group] = {}
         self._faults = NodeFaults()
@@ -135,7 +136,7 @@ class Scheduler:
 
     def cancel(self, job_id: str) -> None:
         self._lifecycle.cancel(job_id)
-        ids = {job_id, *(child.id for child in self._lifecycle.job(job_id).children())}
+        ids = {job_id, *(child.id for child in self._lifecycle.job(job_id).descendants())}
         for group in [g for g in self.groups.values() if g.attempt.job.id in ids]:
             self.stop(group)
 

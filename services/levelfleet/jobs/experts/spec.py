@@ -32,6 +32,8 @@ class ExpertsSpec(TrainSpec):
             "init_from": any(mark in (self.init_from or "").lower() for mark in _NOT_IN_AN_ID),
             "sampler": self.sampler.name != "uniform",
             "phases": self.phases,
+            "stop_at": self.stop_at,
+            "tuned_by": self.tuned_by,
             "evaluation": self.evaluation,
             "algorithm": self.algorithm.needs_many_levels,
         }

@@ -74,10 +74,10 @@ def _points(matrix: Any, path: str) -> list[Point]:
     for field, values in matrix.items():
         if len({json.dumps(value, default=str) for value in values}) < len(values):
             raise SpecError(f"{path}.{field[:60]}: lists a value twice")
-    return [_dotted(dict(zip(matrix, values, strict=True))) for values in product(*matrix.values())]
+    return [dotted(dict(zip(matrix, values, strict=True))) for values in product(*matrix.values())]
 
 
-def _dotted(fields: dict[str, Any]) -> Point:
+def dotted(fields: dict[str, Any]) -> Point:
     """Opens sections, so that choosing a game or an agent leaves their other options alone."""
     point: Point = {}
     for field, value in fields.items():
@@ -91,7 +91,7 @@ def _dotted(fields: dict[str, Any]) -> Point:
 
 def _fill_in(written: dict[str, Any], point: Point) -> None:
     """Sets those of the point's fields that the job has, and does not set itself."""
-    own, spec_class = _dotted(written), _spec_class(written)
+    own, spec_class = dotted(written), _spec_class(written)
     for field, value in point.items():
         top = field.partition(".")[0]
         is_of_others = top not in spec_class.model_fields and any(

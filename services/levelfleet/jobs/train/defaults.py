@@ -30,10 +30,12 @@ def with_defaults(written: dict[str, Any], expert: bool) -> dict[str, Any]:
         env = resolve_env(written.get("env"), own["env"])
     network = _network(written.get("network"), own.get("network"), env, agent, expert)
     sampler = resolve_sampler(written.get("sampler"))
+    is_tuned = written.get("tuned_by") or written.get("tuned_on")
     preset = {
         "name": f"{env.short_name}-{'experts' if expert else agent.name}",
         "method": "+".join(
             [agent.label, *{sampler.name} - {"uniform"}, *[MULTI_GAME] * (games > 1)]
+            + ["tuned"] * bool(is_tuned)
         ),
         "steps": 500_000 if expert else env.default_steps,
         "precision": _needed(agent, "").get("precision", network.default_precision),

@@ -1,12 +1,22 @@
 """A train job is one task, which queues the tasks of its evaluations as it goes."""
 
+import json
 import re
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from levelfleet.core.errors import SpecError
+from levelfleet.core.files import write_json
 from levelfleet.core.formats.policy import levels_trained_on
-from levelfleet.core.layout import POLICY_NAME, VIDEOS_FOLDER
+from levelfleet.core.formats.trials import best_of, load_trials, values_text
+from levelfleet.core.layout import (
+    POLICY_NAME,
+    SPEC_NAME,
+    SUBMITTED_NAME,
+    TRIALS_NAME,
+    VIDEOS_FOLDER,
+)
 from levelfleet.core.levels import NO_LEVELS, LevelSet
 from levelfleet.core.records import Ending, TaskFiles
 from levelfleet.exporting.results import Score, Summary
@@ -24,19 +34,50 @@ from levelfleet.jobs.files import JobFiles, read_if_there
 from levelfleet.jobs.kind import JobKind
 from levelfleet.jobs.status import JobStatus, game_returns_in
 from levelfleet.jobs.train.forking import fork_training
+from levelfleet.jobs.train.spec import TAKE_VALUES
 from levelfleet.jobs.train.training import Training, ended_as, saved_state
 from levelfleet.spec.envs import is_several_games
 from levelfleet.spec.held_out import seen_levels
-from levelfleet.spec.training import TrainingSpec
+from levelfleet.spec.job import stored_spec
+from levelfleet.spec.training import VALIDATION_SUITE, TrainingSpec
 from levelfleet.store.folders import share
 from levelfleet.store.history import History
 from levelfleet.store.inputs import policy_header
 from levelfleet.store.jobs import StoredJob
 
+_TUNED_SPEC = "inputs/tuned.json"
+
 
 class Train(Training):
+    def plan(self) -> None:
+        if not (source_id := self.spec.tuned_by):
+            return super().plan()
+        if (state := (source := self.job.store.job(source_id))["state"]) != "succeeded":
+            raise SpecError(f"tuned_by: job {source_id} is {state}; resume it first")
+        best = best_of(load_trials((source.folder / TRIALS_NAME).read_bytes()))
+        assert best
+        plan = {"values": best.values, "tuned_on": source.spec.to_dict()["tuned_on"]}
+        self.job.add_task(TAKE_VALUES, json.dumps(plan | {"output": _TUNED_SPEC}))
+
+    def _take_values(self, attempt: Attempt) -> str:
+        """From here on it is a plain train job."""
+        job, folder, source_id = self.job, self.job.folder, self.spec.tuned_by
+        tuned = stored_spec(json.loads((folder / _TUNED_SPEC).read_bytes()))
+        job.replace_spec(tuned)
+        job.warn(*tuned.warnings(), *tuned.check_sources(job.store.source_spec))
+        Train(job).plan()
+        if job["cancelling"]:
+            job.tasks.set_all("cancelled", among="queued")
+        write_json(folder / SUBMITTED_NAME, attempt.spec.to_dict())
+        write_json(folder / SPEC_NAME, tuned.to_dict())
+        values = values_text(json.loads(attempt.plan)["values"])
+        return f"takes {values} from job {source_id}"
+
     def prepare(self, attempt: Attempt) -> None:
-        if not attempt.plan:
+        if attempt.stage == TAKE_VALUES:
+            plan = json.loads(attempt.plan) | {"spec": self.spec.to_dict()}
+            attempt.order = replace(attempt.order, plan=json.dumps(plan))
+        elif not attempt.plan:
             super().prepare(attempt)
             trained = self.spec.trained_levels(self.job.store.source_spec)
             levels = {game: str(levels) for game, levels in trained.items()}
@@ -63,6 +104,8 @@ class Train(Training):
                 self._plan_evaluation(steps)
 
     def conclude(self, attempt: Attempt, ending: Ending) -> str:
+        if attempt.stage == TAKE_VALUES:
+            return self._take_values(attempt)
         if attempt.stage == "play":
             if record_episodes(attempt, ending):
                 self._write_scores()
@@ -90,7 +133,8 @@ class Train(Training):
             if suite.on_training_levels:
                 so_far = spec.envs[: spec.phase_at(steps - 1) + 1]
                 pool = next((e.levels for e in reversed(so_far) if env.id in e.ids), pool)
-                pool = pool if spec.algorithm.learns_from_its_envs else seen or pool
+                if not spec.algorithm.learns_from_its_envs:
+                    pool = spec.learnt_levels(job.store.source_spec).get(env.id) or pool
             starts = starts_of(
                 levels_to_play(env, pool, seen, options, 0, suite.on_training_levels), options
             )
@@ -112,6 +156,9 @@ class Train(Training):
         job, spec = self.job, self.spec
         training, recipe = job.tasks.first(plan=None), History(job.folder).recipe(spec)
         is_final = training["state"] == "succeeded" and scores[-1].steps == training["steps"]
+        is_final &= training["cap"] != "stop_at"
+        if spec.tuned_on:  # such levels count as trained on, but that is not what they are for
+            scores = [_as_validation(score) for score in scores]
         return Summary(job.id, spec.method, spec.seed, recipe, scores, is_final)
 
     def fork(self, parent: StoredJob, steps: int | None) -> int:
@@ -124,8 +171,8 @@ class Train(Training):
         header = policy_header(folder.policy) if folder.policy.exists() else {}
         steps, columns = int(header.get("steps", 0)), ended_as(status.state, status.error)
         if status.state == "succeeded":
-            is_spent = steps + spec.algorithm.steps_per_update > spec.budget
-            columns["cap"] = "steps" if is_spent else "time_limit"
+            is_spent = steps + spec.algorithm.steps_per_update > spec.last_step
+            columns["cap"] = spec.ending_at_last_step().cap if is_spent else "time_limit"
         columns |= {"steps": status.steps, "mean_return": status.mean_return}
         job.tasks.add(spec.first_stage, **columns, **saved_state(folder, steps))
         suites = spec.evaluation.suites if spec.evaluation else {}
@@ -166,3 +213,8 @@ class Train(Training):
     def subject(cls, job: JobFiles, spec: TrainingSpec) -> Subject:
         newest = cache(lambda: read_if_there(job, POLICY_NAME))  # one policy for a whole grid
         return Subject(f"job {job.id}", spec.env, lambda level: newest())
+
+
+def _as_validation(score: Score) -> Score:
+    is_validation = (score.suite, score.split) == (VALIDATION_SUITE, "train")
+    return replace(score, split="validation") if is_validation else score

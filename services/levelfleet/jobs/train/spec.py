@@ -1,5 +1,6 @@
 """The spec of a train job: its defaults, and what it refuses."""
 
+import json
 import math
 from typing import Any, ClassVar
 
@@ -17,8 +18,10 @@ from levelfleet.jobs.train.defaults import with_defaults
 from levelfleet.jobs.train.pairings import check_pairings
 from levelfleet.jobs.train.unused import unused_values
 from levelfleet.spec.base import JobSpec, SpecOf
+from levelfleet.spec.code import without_probes
 from levelfleet.spec.curriculum import MAX_SCORED_LEVELS, PLRSpec
 from levelfleet.spec.held_out import check_held_out
+from levelfleet.spec.reading import typed
 from levelfleet.spec.references import UPLOAD_PREFIX, Reference
 from levelfleet.spec.stages import TRAIN, Stage
 from levelfleet.spec.training import TrainingSpec
@@ -30,8 +33,10 @@ MAX_EVALUATIONS = 1000
 
 _FIXED_FIELDS = (
     "kind", "env", "network", "seed", "resources.shard_size", "reuse", "init_from", "sampler.name",
-    "phases",
+    "phases", "tuned_by", "tuned_on", "written",
 )  # fmt: skip
+TAKE_VALUES = "take_values"
+_VALUES_STAGE = {TAKE_VALUES: Stage("levelfleet.jobs.train.tuned:take_values")}
 _FILM_STAGE = {"film": Stage("levelfleet.jobs.train.film:film_episode")}
 
 
@@ -42,6 +47,7 @@ class TrainSpec(TrainingSpec):
     sources: ClassVar[dict[str, tuple[str, ...]]] = {
         "reuse": ("experts",),
         "init_from": ("train", "experts"),
+        "tuned_by": ("tune",),
         "algorithm.replays": ("replays",),
         "algorithm.*.replays": ("replays",),
         "algorithm.*.experts": ("experts",),
@@ -53,11 +59,20 @@ class TrainSpec(TrainingSpec):
     def resolve(cls, written: dict[str, Any]) -> JobSpec:
         with blame("kind"):
             cls.refuse_unknown_keys(written)
+        written = cls.keeping(written) if "tuned_by" in written else written
         return check(cls, with_defaults(written, cls.is_per_level))
+
+    @staticmethod
+    def keeping(written: dict[str, Any]) -> dict[str, Any]:
+        """With the field `written`, unless it has been resolved before."""
+        fields = {name: value for name, value in written.items() if name != "code"}
+        text = json.dumps(typed(without_probes(fields), takes_text=True), default=str)
+        return {"written": text} | written
 
     @property
     def stages(self) -> dict[str, Stage]:
-        return super().stages | (PLAY_STAGE | _FILM_STAGE if self.evaluation else {})
+        stages = super().stages | (PLAY_STAGE | _FILM_STAGE if self.evaluation else {})
+        return stages | (_VALUES_STAGE if self.tuned_by else {})
 
     @model_validator(mode="after")
     def _check(self) -> "TrainSpec":
@@ -113,6 +128,8 @@ class TrainSpec(TrainingSpec):
         return reference.field != "init_from"  # which takes only weights
 
     def check_source(self, reference: Reference, source: TrainingSpec | PlaySpec) -> None:
+        if reference.field == "tuned_by":
+            return source.check_can_tune(self)  # type: ignore[union-attr]
         require_same_spaces(reference, source.env, self.env)
         if source.env.spaces.frame_shape != self.env.spaces.frame_shape:
             raise BadInput(

@@ -134,7 +134,7 @@ class Training(JobKind[TrainingSpec]):
             return True
         if task["cap"] == "time_limit":
             return (amended.time_limit or math.inf) > (self.spec.time_limit or math.inf)
-        return task["cap"] == "steps" and amended.budget > self.spec.budget
+        return task["cap"] in ("steps", "stop_at") and amended.last_step > self.spec.last_step
 
     def has_lost_its_state(self, task: Any, start: int = 0) -> bool:
         """Whether a task that has saved its progress since `start` would have to start over."""

@@ -64,7 +64,7 @@ class Learner:
             env_build=spec.env.build,
             positions=(ShardPosition(),) * spec.shards,
             cpu_seconds=task.solution.cpu_seconds if task.solution else 0.0,
-            reported_levels=None if spec.references() else np.zeros(0, np.int32),
+            reported_levels=None if spec.references() or spec.tuned_on else np.zeros(0, np.int32),
         )
         self._is_first_round, self._is_updating = True, False
         self._clock = time.thread_time()
@@ -150,8 +150,8 @@ class Learner:
     def _judge(self) -> Ending | None:
         """Ends the task at a cap, or once an expert is as good as was asked."""
         spec, state, capped = self._spec, self._state, None
-        if self._steps + spec.algorithm.steps_per_update > spec.budget:
-            capped = Ending.at_cap("steps", f"all {spec.budget:,} are spent")
+        if self._steps + spec.algorithm.steps_per_update > spec.last_step:
+            capped = spec.ending_at_last_step()
         elif state.cpu_seconds >= _TRAINING_SHARE * (spec.time_limit or math.inf):
             capped = Ending.at_cap("time_limit", f"all {spec.time_limit:g} CPU seconds are spent")
         if self._task.level is None:

@@ -378,12 +378,14 @@ class Job(_message.Message):
     REPLAYS_FIELD_NUMBER: _builtins.int
     DISK_BYTES_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
+    BEST_SPEC_FIELD_NUMBER: _builtins.int
     GAME_RETURNS_FIELD_NUMBER: _builtins.int
     NORMALISED_RETURN_FIELD_NUMBER: _builtins.int
     EXPERTS_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
     COMPARISON_FIELD_NUMBER: _builtins.int
+    TRIALS_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
     FORKED_FROM_FIELD_NUMBER: _builtins.int
     IMPORTED_FROM_FIELD_NUMBER: _builtins.int
@@ -392,7 +394,7 @@ class Job(_message.Message):
     id: _builtins.str
     name: _builtins.str
     kind: _builtins.str
-    """train, experts, evaluate, replays, compare or pipeline"""
+    """train, experts, evaluate, replays, compare, tune or pipeline"""
     state: _builtins.str
     """queued, running, succeeded, failed or cancelled"""
     env: _builtins.str
@@ -436,9 +438,13 @@ class Job(_message.Message):
     """The size of its folder, and of a pipeline's jobs'. Only List sets it."""
     host: _builtins.str
     """The host that has its home. Set only where another host reads an open job from its files."""
+    best_spec: _builtins.str
+    """The path of a tune job's best.yaml, once a trial is complete."""
     normalised_return: _builtins.float
     comparison: _builtins.str
     """A compare job's comparison.json."""
+    trials: _builtins.str
+    """A tune job's trials, in the form of its trials.json."""
     forked_from: _builtins.str
     """ID@STEPS, or the id of an experts job."""
     imported_from: _builtins.str
@@ -517,22 +523,26 @@ class Job(_message.Message):
         replays: _builtins.str | None = ...,
         disk_bytes: _builtins.int | None = ...,
         host: _builtins.str | None = ...,
+        best_spec: _builtins.str | None = ...,
         game_returns: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         normalised_return: _builtins.float | None = ...,
         experts: _abc.Iterable[Global___Expert] | None = ...,
         results: _abc.Iterable[Global___LevelResult] | None = ...,
         scores: _abc.Iterable[Global___Score] | None = ...,
         comparison: _builtins.str | None = ...,
+        trials: _builtins.str | None = ...,
         changes: _abc.Iterable[_builtins.str] | None = ...,
         forked_from: _builtins.str | None = ...,
         imported_from: _builtins.str | None = ...,
         untrusted: _builtins.bool | None = ...,
         jobs: _abc.Iterable[Global___Job] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_forked_from", b"_forked_from", "_host", b"_host", "_imported_from", b"_imported_from", "_mean_return", b"_mean_return", "_method", b"_method", "_normalised_return", b"_normalised_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_untrusted", b"_untrusted", "_waiting", b"_waiting", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "error", b"error", "finished_at", b"finished_at", "forked_from", b"forked_from", "host", b"host", "imported_from", b"imported_from", "mean_return", b"mean_return", "method", b"method", "normalised_return", b"normalised_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "replays", b"replays", "seconds_left", b"seconds_left", "started_at", b"started_at", "untrusted", b"untrusted", "waiting", b"waiting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_best_spec", b"_best_spec", "_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_forked_from", b"_forked_from", "_host", b"_host", "_imported_from", b"_imported_from", "_mean_return", b"_mean_return", "_method", b"_method", "_normalised_return", b"_normalised_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_trials", b"_trials", "_untrusted", b"_untrusted", "_waiting", b"_waiting", "best_spec", b"best_spec", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "error", b"error", "finished_at", b"finished_at", "forked_from", b"forked_from", "host", b"host", "imported_from", b"imported_from", "mean_return", b"mean_return", "method", b"method", "normalised_return", b"normalised_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "replays", b"replays", "seconds_left", b"seconds_left", "started_at", b"started_at", "trials", b"trials", "untrusted", b"untrusted", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_forked_from", b"_forked_from", "_host", b"_host", "_imported_from", b"_imported_from", "_mean_return", b"_mean_return", "_method", b"_method", "_normalised_return", b"_normalised_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_untrusted", b"_untrusted", "_waiting", b"_waiting", "budget", b"budget", "changes", b"changes", "checkpoint_steps", b"checkpoint_steps", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "env", b"env", "error", b"error", "experts", b"experts", "finished_at", b"finished_at", "folder", b"folder", "forked_from", b"forked_from", "game_returns", b"game_returns", "games", b"games", "host", b"host", "id", b"id", "imported_from", b"imported_from", "jobs", b"jobs", "kind", b"kind", "levels", b"levels", "levels_done", b"levels_done", "levels_solved", b"levels_solved", "mean_return", b"mean_return", "method", b"method", "name", b"name", "normalised_return", b"normalised_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "priority", b"priority", "replays", b"replays", "results", b"results", "scores", b"scores", "seconds_left", b"seconds_left", "seconds_run", b"seconds_run", "started_at", b"started_at", "state", b"state", "steps", b"steps", "steps_per_second", b"steps_per_second", "submitted_at", b"submitted_at", "tags", b"tags", "tasks", b"tasks", "tasks_done", b"tasks_done", "untrusted", b"untrusted", "waiting", b"waiting", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_spec", b"_best_spec", "_comparison", b"_comparison", "_disk_bytes", b"_disk_bytes", "_error", b"_error", "_finished_at", b"_finished_at", "_forked_from", b"_forked_from", "_host", b"_host", "_imported_from", b"_imported_from", "_mean_return", b"_mean_return", "_method", b"_method", "_normalised_return", b"_normalised_return", "_pipeline", b"_pipeline", "_policy", b"_policy", "_policy_lag", b"_policy_lag", "_replays", b"_replays", "_seconds_left", b"_seconds_left", "_started_at", b"_started_at", "_trials", b"_trials", "_untrusted", b"_untrusted", "_waiting", b"_waiting", "best_spec", b"best_spec", "budget", b"budget", "changes", b"changes", "checkpoint_steps", b"checkpoint_steps", "comparison", b"comparison", "disk_bytes", b"disk_bytes", "env", b"env", "error", b"error", "experts", b"experts", "finished_at", b"finished_at", "folder", b"folder", "forked_from", b"forked_from", "game_returns", b"game_returns", "games", b"games", "host", b"host", "id", b"id", "imported_from", b"imported_from", "jobs", b"jobs", "kind", b"kind", "levels", b"levels", "levels_done", b"levels_done", "levels_solved", b"levels_solved", "mean_return", b"mean_return", "method", b"method", "name", b"name", "normalised_return", b"normalised_return", "pipeline", b"pipeline", "policy", b"policy", "policy_lag", b"policy_lag", "priority", b"priority", "replays", b"replays", "results", b"results", "scores", b"scores", "seconds_left", b"seconds_left", "seconds_run", b"seconds_run", "started_at", b"started_at", "state", b"state", "steps", b"steps", "steps_per_second", b"steps_per_second", "submitted_at", b"submitted_at", "tags", b"tags", "tasks", b"tasks", "tasks_done", b"tasks_done", "trials", b"trials", "untrusted", b"untrusted", "waiting", b"waiting", "warnings", b"warnings", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__best_spec: _TypeAlias = _typing.Literal["best_spec"]  # noqa: Y015
+    _WhichOneofArgType__best_spec: _TypeAlias = _typing.Literal["_best_spec", b"_best_spec"]  # noqa: Y015
     _WhichOneofReturnType__comparison: _TypeAlias = _typing.Literal["comparison"]  # noqa: Y015
     _WhichOneofArgType__comparison: _TypeAlias = _typing.Literal["_comparison", b"_comparison"]  # noqa: Y015
     _WhichOneofReturnType__disk_bytes: _TypeAlias = _typing.Literal["disk_bytes"]  # noqa: Y015
@@ -565,10 +575,14 @@ class Job(_message.Message):
     _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
     _WhichOneofReturnType__started_at: _TypeAlias = _typing.Literal["started_at"]  # noqa: Y015
     _WhichOneofArgType__started_at: _TypeAlias = _typing.Literal["_started_at", b"_started_at"]  # noqa: Y015
+    _WhichOneofReturnType__trials: _TypeAlias = _typing.Literal["trials"]  # noqa: Y015
+    _WhichOneofArgType__trials: _TypeAlias = _typing.Literal["_trials", b"_trials"]  # noqa: Y015
     _WhichOneofReturnType__untrusted: _TypeAlias = _typing.Literal["untrusted"]  # noqa: Y015
     _WhichOneofArgType__untrusted: _TypeAlias = _typing.Literal["_untrusted", b"_untrusted"]  # noqa: Y015
     _WhichOneofReturnType__waiting: _TypeAlias = _typing.Literal["waiting"]  # noqa: Y015
     _WhichOneofArgType__waiting: _TypeAlias = _typing.Literal["_waiting", b"_waiting"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__best_spec) -> _WhichOneofReturnType__best_spec | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__comparison) -> _WhichOneofReturnType__comparison | None: ...
     @_typing.overload
@@ -601,6 +615,8 @@ class Job(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds_left) -> _WhichOneofReturnType__seconds_left | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__started_at) -> _WhichOneofReturnType__started_at | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__trials) -> _WhichOneofReturnType__trials | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__untrusted) -> _WhichOneofReturnType__untrusted | None: ...
     @_typing.overload

@@ -85,7 +85,8 @@ def _runs(store: Store, pipeline: JobStatus) -> list[Run]:
     return [
         Run(child, stored.task_folder().metrics.sample(_MOST_ROWS // 3), spec)
         for child in pipeline.jobs
-        if isinstance(spec := (stored := store.job(child.id)).spec, TrainingSpec)
+        if not (pipeline.trials or child.trials)
+        and isinstance(spec := (stored := store.job(child.id)).spec, TrainingSpec)
     ]
 
 

@@ -68,7 +68,7 @@ class RLlibTraining:
 
     def _train(self, host: Any) -> Ending:
         spec, first_update = self._spec, self._state.updates
-        if self._steps < spec.budget:
+        if self._steps < spec.last_step:
             self._await(host.start.remote(
                 os.environ.get("CUDA_VISIBLE_DEVICES", "0") if self._device == "cuda" else None,
                 self._threads,
@@ -80,7 +80,7 @@ class RLlibTraining:
                 placement=_ON_ACTOR_NODES,
             ))  # fmt: skip
         saved_at, size = time.monotonic(), spec.algorithm.steps_per_update
-        while self._steps < spec.budget:
+        while self._steps < spec.last_step:
             if self._state.cpu_seconds >= (spec.time_limit or math.inf):
                 return Ending.at_cap("time_limit", f"all {spec.time_limit:g} seconds are spent")
             began, before = time.monotonic(), self._steps
@@ -88,7 +88,7 @@ class RLlibTraining:
             if not all(np.isfinite(array).all() for array in done.weights.values()):
                 reason = f"training diverged after step {before:,}; lower algorithm.learning_rate"
                 return Ending("hopeless", reason)
-            updates = min(first_update + done.steps // size, spec.budget // size)
+            updates = min(first_update + done.steps // size, spec.last_step // size)
             self._record(done, updates, time.monotonic() - began)
             # Asynchronous runners can bring several batches at once, and so pass a milestone.
             passed = list(filter(spec.keeps_policy, range(before + size, self._steps + 1, size)))
@@ -97,7 +97,7 @@ class RLlibTraining:
             if passed or time.monotonic() - saved_at >= spec.checkpoint_every:
                 self._save()
                 saved_at = time.monotonic()
-        return Ending.at_cap("steps", f"all {spec.budget:,} are spent")
+        return spec.ending_at_last_step()
 
     def _await(self, call: Any) -> Any:
         while not ray.wait([call], timeout=0.2)[0]:
