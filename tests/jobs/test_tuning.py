@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -17,6 +18,7 @@ from levelfleet import (
     JobFolder,
     SpecError,
     Trial,
+    fork_job,
     import_job,
     load_policy,
     load_spec,
@@ -30,7 +32,7 @@ from levelfleet.jobs.tune.progress import Search
 from levelfleet.jobs.tune.study import Study
 from levelfleet.store.home import Home
 from tests.cluster.helpers import weights, write_spec
-from tests.commands import succeeds
+from tests.commands import refusal, succeeds
 
 RATE = "algorithm.learning_rate"
 POLE = {
@@ -129,6 +131,8 @@ def test_trials_are_shown_everywhere(search, home, tmp_path):
     assert f"trial {best.number}, with {RATE}.start=" in succeeds("status", job.id, "--home", home)
     document = json.loads(succeeds("status", job.id, "--home", home, "--json"))
     assert [each["best"] for each in document["trials"]] == frame["best"].tolist()
+    assert "take no test" in refusal("compare", job.id, "--home", home)
+    assert f" {search.method} " in succeeds("jobs", "--home", home)
     page = copy.report(tmp_path / "report.html").read_text()
     assert f"The best is trial {best.number}" in page and "<b>search" not in page
     assert page.count('class="badge pruned"') == (frame["state"] == "pruned").sum()
@@ -262,6 +266,18 @@ def test_halving_is_that_of_a_naive_version_in_whatever_order_trials_end(count):
         trials = simulated(spec, curves, rng)
         assert len(trials) == count and {t.state for t in trials} <= {"complete", "pruned"}
         assert count > 16 or [len(trial.scores) for trial in trials] == reached
+
+
+def test_no_check_comes_before_an_agent_learns():
+    spec = load_spec(MAZE | {"env": "gym/CartPole-v1", "algorithm": "dqn", "steps": 4096})
+    assert spec.checks_of(spec)[0] < spec.algorithm.steps_before_learning <= spec.next_stop(spec, 0)
+
+
+def test_a_fork_of_a_pruned_trial_trains_to_its_end(search, home, tmp_path):
+    pruned = next(trial for trial in search.trials if trial.state == "pruned")
+    fork = fork_job(pruned.job, {"stop_at": None}, home=shutil.copytree(home, tmp_path / "home"))
+    with SerialRunner.open(Home(tmp_path / "home")) as runner:
+        assert run(runner, fork.id).scores[-1].steps == 128
 
 
 def test_of_equal_scores_the_lower_training_return_stops():

@@ -72,7 +72,7 @@ def _row(job: "Job", members: Sequence["Job"] | None) -> tuple[Any, ...]:
     if members:
         games = {game for member in members for game in member.games}
         env = _one_or_count(games, "games")
-        method = _one_or_count({member.method for member in members} - {""}, "methods")
+        method = method or _one_or_count({member.method for member in members} - {""}, "methods")
         failed = sum(member.state == "failed" for member in members)
         progress = f"{job.tasks_done}/{job.tasks}" + (f", {failed} failed" if failed else "")
     return (

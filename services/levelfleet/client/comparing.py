@@ -39,6 +39,9 @@ def compare_jobs(
     for method, job in jobs:
         status = job.status()
         members, its_suite = [child.id for child in status.jobs], suite
+        if status.trials:
+            advice = f"compare jobs that have tuned_by: {job.id}"
+            raise BadInput(f"{job.id} is a search, whose trials take no test; {advice}")
         if status.kind == "compare":
             spec: Any = spec_of(job)
             is_as_it_ran = suite in (None, spec.suite) and interval in (None, spec.interval)

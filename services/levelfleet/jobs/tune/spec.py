@@ -98,7 +98,9 @@ class TuneSpec(TrainSpec):
         return [trial.algorithm.budget(-(-trial.steps // share)) for share in shares]
 
     def next_stop(self, trial: TrainingSpec, steps: int) -> int | None:
-        return next((each for each in self.checks_of(trial) if steps < each < trial.budget), None)
+        """A check before the agent has begun to learn would judge by chance."""
+        earliest = max(steps + 1, trial.algorithm.steps_before_learning)
+        return next((s for s in self.checks_of(trial) if earliest <= s < trial.budget), None)
 
     def check_can_tune(self, job: TrainingSpec) -> None:
         """Refuses a job that none of its values fit, unless only its code could tell."""
