@@ -22,6 +22,7 @@ from levelfleet import (
     import_job,
     load_policy,
     load_spec,
+    open_job,
     run_serial,
 )
 from levelfleet.client.serial import SerialRunner
@@ -180,6 +181,22 @@ def test_a_search_is_the_same_after_cancels_an_import_and_kills(search, tmp_path
             except Killed:
                 kills += 1
     assert kills > 2 and outcome(status) == outcome(search)
+
+
+def test_a_job_that_is_imported_before_it_has_its_values_still_takes_them(runner, tmp_path):
+    later = POLE | {"algorithm": SEARCH["algorithm"], "tuned_by": "$search"}
+    jobs = {"search": SEARCH | {"trials": 1}, "tuned": later}
+    pipeline = runner.lifecycle.job(runner.submit({"jobs": jobs}))
+    search, tuned = pipeline.children()
+    (values,) = (trial.values for trial in run(runner, search.id).trials)
+    runner.lifecycle.start(runner._next_task(tuned))
+    open_job(pipeline.id, runner.lifecycle.store.home).download(tmp_path / "copy")
+    import_job(tmp_path / "copy", home=tmp_path / "other")
+    with SerialRunner.open(Home(tmp_path / "other")) as other:
+        other.resume(pipeline.id, {})
+        assert run(other, pipeline.id).state == "succeeded"
+        spec = other.lifecycle.job(tuned.id).spec
+    assert not spec.tuned_by and spec.algorithm.learning_rate.start == values[f"{RATE}.start"]
 
 
 def test_a_search_goes_on_with_more_trials_and_no_other_change(runner):

@@ -166,7 +166,7 @@ class Train(Training):
 
     def adopt(self, status: JobStatus) -> None:
         job, spec, folder = self.job, self.spec, self.job.task_folder()
-        if not (status.started_at or folder.policy.exists()):
+        if spec.tuned_by or not (status.started_at or folder.policy.exists()):
             return
         header = policy_header(folder.policy) if folder.policy.exists() else {}
         steps, columns = int(header.get("steps", 0)), ended_as(status.state, status.error)
