@@ -57,7 +57,8 @@ def _fork(work: Callable[[], None]) -> None:
 def _serve_without_ray(listener: socket.socket) -> None:
     """In a new interpreter, so that each worker imports Ray for itself."""
     listener.set_inheritable(True)
-    os.execv(sys.executable, [sys.executable, "-m", __name__, str(listener.fileno())])
+    room = " " * 200  # a worker's title, which names its job, is written over these arguments
+    os.execv(sys.executable, [sys.executable, "-m", __name__, str(listener.fileno()), room])
 
 
 def _serve(listener: socket.socket) -> None:
