@@ -58,8 +58,8 @@ def tag(
 
 def delete(place: Place, job_ids: JobIds, as_json: AsJson = False) -> None:
     """Remove jobs that have ended, and all their files, for good. If one must stay, all do."""
+    from levelfleet.client.calls import calls_to
     from levelfleet.client.housekeeping import find_ids
-    from levelfleet.client.offline import calls_to
     from levelfleet.transport.v1.jobs_pb2 import DeleteRequest
 
     ids = find_ids(call := calls_to(*place), job_ids)
@@ -92,8 +92,8 @@ def prune(
 ) -> None:
     """Free the checkpoints of jobs that have ended. It first shows what is lost, and asks."""
     from levelfleet.client import housekeeping
-    from levelfleet.client.listing import JobFilter
-    from levelfleet.client.offline import calls_to
+    from levelfleet.client.calls import calls_to
+    from levelfleet.client.listing import JobFilter, every_job
 
     if job_ids and (state or tag or game or method):
         raise BadInput("give either jobs or filters")
@@ -101,7 +101,7 @@ def prune(
     if job_ids:
         ids = housekeeping.find_ids(call, job_ids)
     else:
-        every = housekeeping.every_job(call)
+        every = every_job(call)
         found = JobFilter(state or "succeeded", tag, game, method).apply(every)
         pipelines = {job.pipeline for job in every}  # their jobs must fit the filters themselves
         ids = [job.id for job in found if job.finished_at and job.id not in pipelines]

@@ -31,9 +31,8 @@ def jobs(
     offline: Offline = False,
 ) -> None:
     """List the jobs, oldest first, with a pipeline in one row. Needs no cluster."""
-    from levelfleet.client.housekeeping import every_job
-    from levelfleet.client.listing import JobFilter, members_of
-    from levelfleet.client.offline import calls_to
+    from levelfleet.client.calls import calls_to
+    from levelfleet.client.listing import JobFilter, every_job, members_of
 
     wanted, home = JobFilter(state, tag, game, method), Home(place.home)
     place = Place(place.home) if offline else place

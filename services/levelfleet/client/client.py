@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from levelfleet.client.connection import Connection
 from levelfleet.client.handle import JobHandle
-from levelfleet.client.housekeeping import every_job, find_ids
+from levelfleet.client.housekeeping import find_ids
 from levelfleet.client.importing import files_to_import, parts_of
 from levelfleet.client.job_folder import job_or_folder
-from levelfleet.client.listing import JobFilter, Words
+from levelfleet.client.listing import JobFilter, Words, every_job
 from levelfleet.client.uploads import load_for_cluster, with_uploads
 from levelfleet.cluster.addresses import LOOPBACK, with_port
 from levelfleet.core.errors import ClusterError, JobFailed, explain_missing_libraries, require

@@ -42,10 +42,6 @@ class Housekept(ABC):
         return job_status(self._call("Label", pb.LabelRequest(job_id=self.id, **changes)))
 
 
-def every_job(call: Call) -> list[pb.Job]:
-    return list(call("List", pb.ListRequest()).jobs)
-
-
 def find_ids(call: Call, names: Iterable[str]) -> list[str]:
     """Each job once, however often it is named."""
     return list(dict.fromkeys(call("Find", pb.FindRequest(texts=map(printable, names))).job_ids))

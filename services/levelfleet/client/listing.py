@@ -1,12 +1,13 @@
 """Picks among a home's jobs, by what `levelfleet jobs` filters on."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from levelfleet.spec.values import blame, choose
-from levelfleet.store.jobs import ENDED
-from levelfleet.transport.v1.jobs_pb2 import Job
+from levelfleet.transport.v1.jobs_pb2 import Job, ListRequest
 
+_STATES = ("queued", "running", "succeeded", "failed", "cancelled")
 Words = str | Iterable[str] | None
 
 
@@ -17,7 +18,7 @@ class JobFilter:
         self, state: Words = None, tag: Words = None, game: Words = None, method: Words = None
     ) -> None:
         with blame("state"):
-            self.states = {choose(word, ("queued", "running", *ENDED)) for word in _split(state)}
+            self.states = {choose(word, _STATES) for word in _split(state)}
         self._tags, self._games = set(_split(tag)), {word.lower() for word in _split(game)}
         self._methods = set(_listed(method))  # these may hold commas
 
@@ -49,6 +50,10 @@ class JobFilter:
         """A game goes by its id, with or without the family."""
         ids = [each.lower() for each in (job.env, *job.games)]
         return any(each in self._games or each.partition("/")[2] in self._games for each in ids)
+
+
+def every_job(call: Callable[[str, Any], Any]) -> list[Job]:
+    return list(call("List", ListRequest()).jobs)
 
 
 def members_of(jobs: Iterable[Job]) -> dict[str, list[Job]]:

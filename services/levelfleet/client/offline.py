@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
-import levelfleet
+from levelfleet.client.calls import calls_to
+from levelfleet.client.client import Client
 from levelfleet.client.elsewhere import log_elsewhere
 from levelfleet.client.handle import JobHandle
-from levelfleet.client.housekeeping import Call, every_job
 from levelfleet.client.in_home import InHome
 from levelfleet.client.job_folder import JobFolder, job_or_folder
-from levelfleet.client.listing import JobFilter, Words
+from levelfleet.client.listing import JobFilter, Words, every_job
 from levelfleet.client.stored import open_store, stored_id
 from levelfleet.jobs.status import JobStatus, LogLine
 from levelfleet.store.home import Home, PathLike
@@ -24,7 +24,7 @@ def open_job(job: PathLike, home: PathLike | None = None, address: str | None = 
 
 def find_job(name: str, home: PathLike | None = None, address: str | None = None) -> JobHandle:
     if address or Home(home).cluster():
-        (found := levelfleet.Client(address, home=home).job(name)).status()
+        (found := Client(address, home=home).job(name)).status()
         return found
     return stored_job(Home(home), name)
 
@@ -45,13 +45,6 @@ def list_jobs(
     """As `Client.jobs`. It needs no cluster, unless it has an `address`."""
     wanted = JobFilter(state, tag, game, method)
     return list(map(job_status, wanted.apply(every_job(calls_to(home, address)))))
-
-
-def calls_to(home: PathLike | None, address: str | None) -> Call:
-    """To a cluster if there is one, and else to the home's store."""
-    if address or Home(home).cluster():
-        return levelfleet.Client(address, home=home)._connection.call  # only now is gRPC loaded
-    return InHome(Home(home)).call
 
 
 def stored_log(home: Home, job_id: str, follow: bool) -> Iterator[LogLine]:

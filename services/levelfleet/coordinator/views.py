@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from operator import methodcaller
 from statistics import fmean
 from typing import Any
@@ -31,6 +32,7 @@ class Activity:
 
 
 Activities = Mapping[str, Activity]
+_Kinds = Callable[[str], type[JobKind[Any]]]
 _IDLE = Activity()
 _INCOMPLETE = "its status is incomplete"
 
@@ -51,10 +53,11 @@ def describe_job(job: StoredJob, now: Activities, details: bool) -> jobs_pb2.Job
 def describe_jobs(store: Store, now: Activities) -> list[jobs_pb2.Job]:
     """Those that have ended are read as they were kept, with their own `disk_bytes`."""
     (kept, totals), jobs_folder = store.summaries(), str(store.jobs_folder)
+    kinds = cache(kind_class)
     return _added_up(
         _moved(jobs_pb2.Job.FromString(summary), f"{jobs_folder}/{job_id}")
         if summary
-        else _summary(store, totals[job_id], now)
+        else _summary(store, totals[job_id], now, kinds)
         for job_id, summary in kept
     )
 
@@ -101,7 +104,7 @@ def _added_up(summaries: Iterable[jobs_pb2.Job]) -> list[jobs_pb2.Job]:
     return list(jobs.values())
 
 
-def _summary(store: Store, row: Any, now: Activities) -> jobs_pb2.Job:
+def _summary(store: Store, row: Any, now: Activities, kinds: _Kinds = kind_class) -> jobs_pb2.Job:
     activity = now.get(row["id"], _IDLE)
     copied = (
         "id", "name", "kind", "env", "priority", "state", "error", "steps", "checkpoint_steps",
@@ -128,14 +131,16 @@ def _summary(store: Store, row: Any, now: Activities) -> jobs_pb2.Job:
     if busy := activity.attempts and max(len(activity.attempts), len(activity.workers)):
         left = seconds_left(store.job(job.id), job.steps_per_second, busy)
         job.MergeFrom(jobs_pb2.Job(seconds_left=left))
-    _ask_its_kind(store, job, methodcaller("summary", row))
+    _ask_its_kind(store, job, methodcaller("summary", row), kinds)
     return job
 
 
-def _ask_its_kind(store: Store, job: jobs_pb2.Job, ask: Callable[[JobKind[Any]], Any]) -> None:
+def _ask_its_kind(
+    store: Store, job: jobs_pb2.Job, ask: Callable[[JobKind[Any]], Any], kinds: _Kinds = kind_class
+) -> None:
     """A job whose plug-in is faulty or gone is still listed, and can be cancelled and deleted."""
     try:
-        job.MergeFrom(jobs_pb2.Job(**ask(kind_class(job.kind)(StoredJob(store, job.id)))))
+        job.MergeFrom(jobs_pb2.Job(**ask(kinds(job.kind)(StoredJob(store, job.id)))))
     except Exception as error:
         if (warning := f"{_INCOMPLETE}: {cause_of(error)}") not in job.warnings:
             job.warnings.append(warning)

@@ -57,6 +57,7 @@ class Store(Database):
     def __init__(self, home: Path, read_only: bool = False) -> None:
         super().__init__(home / STORE_NAME, read_only)
         self.home, self.jobs_folder = home, home / "jobs"
+        self._open_jobs: tuple[int, list[Any]] = -1, []
 
     def job(self, job_id: str) -> "StoredJob":
         return StoredJob(self, StoredJob(self, job_id)["id"])  # which refuses an unknown one
@@ -117,7 +118,11 @@ class Store(Database):
                      AND EXISTS (SELECT 1 FROM tasks
                                  WHERE job_id = job.id AND state IN ('queued', 'running'))
                  ORDER BY rowid"""
-        return self.run(sql).fetchall()
+        if self._db.in_transaction:  # which may yet be undone
+            return self.run(sql).fetchall()
+        if self._open_jobs[0] != self.changes:  # the scheduler asks many times a second
+            self._open_jobs = self.changes, self.run(sql).fetchall()
+        return self._open_jobs[1]
 
     def has_open_job_with(self, code_hash: str) -> bool:
         return bool(self.jobs("state IN ('queued', 'running') AND instr(spec, ?)", code_hash))
