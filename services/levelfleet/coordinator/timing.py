@@ -40,7 +40,7 @@ def seconds_left(job: StoredJob, steps_per_second: float, workers: int) -> float
     # CPU seconds a second. Levels that were reused have spent theirs in another job, and much of
     # the first minute goes on starting workers.
     seconds = max(job["seconds_run"], 1e-3)
-    pace = min(max(cpu / seconds, workers / 2 if seconds < 60 else 0), workers)
+    pace = min(max(cpu, workers / 2 * min(seconds, 60)) / seconds, workers)
     ends = [math.inf]
     if steps_per_second:
         ends.append((left * spec.last_step - steps_of_left) / steps_per_second)
