@@ -15,6 +15,7 @@ from levelfleet.client.serial import SerialRunner
 from levelfleet.core.formats.metrics import MetricsFile
 from levelfleet.store.home import Home
 from levelfleet.training.learner.curriculum import Curriculum
+from levelfleet.web.charts import job_charts
 from tests.commands import succeeds
 from tests.helpers import assert_same_arrays, one_torch_thread  # noqa: F401
 from tests.toys import Training
@@ -168,6 +169,11 @@ def test_levels_are_held_out_game_by_game(home, joint):
     assert [(r.env, r.level) for r in job.results if not r.held_out] == [(MAZE, 3)]
     assert [r.env for r in job.results] == ["procgen/bigfish"] * 2 + [MAZE] * 2
     assert job.mean_return is None
+    plots = {chart.title: [each.label for each in chart.series] for chart in job_charts(job, [])}
+    assert plots == {
+        "Return by level on procgen/bigfish": ["held out"],
+        "Return by level on procgen/maze": ["training", "held out"],
+    }
     assert [text for text in job.warnings if "env.id" in text] == [
         "policy: it was trained with env.id: procgen/heist+maze, and plays with procgen/bigfish"
     ]

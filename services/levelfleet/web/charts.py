@@ -70,20 +70,24 @@ def job_charts(job: JobStatus, rows: Sequence[Row]) -> list[Chart]:
         solved = _thinned("solved", [0, *seconds], range(len(seconds) + 1))
         axis = "CPU seconds given to a level"
         charts.append(Chart("Levels solved", axis, [solved], y_label="levels"))
-    splits = defaultdict(list)
-    for result in job.results:
-        label = "held out" if result.held_out else "training"
-        label = f"{result.env}, {label}" if len(games) > 1 else label
-        splits[label].append(float(np.mean(result.returns)))
-    if returns := [e.greedy_return for e in job.experts if e.greedy_return is not None]:
-        splits["experts"] = returns
-    ranked = [_thinned(k, range(1, len(v) + 1), sorted(v)) for k, v in splits.items()]
-    if not seconds or any(series.ys[0] < series.ys[-1] for series in ranked):
-        axis, curves = "levels, worst first", _coloured(ranked)
-        charts.append(Chart("Return by level", axis, curves, notes=notes, y_label="return"))
+    for game in games:
+        curves = _coloured(_by_level(job, game))
+        if not seconds or any(series.ys[0] < series.ys[-1] for series in curves):
+            title = "Return by level" + f" on {game}" * (len(games) > 1)
+            own = _notes(job.scores, game)
+            charts.append(Chart(title, "levels, worst first", curves, notes=own, y_label="return"))
     if job.comparison:
         charts += [_intervals(job.comparison), *comparison_charts(job.comparison).values()]
     return [chart for chart in charts + _trial_charts(job.trials) if chart.series]
+
+
+def _by_level(job: JobStatus, game: str) -> list[Series]:
+    splits = defaultdict(list)
+    for result in (result for result in job.results if result.env == game):
+        splits["held out" if result.held_out else "training"].append(float(np.mean(result.returns)))
+    if returns := [e.greedy_return for e in job.experts if e.greedy_return is not None]:
+        splits["experts"] = returns
+    return [_thinned(k, range(1, len(v) + 1), sorted(v)) for k, v in splits.items()]
 
 
 def _trial_charts(trials: Sequence[Trial]) -> list[Chart]:
