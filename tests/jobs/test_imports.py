@@ -14,6 +14,7 @@ from levelfleet import BadInput, fork_job, import_job, load_policy, open_job, ru
 from levelfleet.client import drawing
 from levelfleet.client.serial import SerialRunner
 from levelfleet.coordinator.importing import Delivery
+from levelfleet.coordinator.mirrors import Mirrors
 from levelfleet.core.formats.policy import POLICY_FORMAT
 from levelfleet.core.formats.tensors import TensorFormat
 from levelfleet.core.versions import build_of
@@ -125,8 +126,38 @@ def test_an_imported_job_resumes_and_forks_as_in_its_first_home(source, download
         run_serial(test, home)
 
 
-def resumed_fork(home, source):
-    job = fork_job(source, home=home)
+def test_an_imported_job_logs_to_wandb_only_where_its_new_owner_says(home, tmp_path, monkeypatch):
+    def start(mirrors, job_id):
+        spec = json.loads((mirrors._home / "jobs" / job_id / "spec.json").read_text())
+        sent.add((spec["wandb"]["entity"], spec["wandb"]["project"]))
+
+    sent = set()
+    monkeypatch.setattr(Mirrors, "start", start)
+    logged = PLAIN | {"steps": 16, "milestones": [], "wandb": {"entity": "them", "project": "p"}}
+    search = {"kind": "tune", "search": {"algorithm.entropy": [0, 0.1]}, "trials": 1, "checks": 1}
+    jobs = {
+        "search": logged | search | {"name": "search", "validation": {"levels": [5]}},
+        "tuned": logged | {"name": "tuned", "tuned_by": "$search"},
+    }
+    study = run_serial({"jobs": jobs}, tmp_path / "theirs")
+    open_job(study.id, tmp_path / "theirs").download(tmp_path / "copy", checkpoints=True)
+    assert sent == {("them", "p")}
+    sent.clear()
+
+    said = attempt("import", tmp_path / "copy", "--home", home).err
+    assert "wandb: the import turned it off" in said
+    search, tuned = open_job(study.id, home).status().jobs
+    assert "them" not in Path(search.best_spec).read_text()
+    resumed_fork(home, "tuned", {"steps": 32})
+    resumed(home, tuned.id, {"steps": 32})
+    assert "them" not in Path(resumed(home, search.id, {"trials": 2}).best_spec).read_text()
+    assert not sent
+    resumed(home, tuned.id, {"steps": 48, "wandb.project": "mine"})
+    assert sent == {(None, "mine")}
+
+
+def resumed_fork(home, source, changes=None):
+    job = fork_job(source, changes, home=home)
     with runner_in(home) as runner:
         return run(runner, job.id)
 

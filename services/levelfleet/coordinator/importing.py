@@ -27,6 +27,7 @@ from levelfleet.spec.base import JobSpec, read_label, read_tags
 from levelfleet.spec.code import without_probes
 from levelfleet.spec.job import stored_spec
 from levelfleet.spec.references import UPLOAD, replace_references
+from levelfleet.spec.training import TrainingSpec, WandbSpec
 from levelfleet.store.disk import check_room
 from levelfleet.store.folders import files_in
 from levelfleet.store.history import History
@@ -49,6 +50,10 @@ _DOCUMENTS: dict[str, Any] = {
 _LABELS = ("name", "method", "tags", "wandb", "changes", "env_build")
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, TaskError)
 _MAX_PATH = 200
+_WANDB_IS_OFF = (
+    "wandb: the import turned it off; to log to your own project, give resume or fork "
+    "--set wandb.project=NAME"
+)
 
 
 @dataclass(frozen=True)
@@ -180,6 +185,9 @@ def adopt_all(
                 f"job {job_id} is in this home already; give --new-id, or new_id=True, to keep both"
             )
         spec = arrival.spec if job_id == status.id else _renumber(arrival, ids)
+        if _wandb_of(spec):
+            spec = spec.model_copy(update={"wandb": None})
+            write_json(arrival.folder / layout.SPEC_NAME, spec.to_dict())
         job = store.add_job_again(job_id, spec, parents.get(status.id))
         (arrival.folder / layout.UNTRUSTED_NAME).unlink(missing_ok=True)
         if not is_trusted and any(each.names_code for each in arrivals):
@@ -190,12 +198,19 @@ def adopt_all(
     for job, arrival in zip(jobs, arrivals, strict=True):
         with _reading(arrival.status.id, "files"):
             _adopt(job, arrival.status, set(ids.values()))
+        if _wandb_of(arrival.spec):
+            job.warn(_WANDB_IS_OFF)
     for job, arrival in reversed(list(zip(jobs, arrivals, strict=True))):
         state, error = derived_state(job)
         job.update(state=state, error=error, **_dates(arrival.status))
         with _reading(arrival.status.id, layout.STATUS_NAME):
             job.update(**_labels(job, arrival.status))
     return jobs
+
+
+def _wandb_of(spec: JobSpec) -> WandbSpec | None:
+    """Its author chose the project, but it would be written to with the key of this home's user."""
+    return spec.wandb if isinstance(spec, TrainingSpec) else None
 
 
 def _adopt(job: StoredJob, status: JobStatus, together: set[str]) -> None:

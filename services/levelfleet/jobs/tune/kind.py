@@ -4,6 +4,7 @@ Its one task decides that, and is queued again whenever a trial has stopped.
 """
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
@@ -96,8 +97,11 @@ class Tune(JobKind[TuneSpec]):
         self.job.tasks.update(attempt.task_id, plan=search.dumps())
         write_atomically(self.job.folder / TRIALS_NAME, dump_trials(search.trials).encode())
         if best := decided["best"]:
-            text = yaml.safe_dump(best, sort_keys=False, allow_unicode=True)
-            write_atomically(self.job.folder / BEST_SPEC_NAME, text.encode())
+            self._write_best(best)
+
+    def _write_best(self, fields: dict[str, Any]) -> None:
+        text = yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
+        write_atomically(self.job.folder / BEST_SPEC_NAME, text.encode())
 
     def _start(self, trial: Trial, new_spec: Any, starter: Starter) -> Trial:
         try:
@@ -166,6 +170,10 @@ class Tune(JobKind[TuneSpec]):
             self.job.tasks.update(task["id"], plan=search.dumps())
 
     def adopt(self, status: JobStatus) -> None:
+        with suppress(FileNotFoundError, yaml.YAMLError):
+            best = yaml.safe_load((self.job.folder / BEST_SPEC_NAME).read_bytes())
+            if best.pop("wandb", None) is not None:  # as an import does to every spec
+                self._write_best(best)
         if not status.trials:
             return (self.job.folder / TRIALS_NAME).unlink(missing_ok=True)
         ids = dict(zip((job.id for job in status.jobs), self._states(), strict=True))
