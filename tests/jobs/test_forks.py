@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from levelfleet import BadInput, JobFolder, fork_job, load_policy, open_job
+from levelfleet import BadInput, JobFolder, fork_job, load_policy, open_job, run_serial
 from levelfleet.client.serial import SerialRunner
 from levelfleet.coordinator.deleting import delete_jobs, remove
 from levelfleet.coordinator.forking import spec_of_fork
@@ -155,6 +155,9 @@ def test_a_fork_can_go_on_in_a_new_phase(runner, parent):
         (32, {"algorithm.envs": 4}, "^algorithm.envs: cannot change"),
         (32, {"code": "idea.py"}, "^code: "),
         (32, {"algorithm.entrpy": 1}, "algorithm.entrpy"),
+        (64, {"stop_at": 16}, "^stop_at: must be at least the 64"),
+        (None, {"seed": 1}, "^seed: would have no effect, as training ends at step 96"),
+        (None, {"algorithm.entropy": 0.5}, "^algorithm.entropy: would have no .* raise steps"),
         (96, {"steps": 32}, "^steps: must be at least the 96"),
         (
             96,
@@ -206,9 +209,35 @@ def test_a_fork_keeps_its_parents_code(runner, tmp_path):
     queued = fork(runner, parent, UPDATE)
     remove(runner.lifecycle.store.home, delete_jobs(runner.lifecycle.store, [parent.id]))
     assert versions_run(JobFolder(run(runner, queued.id).folder)) == {1}
-    assert queued.warnings == [
-        "fork: the checkpoint has no state of the envs, so new episodes begin"
-    ]
+
+
+def test_without_the_envs_state_forks_warn_and_retrace_only_each_other(runner):
+    pole = PLAIN | {"env": "gym/CartPole-v1", "network": {"name": "mlp", "hidden": 4}}
+    parent = train(runner, pole | {"steps": 48})
+    one, other = (run(runner, fork(runner, parent, 32).id) for _ in range(2))
+    assert policy(one) == policy(other) != policy(parent)
+    assert len(one.warnings) == 1 and "will not end with its parent's weights" in one.warnings[0]
+
+    assert not fork(runner, parent, None, {"steps": 64}).warnings  # a resume would do the same
+    runner.resume(parent.id, {"steps": 64})
+    assert fork(runner, parent).warnings == one.warnings  # it may be past its checkpoint by now
+
+
+def test_a_fork_that_does_not_train_is_scored_by_its_own_evaluation(runner, parent):
+    ended = run(runner, fork(runner, parent, None, {"evaluation.sample": 2}).id)
+    assert {(s.steps, s.episodes) for s in ended.scores} == {(32, 1), (48, 1), (64, 1), (96, 2)}
+
+
+def test_a_fork_says_if_stop_at_holds_it_back(runner, parent):
+    [warning] = fork(runner, parent, 32, {"stop_at": 32}).warnings
+    assert "--set stop_at=null" in warning
+
+
+def test_the_newest_policy_is_offered_in_place_of_a_pruned_checkpoint(home):
+    job = run_serial(PLAIN | {"steps": 48}, home)
+    open_job(job.id, home).prune(yes=True)
+    with pytest.raises(BadInput, match=f"48, as it was pruned; .* init_from: {job.id} starts"):
+        fork_job(job.id, home=home)
 
 
 def test_experts_fork_level_by_level_and_other_kinds_do_not(runner):

@@ -174,7 +174,7 @@ def test_imported_experts_resume(source, download, home):
 def test_without_checkpoints_it_never_starts_over(download, home):
     job = import_job(download("agent", checkpoints=False), home=home)
     before = contents(job.path)
-    with pytest.raises(BadInput, match="checkpoints are missing"):
+    with pytest.raises(BadInput, match=r"checkpoints are missing.* made with --checkpoints"):
         resumed(home, job.id, {"steps": 112})
     with pytest.raises(BadInput, match=f"only a policy.* init_from: {job.id}@32"):
         fork_job("agent@32", home=home)

@@ -13,6 +13,7 @@ from levelfleet.store.inputs import policy_at
 from levelfleet.store.jobs import StoredJob
 
 _MOST_LISTED = 20
+_OF_TRAINING = ("algorithm", "sampler", "seed")
 _OF_THE_ROW = ("id", "job_id", "stage", "state", "error", "failures", "not_before")
 
 
@@ -40,12 +41,14 @@ def fork_training(job: StoredJob, parent: StoredJob, wanted: int | None) -> int:
         mean_return=next((row.get("mean_return") for row in folder.metrics.newest(1)), None),
         cpu_seconds=header["cpu_seconds"],
     )
+    # Its final scores must come from the evaluation that its spec names.
+    scored = steps - (spec.last_step == steps and spec.evaluation != before.evaluation)
     for task in parent.tasks.where():
-        if task["policy_steps"] is not None and task["policy_steps"] <= steps:
+        if task["policy_steps"] is not None and task["policy_steps"] <= scored:
             state = "succeeded" if task["state"] == "succeeded" else "queued"
             columns = {name: v for name, v in dict(task).items() if name not in _OF_THE_ROW}
             job.tasks.add(task["stage"], state=state, **columns)
-    job.episodes.copy_from(parent.id, steps)
+    job.episodes.copy_from(parent.id, scored)
     job.warn(*_differences(parent, spec, steps, arrays, has_experience))
     return steps
 
@@ -57,10 +60,12 @@ def _checkpoint_at(job_id: str, folder: TaskFolder, steps: int | None) -> int:
     listed = ", ".join(map(str, kept[:_MOST_LISTED][::-1]))
     listed = f"{len(kept)} in all, and last {listed}" if len(kept) > _MOST_LISTED else listed
     problem = f"job {job_id} has no checkpoint"
-    if kept:
-        problem += f" of step {steps:,}; those kept are {listed}"
-    if steps in folder.kept_policy_steps() or (not steps and folder.policy.exists()):
-        policy = f"{job_id}@{steps}" if steps else job_id
+    problem += f" of step {steps:,}" if kept else ""
+    problem += ", as it was pruned" if steps and folder.is_pruned(steps) else ""
+    problem += f"; those kept are {listed}" if kept else ""
+    is_newest = not steps or folder.is_pruned(steps)
+    if steps in folder.kept_policy_steps() or (is_newest and folder.policy.exists()):
+        policy = job_id if is_newest else f"{job_id}@{steps}"
         problem += (
             ". There is only a policy, without the optimiser and the envs' state; a new job with "
             f"init_from: {policy} starts from it"
@@ -71,8 +76,14 @@ def _checkpoint_at(job_id: str, folder: TaskFolder, steps: int | None) -> int:
 def _check(spec: TrainingSpec, before: TrainingSpec, steps: int, build: str) -> None:
     if build != spec.env.build:
         raise BadInput(f"it was trained on {build}, and cannot go on with {spec.env.build}")
-    if spec.budget < steps:
-        raise SpecError(f"steps: must be at least the {steps:,} that the fork starts from")
+    if spec.last_step < steps:
+        field = "steps" if spec.budget < steps else "stop_at"
+        raise SpecError(f"{field}: must be at least the {steps:,} that the fork starts from")
+    if spec.last_step == steps and (change := before.first_difference(spec, _OF_TRAINING)):
+        raise SpecError(
+            f"{change[0]}: would have no effect, as training ends at step {steps:,}; fork an "
+            f"earlier step, or raise {'steps' if spec.budget == steps else 'stop_at'}"
+        )
     ours, theirs = ([p for p in each.phases if p.at < steps] for each in (spec, before))
     if ours != theirs:
         raise SpecError(f"phases: only those from step {steps:,} on can change, come or go")
@@ -84,9 +95,16 @@ def _differences(
     """Why the fork will not go on quite as its parent did."""
     for change in (c for c in History(parent.folder).felt(spec) if c.steps > steps):
         yield f"fork: its parent changed {change}; here the new value holds from step {steps:,}"
-    if not parent.task_folder().metrics.after(steps):
+    if spec.last_step == steps:
+        if steps < spec.budget:
+            yield "fork: it trains no further than its stop_at; to go on, --set stop_at=null"
+        return
+    if parent.has_ended and not parent.task_folder().metrics.after(steps):
         return  # the parent would go on in the same way
     if not any(state.size for state in under("shards", arrays).values()):
-        yield "fork: the checkpoint has no state of the envs, so new episodes begin"
+        yield (
+            "fork: the checkpoint has no state of the envs, so new episodes begin, and even an "
+            "unchanged fork will not end with its parent's weights"
+        )
     if spec.algorithm.kept_steps(spec.env.frame_stack) and not has_experience:
         yield f"fork: {spec.algorithm.name} saves experience only at a stop, so it gathers anew"

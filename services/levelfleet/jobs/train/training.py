@@ -19,7 +19,7 @@ from levelfleet.spec.values import blame
 from levelfleet.store.folders import TaskFolder, share
 from levelfleet.store.inputs import link_inputs, policy_at, stored_upload
 from levelfleet.store.jobs import ENDED
-from levelfleet.store.origin import check_trust
+from levelfleet.store.origin import Origin, check_trust
 
 
 class Training(JobKind[TrainingSpec]):
@@ -152,6 +152,11 @@ class Training(JobKind[TrainingSpec]):
         why = "its checkpoints are missing or damaged. Put them back, or submit"
         if self.job.task_folder(level).is_pruned(steps := task["checkpoint_steps"]):
             why = "its checkpoint was pruned. Submit"
+        elif Origin.read(self.job.folder).imported_from:
+            why = (
+                "its checkpoints are missing or damaged. Import a download that was made with "
+                "--checkpoints, or submit"
+            )
         raise BadInput(
             f"{whose} cannot go on from step {steps:,}, as {why} a new job with {way_on}"
         )
