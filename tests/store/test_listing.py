@@ -214,6 +214,15 @@ def test_a_job_on_several_games_fits_each(tmp_path):
         assert [job.id for job in list_jobs(tmp_path, game=game)] == ids
 
 
+def test_trials_go_by_the_present_tags_of_their_search_and_its_pipeline(tmp_path):
+    search = {"kind": "tune", "search": {"algorithm.entropy": [0, 0.1]}, "trials": 1, "checks": 1}
+    search |= {"name": "search", "tags": "scratch", "validation": {"sample": 1}}
+    run_serial({"name": "study", "tags": "paper", "jobs": {"search": QUICK | search}}, tmp_path)
+    assert shown(tmp_path, "--tag", "paper", "--unfold") == ["study", "search", "search trial 1"]
+    open_job("search", tmp_path).tag(remove="scratch")
+    assert not shown(tmp_path, "--tag", "scratch")
+
+
 def test_forks_and_imports_have_the_labels_of_today(home, tmp_path):
     open_job("lone", home).tag("v2", remove="v1")
     fork = fork_job("lone@16", {"steps": 32}, home=home).status()

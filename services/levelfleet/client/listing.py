@@ -31,12 +31,14 @@ class JobFilter:
             return jobs
         by_id, members = {job.id: job for job in jobs}, members_of(jobs)
 
+        def tags_of(job: Job) -> set[str]:
+            return {*job.tags, *(tags_of(by_id[job.pipeline]) if job.pipeline in by_id else ())}
+
         def fits(job: Job) -> bool:
-            inherited = by_id[job.pipeline].tags if job.pipeline in by_id else ()
             parts = [job] if job.method else members.get(job.id, [job])
             return (
                 (not self.states or job.state in self.states)
-                and self._tags <= {*job.tags, *inherited}
+                and self._tags <= tags_of(job)
                 and (not self._games or _all_of([self._plays(j) for j in parts if j.games]))
                 and (
                     not self._methods

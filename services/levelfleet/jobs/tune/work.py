@@ -46,9 +46,8 @@ def steer(order: Order, records: Records, check_stop: Callable[[], None]) -> End
 def _spec_of(trial: Trial, search: TuneSpec, written: Fields) -> TrainingSpec:
     label = f"trial {trial.number}"
     name = f"{search.name[: MAX_NAME_LENGTH - len(label) - 1]} {label}"
-    spec = resolve_with(
-        search.trial_fields(written) | {"name": name, "method": label}, trial.values
-    )
+    labels = {"name": name, "method": label, "tags": None}  # the search's own count for it
+    spec = resolve_with(search.trial_fields(written) | labels, trial.values)
     for env in spec.envs if spec.algorithm.learns_from_its_envs else ():
         search.check_apart(dict.fromkeys(env.ids, env.levels), "trained on")
     return spec.model_copy(update={"stop_at": search.next_stop(spec, 0)})
