@@ -84,9 +84,16 @@ def test_a_spec_keeps_the_ids_of_the_jobs_that_it_names(study):
     play = {"kind": "evaluate", "env": QUICK["env"], "policy": "base@16"}
     table = {"kind": "compare", "evaluations": ["sweep seed=0", sweep.jobs[1].id[:8]]}
     heir = QUICK | {"init_from": "base"}
-    jobs = load_spec({"jobs": {"play": play, "table": table, "base": heir}}, home=home).jobs
-    assert jobs["play"].policy == f"{base.id}@16" and jobs["base"].init_from == base.id
+    jobs = load_spec({"jobs": {"play": play, "table": table, "heir": heir}}, home=home).jobs
+    assert jobs["play"].policy == f"{base.id}@16" and jobs["heir"].init_from == base.id
     assert jobs["table"].evaluations == tuple(job.id for job in sweep.jobs)
+
+
+@pytest.mark.parametrize("policy", ["base", "base@16"])
+def test_a_forgotten_dollar_does_not_take_an_older_job_of_that_name(study, policy):
+    play = {"kind": "evaluate", "env": QUICK["env"], "policy": policy}
+    with pytest.raises(SpecError, match=r"^jobs.play.policy: write \$base for this pipeline's"):
+        load_spec({"jobs": {"play": play, "base": QUICK}}, home=study[0])
 
 
 def test_a_folder_comes_before_a_name_except_in_status(study, tmp_path, monkeypatch):

@@ -3,20 +3,20 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from fnmatch import fnmatch
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
-from itertools import product
+from itertools import chain, product
 from typing import Any, NamedTuple
 
-from levelfleet.core.errors import SpecError
+from levelfleet.core.errors import SpecError, UnknownJob
 from levelfleet.spec.base import MAX_NAME_LENGTH, JobSpec, job_kind
 from levelfleet.spec.job import kind_of, resolve_job
 from levelfleet.spec.reading import SHORT_FORMS, apply_overrides
-from levelfleet.spec.references import references_in, replace_references
+from levelfleet.spec.references import references_in, replace_names, replace_references
 from levelfleet.spec.registry import BUILT_IN
 from levelfleet.spec.training import MULTI_GAME, TrainingSpec
 from levelfleet.spec.values import as_list, blame, blame_job, suggest
@@ -43,6 +43,8 @@ def expand(written: dict[str, Any], stem_of: Callable[[str], Any]) -> dict[str, 
 
     drafts = {key: _drafts(key, entry, shared) for key, entry in entries.items()}
     _check_count(sum(map(len, drafts.values())))
+    for draft in chain(*drafts.values()):
+        _refuse_bare_keys(draft, drafts)
     expanded: dict[str, list[_Job]] = {}
     specs: dict[str, JobSpec] = {}
     for key in _in_order(drafts):
@@ -137,6 +139,18 @@ def _needs(job: _Job) -> list[str]:
     with blame(f"jobs.{job.key}"):
         references = references_in(job.written, _spec_class(job.written).sources)
     return list(dict.fromkeys(each.job[1:] for each in references if each.job.startswith("$")))
+
+
+def _refuse_bare_keys(job: _Job, keys: Container[str]) -> None:
+    """Without its $, a key would name the job that an earlier run of this file left in the home."""
+
+    def refuse(name: str) -> str:
+        if name != job.key and name in keys:
+            raise SpecError(f"write ${name} for this pipeline's job, or an id for any other")
+        raise UnknownJob(name)
+
+    with blame_job(job.key):
+        replace_names(job.written, _spec_class(job.written).sources, refuse)
 
 
 def _in_order(drafts: dict[str, list[_Job]]) -> list[str]:
