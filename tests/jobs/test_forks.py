@@ -238,6 +238,8 @@ def test_the_newest_policy_is_offered_in_place_of_a_pruned_checkpoint(home):
     open_job(job.id, home).prune(yes=True)
     with pytest.raises(BadInput, match=f"48, as it was pruned; .* init_from: {job.id} starts"):
         fork_job(job.id, home=home)
+    heir = run_serial(PLAIN | {"steps": 16, "milestones": [], "init_from": f"{job.id}@48"}, home)
+    assert Path(heir.folder, "initial.safetensors").read_bytes() == policy(job)
 
 
 def test_experts_fork_level_by_level_and_other_kinds_do_not(runner):

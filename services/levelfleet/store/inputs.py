@@ -6,6 +6,7 @@ their source afterwards.
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -131,5 +132,10 @@ def policy_at(source: TaskFolder, steps: int, update: int) -> bytes:
             header = policy_header(source.policy) | {"steps": stored}
             arrays = CHECKPOINT_FORMAT.loads(source.checkpoint(stored).read_bytes())[1]
             return POLICY_FORMAT.dumps(header, policy_weights(under("agent", arrays)))
+    with suppress(FileNotFoundError):  # it outlasts its checkpoint, as when that is pruned
+        newest = POLICY_FORMAT.loads(data := source.policy.read_bytes())[0]["steps"]
+        if newest - update < steps <= newest:
+            return data
+        kept.append(newest)
     stored_steps = ", ".join(map(str, sorted({*kept, *checkpoints})[-20:])) or "none"
     raise BadInput(f"there is no checkpoint of step {steps:,}; those kept are {stored_steps}")
