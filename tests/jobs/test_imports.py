@@ -13,7 +13,7 @@ import pytest
 from levelfleet import BadInput, fork_job, import_job, load_policy, open_job, run_serial
 from levelfleet.client import drawing
 from levelfleet.client.serial import SerialRunner
-from levelfleet.coordinator.importing import Delivery
+from levelfleet.coordinator.delivery import Delivery
 from levelfleet.coordinator.mirrors import Mirrors
 from levelfleet.core.formats.policy import POLICY_FORMAT
 from levelfleet.core.formats.tensors import TensorFormat

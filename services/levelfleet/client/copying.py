@@ -9,8 +9,8 @@ from levelfleet.client.handle import JobHandle
 from levelfleet.client.importing import files_to_import, parts_of
 from levelfleet.client.offline import find_job, stored_job
 from levelfleet.client.stored import stored_id
+from levelfleet.coordinator.delivery import Delivery
 from levelfleet.coordinator.forking import spec_of_fork
-from levelfleet.coordinator.importing import Delivery
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.core.errors import BadInput, UnknownJob
 from levelfleet.core.settings import Settings

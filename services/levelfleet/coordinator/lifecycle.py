@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from levelfleet.coordinator.deleting import leftovers, remove
+from levelfleet.coordinator.delivery import INCOMING, Arrival
 from levelfleet.coordinator.dependencies import plan_or_hold, review
 from levelfleet.coordinator.forking import inherit
-from levelfleet.coordinator.importing import INCOMING, Arrival, adopt_all
+from levelfleet.coordinator.importing import adopt_all
 from levelfleet.coordinator.mirrors import Mirrors
 from levelfleet.coordinator.states import derived_state
 from levelfleet.coordinator.timing import Stopwatches

@@ -8,9 +8,9 @@ from typing import Any
 
 from levelfleet.coordinator.api.refusals import refusing
 from levelfleet.coordinator.deleting import delete_jobs, remove
+from levelfleet.coordinator.delivery import Delivery
 from levelfleet.coordinator.disk_use import DiskUse
 from levelfleet.coordinator.forking import spec_of_fork
-from levelfleet.coordinator.importing import Delivery
 from levelfleet.coordinator.labels import relabel
 from levelfleet.coordinator.lifecycle import Lifecycle
 from levelfleet.coordinator.profiles import profile_job
