@@ -207,3 +207,13 @@ def test_workers_that_end_while_the_cluster_stops_are_no_fault(tmp_path):
     assert "the cluster was told to stop" in log[-1] and "died" not in "".join(log)
     assert (cluster.state, group.attempt.job.tasks.first()["failures"]) == ("queued", 0)
     assert not cluster.scheduler.pool.workers
+
+
+def test_a_node_that_was_cut_off_and_stayed_in_ray_is_used_again(cluster):
+    (group,) = cluster.run(TRAIN, node("a", cpus=1), node("b", "actor", cpus=1))
+    (cut,) = (actor for actor in group.actors if actor.node.id == "b")
+    cut.heard_at -= 2 * Settings().worker_timeout
+    (group,) = cluster.groups()
+    assert [actor.node.id for actor in group.actors] == ["a"]
+    assert cluster.groups() == [group]
+    assert sorted(actor.node.id for actor in group.actors) == ["a", "b"]

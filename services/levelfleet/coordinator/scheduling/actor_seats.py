@@ -32,7 +32,9 @@ class ActorSeats:
         nodes = [node for node in self._pool.nodes if "actor" in node.roles]
         if isinstance(spec, TrainingSpec) and spec.resources.actor_device == "cuda":
             nodes = [node for node in nodes if node.gpus]
-        return self._faults.usable(task_id, "actor", nodes)
+        usable = self._faults.usable(task_id, "actor", nodes)
+        # A silent node's seats stay empty, so that the task can take them again when it is back.
+        return [node for node in usable if node not in self._pool.doubtful] or usable
 
     def gpu_hosts(self, task_id: int, spec: TrainingSpec) -> list[Node]:
         def can_share(node: Node) -> bool:

@@ -260,6 +260,11 @@ class Pool:
                 self.lose(worker, f"was silent for {silence:.0f} s")
             elif silence > self._settings.start_timeout:
                 self.lose(worker, f"did not start within {silence:.0f} s")
+            else:
+                continue
+            is_empty = all(other.node != worker.node for other in self.workers.values())
+            if is_empty and worker.node in self.doubtful:
+                self._warm_up(worker.node)  # only a worker can show that its node is back
 
     def excuse_silence(self) -> None:
         for worker in self.workers.values():
