@@ -48,11 +48,17 @@ from tests.jobs.test_tuning import SEARCH
 NAME = "<script>alert(1)</script>"
 MAZES = {"kind": "experts", "env": {"id": "procgen/maze", "levels": "0-2"}}
 BLIND = """
-from gymnasium.envs.classic_control import CartPoleEnv
+import gymnasium as gym
 
-class Blind(CartPoleEnv):
-    def render(self):
-        raise NotImplementedError
+class Blind(gym.Env):
+    observation_space = gym.spaces.Box(0, 255, (64, 64, 3), "uint8")
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        return self.observation_space.low, {}
+
+    def step(self, action):
+        return self.observation_space.low, 0, True, False, {}
 """
 
 
