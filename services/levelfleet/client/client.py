@@ -148,7 +148,7 @@ class Client:
         from levelfleet.client import frames
         from levelfleet.client.comparing import by_method
 
-        jobs = self.jobs() if jobs is None else jobs
+        jobs = frames.studies_among(self.jobs()) if jobs is None else jobs
         return frames.runs(by_method(jobs, lambda job: job_or_folder(job, self.job)))
 
     def job(self, job_id: str) -> "Job":

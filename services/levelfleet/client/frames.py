@@ -133,6 +133,11 @@ def _leaves(job: JobFiles, status: JobStatus) -> Iterable[tuple[JobFiles, JobSta
         yield from [(member, child)] if child.trials else _leaves(member, member.status())
 
 
+def studies_among(jobs: Iterable[JobStatus]) -> list[JobStatus]:
+    """Those of a home's that hold all its runs, and no trials."""
+    return [job for job in jobs if not job.pipeline and job.kind != "tune"]
+
+
 def runs(jobs: Iterable[tuple[str | None, JobFiles]]) -> DataFrame:
     """Each job comes with the name of its method, or None for its own."""
     found: dict[tuple[str | None, str], tuple[JobFiles, JobStatus]] = {}
@@ -152,8 +157,8 @@ def _scores_first(name: str) -> tuple[bool, str]:
 
 
 def _run_rows(job: JobFiles, status: JobStatus, named: str | None) -> Iterable[dict[str, Any]]:
-    """One for each game of a job that trains or plays."""
-    if "env" not in (spec := spec_fields(job)):
+    """One for each game of a job that trains or plays. A search's fields are no run's."""
+    if "env" not in (spec := spec_fields(job)) or status.kind == "tune":
         return
     method, seed = method_and_seed(job)
     options = flat_fields(spec)

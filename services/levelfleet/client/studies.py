@@ -38,5 +38,5 @@ def load_runs(
     if address or Home(home).cluster():
         with Client(address, home=home) as client:
             return client.runs(jobs)
-    jobs = list_jobs(home) if jobs is None else jobs
+    jobs = frames.studies_among(list_jobs(home)) if jobs is None else jobs
     return frames.runs(by_method(jobs, partial(open_job, home=home)))

@@ -172,6 +172,11 @@ def _final_scores(summary: Summary, suite: str | None) -> list[Score]:
         suites = ", ".join(dict.fromkeys(score.suite for score in newest))
         raise BadInput(f"job {summary.job} has no suite {str(suite)[:60]!r}; it has {suites}")
     best = [score for score in scores if score.split == "held_out"] or scores
+    if any(score.split == "validation" for score in best):
+        raise BadInput(
+            f"job {summary.job} was scored on the validation levels that chose its settings, "
+            "which are no test; evaluate its policy, or compare jobs that have tuned_by"
+        )
     if len(names := dict.fromkeys(score.suite for score in best)) > 1:
         raise BadInput(f"job {summary.job} has several suites; choose one of {', '.join(names)}")
     by_game = {score.env: score for score in (*scores, *best) if score.suite in names}
