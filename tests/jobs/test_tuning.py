@@ -21,6 +21,7 @@ from levelfleet import (
     fork_job,
     import_job,
     load_policy,
+    load_runs,
     load_spec,
     open_job,
     run_serial,
@@ -109,7 +110,8 @@ def test_the_best_spec_runs_anywhere_and_gives_the_best_trials_bits(tmp_path):
     env = POLE["env"] | {"id": "procgen/bigfish"}
     small = {"env": env, "network": POLE["network"] | {"pool": 4}, "trials": 1, "checks": 2}
     search = run_serial(SEARCH | small, tmp_path / "one home")
-    again = run_serial(search.best_spec, tmp_path)
+    assert load_spec(Path(search.best_spec)).seed == 0  # and so it does not share their luck
+    again = run_serial(load_spec(Path(search.best_spec), {"seed": 1000}), tmp_path)
     (best,) = (job for job in search.jobs if job.id == search.best_trial.job)
     assert weights(again.policy) == weights(best.policy)  # though that one stopped at each check
     for policy in (again.policy, best.policy):
@@ -133,6 +135,8 @@ def test_trials_are_shown_everywhere(search, home, tmp_path):
     document = json.loads(succeeds("status", job.id, "--home", home, "--json"))
     assert [each["best"] for each in document["trials"]] == frame["best"].tolist()
     assert "take no test" in refusal("compare", job.id, "--home", home)
+    assert "are no test" in refusal("compare", best.job, "--home", home)
+    assert load_runs(home=home).empty and len(load_runs(job)) == 5
     assert f" {search.method} " in succeeds("jobs", "--home", home)
     page = copy.report(tmp_path / "report.html").read_text()
     assert f"The best is trial {best.number}" in page and "<b>search" not in page
@@ -199,6 +203,28 @@ def test_a_job_that_is_imported_before_it_has_its_values_still_takes_them(runner
     assert not spec.tuned_by and spec.algorithm.learning_rate.start == values[f"{RATE}.start"]
 
 
+def test_a_run_with_the_seed_and_game_of_its_search_is_warned_of(runner):
+    tuned = POLE | {"algorithm": SEARCH["algorithm"], "tuned_by": "$a", "steps": 32}
+    search = SEARCH | {"trials": 1, "steps": 32, "seed": 1}
+    jobs = {"a": search, "b": tuned | {"matrix": {"seed": [0, 1]}}}
+    _, *runs = run(runner, runner.submit({"jobs": jobs})).jobs
+    assert ["best trial's luck" in str(job.warnings) for job in runs] == [False, True]
+
+
+def test_a_tuned_job_is_the_method_that_its_search_tuned():
+    search = MAZE | {"matrix": {"algorithm": ["ppo", "appo"], "steps": ["1M"], "trials": [3]}}
+    tuned = {"env": "procgen/heist", "algorithm": "ppo", "tuned_by": "$a", "steps": "2M"}
+    jobs = load_spec({"jobs": {"a": search, "b": tuned | {"matrix": {"seed": [1]}}}}).jobs
+    for name, job in (("ppo", jobs["b.1"]), ("appo", jobs["b.2"])):
+        assert name in job.method.split() and (job.algorithm.name, job.steps) == (name, 2 * 10**6)
+
+
+def test_a_range_of_time_limits_is_in_minutes():
+    spec = load_spec(MAZE | {"search": {"time_limit": {"low": "1m", "high": "1h", "step": "1m"}}})
+    found = spec.search["time_limit"]
+    assert (found.low, found.high, found.step) == (60, 3600, 60)
+
+
 def test_a_search_goes_on_with_more_trials_and_no_other_change(runner):
     first = run(runner, runner.submit(SEARCH | {"trials": 1, "checks": 1}))
     with pytest.raises(BadInput, match=r"raise what stopped it: trials \(1\)"):
@@ -245,6 +271,7 @@ def test_a_later_job_takes_the_options_of_users_code(runner, tmp_path):
     for spec in (json.loads(stored), load_spec(Path(search.best_spec)).to_dict()):
         assert spec["network"]["width"] == 3 and spec["resources"]["shard_size"] == 3
         assert spec["tuned_on"] == [{"game": "gym/CartPole-v1", "levels": "100-103"}]
+    assert load_runs(home=tmp_path / "home")["job"].tolist() == [tuned.id]
     assert "idea" not in sys.modules
     assert len(succeeds("jobs", "--home", tmp_path / "home").splitlines()[1:]) == 1
     JobFolder(status.folder).download(tmp_path / "copy")
@@ -365,6 +392,11 @@ def test_a_resolved_spec_reads_back_and_takes_changes():
         ({"search": {"algorithm.lr": [1]}}, "all 1 trials.*did you mean 'learning_rate'"),
         ({"search": {"algorithm.gamma": {"low": 2, "high": 3}}}, "refused; algorithm.gamma"),
         ({"search": {"algoritm.gamma": [1]}}, "did you mean 'algorithm'"),
+        ({"search": {"lr": [1]}}, "did you mean 'algorithm.learning_rate'"),
+        ({"search": {RATE: {"values": [1]}}}, "values: unknown key; give a list of choices"),
+        ({"kind": None}, "search: unknown key; it needs kind: tune"),
+        ({"matrix": {RATE: [0.1, 0.2]}}, f"the matrix sets {RATE} too"),
+        ({"search": {"sampler": ["plr"]}, "matrix": {"sampler": ["uniform"]}}, "sampler.name too"),
         ({"search": {RATE: 0.1}}, "give a list of choices"),
         ({"search": {RATE: [0.1, 0.1]}}, "twice"),
         ({"search": {RATE: {"min": 0, "max": 1}}}, "min: unknown key"),
@@ -393,6 +425,7 @@ def test_a_wrong_search_is_refused(changes, words):
     [
         ({"algorithm": "dqn"}, "b.tuned_by: its values do not fit"),
         ({"evaluation": {"suites": {"test": {"levels": "300-400"}}}}, "300-309 are trained on, or"),
+        ({"matrix": {"algorithm.clip_range": [0.2, 0.3]}}, "would replace the matrix's"),
         ({"kind": "experts"}, "tuned_by: as written, this is for kind: train"),
     ],
 )

@@ -128,6 +128,8 @@ class TrainingSpec(JobSpec):
     held out. A search fills it in."""
     written: str = unless_empty("")
     """Filled in where a search will change the spec: its fields without their defaults, as JSON."""
+    swept: tuple[str, ...] = unless_empty(())
+    """Filled in with `written`: the fields that its matrix sets, which a search may not change."""
     sampler: SerializeAsAny[SamplerSpec]
     """How each episode's level is chosen: `uniform` (the default), `round_robin` or `plr`."""
     phases: tuple[CurriculumPhase, ...] = ()

@@ -54,6 +54,10 @@ _FOREIGN_NAMES = {
 _SECTION_OF = {"wrappers": "env", "losses": "algorithm", "bonuses": "algorithm"}
 
 
+def our_name_for(word: str) -> str:
+    return _FOREIGN_NAMES.get(word, word)
+
+
 def suggest(word: str, known: Collection[str]) -> str:
     if (meant := _FOREIGN_NAMES.get(word)) in known:
         return f"did you mean {meant!r}?"
@@ -84,6 +88,8 @@ def unknown_key(key: str, known: Collection[str]) -> str:
     if is_code_name(key) and "name" in known:
         also = "; a loss goes under losses" * ("losses" in known)
         return f'unknown key; write name: "{key[:60]}", with its options beside it{also}'
+    if key == "search" and "tuned_by" in known:
+        return "unknown key; it needs kind: tune"
     if (section := _SECTION_OF.get(key)) in known:
         return f"unknown key; it goes under {section}"
     if not (hint := suggest(key, known)).endswith("?") and {"id", "options"} <= {*known}:

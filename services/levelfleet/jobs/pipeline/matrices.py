@@ -23,6 +23,7 @@ from levelfleet.spec.values import as_list, blame, blame_job, suggest
 
 MAX_JOBS = 500
 _NOT_A_METHOD = ("seed", "env.id", "env.mode")
+_OF_A_METHOD = ("algorithm", "network", "sampler", "env", "phases", "precision")
 
 
 Point = dict[str, Any]
@@ -119,6 +120,9 @@ def _drafts(key: str, entry: Any, shared: list[Point]) -> list[_Job]:
             written = {name: deepcopy(value) for name, value in entry.items() if name != "matrix"}
             apply_overrides(written, inner)
             _fill_in(written, outer)
+            is_training = issubclass(_spec_class(written), TrainingSpec)
+            if is_training and (written.get("search") or written.get("tuned_by")):
+                written["swept"] = [*outer, *inner]
             drafts.append(_Job(key, outer | inner, written))
     return drafts
 
@@ -191,7 +195,16 @@ def _link(draft: _Job, expanded: dict[str, list[_Job]]) -> list[_Job]:
             # Evaluations keep one seed, so that every run takes the same test.
             taken = ("env.id", "env.mode", *["seed"] * issubclass(spec_class, TrainingSpec))
             _fill_in(job.written, {f: value for f, value in job.point.items() if f in taken})
+        if search := expanded.get(str(draft.written.get("tuned_by")).strip()[1:]):
+            _take_method(job, search[0].point.keys() - draft.point.keys())
     return linked
+
+
+def _take_method(job: _Job, fields: Container[str]) -> None:
+    """A search's best values belong to the method at its point, which the job is named after."""
+    for field, value in job.point.items():
+        if field in fields and field not in _NOT_A_METHOD and field.startswith(_OF_A_METHOD):
+            apply_overrides(job.written, {field: value})
 
 
 def _chosen_for(chosen: dict[str, list[str]], name: str) -> list[str]:

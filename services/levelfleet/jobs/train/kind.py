@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from levelfleet.core.errors import SpecError
 from levelfleet.core.files import write_json
@@ -34,7 +34,7 @@ from levelfleet.jobs.files import JobFiles, read_if_there
 from levelfleet.jobs.kind import JobKind
 from levelfleet.jobs.status import JobStatus, game_returns_in
 from levelfleet.jobs.train.forking import fork_training
-from levelfleet.jobs.train.spec import TAKE_VALUES
+from levelfleet.jobs.train.spec import TAKE_VALUES, TrainSpec
 from levelfleet.jobs.train.training import Training, ended_as, saved_state
 from levelfleet.spec.envs import is_several_games
 from levelfleet.spec.held_out import seen_levels
@@ -63,8 +63,9 @@ class Train(Training):
         """From here on it is a plain train job."""
         job, folder, source_id = self.job, self.job.folder, self.spec.tuned_by
         tuned = stored_spec(json.loads((folder / _TUNED_SPEC).read_bytes()))
+        luck = cast(TrainSpec, self.spec).shared_luck(job.store.source_spec)
         job.replace_spec(tuned)
-        job.warn(*tuned.warnings(), *tuned.check_sources(job.store.source_spec))
+        job.warn(*luck, *tuned.warnings(), *tuned.check_sources(job.store.source_spec))
         Train(job).plan()
         if job["cancelling"]:
             job.tasks.set_all("cancelled", among="queued")

@@ -33,7 +33,7 @@ MAX_EVALUATIONS = 1000
 
 _FIXED_FIELDS = (
     "kind", "env", "network", "seed", "resources.shard_size", "reuse", "init_from", "sampler.name",
-    "phases", "tuned_by", "tuned_on", "written",
+    "phases", "tuned_by", "tuned_on", "written", "swept",
 )  # fmt: skip
 TAKE_VALUES = "take_values"
 _VALUES_STAGE = {TAKE_VALUES: Stage("levelfleet.jobs.train.tuned:take_values")}
@@ -156,12 +156,22 @@ class TrainSpec(TrainingSpec):
             self.require_equal(reference, source, ["env"], *FREE_FOR_EXPERTS)
 
     def check_sources(self, spec_of: SpecOf) -> list[str]:
-        warnings = super().check_sources(spec_of)
+        warnings = super().check_sources(spec_of) + self.shared_luck(spec_of)
         for name, suite in self.evaluation.suites.items() if self.evaluation else ():
             if suite.held_out:
                 field, trained = f"evaluation.suites.{name}", self.trained_levels(spec_of)
                 warnings += check_held_out(field, suite.env, trained, self.envs)
         return warnings
+
+    def shared_luck(self, spec_of: SpecOf) -> list[str]:
+        """A warning if it would train as its search's best trial did."""
+        search = spec_of(self.tuned_by) if self.tuned_by else None
+        if not isinstance(search, TrainSpec):
+            return []
+        return [
+            f"seed: the search chose its values with {self.seed} too, so this run shares the best "
+            "trial's luck; give one of them another seed"
+        ] * ((search.seed, search.env.ids) == (self.seed, self.env.ids))
 
     def warnings(self) -> list[str]:
         found = []

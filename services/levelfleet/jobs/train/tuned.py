@@ -25,7 +25,7 @@ def as_written(spec: TrainingSpec, tuned_on: Sequence[TunedLevels] = ()) -> Fiel
     A section that has changed since it was written, as by `resume`, stays resolved.
     """
     spec = spec.model_copy(update={"tuned_on": tuple(dict.fromkeys((*spec.tuned_on, *tuned_on)))})
-    own = TrainSpec.model_fields.keys() - {"written", "tuned_by"}
+    own = TrainSpec.model_fields.keys() - {"written", "swept", "tuned_by"}
     resolved = without_probes(spec.model_dump(mode="json", include=own)) | {"kind": "train"}
     fields = {name: value for name, value in json.loads(spec.written).items() if name in own}
     fields |= {name: resolved[name] for name in ("kind", "code", "tuned_on") if name in resolved}

@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice, product
 from typing import Any
 
@@ -11,13 +11,20 @@ from pydantic import model_validator
 
 from levelfleet.core.errors import SpecError
 from levelfleet.core.formats.trials import value_text
+from levelfleet.jobs.pipeline.matrices import dotted
 from levelfleet.spec.base import flat_fields
 from levelfleet.spec.reading import typed
 from levelfleet.spec.training import TrainingSpec
-from levelfleet.spec.values import FieldProblem, Positive, Real, Section, check
+from levelfleet.spec.values import FieldProblem, Positive, Real, Section, blame, check, seconds
 
 MAX_FIELDS, MAX_CHOICES = 32, 100
 _POINTS_TRIED = 100
+_NUMBERS = ("low", "high", "step")
+# What other tuners call the parts of a range or a list. Under a field, they are no section's keys.
+_FOREIGN_KEYS = {
+    "min", "max", "lower", "upper", "values", "choices", "choice", "grid_search", "uniform",
+    "loguniform", "log_uniform", "randint",
+}  # fmt: skip
 _FORMS = "give a list of choices, or a range such as {low: 1e-5, high: 1e-2, log: true}"
 
 
@@ -90,7 +97,7 @@ def read_space(written: Any) -> tuple[Space, set[str]]:
 def _entries(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, entry in section.items():
         is_section = isinstance(entry, dict) and entry and not entry.keys() & Range.model_fields
-        if is_section and not entry.keys() & {"min", "max"}:
+        if is_section and not ("." in prefix + key and entry.keys() & _FOREIGN_KEYS):
             yield from _entries(entry, f"{prefix}{key}.")
         else:
             yield prefix + key, entry
@@ -98,8 +105,13 @@ def _entries(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def _read(path: str, field: str, entry: Any) -> Range | list[Any]:
     if isinstance(entry, dict):
+        if foreign := next((key for key in entry if key in _FOREIGN_KEYS), None):
+            raise SpecError(f"{path}.{foreign}: unknown key; {_FORMS}")
+        if field == "time_limit":  # where 5m is minutes, and not millions
+            with blame(path):
+                entry = entry | {k: seconds(v) for k, v in entry.items() if k in _NUMBERS and v}
         found = check(Range, entry, path)
-        ends = [typed(entry.get(key)) for key in ("low", "high", "step")]
+        ends = [typed(entry.get(key)) for key in _NUMBERS]
         is_whole = found.has_whole_ends and not any(isinstance(each, float) for each in ends)
         return found.model_copy(update={"whole": is_whole}) if found.whole is None else found
     if not isinstance(entry, list) or not 0 < len(entry) <= MAX_CHOICES:
@@ -108,6 +120,13 @@ def _read(path: str, field: str, entry: Any) -> Range | list[Any]:
     if len({json.dumps(each, sort_keys=True, default=str) for each in choices}) < len(choices):
         raise SpecError(f"{path}: lists a value twice")
     return choices
+
+
+def first_searched(space: Space, fields: Iterable[str]) -> str | None:
+    """The first of these dotted fields whose value a trial's would replace."""
+    points = ({field: value} for field, entry in space.items() for value in _landmarks(entry))
+    searched = tuple(f"{field}." for point in points for field in dotted(point))
+    return next((field for field in fields if f"{field}.".startswith(searched)), None)
 
 
 def first_accepted(space: Space, resolve: Resolve) -> tuple[dict[str, Any], TrainingSpec]:

@@ -15,21 +15,23 @@ from levelfleet.jobs.train.tuned import as_written, resolve_with
 from levelfleet.jobs.tune.space import (
     Range,
     first_accepted,
+    first_searched,
     read_space,
     refused_parts,
     with_types_of,
 )
 from levelfleet.jobs.tune.validation import Validation, resolve_validation
-from levelfleet.spec.base import JobSpec, SpecOf
+from levelfleet.spec.base import JobSpec, Seed, SpecOf, flat_fields
 from levelfleet.spec.code import UNTRIED, unless_empty
 from levelfleet.spec.held_out import LevelsByGame
 from levelfleet.spec.references import Reference
 from levelfleet.spec.stages import Stage
 from levelfleet.spec.training import TrainingSpec, TunedLevels
-from levelfleet.spec.values import Section, Whole, blame, check, unknown_key
+from levelfleet.spec.values import Section, Whole, blame, check, our_name_for, unknown_key
 
 MAX_TRIALS = 500
 STEER = "steer"
+_SEED = 1000
 
 _SEARCHED = (
     "algorithm", "network", "env", "sampler", "phases", "steps", "time_limit", "precision",
@@ -57,6 +59,8 @@ class TuneSpec(TrainSpec):
     worse half stops at each. With 1, none stops early."""
     validation: Validation = Validation()
     """The levels on which trials are scored."""
+    seed: Seed = _SEED
+    """That of every trial. The best one may have been lucky, so it is none that studies use."""
     probed: str = unless_empty("")
     """What trying the search's values has shown."""
 
@@ -71,13 +75,16 @@ class TuneSpec(TrainSpec):
             raise SpecError(f"{field}: this is for kind: train, and not for tune")
         space, guessed = read_space(own.get("search"))
         for field in space:
-            _check_searchable(field)
+            _check_searchable(field, job)
+        if swept := first_searched(space, job.swept):
+            raise SpecError(f"search: the matrix sets {swept} too; leave it to one of them")
         validation = resolve_validation(own.get("validation", {}), job)
         env = validation.played_env(job.env)
         ours = (TunedLevels(game=game, levels=env.levels) for game in env.ids)
         tuned_on = dict.fromkeys((*job.tuned_on, *ours))
         own |= {"search": space, "validation": validation, "tuned_on": tuple(tuned_on)}
         own |= {"name": written.get("name", f"{job.name}-tune")}
+        own |= {"seed": written.get("seed", _SEED)}
         spec = check(cls, dict(job) | own)
         return spec if spec.probed else spec._tried(guessed)
 
@@ -104,6 +111,8 @@ class TuneSpec(TrainSpec):
 
     def check_can_tune(self, job: TrainingSpec) -> None:
         """Refuses a job that none of its values fit, unless only its code could tell."""
+        if swept := first_searched(self.search, job.swept):
+            raise BadInput(f"its best value would replace the matrix's {swept}; drop that axis")
         try:
             first_accepted(self.search, partial(resolve_with, as_written(job)))
         except SpecError as error:
@@ -153,9 +162,12 @@ class TuneSpec(TrainSpec):
         return found
 
 
-def _check_searchable(field: str) -> None:
+def _check_searchable(field: str, job: TrainingSpec) -> None:
     path, section = f"search.{field[:80]}", field.partition(".")[0]
     if section not in TrainSpec.model_fields:
+        for meant in flat_fields(job.to_dict()):
+            if meant.startswith(_SEARCHED) and meant.partition(".")[2] == our_name_for(field):
+                raise SpecError(f"{path}: unknown key; did you mean {meant!r}?")
         raise SpecError(f"{path}: {unknown_key(section, _SEARCHED)}")
     names_a_job = any(fnmatch(field, source) for source in TrainSpec.sources)
     if section not in _SEARCHED or names_a_job or field in ("env", "env.id"):

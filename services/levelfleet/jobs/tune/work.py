@@ -54,6 +54,6 @@ def _spec_of(trial: Trial, search: TuneSpec, written: Fields) -> TrainingSpec:
 
 
 def _best_spec(search: TuneSpec, written: Fields, best: Trial) -> dict[str, Any]:
-    labels = {"name", "method"} - {"method"}.intersection(json.loads(search.written))
+    its_own = {"name"} | ({"method", "seed"} - json.loads(search.written).keys())
     fields = with_values(written, best.values)
-    return {name: value for name, value in fields.items() if name not in labels}
+    return {name: value for name, value in fields.items() if name not in its_own}
