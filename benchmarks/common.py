@@ -8,12 +8,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import psutil
 
 from benchmarks.cells import HERE
 from levelfleet import Client, JobStatus
+from levelfleet.client.serial import SerialRunner
 from levelfleet.spec import registry
 from levelfleet.store.home import Home
 
@@ -46,6 +48,18 @@ def plug_ins(entry_points: str) -> Iterator[None]:
                 yield
             finally:
                 registry.entry_points.cache_clear()
+
+
+def run_or_go_on(name: str, spec: dict[str, Any]) -> JobStatus:
+    """Serially, in a home under `.work` that is kept, so that a run that was stopped goes on."""
+    with SerialRunner.open(Home(HERE / ".work" / name)) as runner:
+        begun = [folder.name for folder in (runner.lifecycle.store.home / "jobs").glob("*")]
+        job = begun[0] if begun else runner.submit(spec)
+        if runner.status(job).state in ("cancelled", "failed"):
+            runner.resume(job, {})
+        status = runner.run(job, lambda status: None)
+    assert status.state == "succeeded", status.error
+    return status
 
 
 def cluster_processes(client: Client) -> list[psutil.Process]:

@@ -446,7 +446,10 @@ def acting_with(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
     return {**options, **changed.model_dump(mode="json", include=set(changes))}
 
 
-def resolve_agent(written: Any, env: EnvSpec, expert: bool) -> BaseAgentSpec:
+def resolve_agent(
+    written: Any, env: EnvSpec, expert: bool, tuned: Mapping[str, Any] = {}
+) -> BaseAgentSpec:
+    """`tuned` stands between the preset and what is written."""
     if not isinstance(written, dict):
         written = {} if written is None else {"name": written}
     with blame("algorithm.name"):
@@ -464,4 +467,6 @@ def resolve_agent(written: Any, env: EnvSpec, expert: bool) -> BaseAgentSpec:
             raise ValueError(f"{name} {obstacle}; use {registry.DEFAULT_AGENT}")
         if not section.presets.keys() & {env.family, env.preset_family}:
             raise ValueError(f"{name} has no preset for {env.family} envs")
-    return section.resolve(section.preset(env, expert, written) | written | {"name": name})
+    return section.resolve(
+        {**section.preset(env, expert, written), **tuned, **written, "name": name}
+    )

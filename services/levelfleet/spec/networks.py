@@ -118,6 +118,10 @@ class NetworkSpec(Section):
         vectors = {None: 0, "gru": 1, "lstm": 2}[self.core]
         return self.hidden * vectors * (1 + (self.critic == "separate"))
 
+    def agent_preset(self, agent: str, family: str) -> dict[str, Any]:
+        """What its paper changes in an agent's preset for that family of envs."""
+        return {}
+
 
 class NoNetwork(NetworkSpec):
     """That of an agent which has none. A spec shows it as null."""
@@ -150,6 +154,17 @@ class ImpalaNetworkSpec(NetworkSpec):
     hidden: Units = 256
     width: Annotated[Whole, Field(ge=1, le=16)] = 1
     """Multiplies the channels, which are 16, 32 and 32."""
+
+
+class ImpoolaSpec(ImpalaNetworkSpec):
+    """`impala`, with each final channel averaged over the picture (Trumpp et al., 2025). On
+    Procgen, it gives `ppo` a `gamma` of 0.99 and a `learning_rate` of 7e-4 / `width`."""
+
+    implementation = "levelfleet.policies.networks.encoders:impoola"
+
+    def agent_preset(self, agent: str, family: str) -> dict[str, Any]:
+        is_published = (agent, family) == ("ppo", "procgen")
+        return {"gamma": 0.99, "learning_rate": 7e-4 / self.width} if is_published else {}
 
 
 class GridSpec(NetworkSpec):

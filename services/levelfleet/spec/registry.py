@@ -33,6 +33,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
     "networks": {
         "nature": "levelfleet.spec.networks:NatureSpec",
         "impala": "levelfleet.spec.networks:ImpalaNetworkSpec",
+        "impoola": "levelfleet.spec.networks:ImpoolaSpec",
         "grid": "levelfleet.spec.networks:GridSpec",
         "mlp": "levelfleet.spec.networks:MLPSpec",
     },

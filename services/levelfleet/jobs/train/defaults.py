@@ -29,6 +29,8 @@ def with_defaults(written: dict[str, Any], expert: bool) -> dict[str, Any]:
     if "env" in own:
         env = resolve_env(written.get("env"), own["env"])
     network = _network(written.get("network"), own.get("network"), env, agent, expert)
+    if not expert and (tuned := network.agent_preset(agent.name, env.family)):
+        agent = resolve_agent(written.get("algorithm"), env, expert, tuned)
     sampler = resolve_sampler(written.get("sampler"))
     is_tuned = written.get("tuned_by") or written.get("tuned_on")
     preset = {

@@ -18,6 +18,21 @@ def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
     return layer
 
 
+def glorot(layers: nn.Sequential) -> nn.Sequential:
+    """As TensorFlow starts them. With torch's default, features have a tenth of the spread."""
+    for layer in layers.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            nn.init.xavier_uniform_(layer.weight)
+            assert layer.bias is not None
+            nn.init.zeros_(layer.bias)
+    return layers
+
+
+class GlobalAverage(nn.Module):
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.mean(dim=(2, 3))
+
+
 class FlattenChannelsLast(nn.Module):
     """Flattens in the order that the data already has in memory, so it copies nothing."""
 
@@ -96,16 +111,27 @@ def nature(spec: NetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
 
 
 def impala(spec: ImpalaNetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
-    """Espeholt et al., 2018, with torch's default initialisation."""
-    layers, inputs = nn.Sequential(), shape[0]
-    for channels in (16 * spec.width, 32 * spec.width, 32 * spec.width):
+    """Espeholt et al., 2018."""
+    layers = _residual_blocks(shape[0], spec.width).append(FlattenChannelsLast()).append(nn.ReLU())
+    layers.append(nn.Linear(_width(layers, shape), spec.hidden))
+    return glorot(layers.append(nn.ReLU(inplace=True)))
+
+
+def impoola(spec: ImpalaNetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
+    """Trumpp et al., 2025."""
+    layers = _residual_blocks(shape[0], spec.width).append(nn.ReLU()).append(GlobalAverage())
+    layers.append(nn.Linear(_width(layers, shape), spec.hidden))
+    return glorot(layers.append(nn.ReLU(inplace=True)))
+
+
+def _residual_blocks(inputs: int, width: int) -> nn.Sequential:
+    layers = nn.Sequential()
+    for channels in (16 * width, 32 * width, 32 * width):
         layers.append(nn.Conv2d(inputs, channels, 3, padding=1))
         layers.append(nn.MaxPool2d(3, stride=2, padding=1))
         layers.append(Residual(channels)).append(Residual(channels))
         inputs = channels
-    layers.append(FlattenChannelsLast()).append(nn.ReLU())
-    layers.append(nn.Linear(_width(layers, shape), spec.hidden))
-    return layers.append(nn.ReLU(inplace=True))
+    return layers
 
 
 def grid(spec: GridSpec, shape: tuple[int, ...]) -> nn.Sequential:
