@@ -121,6 +121,28 @@ def test_each_env_explores_at_its_own_rate():
     assert Batch(training.play())["actions"].mean(axis=1) == pytest.approx([0.2, 0], abs=0.06)
 
 
+def test_huber_bounds_the_pull_of_a_large_error():
+    training, memory, _ = filled(huber=0.5, dueling=False, gamma=0, batch=128)
+    head = training.network.policy
+    head.weight.data[:], head.bias.data = 0, torch.tensor([0.8, 9.0])
+    transitions = training.agent.transitions(np.arange(128), np.ones(128))
+    term = training.agent.objective(transitions, 0.0)
+    metrics = training.agent.engine.backward([term], np.random.default_rng(0), [head.bias])
+    right = memory.columns["choices"][:128].mean()
+    assert head.bias.grad.tolist() == pytest.approx([-0.2 * (1 - right), 0.5 * right], rel=1e-4)
+    expected = torch.nn.functional.huber_loss(
+        head.bias[transitions["choices"].long()], torch.ones(128), delta=0.5
+    )
+    torch.testing.assert_close(metrics["q_loss"], expected.detach())
+
+
+def test_a_default_atari_run_has_the_rhythm_of_the_published_ones():
+    spec = load_spec({"env": "atari/pong", "algorithm": "dqn"})
+    steps_per_gradient = spec.algorithm.steps_per_update / spec.algorithm.minibatches
+    assert 8000 <= spec.algorithm.target_every * steps_per_gradient <= 30_000
+    assert spec.algorithm.batch / steps_per_gradient == 8
+
+
 def test_it_learns_and_its_policy_is_greedy():
     options = DQN | EAGER | {"gamma": 0.9, "epsilon": 0.2}
     training = Training({"id": "gym/Lock-v0", "options": {"length": 4}}, options).run(40)

@@ -62,7 +62,7 @@ class EntropyBonus(Part):
         return [Term(steps, loss)]
 
 
-@pytest.mark.parametrize("name", [name for name in TAKE_PARTS if name not in ("bc", "dqn")])
+@pytest.mark.parametrize("name", [n for n in TAKE_PARTS if n not in ("bc", "dqn", "pqn")])
 def test_a_part_of_weight_1_pulls_as_hard_as_a_term_of_the_agents_own_loss(name):
     def gradient(entropy, has_part=False):
         training = Training(POLE, small(name, entropy=entropy))

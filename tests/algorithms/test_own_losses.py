@@ -107,7 +107,7 @@ def scalar(rewards): return rewards.sum()
 """
 CART = {"id": "gym/CartPole-v1", "max_episode_steps": 12}
 SMALL = {"name": "mlp", "hidden": 8, "layers": 1, "normalize": False}
-GRADIENT_AGENTS = ["ppo", "appo", "impala", "a2c", "trpo", "ppg", "daac", "dqn", "reptile"]
+GRADIENT_AGENTS = ["ppo", "appo", "impala", "a2c", "trpo", "ppg", "daac", "dqn", "pqn", "reptile"]
 
 
 @pytest.fixture(autouse=True)

@@ -30,6 +30,7 @@ AGENTS = {
     "ppg": CLIPPED | {"policy_updates": 2, "aux_epochs": 1, "clone_coef": 0},
     "daac": CLIPPED | {"value_epochs": 1},
     "reptile": CLIPPED | {"inner_updates": 2},
+    "pqn": {"minibatches": 2, "epochs": 2, "entropy": 0},
     "dqn": {
         "batch": 8, "warm_up": 0, "capacity": 200, "target_every": 3, "entropy": 0,
         "importance_exponent": {"start": 0.1, "end": 1}, "priority_exponent": 1,

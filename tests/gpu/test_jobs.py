@@ -12,7 +12,7 @@ from tests.gpu.conftest import no_cuda
 from tests.helpers import RLLIB_AGENTS
 
 FISH = {"id": "procgen/bigfish", "levels": "0-3", "max_episode_steps": 12}
-CAPTURED = {"ppo", "appo", "impala", "ppg", "daac", "dqn", "reptile"}
+CAPTURED = {"ppo", "appo", "impala", "ppg", "daac", "dqn", "pqn", "reptile"}
 QUICK = CAPTURED | {"ppo_diayn"}
 NAMES = sorted(set(agent_names()) - {"search", "leap", "tree_a2c", *RLLIB_AGENTS})
 SMALL = {

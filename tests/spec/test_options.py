@@ -86,7 +86,7 @@ OTHER_VALUES = {
     "importance_exponent": 1, "macros": [[0, 1]], "inner_updates": 3, "inner_levels": 2,
     "meta_rate": 0.1, "sigma": 0.5, "weight_decay": 0.5, "episodes": 2, "envs": 8, "rollout": 24,
     "trees": 3, "depth": 2, "shrinkage": 0.5, "min_leaf": 20, "feature_share": 0.3, "pool": 3,
-    "target_kl": 0.001, "max_step": 0.01,
+    "target_kl": 0.001, "max_step": 0.01, "huber": 1e-3, "rmsprop_epsilon": 10,
 }  # fmt: skip
 # These say how actors feed the learner.
 NOT_OF_THE_UPDATE = {"name", "overlap", "batch_envs", "max_lag"}
@@ -101,18 +101,21 @@ def test_every_option_that_is_accepted_changes_the_weights(name):
     smallest = {key: value for key, value in SMALLEST.items() if key in section.model_fields}
     smallest |= {"name": name} | ({"learning_rate": 0.03} if section.has_network else {})
     env = {"id": "gym/Plane-v0", "options": {"goal": [1, 1]}, "max_episode_steps": 5}
-    if name in ("dqn", "nec"):
+    if name in ("dqn", "nec", "pqn"):
         env = {"id": "gym/Lock-v0", "max_episode_steps": 5}
         smallest |= {"reward": "normalize"}
     if name == "tree_a2c":
         env = {"id": "gym/CartPole-v1", "max_episode_steps": 12}
         smallest |= {"reward": "normalize"}
+    if name == "impala":
+        smallest |= {"optimizer": "rmsprop"}
     if name == "es":
         smallest |= {"envs": 16}
 
     @cache
     def weights(option, env_id=env["id"]):
         changes = {option: OTHER_VALUES[option]} if option else {}
+        changes |= {"optimizer": "adam"} if (name, option) == ("impala", "optimizer") else {}
         training = Training(env if env_id == env["id"] else env_id, smallest | changes).run(3)
         return np.concatenate([each.ravel() for each in training.agent.acting_weights().values()])
 

@@ -204,6 +204,10 @@ class Agent(BaseAgent[SpecT]):
         """What users' losses and bonuses get as `logits` and `values`."""
         return self.network.heads(features)
 
+    def values(self, observations: np.ndarray) -> Tensor:
+        """What a reactive policy would now record for a flat array of observations."""
+        return self.engine.values(observations)
+
     def step(
         self, optimizer: Optimizer, terms: Sequence[Term], progress: float, rng: np.random.Generator
     ) -> Metrics:
@@ -215,7 +219,7 @@ class Agent(BaseAgent[SpecT]):
 
     def finish_batch(self, batch: Batch, progress: float) -> Report:
         # Weights can be finite, and yet so large that the next pass is not.
-        value = self.engine.values(batch.observations[:4, -1]).mean()
+        value = self.values(batch.observations[:4, -1]).mean()
         # Only now, so that the update saw each observation just as the actors did.
         if moments := self.network.moments:
             seen = batch.observations[:, :-1].ravel()
@@ -301,7 +305,7 @@ class Agent(BaseAgent[SpecT]):
         """Of the observations that follow some steps, in the episodes of those steps."""
         network, tensor, blank = self.network, self.engine.tensor, np.zeros(len(observations))
         if not (network.memory_size or network.skills):
-            return self.engine.values(observations)
+            return self.values(observations)
         memory = tensor(batch[memory_name] if network.memory_size else blank)
         skills = tensor(batch["skills"][steps] if network.skills else blank)
 

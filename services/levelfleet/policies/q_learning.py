@@ -36,7 +36,7 @@ class QPolicy(ActorCriticPolicy):
 
     def __init__(self, metadata: dict[str, Any]) -> None:
         super().__init__(metadata)
-        heads, self._dueling = self.network.head_spec, metadata["options"]["dueling"]
+        heads, self._dueling = self.network.head_spec, bool(metadata["options"].get("dueling"))
         self.memory_size, self._choices = heads.longest_macro, self.spaces.actions + heads.macros
 
     def choose(self, features: Tensor, memory: Tensor, first: Tensor, noise: Tensor) -> Decision:

@@ -179,6 +179,10 @@ class BaseAgentSpec(Section):
     def check_job(self, job: Any) -> None:
         """Raises `FieldProblem` for a field of the job's `TrainingSpec` that it cannot take."""
 
+    def network_preset(self, family: str) -> dict[str, Any]:
+        """Its defaults for the options of a built-in network that has them."""
+        return {}
+
     def warnings(self, job: Any) -> list[str]:
         """What `validate` and `run` should say of a job that it can take, each after a field."""
         return []

@@ -134,7 +134,15 @@ class NoNetwork(NetworkSpec):
         return None
 
 
-class NatureSpec(NetworkSpec):
+class LayeredSpec(NetworkSpec):
+    """The options of a network that is a plain run of layers."""
+
+    layer_norm: bool = unless_empty(False)
+    """Normalises the channels after each convolution outside a residual block, and after each
+    dense layer. It is on for `pqn`."""
+
+
+class NatureSpec(LayeredSpec):
     """Three convolutions and a dense layer (Mnih et al., 2015)."""
 
     implementation = "levelfleet.policies.networks.encoders:nature"
@@ -144,7 +152,7 @@ class NatureSpec(NetworkSpec):
     hidden: Units = 512
 
 
-class ImpalaNetworkSpec(NetworkSpec):
+class ImpalaNetworkSpec(LayeredSpec):
     """Fifteen convolutions in residual blocks (Espeholt et al., 2018)."""
 
     implementation = "levelfleet.policies.networks.encoders:impala"
@@ -167,7 +175,17 @@ class ImpoolaSpec(ImpalaNetworkSpec):
         return {"gamma": 0.99, "learning_rate": 7e-4 / self.width} if is_published else {}
 
 
-class GridSpec(NetworkSpec):
+class HadamaxSpec(NetworkSpec):
+    """Three max-pooled products of two convolutions, for `pqn` on a GPU (Kooi et al., 2025)."""
+
+    implementation = "levelfleet.policies.networks.encoders:hadamax"
+    default_micro_batch = 16
+    needs_images = True
+
+    hidden: Units = 512
+
+
+class GridSpec(LayeredSpec):
     """Two convolutions and a dense layer, for small grids such as MiniGrid's and MinAtar's."""
 
     implementation = "levelfleet.policies.networks.encoders:grid"
@@ -179,7 +197,7 @@ class GridSpec(NetworkSpec):
     """Those of the first convolution. The second has twice as many."""
 
 
-class MLPSpec(NetworkSpec):
+class MLPSpec(LayeredSpec):
     """Dense layers."""
 
     implementation = "levelfleet.policies.networks.encoders:mlp"

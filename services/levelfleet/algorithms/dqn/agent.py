@@ -140,7 +140,8 @@ class DQN(Agent[DQNSpec]):
             q = q_values(self.network, *self.network.heads(features), self.spec.dueling)
             taken = q.gather(1, choices[indices, None])[:, 0]
             errors = targets[indices] - taken
-            share = (weights[indices] * 0.5 * errors.square()).sum() / size
+            bounded = errors.clamp(-huber, huber) if (huber := self.spec.huber) else errors
+            share = (weights[indices] * bounded * (errors - 0.5 * bounded)).sum() / size
             # As a metric, each error is gathered from whichever thread or learner met it.
             placed = errors.new_zeros(size).index_put((indices,), errors.detach())
             return share, {"q_loss": share, "q": taken.sum() / size, "errors": placed}

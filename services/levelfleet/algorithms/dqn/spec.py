@@ -8,7 +8,15 @@ from levelfleet.spec.own_parts import ESTIMATES, FROM_ROLLOUTS
 from levelfleet.spec.parts import BatchSize
 from levelfleet.spec.references import ReplaysSource
 from levelfleet.spec.schedules import Schedule
-from levelfleet.spec.values import FieldProblem, Fraction, Section, Whole, one_of, switched
+from levelfleet.spec.values import (
+    FieldProblem,
+    Fraction,
+    NonNegative,
+    Section,
+    Whole,
+    one_of,
+    switched,
+)
 
 Steps = Annotated[Whole, Field(ge=0, le=10**9)]
 Macro = Annotated[tuple[Annotated[Whole, Field(ge=0)], ...], Field(min_length=2, max_length=64)]
@@ -43,14 +51,16 @@ class MacrosSpec(Section):
         return self
 
 
-_APE_X = {
-    "envs": 64, "batch_envs": 32, "rollout": 32, "minibatches": 2, "batch": 512,
-    "learning_rate": 6.25e-5, "optimizer": "rmsprop", "entropy": 0, "gamma": 0.99,
-    "max_grad_norm": 40.0, "reward": "sign", "capacity": 1_000_000, "warm_up": 50_000,
-    "target_every": 2500,
+# As in Rainbow, each step is drawn 8 times, and the target is copied every 8k steps. The batch is 4
+# times as large, which suits a GPU, and the rate twice.
+_ATARI = {
+    "envs": 64, "batch_envs": 32, "rollout": 32, "minibatches": 64, "batch": 128,
+    "learning_rate": 1.25e-4, "optimizer": "adam", "entropy": 0, "gamma": 0.99, "huber": 1.0,
+    "max_grad_norm": 10.0, "reward": "sign", "capacity": 1_000_000, "warm_up": 20_000,
+    "target_every": 500,
 }  # fmt: skip
-_SMALL_DQN = _APE_X | {
-    "envs": 8, "batch_envs": 8, "minibatches": 8, "batch": 128, "optimizer": "adam",
+_SMALL_DQN = _ATARI | {
+    "envs": 8, "batch_envs": 8, "minibatches": 8, "huber": 0, "max_grad_norm": 40.0,
     "learning_rate": {"start": 2e-3, "end": 0}, "reward": "raw", "reward_scale": 0.1,
     "capacity": 100_000, "warm_up": 1000, "target_every": 25,
     "epsilon": {"start": 1, "end": 0.01, "over": 0.2},
@@ -63,11 +73,11 @@ class DQNSpec(AsyncSpec, AgentSpec):
     implementation = "levelfleet.algorithms.dqn.agent:DQN"
     policy = "levelfleet.policies.q_learning:QPolicy"
     presets: ClassVar = {
-        "procgen": _APE_X | {
-            "optimizer": "adam", "learning_rate": 2.5e-4, "reward": "raw", "capacity": 500_000,
-            "warm_up": 20_000, "target_every": 500,
+        "procgen": _ATARI | {
+            "minibatches": 16, "batch": 512, "learning_rate": 2.5e-4, "reward": "raw",
+            "capacity": 500_000, "target_every": 250,
         },
-        "atari": _APE_X,
+        "atari": _ATARI,
         "gym": _SMALL_DQN | {"n_step": 10, "gamma": 0.995},
         "expert": _SMALL_DQN | {"n_step": 3, "gamma": 0.95, "learning_rate": 5e-4},
     }  # fmt: skip
@@ -103,6 +113,8 @@ class DQNSpec(AsyncSpec, AgentSpec):
     """How many transitions are gathered before it begins to learn."""
     target_every: Size
     """Optimiser steps between copies of the network to the target network."""
+    huber: NonNegative = 0.0
+    """Beyond this size, an error counts linearly and not squared; 0 is no limit."""
     n_step: Annotated[Whole, Field(ge=1, le=64)] = 3
     """How many rewards a target sums before it bootstraps. It stops at the end of a rollout."""
     double: bool = True

@@ -42,9 +42,46 @@ class RMSprop(Optimizer):
         torch._foreach_sub_(parameters, steps)
 
 
+class RAdam(Optimizer):
+    """Liu et al., 2020. As torch's, which a graph can hold only on a GPU."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        # The flag has `load_state_dict` put the count of steps on the parameters' device.
+        super().__init__(parameters, {"lr": 0.0, "capturable": True})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        start_moments(self)
+        (group,) = self.param_groups
+        parameters, (beta1, beta2) = group["params"], (0.9, 0.999)
+        gradients = [each.grad for each in parameters]
+        counts, means, squares = (
+            [self.state[each][name] for each in parameters]
+            for name in ("step", "exp_avg", "exp_avg_sq")
+        )
+        torch._foreach_add_(counts, 1)
+        torch._foreach_lerp_(means, gradients, 1 - beta1)
+        torch._foreach_mul_(squares, beta2)
+        torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
+        count, limit = counts[0].double(), 2 / (1 - beta2) - 1
+        filled = 1 - beta2**count
+        rho = limit - 2 * count * (1 - filled) / filled
+        rectifier = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
+        # Until the variance can be trusted, it is plain momentum.
+        adaptive = (rectifier * filled).sqrt().where(rho > 5, 0).float()
+        factors = torch._foreach_sqrt(squares)
+        torch._foreach_add_(factors, 1e-8)
+        torch._foreach_reciprocal_(factors)
+        torch._foreach_mul_(factors, adaptive)
+        torch._foreach_add_(factors, [(rho <= 5).float()] * len(factors))
+        torch._foreach_mul_(factors, (group["lr"] / (1 - beta1**count)).float())
+        torch._foreach_addcmul_(parameters, means, factors, -1)
+
+
 def is_capturable(optimizer: Optimizer) -> bool:
     kind = type(optimizer)
-    return kind is RMSprop or (kind is torch.optim.Adam and bool(optimizer.defaults["fused"]))
+    is_fused = kind is torch.optim.Adam and bool(optimizer.defaults["fused"])
+    return is_fused or kind in (RMSprop, RAdam)
 
 
 def start_moments(optimizer: Optimizer) -> None:

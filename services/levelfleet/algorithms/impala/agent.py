@@ -24,7 +24,8 @@ class Impala(Agent[ImpalaSpec]):
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         if self.spec.optimizer == "rmsprop":
-            return {"optimizer": RMSprop(self.trained().values(), alpha=0.99, eps=0.1)}
+            parameters, eps = self.trained().values(), self.spec.rmsprop_epsilon
+            return {"optimizer": RMSprop(parameters, alpha=0.99, eps=eps)}
         return super().make_optimizers()
 
     def update(self, batch: Batch, progress: float, rng: np.random.Generator) -> Report:

@@ -4,11 +4,9 @@ from levelfleet.spec.agents import ONE_LEVEL, AgentSpec, AsyncSpec
 from levelfleet.spec.own_parts import ESTIMATES
 from levelfleet.spec.values import Positive, one_of
 
-ASYNC_SHAPE = {"envs": 64, "batch_envs": 32, "rollout": 32}
-
-_IMPALA_ADAM = ASYNC_SHAPE | {
-    "optimizer": "adam", "learning_rate": 5e-4, "entropy": 0.01, "gamma": 0.99,
-    "max_grad_norm": 40.0, "reward": "normalize",
+_IMPALA_ADAM = {
+    "envs": 64, "batch_envs": 32, "rollout": 32, "optimizer": "adam", "learning_rate": 5e-4,
+    "entropy": 0.01, "gamma": 0.99, "max_grad_norm": 40.0, "reward": "normalize",
 }  # fmt: skip
 
 
@@ -19,8 +17,8 @@ class ImpalaSpec(AsyncSpec, AgentSpec):
     presets: ClassVar = {
         "procgen": _IMPALA_ADAM,
         "atari": _IMPALA_ADAM | {
-            "rollout": 100, "optimizer": "rmsprop", "learning_rate": {"start": 4.8e-4, "end": 0},
-            "entropy": 2.5e-4, "reward": "clip",
+            "rollout": 20, "optimizer": "rmsprop", "rmsprop_epsilon": 0.01,
+            "learning_rate": {"start": 6e-4, "end": 0}, "reward": "clip",
         },
         "gym": _IMPALA_ADAM | {"envs": 16, "batch_envs": 8, "learning_rate": 1e-3},
         "expert": ONE_LEVEL | {"rollout": 32, "batch_envs": 16},
@@ -32,8 +30,15 @@ class ImpalaSpec(AsyncSpec, AgentSpec):
     lacks = dict.fromkeys(ESTIMATES, "V-trace's are not known beforehand")
 
     optimizer: Annotated[str, one_of("adam", "rmsprop")]
-    """Adam, or RMSProp as torch has it, with an ε of 0.1 outside the root."""
+    """Adam, or RMSProp as torch has it."""
+    rmsprop_epsilon: Positive = 0.1
+    """What RMSProp adds outside the root."""
     rho_limit: Positive = 1.0
     """V-trace's rho-bar: the most that a step's own error is weighted by."""
     trace_limit: Positive = 1.0
     """V-trace's c-bar: the most that later errors are weighted by as they are passed back."""
+
+    @property
+    def unused(self) -> dict[str, str]:
+        is_adam = self.optimizer == "adam"
+        return super().unused | ({"rmsprop_epsilon": "its optimizer is adam"} if is_adam else {})

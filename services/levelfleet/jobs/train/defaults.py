@@ -10,7 +10,7 @@ from levelfleet.spec import registry
 from levelfleet.spec.agents import BaseAgentSpec, agent_section, resolve_agent
 from levelfleet.spec.curriculum import resolve_phases, resolve_sampler
 from levelfleet.spec.envs import A_JOB_FOR_EACH, EnvSpec, resolve_env
-from levelfleet.spec.networks import NetworkSpec, NoNetwork, resolve_network
+from levelfleet.spec.networks import NetworkSpec, NoNetwork, network_section, resolve_network
 from levelfleet.spec.playing import resolve_evaluation
 from levelfleet.spec.training import MULTI_GAME
 
@@ -94,6 +94,9 @@ def _network(
         options["normalize"] = env.is_continuous or is_mixed or _is_loose(spaces)
     if env.is_continuous:
         options["critic"] = "separate"
+    if name in registry.BUILT_IN["networks"]:
+        known = network_section(name).model_fields
+        options |= {k: v for k, v in agent.network_preset(env.family).items() if k in known}
     options |= _needed(agent, "network.")
     return resolve_network(written, default, options, (spaces, env.frame_stack))
 

@@ -167,7 +167,8 @@ class ActorCritic(nn.Module):
             return encoder(self.prepare(stacks))
         layers, stacks = list(encoder), self._frames(stacks)
         assert isinstance(layers[0], nn.Conv2d)
-        maps, done = convolve_changes(layers, stacks) or (convolve_patches(layers[0], stacks), 1)
+        skipped = convolve_changes(layers, stacks) if isinstance(layers[1], nn.ReLU) else None
+        maps, done = skipped or (convolve_patches(layers[0], stacks), 1)
         for layer in layers[done:]:
             maps = layer(maps)
         return maps

@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from levelfleet.core.spaces import Spaces
 from levelfleet.spec import registry
-from levelfleet.spec.networks import GridSpec, ImpalaNetworkSpec, MLPSpec, NetworkSpec
+from levelfleet.spec.networks import GridSpec, ImpalaNetworkSpec, LayeredSpec, MLPSpec, NetworkSpec
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
@@ -48,6 +48,29 @@ class Residual(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         return maps + self.second(self.first(maps.relu()).relu_())
+
+
+class ChannelNorm(nn.LayerNorm):
+    """LayerNorm over the channels at each position of a map."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return super().forward(maps.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class Hadamard(nn.Module):
+    """The product of two convolutions that keep the map's size."""
+
+    def __init__(self, inputs: int, channels: int, kernel: int) -> None:
+        super().__init__()
+        self.pad = nn.ZeroPad2d(((kernel - 1) // 2, kernel // 2) * 2)  # type: ignore[arg-type]
+        self.first, self.second = (
+            nn.Sequential(nn.Conv2d(inputs, channels, kernel), ChannelNorm(channels), nn.GELU())
+            for _ in range(2)
+        )
+
+    def forward(self, maps: Tensor) -> Tensor:
+        maps = self.pad(maps)
+        return self.first(maps) * self.second(maps)
 
 
 class FieldEncoder(nn.Module):
@@ -90,7 +113,19 @@ def make_encoder(
     encoder = registry.implementation(spec.implementation)(spec, shape)
     if any(map(is_lazy, (*encoder.parameters(), *encoder.buffers()))):
         materialise(encoder, shape)
-    return encoder if isinstance(encoder, nn.Sequential) else nn.Sequential(encoder)
+    layers = encoder if isinstance(encoder, nn.Sequential) else nn.Sequential(encoder)
+    return _with_norms(layers) if isinstance(spec, LayeredSpec) and spec.layer_norm else layers
+
+
+def _with_norms(layers: nn.Sequential) -> nn.Sequential:
+    normed = nn.Sequential()
+    for layer in layers:
+        normed.append(layer)
+        if isinstance(layer, nn.Conv2d):
+            normed.append(ChannelNorm(layer.out_channels))
+        elif isinstance(layer, nn.Linear):
+            normed.append(nn.LayerNorm(layer.out_features))
+    return normed
 
 
 @torch.no_grad()
@@ -132,6 +167,18 @@ def _residual_blocks(inputs: int, width: int) -> nn.Sequential:
         layers.append(Residual(channels)).append(Residual(channels))
         inputs = channels
     return layers
+
+
+def hadamax(spec: NetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
+    """Kooi et al., 2025."""
+    layers = nn.Sequential(
+        *(Hadamard(shape[0], 32, 8), nn.MaxPool2d(4, ceil_mode=True)),
+        *(Hadamard(32, 64, 4), nn.MaxPool2d(2, ceil_mode=True)),
+        *(Hadamard(64, 64, 3), nn.MaxPool2d(3, stride=1, padding=1)),
+        FlattenChannelsLast(),
+    )
+    layers.append(nn.Linear(_width(layers, shape), spec.hidden))
+    return glorot(layers.append(nn.LayerNorm(spec.hidden)).append(nn.GELU()))
 
 
 def grid(spec: GridSpec, shape: tuple[int, ...]) -> nn.Sequential:
