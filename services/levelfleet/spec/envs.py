@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field, PrivateAttr, field_serializer
 
@@ -26,6 +26,18 @@ A_JOB_FOR_EACH = "for a job on each, list them in a matrix, as in matrix: {env.i
 _ALL = "all"
 _UNPROBED = {"levels", "frame_stack", "max_episode_steps", "probed"}
 _OF_THE_METHOD = ("wrappers", "action_masks", "probed")
+
+
+class Published(NamedTuple):
+    """The returns of a published baseline."""
+
+    label: str
+    source: str
+    steps: int
+    train: float
+    held_out: float
+    early: Sequence[tuple[int, float, float]]
+    """Steps, each with the lowest and the highest training return of its runs."""
 
 
 class EnvSpec(Section):
@@ -146,6 +158,11 @@ class EnvSpec(Section):
     @classmethod
     def held_out_note(cls, game: str, mode: str) -> str | None:
         """What a reader of a held-out score should know."""
+        return None
+
+    @property
+    def published(self) -> Published | None:
+        """If training on it, with these options, follows a published protocol."""
         return None
 
     def score_warning(self) -> str | None:

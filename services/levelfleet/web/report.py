@@ -26,6 +26,7 @@ from levelfleet.spec.code import without_probes
 from levelfleet.spec.training import TrainingSpec
 from levelfleet.web.charts import Chart, Run, diagnostic_charts, job_charts, method_charts
 from levelfleet.web.level_grid import grid_of, tiles_of
+from levelfleet.web.published import beside_published
 from levelfleet.web.rendering import render
 
 _FORMATS = (".html", ".svg", ".png", ".pdf", ".csv")
@@ -69,7 +70,12 @@ def _method_charts(entries: Sequence[_Entry]) -> list[Chart]:
     runs = [
         Run(e.job, e.rows, e.spec) for e in entries if isinstance(e.spec, TrainingSpec) and e.rows
     ]
-    return method_charts(runs) if len(runs) > 1 else []
+    charts = method_charts(runs) if len(runs) > 1 else []
+    return beside_published(charts, [run.spec for run in runs])
+
+
+def _job_charts(entry: _Entry) -> list[Chart]:
+    return beside_published(job_charts(entry.job, entry.rows), [entry.spec])
 
 
 def _main_charts(entries: Sequence[_Entry]) -> list[Chart]:
@@ -79,7 +85,7 @@ def _main_charts(entries: Sequence[_Entry]) -> list[Chart]:
     for entry in [entry for entry in entries if not (charts and entry.rows)]:
         if is_study and entry.job.pipeline in shown and not entry.job.comparison:
             continue  # a study's steps on the way would crowd out its results
-        own = job_charts(entry.job, entry.rows)
+        own = _job_charts(entry)
         name = f": {entry.job.name[:40]}" if len(entries) > 1 else ""
         charts += [replace(chart, title=chart.title + name) for chart in own]
     charts = charts or [chart for entry in entries for chart in diagnostic_charts(entry.rows)]
@@ -105,7 +111,7 @@ def _page(entries: Sequence[_Entry]) -> str:
         fields = without_probes(entry.spec.to_dict())
         sections.append({
             "job": entry.job,
-            "charts": job_charts(entry.job, entry.rows) + diagnostic_charts(entry.rows),
+            "charts": _job_charts(entry) + diagnostic_charts(entry.rows),
             "grid": grid,
             "pictures": {tile.level: picture(entry.spec, tile.level) for tile in grid.tiles},
             "spec": yaml.safe_dump(fields, sort_keys=False, allow_unicode=True),

@@ -10,6 +10,7 @@ from pydantic import model_validator
 
 from levelfleet.core.levels import LevelSet
 from levelfleet.core.spaces import Spaces
+from levelfleet.envs.procgen import published as ppo
 from levelfleet.envs.procgen.games import (
     EXPLORATION_LEVELS,
     PROCGEN_GAMES,
@@ -18,7 +19,7 @@ from levelfleet.envs.procgen.games import (
     SCORE_RANGES,
     SPACES,
 )
-from levelfleet.spec.envs import EnvSpec
+from levelfleet.spec.envs import EnvSpec, Published
 from levelfleet.spec.registry import implementation
 from levelfleet.spec.values import FieldProblem, one_of
 
@@ -69,6 +70,17 @@ class ProcgenSpec(EnvSpec):
     @classmethod
     def score_range(cls, game: str, mode: str) -> tuple[float, float] | None:
         return SCORE_RANGES.get(mode, {}).get(game)
+
+    @property
+    def published(self) -> Published | None:
+        free = {"id", "levels", "frame_stack"}  # a stack is a part of the method
+        changed = self.model_dump(exclude_defaults=True, exclude=free)
+        if changed or self.has_several_games or len(self.levels) != ppo.LEVELS:
+            return None
+        ranges = zip(ppo.EARLY_WINDOWS, ppo.EARLY_RETURNS.get(self.game, ()), strict=False)
+        early = [(sum(window) // 2, low, high) for window, (low, high) in ranges]
+        source = "Published PPO is three runs from the logs of OpenAI's train-procgen"
+        return Published("published PPO", source, ppo.STEPS, *ppo.FINAL_RETURNS[self.game], early)
 
     @classmethod
     def to_frames(cls, spaces: Spaces, observations: Any) -> Any:
