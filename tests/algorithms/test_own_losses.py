@@ -153,8 +153,10 @@ def inputs(run, stacks):
 
 @pytest.mark.parametrize("name", GRADIENT_AGENTS)
 def test_a_loss_moves_every_agent_by_its_weight_alone(name):
+    updates = 20 if name == "pqn" else 2  # RAdam's first steps are tiny
     plain, idle, active = (
-        training(name, losses={"idea:smoothness": weight}).run(2) for weight in (False, 0, 100)
+        training(name, losses={"idea:smoothness": weight}).run(updates)
+        for weight in (False, 0, 100)
     )
     assert distance(idle, plain) == 0 and distance(active, plain) > 1e-4
     assert active.rows[-1]["idea:smoothness"] < idle.rows[-1]["idea:smoothness"]

@@ -52,6 +52,7 @@ def test_impoola_brings_its_papers_preset_and_what_is_written_stands():
 
     assert options("impala") == (0.999, 5e-4)
     assert options("impoola") == (0.99, 7e-4)
+    assert options("impoola", name="drac") == (0.99, 7e-4)
     assert options({"name": "impoola", "width": 4}, gamma=0.9) == (0.9, 1.75e-4)
 
 

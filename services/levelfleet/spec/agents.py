@@ -10,7 +10,7 @@ from levelfleet.code.names import is_code_name, split
 from levelfleet.spec import registry
 from levelfleet.spec.code import facts, unless_empty
 from levelfleet.spec.envs import EnvSpec
-from levelfleet.spec.networks import Heads
+from levelfleet.spec.networks import Heads, NetworkSpec
 from levelfleet.spec.own_agents import (
     PLAIN_BASES,
     own_section,
@@ -181,6 +181,10 @@ class BaseAgentSpec(Section):
 
     def network_preset(self, family: str) -> dict[str, Any]:
         """Its defaults for the options of a built-in network that has them."""
+        return {}
+
+    def preset_beside(self, network: NetworkSpec, family: str) -> dict[str, Any]:
+        """What that network's paper changes in its preset."""
         return {}
 
     def warnings(self, job: Any) -> list[str]:

@@ -118,10 +118,6 @@ class NetworkSpec(Section):
         vectors = {None: 0, "gru": 1, "lstm": 2}[self.core]
         return self.hidden * vectors * (1 + (self.critic == "separate"))
 
-    def agent_preset(self, agent: str, family: str) -> dict[str, Any]:
-        """What its paper changes in an agent's preset for that family of envs."""
-        return {}
-
 
 class NoNetwork(NetworkSpec):
     """That of an agent which has none. A spec shows it as null."""
@@ -169,10 +165,6 @@ class ImpoolaSpec(ImpalaNetworkSpec):
     Procgen, it gives `ppo` a `gamma` of 0.99 and a `learning_rate` of 7e-4 / `width`."""
 
     implementation = "levelfleet.policies.networks.encoders:impoola"
-
-    def agent_preset(self, agent: str, family: str) -> dict[str, Any]:
-        is_published = (agent, family) == ("ppo", "procgen")
-        return {"gamma": 0.99, "learning_rate": 7e-4 / self.width} if is_published else {}
 
 
 class HadamaxSpec(NetworkSpec):

@@ -3,6 +3,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator
 
 from levelfleet.spec.agents import ONE_LEVEL, MinibatchSpec
+from levelfleet.spec.networks import ImpoolaSpec, NetworkSpec
 from levelfleet.spec.schedules import Schedule
 from levelfleet.spec.values import flag
 
@@ -42,6 +43,13 @@ class PPOSpec(MinibatchSpec):
     @property
     def clips_values(self) -> bool:
         return not self.value_clip or max(self.value_clip.start, self.value_clip.end) > 0
+
+    def preset_beside(self, network: NetworkSpec, family: str) -> dict[str, Any]:
+        # Agents that take PPO's presets follow it here too, so that they still compare.
+        is_as_ppo = family == "procgen" and self.presets is PPOSpec.presets
+        if is_as_ppo and isinstance(network, ImpoolaSpec):
+            return {"gamma": 0.99, "learning_rate": 7e-4 / network.width}
+        return {}
 
 
 ONE_EPOCH = PPOSpec.presets | {f: PPOSpec.presets[f] | {"epochs": 1} for f in ("procgen", "atari")}

@@ -29,7 +29,7 @@ def with_defaults(written: dict[str, Any], expert: bool) -> dict[str, Any]:
     if "env" in own:
         env = resolve_env(written.get("env"), own["env"])
     network = _network(written.get("network"), own.get("network"), env, agent, expert)
-    if not expert and (tuned := network.agent_preset(agent.name, env.family)):
+    if not expert and (tuned := agent.preset_beside(network, env.family)):
         agent = resolve_agent(written.get("algorithm"), env, expert, tuned)
     sampler = resolve_sampler(written.get("sampler"))
     is_tuned = written.get("tuned_by") or written.get("tuned_on")
@@ -95,7 +95,8 @@ def _network(
     if env.is_continuous:
         options["critic"] = "separate"
     if name in registry.BUILT_IN["networks"]:
-        known = network_section(name).model_fields
+        rescaled = {"normalize"} if given.get("center", expert) else set()
+        known = network_section(name).model_fields.keys() - rescaled
         options |= {k: v for k, v in agent.network_preset(env.family).items() if k in known}
     options |= _needed(agent, "network.")
     return resolve_network(written, default, options, (spaces, env.frame_stack))
