@@ -62,7 +62,7 @@ class Hadamard(nn.Module):
 
     def __init__(self, inputs: int, channels: int, kernel: int) -> None:
         super().__init__()
-        self.pad = nn.ZeroPad2d(((kernel - 1) // 2, kernel // 2) * 2)  # type: ignore[arg-type]
+        self.pad = nn.ZeroPad2d(((kernel - 1) // 2, kernel // 2) * 2)
         self.first, self.second = (
             nn.Sequential(nn.Conv2d(inputs, channels, kernel), ChannelNorm(channels), nn.GELU())
             for _ in range(2)
