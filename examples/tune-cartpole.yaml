@@ -1,4 +1,5 @@
 # Finds a learning rate for CartPole among five orders of magnitude. See docs/tuning.md.
+name: tune-cartpole
 kind: tune
 env: gym/CartPole-v1
 steps: 30k

@@ -26,7 +26,9 @@ def display():
         ["Xvfb", "-displayfd", "1", "-nolisten", "tcp", "-noreset"], stdout=subprocess.PIPE
     )
     # Under C.UTF-8, Debian's Xlib gives a window no title.
-    yield os.environ | {"DISPLAY": f":{int(server.stdout.readline())}", "LC_ALL": "C"}
+    environment = dict(os.environ)
+    environment.pop("SDL_VIDEODRIVER", None)  # an env that was made here with no screen sets it
+    yield environment | {"DISPLAY": f":{int(server.stdout.readline())}", "LC_ALL": "C"}
     server.terminate()
     server.wait()
 

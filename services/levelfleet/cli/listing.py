@@ -1,6 +1,8 @@
 """`levelfleet jobs`."""
 
-from collections.abc import Iterable, Sequence
+import gc
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -20,6 +22,18 @@ _COLUMNS = (
 _ONLY_IF_USED = ("SOLVED", "JOBS", "HOST", "TAGS")
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Imports and rows all live to the end, yet collecting would take a quarter of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@_without_collecting()
 def jobs(
     place: Place,
     state: States = None,

@@ -334,7 +334,7 @@ def env_family(name: str) -> type[EnvSpec]:
 def family_of(env_id: str | list[str]) -> type[EnvSpec]:
     """For reading stored files: if the id's plug-in is not here, `EnvSpec` gives the defaults."""
     with suppress(LookupError, ValueError):
-        return env_family(str(as_list(env_id)[0]).partition("/")[0])
+        return env_family(as_list(env_id)[0].partition("/")[0])
     return EnvSpec
 
 
