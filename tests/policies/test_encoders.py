@@ -56,6 +56,11 @@ def test_impoola_brings_its_papers_preset_and_what_is_written_stands():
     assert options({"name": "impoola", "width": 4}, gamma=0.9) == (0.9, 1.75e-4)
 
 
+def test_impoolas_preset_keeps_envs_shared_evenly_between_games():
+    spec = load_spec({"env": "procgen/heist+maze+miner", "network": "impoola"})
+    assert (spec.algorithm.envs, spec.algorithm.gamma) == (60, 0.99)
+
+
 def test_layer_norm_follows_each_layer_even_where_frames_repeat():
     network, maps = make(name="nature", layer_norm=True), PIXELS[:1]
     *convolutions, dense = weighted(network)

@@ -1,6 +1,7 @@
 """The defaults of a job that depend on its kind, its env and its agent."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from levelfleet.code.names import is_code_name
@@ -30,7 +31,7 @@ def with_defaults(written: dict[str, Any], expert: bool) -> dict[str, Any]:
         env = resolve_env(written.get("env"), own["env"])
     network = _network(written.get("network"), own.get("network"), env, agent, expert)
     if not expert and (tuned := agent.preset_beside(network, env.family)):
-        agent = resolve_agent(written.get("algorithm"), env, expert, tuned)
+        agent = _agent(written.get("algorithm"), env, expert, tuned)
     sampler = resolve_sampler(written.get("sampler"))
     is_tuned = written.get("tuned_by") or written.get("tuned_on")
     preset = {
@@ -59,15 +60,17 @@ def with_defaults(written: dict[str, Any], expert: bool) -> dict[str, Any]:
     return preset | own | written | sections
 
 
-def _agent(written: Any, env: EnvSpec, expert: bool) -> BaseAgentSpec:
+def _agent(
+    written: Any, env: EnvSpec, expert: bool, tuned: Mapping[str, Any] = {}
+) -> BaseAgentSpec:
     """A preset's number of envs is rounded, so that each game gets as many whole shards."""
-    agent, games = resolve_agent(written, env, expert), len(env.ids)
+    agent, games = resolve_agent(written, env, expert, tuned), len(env.ids)
     given = written if isinstance(written, dict) else {"name": agent.name}
     if games == 1 or "envs" in given or agent.envs % (games * (agent.shard_size or 1)) == 0:
         return agent
     unit = agent.shard_size or (4 if agent.envs > 4 * games else 1)
     each = unit * max(round(agent.envs / games / unit), 1)
-    return resolve_agent(given | {"envs": each * games}, env, expert)
+    return resolve_agent(given | {"envs": each * games}, env, expert, tuned)
 
 
 def _network(
