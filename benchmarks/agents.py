@@ -1,94 +1,70 @@
-"""Trains every agent through the cluster, solves classic control, and sizes the frame stores.
+"""Trains every agent with its preset, solves classic control, and sizes the frame stores.
 
-The game's budget and network are what two cores can afford for some twenty agents. They show that
-an agent learns and what it costs, and cannot rank the agents.
+Only the budget is set. The tasks are what two cores can afford for some twenty agents, so they show
+that an agent learns, and cannot rank the agents.
 """
 
 import argparse
 import tracemalloc
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from benchmarks.cells import HERE, Cells
-from benchmarks.common import fresh_cluster, metrics
+from benchmarks.common import fresh_cluster
 from levelfleet import Client, JobStatus, load_spec
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.dqn.buffer import ReplayBuffer
 from levelfleet.algorithms.ppg.agent import StoredRollout
 from levelfleet.core.unroll import ShardPosition
 from levelfleet.envs.procgen.games import PROCGEN_GAMES
-from levelfleet.spec.agents import agent_section
 from levelfleet.spec.registry import BUILT_IN
 from levelfleet.training.actor.actor import Actor
 from levelfleet.training.task import Task
 
-GAME = {"id": "procgen/starpilot", "levels": "0-3"}
-NETWORK = {"name": "mlp", "pool": 4, "hidden": 128, "activation": "relu", "center": True}
-STEPS, EPISODES = 60_000, 25
-SHORT = {"envs": 32, "rollout": 32, "minibatches": 4, "gamma": 0.99}
-CHANGES: dict[str, dict[str, Any]] = {
-    "appo": SHORT | {"batch_envs": 16},
-    "impala": {"envs": 32, "batch_envs": 16, "rollout": 16},
-    "a2c": {"envs": 32, "rollout": 8},
-    "ppg": SHORT | {"policy_updates": 16, "aux_epochs": 3, "aux_rollouts": 16},
-    "daac": SHORT | {"value_epochs": 3},
-    "dqn": {
-        "envs": 32, "batch_envs": 16, "minibatches": 16, "batch": 128, "warm_up": 5000,
-        "target_every": 50, "n_step": 10, "learning_rate": 5e-4,
-        "epsilon": {"start": 1, "end": 0.05, "over": 0.4},
-    },
-    "es": {"rollout": 100, "envs": 32},
-}  # fmt: skip
-CONTROL = {
-    "ppo on CartPole-v1": ("CartPole-v1", "ppo", "100k"),
-    "ppo on Pendulum-v1": ("Pendulum-v1", "ppo", "100k"),
-    "dqn on CartPole-v1": ("CartPole-v1", "dqn", "80k"),
+POLE = {"env": "gym/CartPole-v1", "steps": "100k", "evaluation": {"episodes": 100}}
+BREAKOUT = {"env": "atari/breakout", "steps": "80k", "evaluation": {"episodes": 30}}
+LAVA = {
+    "env": {"id": "gym/MiniGrid-LavaField-v0", "levels": "0-19"},
+    "steps": "60k",
+    "evaluation": {"episodes": 5, "suites": {"train": {}}},
 }
+TASKS = {"es": POLE | {"steps": "1M"}, "ppo_pse": LAVA, "ppo_curl": BREAKOUT, "drac": BREAKOUT}
+"""An update of `es` takes 16,000 steps, PSE needs levels to solve, and two agents need images."""
+ELSEWHERE = ("search", "leap", "tree_a2c", "nec", "expert_iteration")
+"""These have benchmarks of their own."""
 
 
 def outcome(status: JobStatus) -> dict[str, float]:
     (score,) = status.scores
-    found = {"return": score.mean, "error": score.deviation / score.episodes**0.5}
-    if status.kind == "train":
-        seconds = sum(row["seconds"] for row in metrics(status)[1:])
-        found |= {"steps": status.steps}
-        found["steps_per_second"] = (status.steps - metrics(status)[0]["steps"]) / seconds
-    return {name: round(value, 2) for name, value in found.items()}
+    error = score.deviation / score.episodes**0.5
+    return {"return": round(score.mean, 2), "error": round(error, 2), "steps": status.steps}
 
 
-@cache
-def replays(client: Client) -> str:
-    experts = client.submit({"kind": "experts", "env": GAME, "algorithm": {"refine_steps": 0}})
-    return client.submit({"kind": "replays", "env": GAME, "policy": experts.id}).wait().id
+def replays(client: Client, task: dict[str, Any]) -> str:
+    """Twenty episodes of `ppo`."""
+    teacher, episodes = client.submit(task | {"evaluation": None}), 20 if task is POLE else 1
+    spec = {"kind": "replays", "env": task["env"], "policy": teacher.id, "episodes": episodes}
+    return client.submit(spec).wait().id
 
 
-def on_the_game(client: Client, name: str) -> dict[str, float]:
-    if name == "random":
-        spec = {"kind": "evaluate", "env": GAME, "policy": name, "episodes": EPISODES}
-        return outcome(client.submit(spec).wait())
-    implementation = agent_section(name).implementation  # that of ppo_rnd is that of ppo
-    same = (n for n in CHANGES if agent_section(n).implementation == implementation)
-    options = CHANGES.get(next(same, name), SHORT)
+def at_random(client: Client, task: dict[str, Any]) -> dict[str, float]:
+    spec = {"kind": "evaluate", "env": task["env"], "policy": "random"}
+    return outcome(client.submit(spec | {"episodes": task["evaluation"]["episodes"]}).wait())
+
+
+def with_its_preset(client: Client, name: str) -> dict[str, float]:
+    task, algorithm = TASKS.get(name, POLE), dict[str, Any](name=name)
     if name == "bc":
-        options = {"replays": replays(client)}
+        algorithm["replays"] = replays(client, task)
     elif name == "ppo_pse":
-        options = options | {"pse": {"replays": replays(client)}}
-    spec = {
-        "env": GAME,
-        "algorithm": options | {"name": name},
-        "network": NETWORK | {"center": name != "es"},
-        "steps": STEPS,
-        "evaluation": {"episodes": EPISODES, "suites": {"train": {}}},
-    }
-    return outcome(client.submit(spec).wait())
+        algorithm["pse"] = {"replays": replays(client, task)}
+    return outcome(client.submit(task | {"algorithm": algorithm}).wait())
 
 
-def control(client: Client, env: str, agent: str, steps: str) -> dict[str, float]:
-    """With the agent's preset. The score is of 100 episodes with sampled actions."""
-    spec = {"env": f"gym/{env}", "algorithm": agent, "steps": steps}
-    return outcome(client.submit(spec | {"evaluation": {"episodes": 100}}).wait())
+def pendulum(client: Client) -> dict[str, float]:
+    return outcome(client.submit(POLE | {"env": "gym/Pendulum-v1"}).wait())
 
 
 def lava(client: Client) -> dict[str, float]:
@@ -132,13 +108,11 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     cells = Cells("agents")
     with fresh_cluster() as client:
-        runs = {name: partial(control, client, *given) for name, given in CONTROL.items()}
-        names = (
-            name
-            for name in ("random", *BUILT_IN["agents"])
-            if name not in ("search", "leap", "tree_a2c") and "/" not in name
-        )
-        runs |= {name: partial(on_the_game, client, name) for name in names}
+        names = (n for n in BUILT_IN["agents"] if n not in ELSEWHERE and "/" not in n)
+        runs = {name: partial(with_its_preset, client, name) for name in names}
+        runs["random"] = partial(at_random, client, POLE)
+        runs["random on lava"] = partial(at_random, client, LAVA)
+        runs["ppo on Pendulum-v1"] = partial(pendulum, client)
         runs["lava"] = partial(lava, client)
         runs["ppg's store, GB"] = lambda: {game: ppg_gigabytes(game) for game in PROCGEN_GAMES}
         games = ("pong", "breakout", "seaquest", "ms_pacman", "zaxxon")

@@ -58,7 +58,7 @@ class Unroll:
                       [E]           the episodes that ended
 
     Continuous actions, and those of several choices, are [N, T, A]. Frames hold their action masks,
-    as in `core.masks`. An agent may add columns of [N, T]. Where they apply:
+    as in `core.masks`. An agent may add columns of [N, T, ...]. Where they apply:
 
     memory, last_memory  [N, M]     a core's state before the first step, and after the last
     final_memory      [K, M]        and after the last step of each truncated episode
@@ -148,7 +148,8 @@ class UnrollLayout:
     def max_bytes(self) -> int:
         """The most that an honest unroll's arrays can hold: each step may add two frames."""
         frame = int(np.prod(self.spaces.packed_shape)) * np.dtype(self.spaces.frame_dtype).itemsize
-        others = 256 + 8 * (self.spaces.actions + self.memory + self.info + len(self.columns))
+        others = 256 + 8 * (self.spaces.actions + self.memory + self.info)
+        others += sum(np.dtype(dtype).itemsize for dtype in self.columns.values())
         return self.slots * (self.steps + self.frame_stack + 1) * (2 * frame + others)
 
     @property
@@ -174,7 +175,8 @@ class UnrollLayout:
         }
         expected |= dict.fromkeys(("log_probs", "values", "rewards"), ("float32", (n, t)))
         expected |= dict.fromkeys(("life_lost", "truncated"), ("bool", (n, t)))
-        expected |= {name: (dtype, (n, t)) for name, dtype in self.columns.items()}
+        for name, column in zip(self.columns, map(np.dtype, self.columns.values()), strict=True):
+            expected[name] = (column.base.name, (n, t, *column.shape))
         if self.memory:
             expected |= dict.fromkeys(("memory", "last_memory"), ("float32", (n, self.memory)))
             expected["final_memory"] = ("float32", (truncations, self.memory))

@@ -92,6 +92,8 @@ class BaseAgentSpec(Section):
     """`module:Class` of its `Policy`."""
     perturbation: ClassVar[str | None] = None
     """`module:function` that gives each shard weights of its own, if shards have such."""
+    teacher: ClassVar[str | None] = None
+    """`module:Class` of a `Teacher`, which adds columns from each shard's simulator."""
     presets: ClassVar[dict[str, dict[str, Any]]]
     """Defaults by env family. "expert" and "continuous" hold what changes for those cases."""
     job_defaults: ClassVar[dict[str, Any]] = {}
@@ -116,7 +118,7 @@ class BaseAgentSpec(Section):
     """Options that shape a policy which is more than a network. A resume cannot change them, and
     `init_from` needs a job with the same kind of policy and the same values."""
     columns: ClassVar[dict[str, str]] = {}
-    """What else its actors record at each step, by name, with the dtype."""
+    """What else its actors record at each step, by name, with a dtype such as "(15,)float32"."""
     has_network: ClassVar[bool] = False
     """Whether its jobs have a `network` section."""
     is_discrete_only: ClassVar[bool] = False

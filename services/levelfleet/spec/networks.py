@@ -177,6 +177,21 @@ class HadamaxSpec(NetworkSpec):
     hidden: Units = 512
 
 
+class EgocentricSpec(NetworkSpec):
+    """A light residual network for pictures with the agent at their centre. It reads the middle of
+    its last map, and each channel's maximum and mean. It is the default of `expert_iteration`."""
+
+    implementation = "levelfleet.policies.networks.encoders:egocentric"
+    default_micro_batch = 64
+    needs_images = True
+
+    hidden: Units = 256
+    channels: Annotated[Whole, Field(ge=2, le=512)] = 64
+    """Those of its residual blocks. The first convolution has half as many."""
+    blocks: Annotated[Whole, Field(ge=1, le=32)] = 2
+    """How many residual blocks it has, of two convolutions each."""
+
+
 class GridSpec(LayeredSpec):
     """Two convolutions and a dense layer, for small grids such as MiniGrid's and MinAtar's."""
 

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -41,6 +41,8 @@ class Games:
     With `threads`, `act` returns at once. Without, it takes the step itself.
     """
 
+    _load: Callable[[str], ctypes.CDLL] = staticmethod(library_for)
+
     def __init__(
         self, spec: ProcgenSpec, level: int, slots: int = 1, threads: int = 0, renders: bool = False
     ) -> None:
@@ -54,7 +56,7 @@ class Games:
         options = game_options(spec, level)
         options["distribution_mode"] = _MODES[options["distribution_mode"]]
         options |= {"num_actions": SPACES.actions, "num_threads": threads, "render_human": renders}
-        self._library = library = library_for(spec.game)
+        self._library = library = self._load(spec.game)
         with _batch_threads() if threads else nullcontext():
             self._handle = handle = make_handle(library, slots, **options)
         info = np.zeros(slots, np.int32), self.completed, np.zeros(slots, np.int32), self.pictures

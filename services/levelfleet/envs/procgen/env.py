@@ -131,6 +131,10 @@ class ProcgenEnv(BatchedEnv):
         self._settle()
         return list((self._pool.map if self._pool else map)(work, slots))
 
+    def states(self) -> list[bytes]:
+        """Each slot's, as Procgen saves it."""
+        return self._each(self._games.get_state, range(self.slots))
+
     def _states(self, slots: Iterable[int]) -> Arrays:
         states = map(without_idle_generators, self._each(self._games.get_state, slots))
         return {f"slot{i}": np.frombuffer(state, np.uint8) for i, state in enumerate(states)}

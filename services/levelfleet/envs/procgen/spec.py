@@ -155,3 +155,14 @@ class ProcgenSpec(EnvSpec):
         if self.has_fixed_level and self.levels != LevelSet.parse([EXPLORATION_LEVELS[self.game]]):
             raise FieldProblem("levels", "exploration mode is one fixed level; leave levels out")
         return self
+
+
+def obstacle_to_rewinding(env: EnvSpec) -> str | None:
+    """Why an agent that searches from saved states cannot take this env."""
+    if not isinstance(env, ProcgenSpec):
+        return "needs Procgen's saved states"
+    if env.wrappers:
+        return "rewinds the game, and cannot rewind env.wrappers with it"
+    if env.use_generated_assets:
+        return "needs saved states, which Procgen cannot make with use_generated_assets"
+    return None

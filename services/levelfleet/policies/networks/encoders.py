@@ -8,7 +8,14 @@ from torch.nn.parameter import is_lazy
 
 from levelfleet.core.spaces import Spaces
 from levelfleet.spec import registry
-from levelfleet.spec.networks import GridSpec, ImpalaNetworkSpec, LayeredSpec, MLPSpec, NetworkSpec
+from levelfleet.spec.networks import (
+    EgocentricSpec,
+    GridSpec,
+    ImpalaNetworkSpec,
+    LayeredSpec,
+    MLPSpec,
+    NetworkSpec,
+)
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
@@ -31,6 +38,22 @@ def glorot(layers: nn.Sequential) -> nn.Sequential:
 class GlobalAverage(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         return maps.mean(dim=(2, 3))
+
+
+class Centred(nn.Module):
+    """From pixels between 0 and 1 to about unit size around 0."""
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return (pixels - 0.5).mul_(4)
+
+
+class MiddleAndWhole(nn.Module):
+    """The middle of a map, two places a side, with each channel's maximum and mean."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        top, left = (side // 2 - 1 for side in maps.shape[2:])
+        middle = maps[:, :, top : top + 2, left : left + 2].flatten(1)
+        return torch.cat([middle, maps.amax(dim=(2, 3)), maps.mean(dim=(2, 3))], dim=1)
 
 
 class FlattenChannelsLast(nn.Module):
@@ -179,6 +202,17 @@ def hadamax(spec: NetworkSpec, shape: tuple[int, ...]) -> nn.Sequential:
     )
     layers.append(nn.Linear(_width(layers, shape), spec.hidden))
     return glorot(layers.append(nn.LayerNorm(spec.hidden)).append(nn.GELU()))
+
+
+def egocentric(spec: EgocentricSpec, shape: tuple[int, ...]) -> nn.Sequential:
+    layers = nn.Sequential(
+        *(Centred(), nn.Conv2d(shape[0], spec.channels // 2, 4, 4), nn.ReLU(inplace=True)),
+        nn.Conv2d(spec.channels // 2, spec.channels, 4, 2, 1),
+        *(Residual(spec.channels) for _ in range(spec.blocks)),
+        *(nn.ReLU(), MiddleAndWhole()),
+    )
+    layers.append(nn.Linear(_width(layers, shape), spec.hidden))
+    return glorot(layers.append(nn.ReLU(inplace=True)))
 
 
 def grid(spec: GridSpec, shape: tuple[int, ...]) -> nn.Sequential:

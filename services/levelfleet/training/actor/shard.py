@@ -1,9 +1,12 @@
 """A shard: a fixed group of env slots that can be saved between rollouts and go on elsewhere."""
 
+from typing import Protocol
+
 import numpy as np
 
 from levelfleet.core.errors import TaskError
 from levelfleet.core.formats.tensors import Arrays, prefixed, under
+from levelfleet.core.levels import LevelSet
 from levelfleet.core.masks import are_legal
 from levelfleet.core.stacking import push
 from levelfleet.core.unroll import ShardPosition, Unroll, pack_state, unpack_state
@@ -17,6 +20,14 @@ from levelfleet.training.level_assignment import LevelAssignment
 from levelfleet.training.task import Task
 
 
+class Teacher(Protocol):
+    """It is made from an agent's spec and an env's, and reads that env before each step."""
+
+    def begin_rollout(self, levels: LevelSet, rng: np.random.Generator) -> None: ...
+    def columns(self, env: BatchedEnv) -> Arrays: ...
+    def close(self) -> None: ...
+
+
 class Shard:
     """A rollout is `begin`, then `send` and `receive` for each step, then `finish`.
 
@@ -26,6 +37,7 @@ class Shard:
     inputs: Inputs
     """For the policy's next step."""
     _env: BatchedEnv
+    _teacher: Teacher | None = None
     _stacks: np.ndarray
     _first: np.ndarray
     _memory: np.ndarray
@@ -46,6 +58,8 @@ class Shard:
         if self._cores:
             self._cores = 0
             self._env.close()
+            if self._teacher:
+                self._teacher.close()
 
     def begin(self, assignment: LevelAssignment, cores: int, allocate: Allocate) -> None:
         spec, layout = self._task.spec, self._layout
@@ -70,6 +84,9 @@ class Shard:
         shape, exploration = (layout.steps, layout.slots), Exploration(epsilon=epsilons)
         self._noise = iter(self._policy.draw_noise(self._rng, shape, exploration))
         self._env.begin_rollout(self._rng, self.sequence)
+        if self._teacher:
+            rng = self._task.rng("shard", self.index, self.sequence, 2)
+            self._teacher.begin_rollout(self._envs[self._phase].levels, rng)
         self._memory = self._policy.drop_plan(self._memory)  # a macro stays within one unroll
         keeps = allocate if spec.algorithm.sends_frames else None
         self._look()
@@ -87,6 +104,8 @@ class Shard:
         self._memory, self._choice = choice.pop("memory"), choice
         if not are_legal(self._layout.spaces, self._env.frames, choice["actions"]):
             raise TaskError(ILLEGAL_ACTION)
+        if self._teacher:
+            choice |= self._teacher.columns(self._env)
         self._env.send(choice["actions"])
 
     def receive(self) -> None:
@@ -131,6 +150,8 @@ class Shard:
             self._env = implementation(env.robustify_simulator)(
                 env, slots, task.solution, robust.noise, self._rng, self.sequence, cores
             )
+        if teacher := task.spec.algorithm.teacher:
+            self._teacher = implementation(teacher)(task.spec.algorithm, env)
         self._cores, self._first = cores, np.ones(slots, bool)
         self._memory = np.zeros((slots, self._policy.memory_size), np.float32)
         self._episode_noise = np.zeros((slots, self._policy.episode_noise), np.float32)

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from random import Random
 
-import zstandard
-
 from levelfleet.envs.procgen.state import Scene
 from levelfleet.jobs.experts.search.routes import Route
 
@@ -20,18 +18,6 @@ _MAX_RUNGS = 48
 class Waypoint:
     route: Route
     packed_state: bytes
-
-
-class StatePacker:
-    """States of one level differ little, so the opening state is a good dictionary."""
-
-    def __init__(self, opening: bytes) -> None:
-        dictionary = zstandard.ZstdCompressionDict(opening, zstandard.DICT_TYPE_RAWCONTENT)
-        self._compress = zstandard.ZstdCompressor(1, dictionary).compress
-        self.unpack = zstandard.ZstdDecompressor(dictionary).decompress
-
-    def pack(self, state: bytes) -> bytes:
-        return bytes(memoryview(self._compress(state)))  # a copy drops zstd's spare room
 
 
 @dataclass(eq=False, slots=True)

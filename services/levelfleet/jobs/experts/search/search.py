@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from random import Random
 
 from levelfleet.envs.procgen.simulator import Simulator
-from levelfleet.envs.procgen.state import scene_of
-from levelfleet.jobs.experts.search.archive import Archive, StatePacker, Waypoint
+from levelfleet.envs.procgen.state import StatePacker, scene_of
+from levelfleet.jobs.experts.search.archive import Archive, Waypoint
 from levelfleet.jobs.experts.search.routes import FIRST_BUTTON, Route, extend, presses
 
 _BUTTONS = 6

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from levelfleet.algorithms.ppo.spec import PPO_PROCGEN, PPOSpec
-from levelfleet.envs.procgen.spec import ProcgenSpec
+from levelfleet.envs.procgen.spec import obstacle_to_rewinding
 from levelfleet.spec.agents import Robustification
 from levelfleet.spec.envs import EnvSpec
 from levelfleet.spec.stages import TRAIN_STAGE, Stage
@@ -86,10 +86,4 @@ class SearchSpec(PPOSpec):
     def obstacle(cls, env: EnvSpec, expert: bool) -> str | None:
         if not expert:
             return "works on one level at a time, so it needs kind: experts"
-        if not isinstance(env, ProcgenSpec):
-            return "needs Procgen's saved states"
-        if env.wrappers:
-            return "rewinds the game, and cannot rewind env.wrappers with it"
-        if env.use_generated_assets:
-            return "needs saved states, which Procgen cannot make with use_generated_assets"
-        return None
+        return obstacle_to_rewinding(env)
