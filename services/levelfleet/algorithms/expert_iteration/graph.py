@@ -1,7 +1,7 @@
 """A level's places, and how many steps each is from completing it."""
 
 import heapq
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from math import nan
@@ -73,23 +73,28 @@ class LevelGraph:
         states, ways_in = {cell_of(surroundings(opening)): opening}, defaultdict(list)
         self.is_quiet = True
         """Whether nothing but completing it was seen to pay, or to end an episode."""
-        queue, latest = deque(states.items()), {}
-        for _ in range(most_cells):
-            if not queue and COMPLETED not in ways_in:
-                # What a cell leaves out may matter, such as speed or time. So others get a turn.
-                queue.extend(reversed(latest.items()))
-            if not queue:
+        queue, latest, tries = deque(states), dict(states), Counter[tuple[int, int]]()
+        for turn in range(most_cells):
+            if queue:
+                start = states[cell := queue.popleft()]
+            elif COMPLETED in ways_in:
                 break
-            cell, start = queue.popleft()
+            else:
+                # What a cell leaves out may matter, such as speed or time. So its latest visitor
+                # goes on, in the column or the row that has been tried least.
+                axis = turn % 2
+                cell = min(latest, key=lambda each: tries[axis, each[axis]])
+                start = latest[cell] = latest.pop(cell)
+            tries.update(enumerate(cell[:2]))
             for slot, step, reached, _, state in hold(games, with_generators(start), PAD):
                 ways_in[reached].append((step + 1, cell))
                 if reached == LOST or (games.rewards[slot] and reached != COMPLETED):
                     self.is_quiet = False
+                if state:
+                    latest[reached] = state
                 if state and reached not in states:
                     states[reached] = state
-                    queue.append((reached, state))
-                elif state:
-                    latest[reached] = state
+                    queue.append(reached)
         return states, ways_in
 
 

@@ -28,7 +28,7 @@ class ExpertIterationSpec(AgentSpec):
     policy = "levelfleet.algorithms.expert_iteration.policy:ExploringPolicy"
     teacher = "levelfleet.algorithms.expert_iteration.teacher:Teacher"
     presets: ClassVar = {"procgen": _PROCGEN}
-    job_defaults: ClassVar = {"steps": 1_000_000, "network": {"name": "egocentric"}}
+    job_defaults: ClassVar = {"steps": 750_000, "network": {"name": "egocentric"}}
     needs = NO_PLR | {
         "env.frame_stack": (1, "a state from its archive has no past"),
         "network.core": (None, "it learns from single states"),
@@ -53,15 +53,15 @@ class ExpertIterationSpec(AgentSpec):
     """How many labelled states an optimiser step learns from."""
     capacity: Annotated[Whole, Field(ge=1, le=10**8)] = 200_000
     """How many labelled states it keeps. The oldest give way."""
-    temperature: Positive = 0.5
+    temperature: Positive = 0.2
     """Divides the policy's logits when it plays."""
-    revisit_cost: NonNegative = 4.0
+    revisit_cost: NonNegative = 10.0
     """What an action's logit loses for each earlier visit to the place where it would lead."""
     cells: Annotated[Whole, Field(ge=1, le=100_000)] = 1000
     """The most cells in a level's graph, which gives distances to completing the level."""
     archive: bool = True
     """With each step that is played, it also labels a state from the level's graph."""
-    playouts: Annotated[Whole, Field(ge=1, le=64)] = 3
+    playouts: Annotated[Whole, Field(ge=1, le=64)] = 2
     """How many random futures are tried after each action, unless the level is quiet."""
     horizon: Annotated[Whole, Field(ge=1, le=256)] = 20
     """How many steps a playout takes."""

@@ -26,7 +26,7 @@ _MOVE_STEPS = 2
 """A move is where an action leads in so many steps."""
 _LONGEST_START = 6
 """A playout begins with its action for up to so many steps."""
-_TURN_CHANCE, _BUTTON_CHANCE = 0.25, 0.15
+_TURN_CHANCE, _REST_CHANCE, _BUTTON_CHANCE = 0.25, 0.25, 0.15
 _CACHED_GRAPHS = 1024
 _LONGEST_RELOAD = 12
 
@@ -146,7 +146,9 @@ class Teacher:
         """[steps, slots]: each action for a while, and then the same random ones."""
         rng, (steps, playouts) = self._rng, (shape := (self._spec.horizon, self._spec.playouts))
         stretches = (rng.random(shape) < _TURN_CHANCE).cumsum(axis=0)
-        later = np.take_along_axis(rng.integers(len(PAD), size=(steps + 1, playouts)), stretches, 0)
+        pad = rng.integers(len(PAD), size=(steps + 1, playouts))
+        pad[rng.random(pad.shape) < _REST_CHANCE] = PAD[0]
+        later = np.take_along_axis(pad, stretches, axis=0)
         if len(buttons := self._actions[len(PAD) :]):
             later = np.where(rng.random(shape) < _BUTTON_CHANCE, rng.choice(buttons, shape), later)
         starts = (np.arange(playouts) + rng.random(playouts)) / playouts * _LONGEST_START

@@ -28,13 +28,12 @@ def _turned(grid: np.ndarray, symmetry: int) -> np.ndarray:
 
 def _tables() -> tuple[np.ndarray, np.ndarray]:
     pad = np.array([[2, 5, 8], [1, 4, 7], [0, 3, 6]])  # as it lies on the screen
+    down_and_right = pad[2, 1], pad[1, 2]
     sources = np.tile(np.arange(SPACES.actions), (SYMMETRIES, 1))
     turns = np.empty((SYMMETRIES, 2, 2), np.float32)
     for symmetry in range(SYMMETRIES):
         sources[symmetry, pad] = turned = _turned(pad, symmetry)
-        turns[symmetry] = [
-            np.argwhere(turned == action)[0] - 1 for action in (pad[2, 1], pad[1, 2])
-        ]
+        turns[symmetry] = [np.argwhere(turned == action)[0] - 1 for action in down_and_right]
     return sources, turns
 
 
