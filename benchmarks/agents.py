@@ -24,13 +24,14 @@ from levelfleet.training.actor.actor import Actor
 from levelfleet.training.task import Task
 
 POLE = {"env": "gym/CartPole-v1", "steps": "100k", "evaluation": {"episodes": 100}}
-BREAKOUT = {"env": "atari/breakout", "steps": "80k", "evaluation": {"episodes": 30}}
+PICTURES = ["minigrid.wrappers:RGBImgPartialObsWrapper", "minigrid.wrappers:ImgObsWrapper"]
+ROOM = POLE | {"env": {"id": "gym/MiniGrid-Empty-5x5-v0", "wrappers": PICTURES}, "steps": "12k"}
 LAVA = {
     "env": {"id": "gym/MiniGrid-LavaField-v0", "levels": "0-19"},
     "steps": "60k",
     "evaluation": {"episodes": 5, "suites": {"train": {}}},
 }
-TASKS = {"es": POLE | {"steps": "1M"}, "ppo_pse": LAVA, "ppo_curl": BREAKOUT, "drac": BREAKOUT}
+TASKS = {"es": POLE | {"steps": "1M"}, "ppo_pse": LAVA, "ppo_curl": ROOM, "drac": ROOM}
 """An update of `es` takes 16,000 steps, PSE needs levels to solve, and two agents need images."""
 ELSEWHERE = ("search", "leap", "tree_a2c", "nec", "expert_iteration")
 """These have benchmarks of their own."""
@@ -112,6 +113,7 @@ def main() -> None:
         runs = {name: partial(with_its_preset, client, name) for name in names}
         runs["random"] = partial(at_random, client, POLE)
         runs["random on lava"] = partial(at_random, client, LAVA)
+        runs["random in the room"] = partial(at_random, client, ROOM)
         runs["ppo on Pendulum-v1"] = partial(pendulum, client)
         runs["lava"] = partial(lava, client)
         runs["ppg's store, GB"] = lambda: {game: ppg_gigabytes(game) for game in PROCGEN_GAMES}

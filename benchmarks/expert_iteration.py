@@ -38,7 +38,7 @@ def score(name: str, game: str, levels: str, policy: Any, **acting: float) -> di
 def measure(game: str, steps: int) -> dict[str, Any]:
     name = f"expert-iteration-{game}-{steps}"
     spec = {"env": f"procgen/{game}", "algorithm": "expert_iteration", "steps": steps}
-    status = run_or_go_on(name, spec | {"resources": {"threads": 1}})
+    status = run_or_go_on(name, spec | {"resources": {"threads": 1, "shard_size": 16}})
     found = {"steps": status.steps, "minutes": round(status.seconds_run / 60, 1)}
     found["training return"] = round(status.mean_return or 0, 2)
     plays = {"test": (TEST, status.policy, {}), "random": (TEST, "random", {})}

@@ -105,11 +105,14 @@ def assert_same_arrays(ours, theirs):
         assert np.array_equal(array, theirs[name]), name
 
 
+NEED_THEIR_OWN_ENVS = ("leap", "expert_iteration")
 # Those with code of their own that runs without Ray, and that need no env of their own.
 AGENTS = {
     name: agent_section(name)
     for name in BUILT_IN["agents"]
-    if "/" not in name and name != "leap" and not getattr(agent_section(name), "with_parts", None)
+    if "/" not in name
+    and name not in NEED_THEIR_OWN_ENVS
+    and not getattr(agent_section(name), "with_parts", None)
 }
 RLLIB_AGENTS = [name for name in BUILT_IN["agents"] if "/" in name]
 

@@ -84,3 +84,14 @@ def test_hadamax_equals_a_plain_one():
     assert maps.shape == (2, 64, 8, 8)
     expected = F.gelu(normed(next(layers)(maps.movedim(1, -1).flatten(1))))
     torch.testing.assert_close(network.encode(FRAMES[:2]), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_egocentric_equals_a_plain_one():
+    network = make(name="egocentric", blocks=1)
+    patches, down, first, second, dense = weighted(network)
+    maps = down(patches(4 * PIXELS - 2).relu())
+    maps = (maps + second(first(maps.relu()).relu())).relu()
+    assert maps.shape == (20, 64, 8, 8)
+    pooled = (pool(maps, 8).flatten(1) for pool in (F.max_pool2d, F.avg_pool2d))
+    expected = dense(torch.cat([maps[:, :, 3:5, 3:5].flatten(1), *pooled], dim=1)).relu()
+    torch.testing.assert_close(network.encode(FRAMES), expected, atol=1e-4, rtol=1e-4)

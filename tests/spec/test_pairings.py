@@ -9,6 +9,7 @@ from levelfleet import SpecError, catalogue, load_spec
 from levelfleet.spec import registry
 from levelfleet.spec.reading import read_text
 from tests.cluster.helpers import ROOT
+from tests.helpers import NEED_THEIR_OWN_ENVS
 
 MAZE, POLE, PENDULUM = "procgen/maze", "gym/CartPole-v1", "gym/Pendulum-v1"
 LAVA = "gym/MiniGrid-LavaField-v0"
@@ -52,7 +53,8 @@ def test_a_pairing_that_cannot_work_is_refused(env, algorithm, fields, message):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(registry.BUILT_IN["agents"]) - {"bc", "ppo_pse", "search", "leap"})
+    "name",
+    sorted(set(registry.BUILT_IN["agents"]) - {"bc", "ppo_pse", "search", *NEED_THEIR_OWN_ENVS}),
 )
 @pytest.mark.parametrize("env", [MAZE, "atari/pong"])
 def test_every_preset_resolves_to_a_spec_that_resolves_to_itself(env, name):

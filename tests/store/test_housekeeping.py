@@ -20,6 +20,7 @@ from levelfleet.spec.agents import agent_names
 from levelfleet.store.home import Home
 from tests.cluster.helpers import ROOT
 from tests.commands import refusal, succeeds
+from tests.helpers import NEED_THEIR_OWN_ENVS
 
 QUICK = {"algorithm": {"envs": 2, "rollout": 8, "minibatches": 1}, "network": "mlp", "steps": 16}
 
@@ -102,7 +103,7 @@ def test_the_schema_takes_every_example_as_written_and_as_resolved(validator):
     for path in ROOT.glob("examples/**/*.yaml"):
         validator.validate(yaml.safe_load(path.read_text()))
         validator.validate(load_spec(path).to_dict() if "matrix" not in path.read_text() else {})
-    for name in set(agent_names()) - {"bc", "ppo_pse", "search", "leap"}:
+    for name in set(agent_names()) - {"bc", "ppo_pse", "search", *NEED_THEIR_OWN_ENVS}:
         for env in ("procgen/maze", "atari/pong"):
             spec = {"env": env, "algorithm": name, "evaluation": {}}
             validator.validate(load_spec(spec).to_dict())

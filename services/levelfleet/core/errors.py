@@ -7,9 +7,10 @@ from typing import Any
 
 EXTRAS = {
     "cluster": (
-        "aiohttp", "ale_py", "av", "google_crc32c", "grpc_health", "gym3", "h5py", "jinja2",
-        "matplotlib", "minari", "minigrid", "onnx", "onnxscript", "optuna", "pandas", "PIL",
-        "procgen", "pyarrow", "pygame", "ray", "redis", "scipy", "sklearn", "tensorboard", "torch",
+        "aiohttp", "ale_py", "av", "elftools", "google_crc32c", "grpc_health", "gym3", "h5py",
+        "jinja2", "matplotlib", "minari", "minigrid", "onnx", "onnxscript", "optuna", "pandas",
+        "PIL", "procgen", "pyarrow", "pygame", "ray", "redis", "scipy", "sklearn", "tensorboard",
+        "torch",
     ),
     "wandb": ("wandb",),
 }  # fmt: skip

@@ -225,6 +225,11 @@ class BaseAgentSpec(Section):
         return [f"algorithm.{option}" for option in own]
 
     @property
+    def is_more_than_a_network(self) -> bool:
+        """Of its policy. If so, it can start only from the same kind, and no other from it."""
+        return bool(self.policy_options)
+
+    @property
     def needs_many_levels(self) -> bool:
         """Whether its options make sense only for one policy on many levels."""
         return bool(self.heads.macros) or any(p.needs_many_levels for p in self.parts.values())

@@ -27,6 +27,7 @@ from levelfleet.algorithms.expert_iteration.views import (
     Viewer,
     as_pixel,
     as_place,
+    features_of,
 )
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.unroll import Unroll
@@ -85,7 +86,7 @@ class ExpertIteration(Agent[ExpertIterationSpec]):
         located = max(round(_LOCATED_SHARE * size), 1)
 
         def encode(rows: Tensor) -> Tensor:
-            return self.network.encoder(drawn.views(self._viewer, rows))
+            return features_of(drawn.views(self._viewer, rows), self.network)
 
         def imitation(rows: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
             logits, targets = self.network.policy(features), drawn.targets[rows]

@@ -14,6 +14,7 @@ from levelfleet.algorithms.expert_iteration.views import (
     Viewer,
     as_pixel,
     as_place,
+    features_of,
 )
 from levelfleet.policies.devices import autocast
 from levelfleet.policies.networks.actor_critic import ActorCritic
@@ -45,7 +46,7 @@ class ExploringPolicy(Policy):
         with autocast(frames.device, self._bfloat16):
             places = as_place(self.locator(frames.permute(0, 3, 1, 2) / 255).float().argmax(dim=1))
             views = self.viewer(frames, places, torch.zeros_like(places[:, 0]))
-            features = self.network.encoder(views).float()
+            features = features_of(views, self.network).float()
         ends = (places[:, None] + self.moves(features)).round().clamp(0, SIDE - 1)
         return torch.cat([self.network.policy(features), as_pixel(ends), places.float()], dim=1)
 

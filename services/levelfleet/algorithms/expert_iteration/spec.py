@@ -28,7 +28,13 @@ class ExpertIterationSpec(AgentSpec):
     policy = "levelfleet.algorithms.expert_iteration.policy:ExploringPolicy"
     teacher = "levelfleet.algorithms.expert_iteration.teacher:Teacher"
     presets: ClassVar = {"procgen": _PROCGEN}
-    job_defaults: ClassVar = {"steps": 750_000, "network": {"name": "egocentric"}}
+    job_defaults: ClassVar = {
+        "steps": 750_000,
+        "network": {"name": "egocentric"},
+        "resources": {
+            "shard_size": 4
+        },  # search is most of the work, so many actors should share it
+    }
     needs = NO_PLR | {
         "env.frame_stack": (1, "a state from its archive has no past"),
         "network.core": (None, "it learns from single states"),
@@ -81,6 +87,10 @@ class ExpertIterationSpec(AgentSpec):
     def check_job(self, job: Any) -> None:
         if not job.network.is_built_in:
             raise FieldProblem("network", f"{self.name} takes only built-in ones, as {_OWN_VIEW}")
+
+    @property
+    def is_more_than_a_network(self) -> bool:
+        return True
 
     @property
     def minibatch_size(self) -> int:

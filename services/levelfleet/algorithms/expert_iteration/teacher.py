@@ -37,8 +37,10 @@ _graphs = weakref.WeakValueDictionary[object, Callable[[int], LevelGraph]]()
 class Teacher:
     """Its labels depend on the states and the rollout's random stream, and on nothing before."""
 
-    def __init__(self, spec: ExpertIterationSpec, env: ProcgenSpec) -> None:
-        self._spec, level = spec, env.levels[0]
+    def __init__(
+        self, spec: ExpertIterationSpec, env: ProcgenSpec, check_stop: Callable[[], None]
+    ) -> None:
+        self._spec, self._check_stop, level = spec, check_stop, env.levels[0]
         self._graph = _graphs.setdefault(
             (env.without_levels(), spec.cells),
             lru_cache(_CACHED_GRAPHS)(partial(LevelGraph, env, most_cells=spec.cells)),
@@ -73,6 +75,7 @@ class Teacher:
                 found[name][place] = value
 
         for slot, state in enumerate(env.states()):
+            self._check_stop()  # a new level's graph can take seconds
             note((slot, 0), graph := self._graph(int(env.levels[slot])), state)
             if not self._spec.archive:
                 continue

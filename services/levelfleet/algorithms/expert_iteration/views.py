@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from levelfleet.core.spaces import Spaces
 from levelfleet.envs.procgen.games import SPACES
+from levelfleet.policies.networks.actor_critic import ActorCritic
 from levelfleet.policies.networks.encoders import Centred, glorot
 
 SIDE = SPACES.frame_shape[0]
@@ -61,6 +62,11 @@ class Viewer(nn.Module):
         marks = (is_outside[:, 0] ^ is_outside[:, 1]).reshape(-1, 1).to(pixels.dtype) * 255
         views = torch.cat([pixels, marks], dim=1).float() / 255
         return views.view(-1, *VIEW_SPACES.frame_shape).permute(0, 3, 1, 2)
+
+
+def features_of(views: Tensor, network: ActorCritic) -> Tensor:
+    pool = network.spec.pool
+    return network.encoder(nn.functional.avg_pool2d(views, pool) if pool > 1 else views)
 
 
 class Locator(nn.Sequential):

@@ -136,7 +136,8 @@ class EvaluateSpec(PlaySpec):
 
     def check_source(self, reference: Reference, source: TrainingSpec) -> None:
         agent = source.algorithm
-        if self.adapt and (agent.heads != Heads() or agent.policy_options or not agent.has_network):
+        is_plain = agent.has_network and not agent.is_more_than_a_network
+        if self.adapt and not (is_plain and agent.heads == Heads()):
             raise BadInput(f"adapt trains with PPO, which cannot go on from {agent.name}")
         super().check_source(reference, source)
 

@@ -141,7 +141,8 @@ class TrainSpec(TrainingSpec):
         elif reference.field == "init_from":
             assert isinstance(source, TrainingSpec)
             ours, theirs = self.algorithm, source.algorithm
-            if (ours.policy_options or theirs.policy_options) and ours.policy != theirs.policy:
+            is_special = ours.is_more_than_a_network or theirs.is_more_than_a_network
+            if is_special and ours.policy != theirs.policy:
                 problem = f"a policy of {theirs.name}, which {ours.name} cannot start from"
                 raise BadInput(f"{reference} has {problem}")
             source.check_will_keep(reference)

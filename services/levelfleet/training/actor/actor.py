@@ -70,7 +70,9 @@ class Actor:
     def open(self, shard: int, position: ShardPosition) -> None:
         if before := self._shards.get(shard):
             before.close()
-        self._shards[shard] = Shard(self.task, self._inference.policy, shard, position)
+        self._shards[shard] = Shard(
+            self.task, self._inference.policy, shard, position, self._check_stop
+        )
 
     def roll_out(self, indices: Sequence[int], allocate: Allocate = np.empty) -> list[Unroll]:
         """One rollout of each shard."""

@@ -1,5 +1,6 @@
 """A shard: a fixed group of env slots that can be saved between rollouts and go on elsewhere."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -21,7 +22,7 @@ from levelfleet.training.task import Task
 
 
 class Teacher(Protocol):
-    """It is made from an agent's spec and an env's, and reads that env before each step."""
+    """Made from an agent's spec, an env's and `check_stop`. It reads the env before each step."""
 
     def begin_rollout(self, levels: LevelSet, rng: np.random.Generator) -> None: ...
     def columns(self, env: BatchedEnv) -> Arrays: ...
@@ -43,7 +44,15 @@ class Shard:
     _memory: np.ndarray
     _episode_noise: np.ndarray
 
-    def __init__(self, task: Task, policy: Policy, index: int, position: ShardPosition) -> None:
+    def __init__(
+        self,
+        task: Task,
+        policy: Policy,
+        index: int,
+        position: ShardPosition,
+        check_stop: Callable[[], None],
+    ) -> None:
+        self._check_stop = check_stop
         self._task, self._policy, self.index, self.sequence = task, policy, index, position.sequence
         self._layout, self._saved = task.layout, position.state
         self._assignment: LevelAssignment | None = None
@@ -151,7 +160,7 @@ class Shard:
                 env, slots, task.solution, robust.noise, self._rng, self.sequence, cores
             )
         if teacher := task.spec.algorithm.teacher:
-            self._teacher = implementation(teacher)(task.spec.algorithm, env)
+            self._teacher = implementation(teacher)(task.spec.algorithm, env, self._check_stop)
         self._cores, self._first = cores, np.ones(slots, bool)
         self._memory = np.zeros((slots, self._policy.memory_size), np.float32)
         self._episode_noise = np.zeros((slots, self._policy.episode_noise), np.float32)

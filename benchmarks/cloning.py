@@ -1,8 +1,7 @@
-"""Held-out scores: the study in `examples/`, and what cloned experts buy within an hour."""
+"""Held-out scores of policies that clone one route for each level."""
 
 import argparse
 import shutil
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -26,12 +25,6 @@ def run(name: str, spec: Any) -> JobStatus:
 def minutes(status: JobStatus) -> float:
     assert status.finished_at
     return round((status.finished_at - status.submitted_at) / 60, 1)
-
-
-def study() -> dict[str, Any]:
-    status = run("study", HERE.parent / "examples/study.yaml")
-    (comparison,) = (job.comparison for job in status.jobs if job.comparison)
-    return {"minutes": minutes(status), "comparison": asdict(comparison)}
 
 
 def cloning(game: str, levels: int) -> dict[str, Any]:
@@ -71,12 +64,14 @@ def cloning(game: str, levels: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    runs = {"study": study}
-    for game, most in MORE_LEVELS.items():
-        runs |= {f"{game}-{levels}": partial(cloning, game, levels) for levels in (200, most)}
+    runs = {
+        f"{game}-{levels}": partial(cloning, game, levels)
+        for game, most in MORE_LEVELS.items()
+        for levels in (200, most)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=runs, nargs="+", default=list(runs))
-    cells = Cells("study")
+    cells = Cells("cloning")
     for name in parser.parse_args().only:
         print(name, cells.get(name, runs[name]), flush=True)
 
