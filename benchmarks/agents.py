@@ -25,12 +25,13 @@ from levelfleet.training.task import Task
 
 POLE = {"env": "gym/CartPole-v1", "steps": "100k", "evaluation": {"episodes": 100}}
 PICTURES = ["minigrid.wrappers:RGBImgPartialObsWrapper", "minigrid.wrappers:ImgObsWrapper"]
-ROOM = POLE | {"env": {"id": "gym/MiniGrid-Empty-5x5-v0", "wrappers": PICTURES}, "steps": "12k"}
 LAVA = {
     "env": {"id": "gym/MiniGrid-LavaField-v0", "levels": "0-19"},
     "steps": "60k",
     "evaluation": {"episodes": 5, "suites": {"train": {}}},
 }
+ROOM = LAVA | {"steps": "20k"}
+ROOM["env"] = {"id": "gym/MiniGrid-Empty-5x5-v0", "levels": "0-19", "wrappers": PICTURES}
 TASKS = {"es": POLE | {"steps": "1M"}, "ppo_pse": LAVA, "ppo_curl": ROOM, "drac": ROOM}
 """An update of `es` takes 16,000 steps, PSE needs levels to solve, and two agents need images."""
 ELSEWHERE = ("search", "leap", "tree_a2c", "nec", "expert_iteration")

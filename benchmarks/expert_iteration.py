@@ -14,8 +14,8 @@ from benchmarks.common import run_or_go_on
 STEPS = {
     "maze": 100_000,
     "heist": 100_000,
-    "jumper": 150_000,
-    "leaper": 150_000,
+    "jumper": 100_000,
+    "leaper": 100_000,
     "bigfish": 300_000,
 }
 TEST, VALIDATION = "100000-100999", "1000-1199"

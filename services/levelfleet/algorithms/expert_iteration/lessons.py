@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import zstandard
@@ -38,7 +39,10 @@ class Lessons:
             self._append(packed, {name: each[kept, kind] for name, each in columns.items()})
 
     def stacks_of(self, slots: np.ndarray) -> np.ndarray:
-        frames = zstandard.ZstdDecompressor().multi_decompress_to_buffer(list(self._packed[slots]))
+        # In one call, or threads would take turns at the GIL for each frame.
+        frames: Any = zstandard.ZstdDecompressor().multi_decompress_to_buffer(
+            [*self._packed[slots]]
+        )
         return np.frombuffer(bytearray().join(frames), np.uint8).reshape(-1, *SPACES.frame_shape)
 
     def chunks(self) -> Iterator[Arrays]:
