@@ -92,6 +92,13 @@ def test_the_policy_shuns_where_it_has_been_and_where_it_could_not_go():
     assert step(memory, (30, 20), first=True)[0] == RIGHT
 
 
+def test_slight_moves_leave_the_logits_alone_however_long_it_stays():
+    policy = Training(MAZE, SMALL, THIN).policy()
+    policy.moves.bias.data.uniform_(-1.4 / 8, 1.4 / 8)
+    first, *_, last = (policy.logits(np.zeros((1, 64, 64, 3), np.uint8)) for _ in range(50))
+    np.testing.assert_allclose(last - last.mean(), first - first.mean(), atol=1e-3)
+
+
 def test_lessons_are_a_ring_that_is_saved_whole():
     training = Training(MAZE, SMALL | {"capacity": 40}, THIN)
     training.run(2)

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from levelfleet import load_spec
-from levelfleet.algorithms.expert_iteration.graph import LevelGraph
+from levelfleet.algorithms.expert_iteration.graph import Graphs, LevelGraph
 from levelfleet.algorithms.expert_iteration.teacher import Teacher, working_buttons
+from levelfleet.core.errors import Interrupted
 from levelfleet.envs.procgen.batch import Games
 from levelfleet.envs.procgen.blind import BlindGames
 from levelfleet.envs.procgen.games import PROCGEN_GAMES
@@ -68,9 +69,30 @@ def test_a_view_that_follows_the_agent_shows_no_moves():
     assert view_of(bare(Simulator(env_of("maze"), 0).save()))[2] == pytest.approx(64 / 15)
 
 
-def test_only_buttons_that_do_something_are_tried():
-    found = {game: working_buttons(env_of(game), 0) for game in ("maze", "bigfish", "dodgeball")}
-    assert found == {"maze": [], "bigfish": [], "dodgeball": [9]}
+@pytest.mark.parametrize(
+    ("game", "level", "buttons"),
+    [
+        ("maze", 0, []), ("bigfish", 0, []), ("dodgeball", 0, [9]),
+        # On these levels alone, some buttons would seem to do nothing.
+        ("caveflyer", 17, [9]), ("starpilot", 47, [9, 10, 11, 12, 13, 14]),
+    ],
+)  # fmt: skip
+def test_only_buttons_that_do_something_are_tried_whatever_the_levels(game, level, buttons):
+    env = load_spec({"env": {"id": f"procgen/{game}", "levels": [level]}}).env
+    assert working_buttons(env) == buttons
+
+
+def test_a_stop_ends_the_search_for_a_graph_and_leaves_none_of_it():
+    graphs, checks = Graphs(env_of("bigfish"), 50), []
+
+    def check_stop():
+        checks.append(True)
+        if len(checks) == 10:
+            raise Interrupted
+
+    with pytest.raises(Interrupted):
+        graphs.of(0, check_stop)
+    assert graphs.of(0, check_stop) is graphs.of(0, check_stop) and len(checks) == 60
 
 
 @pytest.mark.parametrize("level", [1, 3])
@@ -93,7 +115,7 @@ def test_mazes_are_labelled_as_a_plain_search_of_the_frames_would(level):
             if reached in distances:  # a maze is a tree, so the first way is the shortest
                 distances.setdefault(place, distances[reached] + 1)
 
-    graph, teacher = LevelGraph(env_of("maze"), level, 1000), teacher_for("maze")
+    graph, teacher = LevelGraph(env_of("maze"), level, 1000, lambda: None), teacher_for("maze")
     assert graph.is_quiet and sorted(graph.distances.values()) == sorted(distances.values())
     for place, state in states.items():
         label = teacher.label(graph, bare(state))
@@ -110,7 +132,7 @@ def test_mazes_are_labelled_as_a_plain_search_of_the_frames_would(level):
 
 def follow(game, level, steps, cells=1000):
     stock, teacher, total = Simulator(env_of(game), level), teacher_for(game), 0
-    graph = LevelGraph(env_of(game), level, cells)
+    graph = LevelGraph(env_of(game), level, cells, lambda: None)
     for _ in range(steps):
         label = teacher.label(graph, bare(stock.save()))
         assert graph.is_quiet or not label["moves"].any()

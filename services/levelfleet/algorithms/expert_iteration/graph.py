@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from math import nan
 
@@ -20,6 +20,7 @@ PAD = (4, 1, 3, 5, 7, 0, 2, 6, 8)
 """The positions of the direction pad, plainest first: rest, straight and diagonal."""
 HOLD = 3
 """An action is tried for so many steps, as one step may not overcome momentum."""
+KEPT_GRAPHS = 1024
 _CELLS_PER_TILE = 2
 
 
@@ -52,9 +53,13 @@ def cell_of(scene: Scene) -> Cell:
 class LevelGraph:
     """Found by a breadth-first search with the direction pad, which keeps a state for each cell."""
 
-    def __init__(self, spec: ProcgenSpec, level: int, most_cells: int) -> None:
+    def __init__(
+        self, spec: ProcgenSpec, level: int, most_cells: int, check_stop: Callable[[], None]
+    ) -> None:
         with closing(BlindGames(spec, level, len(PAD))) as games:
-            states, ways_in = self._explore(games, opening := games.get_state(0), most_cells)
+            states, ways_in = self._explore(
+                games, opening := games.get_state(0), most_cells, check_stop
+            )
         self.distances = _distances(ways_in)
         """Of the cells from which a way was found."""
         self.is_quiet &= COMPLETED in ways_in
@@ -68,13 +73,14 @@ class LevelGraph:
         return self._packer.unpack(self._archive[rng.integers(len(self._archive))])
 
     def _explore(
-        self, games: BlindGames, opening: bytes, most_cells: int
+        self, games: BlindGames, opening: bytes, most_cells: int, check_stop: Callable[[], None]
     ) -> tuple[dict[Cell, bytes], dict[Cell, list[tuple[int, Cell]]]]:
         states, ways_in = {cell_of(surroundings(opening)): opening}, defaultdict(list)
         self.is_quiet = True
         """Whether nothing but completing it was seen to pay, or to end an episode."""
         queue, latest, tries = deque(states), dict(states), Counter[tuple[int, int]]()
         for turn in range(most_cells):
+            check_stop()
             if queue:
                 start = states[cell := queue.popleft()]
             elif COMPLETED in ways_in:
@@ -96,6 +102,21 @@ class LevelGraph:
                     states[reached] = state
                     queue.append(reached)
         return states, ways_in
+
+
+class Graphs:
+    """Those of one game's levels that were last asked for."""
+
+    def __init__(self, spec: ProcgenSpec, most_cells: int) -> None:
+        self._spec, self._most_cells = spec, most_cells
+        self._kept: dict[int, LevelGraph] = {}
+
+    def of(self, level: int, check_stop: Callable[[], None]) -> LevelGraph:
+        graph = self._kept.pop(level, None)
+        self._kept[level] = graph or LevelGraph(self._spec, level, self._most_cells, check_stop)
+        if len(self._kept) > KEPT_GRAPHS:
+            del self._kept[next(iter(self._kept))]
+        return self._kept[level]
 
 
 def _distances(ways_in: dict[Cell, list[tuple[int, Cell]]]) -> dict[Cell, int]:

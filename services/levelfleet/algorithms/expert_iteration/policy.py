@@ -22,6 +22,8 @@ from levelfleet.policies.networks.seeding import seeded
 from levelfleet.policies.policy import Decision, Exploration, Policy
 from levelfleet.spec.networks import resolve_network
 
+_LEAST_MOVE = 1.5
+"""In pixels. Less is the noise of a move that was taught as none, which visits would magnify."""
 _VISIT_RADIUS = 2.5
 """In pixels: the deviation of the bell that one step adds to the visits."""
 
@@ -47,7 +49,9 @@ class ExploringPolicy(Policy):
             places = as_place(self.locator(frames.permute(0, 3, 1, 2) / 255).float().argmax(dim=1))
             views = self.viewer(frames, places, torch.zeros_like(places[:, 0]))
             features = features_of(views, self.network).float()
-        ends = (places[:, None] + self.moves(features)).round().clamp(0, SIDE - 1)
+        moves = self.moves(features)
+        moves = moves * (moves.abs().amax(dim=2, keepdim=True) >= _LEAST_MOVE)
+        ends = (places[:, None] + moves).round().clamp(0, SIDE - 1)
         return torch.cat([self.network.policy(features), as_pixel(ends), places.float()], dim=1)
 
     def choose(self, features: Tensor, memory: Tensor, first: Tensor, noise: Tensor) -> Decision:

@@ -3,13 +3,19 @@
 import weakref
 from collections.abc import Callable
 from contextlib import closing
-from functools import lru_cache, partial
 from random import Random
 from typing import Any
 
 import numpy as np
 
-from levelfleet.algorithms.expert_iteration.graph import HOLD, PAD, LevelGraph, hold
+from levelfleet.algorithms.expert_iteration.graph import (
+    HOLD,
+    KEPT_GRAPHS,
+    PAD,
+    Graphs,
+    LevelGraph,
+    hold,
+)
 from levelfleet.algorithms.expert_iteration.spec import ExpertIterationSpec
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.levels import LevelSet
@@ -27,11 +33,11 @@ _MOVE_STEPS = 2
 _LONGEST_START = 6
 """A playout begins with its action for up to so many steps."""
 _TURN_CHANCE, _REST_CHANCE, _BUTTON_CHANCE = 0.25, 0.25, 0.15
-_CACHED_GRAPHS = 1024
+_PROBED_LEVELS = 4
 _LONGEST_RELOAD = 12
 
 # The shards of one game share their graphs, which go when the last of them does.
-_graphs = weakref.WeakValueDictionary[object, Callable[[int], LevelGraph]]()
+_graphs = weakref.WeakValueDictionary[object, Graphs]()
 
 
 class Teacher:
@@ -41,11 +47,10 @@ class Teacher:
         self, spec: ExpertIterationSpec, env: ProcgenSpec, check_stop: Callable[[], None]
     ) -> None:
         self._spec, self._check_stop, level = spec, check_stop, env.levels[0]
-        self._graph = _graphs.setdefault(
-            (env.without_levels(), spec.cells),
-            lru_cache(_CACHED_GRAPHS)(partial(LevelGraph, env, most_cells=spec.cells)),
+        self._graphs = _graphs.setdefault(
+            (env.without_levels(), spec.cells), Graphs(env, spec.cells)
         )
-        self._actions = np.array([*PAD, *working_buttons(env, level)])
+        self._actions = np.array([*PAD, *working_buttons(env)])
         self._slots = np.zeros(SPACES.actions, int)
         """That of each action. A button that does nothing shares that of resting."""
         self._slots[self._actions] = range(len(self._actions))
@@ -75,12 +80,13 @@ class Teacher:
                 found[name][place] = value
 
         for slot, state in enumerate(env.states()):
-            self._check_stop()  # a new level's graph can take seconds
-            note((slot, 0), graph := self._graph(int(env.levels[slot])), state)
+            graph = self._graphs.of(int(env.levels[slot]), self._check_stop)
+            note((slot, 0), graph, state)
             if not self._spec.archive:
                 continue
-            if len(self._levels) <= _CACHED_GRAPHS:  # or each draw would need a new graph
-                graph = self._graph(self._levels[int(self._rng.integers(len(self._levels)))])
+            if len(self._levels) <= KEPT_GRAPHS:  # or each draw would need a new graph
+                level = self._levels[int(self._rng.integers(len(self._levels)))]
+                graph = self._graphs.of(level, self._check_stop)
             if archived := graph.draw(self._rng):
                 self._camera.set_state(0, with_generators(archived))
                 found["archived_frames"][slot] = self._camera.frames[0]
@@ -159,8 +165,14 @@ class Teacher:
         return np.where(is_start[..., None], self._actions, later[..., None]).reshape(steps, -1)
 
 
-def working_buttons(env: ProcgenSpec, level: int) -> list[int]:
-    """Those that leave the game otherwise than resting does. Most games read one, or none."""
+def working_buttons(env: ProcgenSpec) -> list[int]:
+    """Most games read one, or none. On some levels a shot is gone at once, so several are tried,
+    and always the same ones."""
+    return sorted({button for level in range(_PROBED_LEVELS) for button in _felt(env, level)})
+
+
+def _felt(env: ProcgenSpec, level: int) -> list[int]:
+    """The buttons that leave the level otherwise than resting does."""
     actions = [PAD[0], *range(len(PAD), SPACES.actions)]
     with closing(BlindGames(env, level, len(actions))) as games:
         opening = with_generators(games.get_state(0))  # a state also holds its slot's number
