@@ -147,14 +147,14 @@ def test_every_option_changes_the_weights():
 @pytest.fixture(scope="module")
 def learnt(tmp_path_factory):
     home = tmp_path_factory.mktemp("expert-iteration")
-    spec = {"env": {"id": "procgen/maze", "levels": "1,3"}, "algorithm": "expert_iteration"}
-    return home, run_serial(spec | {"steps": "6k"}, home)
+    spec = {"env": {"id": "procgen/maze", "levels": "0,2"}, "algorithm": "expert_iteration"}
+    return home, run_serial(spec | {"steps": "5k"}, home)
 
 
 @pytest.mark.slow
 def test_the_preset_learns_its_levels_without_any_help_from_its_memory(learnt):
     home, status = learnt
-    env = {"id": "procgen/maze", "levels": "1,3", "max_episode_steps": 50}
+    env = {"id": "procgen/maze", "levels": "0,2", "max_episode_steps": 15}
     spec = {"kind": "evaluate", "env": env, "episodes": 10}
     taught = spec | {"policy": status.id, "acting_options": {"revisit_cost": 0}}
     assert run_serial(taught, home).scores[0].mean >= 8
