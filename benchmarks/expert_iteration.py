@@ -14,7 +14,7 @@ from benchmarks.common import run_or_go_on
 STEPS = {
     "maze": 100_000,
     "heist": 100_000,
-    "jumper": 100_000,
+    "jumper": 60_000,
     "leaper": 100_000,
     "bigfish": 300_000,
 }

@@ -128,9 +128,8 @@ class Teacher:
     def _returns(self, state: bytes) -> np.ndarray:
         """Each action's mean over playouts. All actions meet the same futures."""
         spec, games, count = self._spec, self._playouts, len(self._actions)
-        for playout, chance in enumerate(
-            self._rng.permutation(len(self._chances))[: spec.playouts]
-        ):
+        chances = self._rng.permutation(len(self._chances))[: spec.playouts]
+        for playout, chance in enumerate(chances):
             whole = with_generators(state, self._chances[chance])
             for slot in range(playout * count, (playout + 1) * count):
                 games.set_state(slot, whole)
@@ -141,11 +140,8 @@ class Teacher:
             games.actions[:] = actions
             games.act()
             games.wait()
-            rewards[step], ended[step], completed[step] = (
-                games.rewards,
-                games.ended,
-                games.completed,
-            )
+            rewards[step] = games.rewards
+            ended[step], completed[step] = games.ended, games.completed
         rewards -= spec.death_cost * (ended & ~completed)
         is_same_episode = ended.cumsum(axis=0) == ended
         discounted = spec.gamma ** np.arange(spec.horizon)[:, None] * rewards * is_same_episode

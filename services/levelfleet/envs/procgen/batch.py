@@ -3,7 +3,7 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -41,8 +41,6 @@ class Games:
     With `threads`, `act` returns at once. Without, it takes the step itself.
     """
 
-    _load: Callable[[str], ctypes.CDLL] = staticmethod(library_for)
-
     def __init__(
         self, spec: ProcgenSpec, level: int, slots: int = 1, threads: int = 0, renders: bool = False
     ) -> None:
@@ -69,6 +67,9 @@ class Games:
         self._free.atexit = False  # another thread may still be playing
         library.libenv_set_buffers(handle, buffers.ctypes.data)
         self.wait()
+
+    def _load(self, game: str) -> ctypes.CDLL:
+        return library_for(game)
 
     def act(self) -> None:
         self._library.libenv_act(self._handle)
