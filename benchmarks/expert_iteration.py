@@ -1,7 +1,7 @@
 """Trains `expert_iteration` with its preset on 200 easy levels, and scores it on 1,000 others.
 
-Each game runs serially on one thread, and one that was stopped goes on from its checkpoint. The
-preset was chosen on the validation levels alone.
+The budgets are parts of the default. Each game runs serially on one thread, and one that was
+stopped goes on from its checkpoint. The preset was chosen on other levels than the test's.
 """
 
 import argparse
