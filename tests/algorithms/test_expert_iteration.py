@@ -138,9 +138,10 @@ def test_every_option_changes_the_weights():
         "playouts": 1, "horizon": 3, "death_cost": 0, "softness": 5, "augment": False,
     }  # fmt: skip
     games = {"id": ["procgen/maze", "procgen/dodgeball"], "levels": "0-1"}
-    plain = weights(Training(games, SMALL, THIN).run(4))
+    updates = 10  # visits count only once some moves have been learnt
+    plain = weights(Training(games, SMALL, THIN).run(updates))
     for option, value in changes.items():
-        changed = weights(Training(games, SMALL | {option: value}, THIN).run(4))
+        changed = weights(Training(games, SMALL | {option: value}, THIN).run(updates))
         assert not np.array_equal(changed, plain), option
 
 
