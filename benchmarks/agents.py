@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.cells import HERE, Cells
-from benchmarks.common import fresh_cluster
+from benchmarks.common import fresh_cluster, mean_and_error
 from levelfleet import Client, JobStatus, load_spec
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.dqn.buffer import ReplayBuffer
@@ -39,9 +39,7 @@ ELSEWHERE = ("search", "leap", "tree_a2c", "nec", "expert_iteration")
 
 
 def outcome(status: JobStatus) -> dict[str, float]:
-    (score,) = status.scores
-    error = score.deviation / score.episodes**0.5
-    return {"return": round(score.mean, 2), "error": round(error, 2), "steps": status.steps}
+    return mean_and_error(status) | {"steps": status.steps}
 
 
 def replays(client: Client, task: dict[str, Any]) -> str:

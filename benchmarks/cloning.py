@@ -7,9 +7,8 @@ from typing import Any
 
 from benchmarks.cells import HERE, Cells
 from levelfleet import Client, JobStatus
+from levelfleet.envs.procgen.published import FINAL_RETURNS
 
-PUBLISHED_PPO = {"maze": 5.54, "heist": 2.75}
-"""Held-out returns after 25M steps on 200 levels, from openai/train-procgen's logs."""
 MORE_LEVELS = {"maze": 700, "heist": 500}
 
 
@@ -60,7 +59,7 @@ def cloning(game: str, levels: int) -> dict[str, Any]:
     for name in ("test", "random"):
         (score,) = found[name].scores
         result |= {name: score.mean, f"{name}_error": score.deviation / score.episodes**0.5}
-    return result | {"published": PUBLISHED_PPO[game]}
+    return result | {"published": FINAL_RETURNS[game][1]}
 
 
 def main() -> None:

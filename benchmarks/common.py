@@ -103,6 +103,13 @@ class PeakMemory:
         return self.peak
 
 
+def mean_and_error(job: JobStatus) -> dict[str, float]:
+    """The return in its one score, and the standard error of that."""
+    (score,) = job.scores
+    error = score.deviation / score.episodes**0.5
+    return {"return": round(score.mean, 2), "error": round(error, 2)}
+
+
 def metrics(job: JobStatus) -> list[dict[str, float]]:
     with Path(job.folder, "metrics.jsonl").open() as lines:
         return [json.loads(line) for line in lines]

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.cells import Cells
-from benchmarks.common import run_or_go_on
+from benchmarks.common import mean_and_error, run_or_go_on
 
 STEPS = {
     "maze": 100_000,
@@ -30,9 +30,7 @@ ABLATIONS = {
 def score(name: str, game: str, levels: str, policy: Any, **acting: float) -> dict[str, float]:
     spec = {"kind": "evaluate", "env": {"id": f"procgen/{game}", "levels": levels}}
     spec["policy"] = policy
-    (found,) = run_or_go_on(name, spec | ({"acting_options": acting} if acting else {})).scores
-    error = found.deviation / found.episodes**0.5
-    return {"return": round(found.mean, 2), "error": round(error, 2)}
+    return mean_and_error(run_or_go_on(name, spec | ({"acting_options": acting} if acting else {})))
 
 
 def measure(game: str, steps: int) -> dict[str, Any]:

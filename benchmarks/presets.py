@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.cells import Cells
-from benchmarks.common import run_or_go_on
+from benchmarks.common import mean_and_error, run_or_go_on
 
 ENV, EPISODES = "atari/breakout", 30
 STEPS = {"appo": "80k", "dqn": "100k", "impala": "600k", "pqn": "300k"}
@@ -16,9 +16,7 @@ STEPS = {"appo": "80k", "dqn": "100k", "impala": "600k", "pqn": "300k"}
 
 def score(name: str, spec: dict[str, Any]) -> dict[str, float]:
     status = run_or_go_on(f"presets-{name}", spec | {"env": ENV})
-    (found,) = status.scores
-    error = found.deviation / found.episodes**0.5
-    return {"steps": status.steps, "return": round(found.mean, 2), "error": round(error, 2)}
+    return {"steps": status.steps} | mean_and_error(status)
 
 
 def main() -> None:

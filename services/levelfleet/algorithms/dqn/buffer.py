@@ -3,13 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, pairwise
-from typing import Any
+from itertools import chain
 
 import numpy as np
-import zstandard
 
 from levelfleet.algorithms.batch import Batch
+from levelfleet.algorithms.packing import compressed, decompressed, joined, parted
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.core.spaces import Spaces
 
@@ -61,11 +60,11 @@ class ReplayBuffer:
         begin = self.added - len(self)
         for end, numbers in self._blocks:
             slots = np.arange(begin, end) % self._capacity
-            frames = [self._frames[number] for number in numbers]
+            frames, edges = joined([self._frames[number] for number in numbers])
             yield {
                 "place": np.array([begin, self._capacity]),
-                "frames": np.frombuffer(b"".join(frames), np.uint8),
-                "edges": np.cumsum([0, *map(len, frames)]),
+                "frames": frames,
+                "edges": edges,
                 "stacks": (self._stacks[slots] - numbers.start).astype(np.int32),
                 **{name: column[slots] for name, column in self.columns.items()},
             }
@@ -77,9 +76,7 @@ class ReplayBuffer:
             begin, capacity = block["place"].tolist()
             if capacity == self._capacity:
                 self.added = begin
-            data = block["frames"].tobytes()
-            packed = [data[start:end] for start, end in pairwise(block["edges"].tolist())]
-            self._append(packed, block["stacks"], block)
+            self._append(parted(block["frames"], block["edges"]), block["stacks"], block)
 
     def _append(self, packed: list[bytes], stacks: np.ndarray, columns: Arrays) -> None:
         begin = self._blocks[-1][1].stop if self._blocks else 0
@@ -111,16 +108,14 @@ class ReplayBuffer:
 
     def stacks_of(self, observations: np.ndarray) -> np.ndarray:
         numbers = self._stacks[observations // 2, observations % 2]
-        frames: Any = [self._frames[number] for number in numbers.ravel().tolist()]
-        if self._compresses:  # in one call, or threads would take turns at the GIL for each frame
-            frames = zstandard.ZstdDecompressor().multi_decompress_to_buffer(frames)
-        flat = np.frombuffer(bytearray().join(frames), self._like.dtype)
+        frames = [self._frames[number] for number in numbers.ravel().tolist()]
+        data = decompressed(frames) if self._compresses else bytearray().join(frames)
+        flat = np.frombuffer(data, self._like.dtype)
         return flat.reshape(*numbers.shape, *self._like.shape)
 
     def _weights_of(self, errors: np.ndarray) -> np.ndarray:
         return (np.abs(errors) + _SMALLEST_PRIORITY) ** self._exponent
 
     def _pack(self, batch: Batch, rows: range) -> list[bytes]:
-        compress = zstandard.ZstdCompressor(level=1).compress if self._compresses else bytes
-        # The compressor's own result keeps the memory of its worst case.
-        return [bytes(memoryview(compress(each.tobytes()))) for each in batch.frames.gather(rows)]
+        frames = batch.frames.gather(rows)
+        return compressed(frames) if self._compresses else [each.tobytes() for each in frames]

@@ -1,14 +1,12 @@
 """The labelled states that the policy learns from."""
 
 from collections.abc import Iterator
-from itertools import pairwise
-from typing import Any
 
 import numpy as np
-import zstandard
 
 from levelfleet.algorithms.batch import Batch
 from levelfleet.algorithms.expert_iteration.spec import LABELS
+from levelfleet.algorithms.packing import compressed, decompressed, joined, parted
 from levelfleet.core.formats.tensors import Arrays
 from levelfleet.envs.procgen.games import SPACES
 
@@ -29,30 +27,26 @@ class Lessons:
 
     def add(self, batch: Batch) -> None:
         """Leaves out the states in which the search found all actions alike."""
-        compress = zstandard.ZstdCompressor(level=1).compress
         columns = {name: batch[name] for name in self.columns}
         played = batch.stacks_of(batch.observations[:, :-1])[:, :, 0]
         for kind, frames in enumerate((played, batch["archived_frames"])):
             kept = columns["targets"][:, :, kind].any(axis=-1)
-            # The compressor's own result keeps the memory of its worst case.
-            packed = [bytes(memoryview(compress(frame.tobytes()))) for frame in frames[kept]]
+            packed = compressed(frames[kept])
             self._append(packed, {name: each[kept, kind] for name, each in columns.items()})
 
     def stacks_of(self, slots: np.ndarray) -> np.ndarray:
-        # In one call, or threads would take turns at the GIL for each frame.
-        frames: Any = zstandard.ZstdDecompressor().multi_decompress_to_buffer(
-            [*self._packed[slots]]
-        )
-        return np.frombuffer(bytearray().join(frames), np.uint8).reshape(-1, *SPACES.frame_shape)
+        data = decompressed(self._packed[slots].tolist())
+        return np.frombuffer(data, np.uint8).reshape(-1, *SPACES.frame_shape)
 
     def chunks(self) -> Iterator[Arrays]:
         """Oldest first."""
         for begin in range(self._added - len(self), self._added, _CHUNK):
             slots = np.arange(begin, min(begin + _CHUNK, self._added)) % self._capacity
+            packed, edges = joined(self._packed[slots].tolist())
             yield {
                 "place": np.array([begin, self._capacity]),
-                "packed": np.frombuffer(b"".join(self._packed[slots]), np.uint8),
-                "edges": np.cumsum([0, *map(len, self._packed[slots])]),
+                "packed": packed,
+                "edges": edges,
                 **{name: column[slots] for name, column in self.columns.items()},
             }
 
@@ -61,8 +55,7 @@ class Lessons:
         begin, capacity = chunk["place"].tolist()
         if capacity == self._capacity:
             self._added = begin
-        data = chunk["packed"].tobytes()
-        self._append([data[a:b] for a, b in pairwise(chunk["edges"].tolist())], chunk)
+        self._append(parted(chunk["packed"], chunk["edges"]), chunk)
 
     def _append(self, packed: list[bytes], columns: Arrays) -> None:
         slots = np.arange(self._added, self._added + len(packed)) % self._capacity
